@@ -1,0 +1,137 @@
+"""Global memory for an emulated kernel: its array arguments, at their real host addresses, with every access checked."""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+
+class BadAccess(Exception):
+    """An access that is out of bounds, misaligned, or a write to a read-only array.
+
+    `position` is the flat index of the first bad address among those given, so a caller can name the lane or element.
+    """
+
+    def __init__(self, message: str, position: int) -> None:
+        super().__init__(message)
+        self.position = position
+
+
+@dataclass(frozen=True)
+class _Argument:
+    """The bytes from `low` up to `high` belong to this array, whose first element is at `start`."""
+
+    name: str
+    array: NDArray[Any]
+    start: int
+    low: int
+    high: int
+
+    @staticmethod
+    def of(name: str, array: NDArray[Any]) -> _Argument:
+        start = array.ctypes.data
+        if array.size == 0:
+            return _Argument(name, array, start, start, start)
+        reaches = [(extent - 1) * stride for extent, stride in zip(array.shape, array.strides, strict=True)]
+        low = start + sum(reach for reach in reaches if reach < 0)
+        high = start + sum(reach for reach in reaches if reach > 0) + array.itemsize
+        return _Argument(name, array, start, low, high)
+
+    def distance(self, address: int) -> int:
+        return max(self.low - address, address - self.high + 1, 0)
+
+    def describe(self, address: int) -> str:
+        itemsize = self.array.itemsize
+        element, extra = divmod(address - self.start, itemsize)
+        place = f"element {element}" + (f" (plus {extra} bytes)" if extra else "")
+        size = f"which has {self.array.size} elements"
+        if self.high - self.low != self.array.nbytes or self.low != self.start:
+            size += f" at offsets {(self.low - self.start) // itemsize} to {(self.high - self.start) // itemsize - 1}"
+        return f"{place} of '{self.name}', {size}"
+
+
+class _Spans:
+    """The union of some arguments' bytes. Spans that only touch stay apart, so one access cannot straddle them."""
+
+    def __init__(self, arguments: Iterable[_Argument]) -> None:
+        # The sentinel comes before every address and holds none.
+        self.lows, self.highs = [-(2**63)], [-(2**62)]
+        for low, high in sorted((a.low, a.high) for a in arguments if a.high > a.low):
+            if low < self.highs[-1]:
+                self.highs[-1] = max(self.highs[-1], high)
+            else:
+                self.lows.append(low)
+                self.highs.append(high)
+
+    def first_outside(self, addresses: NDArray[np.int64], size: int) -> int | None:
+        lowest, highest = int(addresses.min()), int(addresses.max())
+        span = bisect_right(self.lows, lowest) - 1
+        if span and highest + size <= self.highs[span]:
+            return None
+        spans = np.searchsorted(self.lows, addresses, side="right") - 1
+        outside = (spans == 0) | (addresses > np.array(self.highs)[spans] - size)
+        return int(outside.argmax()) if outside.any() else None
+
+
+class GlobalMemory:
+    """The memory that a kernel may touch. An argument owns every byte from its lowest element to its highest."""
+
+    def __init__(self, arrays: Mapping[str, NDArray[Any]]) -> None:
+        self._arguments = {name: _Argument.of(name, array) for name, array in arrays.items()}
+        self._readable = _Spans(self._arguments.values())
+        self._writable = _Spans(a for a in self._arguments.values() if a.array.flags.writeable)
+        # One window over all the arguments makes any access a single gather. The gaps in it are never touched.
+        self._base, self._window = 0, np.empty(0, np.uint8)
+        if len(self._readable.lows) > 1:
+            self._base = self._readable.lows[1] // 16 * 16
+            self._window = np.asarray(_Window(self._base, (self._readable.highs[-1] - self._base + 15) // 16 * 16))
+
+    def address(self, name: str) -> int:
+        """The pointer that the kernel gets for this argument."""
+        return self._arguments[name].start
+
+    def read(self, addresses: NDArray[np.int64], dtype: DTypeLike) -> NDArray[Any]:
+        """One element from each address, in the shape of `addresses`."""
+        addresses, dtype = np.asarray(addresses, np.int64), np.dtype(dtype)
+        self.check(addresses, dtype.itemsize)
+        return np.asarray(self._window.view(dtype)[(addresses - self._base) // dtype.itemsize])
+
+    def write(self, addresses: NDArray[np.int64], values: NDArray[Any]) -> None:
+        """Stores `values`, broadcast to the shape of `addresses`. Of several stores to one address the last stays."""
+        addresses, values = np.asarray(addresses, np.int64), np.asarray(values)
+        self.check(addresses, values.itemsize, write=True)
+        self._window.view(values.dtype)[(addresses - self._base) // values.itemsize] = values
+
+    def check(self, addresses: NDArray[np.int64], size: int, *, write: bool = False, alignment: int = 0) -> None:
+        """Raises `BadAccess` unless `size` bytes at each address are in bounds and aligned (by default, to `size`)."""
+        if addresses.size == 0:
+            return
+        flat, verb = addresses.reshape(-1), "write" if write else "read"
+        position = (self._writable if write else self._readable).first_outside(flat, size)
+        if position is not None:
+            if write and self._readable.first_outside(flat[position : position + 1], size) is None:
+                raise BadAccess(f"write to a read-only array, at {self.describe(int(flat[position]))}", position)
+            raise BadAccess(f"out-of-bounds {verb} of {size} bytes at {self.describe(int(flat[position]))}", position)
+        alignment = alignment or size
+        if np.bitwise_or.reduce(flat) & (alignment - 1):
+            position = int((flat & (alignment - 1) != 0).argmax())
+            place = self.describe(int(flat[position]))
+            raise BadAccess(f"misaligned {verb}: it needs {alignment}-byte alignment, at {place}", position)
+
+    def describe(self, address: int) -> str:
+        """An address in the user's terms: its offset in the nearest argument."""
+        if not self._arguments:
+            return f"address {address:#x}; the kernel has no array arguments"
+        return min(self._arguments.values(), key=lambda argument: argument.distance(address)).describe(address)
+
+
+class _Window:
+    """Shows NumPy a range of this process's addresses as bytes."""
+
+    def __init__(self, address: int, length: int) -> None:
+        self.__array_interface__ = {"version": 3, "shape": (length,), "typestr": "|u1", "data": (address, False)}
