@@ -1,0 +1,72 @@
+"""Everything tilec raises, and the source locations that its messages point to."""
+
+from __future__ import annotations
+
+import linecache
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class SourceLocation:
+    """A span in a user's file. Lines and columns count from 1; `caller` is the call that led here."""
+
+    file: str
+    line: int
+    column: int = 1
+    end_column: int = 0
+    caller: SourceLocation | None = None
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}:{self.column}"
+
+    def excerpt(self) -> str:
+        """The source line with a caret under the span, or nothing if Python cannot supply the text."""
+        text = linecache.getline(self.file, self.line).rstrip()
+        if not text:
+            return ""
+        start = len(text[: self.column - 1].expandtabs())
+        end = len(text[: max(self.end_column - 1, 0)].expandtabs())
+        shown = text.expandtabs()
+        indent = min(len(shown) - len(shown.lstrip()), start)
+        return f"\n    {shown[indent:]}\n    {' ' * (start - indent)}{'^' * max(end - start, 1)}"
+
+    def explain(self, message: str) -> str:
+        lines = [f"{self}: {message}{self.excerpt()}"]
+        caller = self.caller
+        while caller:
+            lines.append(f"{caller}: called from here{caller.excerpt()}")
+            caller = caller.caller
+        return "\n".join(lines)
+
+
+class Error(Exception):
+    """The base of every error that tilec raises."""
+
+    def __init__(self, message: str, location: SourceLocation | None = None) -> None:
+        super().__init__(location.explain(message) if location else message)
+        self.message = message
+        self.location = location
+
+
+class CompilationError(Error):
+    """A kernel, or IR given as text, is not a valid program."""
+
+
+class InternalError(CompilationError):
+    """A fault in tilec itself, not in the user's kernel."""
+
+
+class OutOfResources(Error):
+    """A kernel needs more shared memory, registers or threads than the GPU has."""
+
+
+class LaunchError(Error):
+    """The arguments, the grid or the device do not allow a launch."""
+
+
+class KernelFault(LaunchError):
+    """A running kernel did something illegal."""
+
+
+class LayoutError(Error, ValueError):
+    """A layout is malformed, or outside the domain of an operation."""

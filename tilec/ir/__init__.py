@@ -1,0 +1,1 @@
+"""The `tile` dialect: its declarations, verifier, builders and rewriting helpers."""

@@ -1,0 +1,58 @@
+"""The MLIR context. Handles to IR are good only inside `with ir_scope():`; text is what leaves it."""
+
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar, cast
+
+from mlir import ir
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# A context never frees its types and attributes, so it is replaced now and then.
+_SCOPES_PER_CONTEXT = 256
+_UPSTREAM_DIALECTS = ["arith", "math", "scf", "func", "irdl", "llvm", "nvvm"]
+
+_lock = threading.RLock()
+_context: ir.Context | None = None
+_depth = 0
+_scopes = 0
+_memoised: list[Any] = []
+
+
+def per_context(function: Function) -> Function:
+    """Memoises a function whose arguments or results belong to the context."""
+    cached = functools.cache(function)
+    _memoised.append(cached)
+    return cast(Function, cached)
+
+
+def _new_context() -> ir.Context:
+    from tilec.ir.irdl import load_tile_dialect
+
+    for cached in _memoised:
+        cached.cache_clear()
+    context = ir.Context(load_on_create_dialects=_UPSTREAM_DIALECTS)
+    context.enable_multithreading(False)  # Its thread pool would hang a forked child.
+    with context, ir.Location.unknown():
+        load_tile_dialect()
+    return context
+
+
+@contextmanager
+def ir_scope() -> Iterator[ir.Context]:
+    """Makes the context current. Scopes nest, and one thread at a time is inside."""
+    global _context, _depth, _scopes
+    with _lock:
+        if _depth == 0:
+            if _scopes % _SCOPES_PER_CONTEXT == 0 or _context is None:
+                _context = _new_context()
+            _scopes += 1
+        assert _context is not None
+        _depth += 1
+        try:
+            with _context, ir.Location.unknown():
+                yield _context
+        finally:
+            _depth -= 1

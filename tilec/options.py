@@ -1,0 +1,62 @@
+"""What, besides a kernel's text and signature, decides the code that is generated for it."""
+
+from dataclasses import dataclass
+
+from tilec.errors import CompilationError
+from tilec.target import DEFAULT_TARGET, MAX_WARPS, target_named
+
+MAX_STAGES = 32
+
+
+@dataclass(frozen=True)
+class Options:
+    """A feature set to None is the compiler's choice; True asks for it wherever it is legal, and False forbids it."""
+
+    num_warps: int = 4
+    num_stages: int = 3
+    maxnreg: int | None = None
+    enable_fp_fusion: bool = True
+    debug: bool = False
+    tma: bool | None = None
+    warp_specialize: bool | None = None
+    persistent: bool | None = None
+    multicast: bool | None = None
+    ping_pong: bool | None = None
+
+    # The launch finds these out; a user does not pass them.
+    target: str = DEFAULT_TARGET
+    shared_limit: int | None = None
+    """Bytes of shared memory per block, where the device has less than the target."""
+    aliased: bool = False
+    """An argument that the kernel writes overlaps another."""
+    wide_offsets: bool = False
+    """An argument spans 2**31 elements or more."""
+
+    def __post_init__(self) -> None:
+        target_named(self.target)
+        _require_count("num_warps", self.num_warps, 1, MAX_WARPS)
+        if self.num_warps & (self.num_warps - 1) and self.num_warps % 4:
+            raise CompilationError(f"num_warps must be a power of two or a multiple of 4, not {self.num_warps}")
+        _require_count("num_stages", self.num_stages, 0, MAX_STAGES)
+        if self.maxnreg is not None:
+            _require_count("maxnreg", self.maxnreg, 24, 256)
+        for name in FEATURES:
+            if not isinstance(getattr(self, name), bool | None):
+                raise CompilationError(f"{name} must be True, False or None, not {getattr(self, name)!r}")
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.shared_limit or target_named(self.target).shared_bytes
+
+    @property
+    def is_hopper(self) -> bool:
+        return target_named(self.target).is_hopper
+
+
+FEATURES = ("tma", "warp_specialize", "persistent", "multicast", "ping_pong")
+LAUNCH_OPTIONS = ("num_warps", "num_stages", "maxnreg", "enable_fp_fusion", "debug", *FEATURES)
+
+
+def _require_count(name: str, value: object, low: int, high: int) -> None:
+    if not isinstance(value, int) or isinstance(value, bool) or not low <= value <= high:
+        raise CompilationError(f"{name} must be an integer from {low} to {high}, not {value!r}")
