@@ -49,7 +49,7 @@ def parse_shape_and_stride(text: str) -> tuple[IntTuple, IntTuple | None]:
     try:
         shape, *stride = _parser().parse(text).children
     except UnexpectedCharacters as error:
-        raise _error_at(text, error.pos_in_stream, f"unexpected character {error.char!r}") from None
+        raise _error_at(text, error.pos_in_stream or 0, f"unexpected character {error.char!r}") from None
     except UnexpectedToken as error:
         expected = " or ".join(name for terminal, name in _TERMINAL_NAMES.items() if terminal in error.accepts)
         position = len(text.rstrip()) if error.token.type == "$END" else _start(error.token)
