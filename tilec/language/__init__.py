@@ -1,0 +1,1 @@
+"""The tile language: the names that kernels use, as `tl`."""

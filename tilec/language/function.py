@@ -1,0 +1,58 @@
+"""A function written in the tile language: its text, its parameters, and the outer names that it reads."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import inspect
+import re
+from collections.abc import Callable
+from types import FunctionType
+from typing import Any
+
+from tilec.errors import CompilationError, SourceLocation
+from tilec.language import source
+from tilec.language.dependencies import Dependencies
+
+
+def is_constexpr(annotation: object) -> bool:
+    """Whether an annotation, evaluated or still text, says `tl.constexpr`."""
+    text = annotation if isinstance(annotation, str) else getattr(annotation, "__name__", None) or str(annotation)
+    return re.search(r"\bconstexpr\b", text) is not None
+
+
+class TileFunction:
+    """A kernel or a helper. Its file's text is taken now, so a later edit of the file changes nothing."""
+
+    def __init__(self, fn: Callable[..., Any]) -> None:
+        plain = inspect.unwrap(fn.fn if isinstance(fn, TileFunction) else fn)
+        if not isinstance(plain, FunctionType) or plain.__code__.co_name == "<lambda>":
+            raise CompilationError(f"a kernel must be a function defined with `def`, not {fn!r}")
+        self.fn = plain
+        self.__name__, self.__qualname__ = plain.__name__, plain.__qualname__
+        self.__doc__, self.__module__ = plain.__doc__, plain.__module__
+        self.file = plain.__code__.co_filename
+        self.lines = source.file_lines(plain)
+        self.signature = inspect.signature(plain)
+        named = [p for p in self.signature.parameters.values() if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
+        self.arg_names = [parameter.name for parameter in named]
+        self.constexpr_names = frozenset(parameter.name for parameter in named if is_constexpr(parameter.annotation))
+
+    def __repr__(self) -> str:
+        return f"<tile function {self.__module__}.{self.__qualname__}>"
+
+    @functools.cached_property
+    def tree(self) -> ast.FunctionDef:
+        return source.definition(self.fn, self.lines)
+
+    @functools.cached_property
+    def src(self) -> str:
+        """The text from `def` on."""
+        return "".join(self.lines[self.tree.lineno - 1 : self.tree.end_lineno])
+
+    def locate(self, node: ast.expr | ast.stmt, caller: SourceLocation | None = None) -> SourceLocation:
+        return source.span(self.file, self.lines, node, caller)
+
+    def dependencies(self) -> Dependencies:
+        """A snapshot of the globals and closure values that this function and its helpers read."""
+        return Dependencies(self)
