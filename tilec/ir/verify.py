@@ -1,0 +1,185 @@
+"""Checks that a module is a program that the passes and the emulators can take."""
+
+from typing import Any
+
+from mlir import ir
+
+from tilec.errors import CompilationError, LayoutError
+from tilec.ir import semantics, types
+from tilec.ir.context import per_context
+from tilec.ir.declare import (
+    DECLARATIONS,
+    MAX_MIXED,
+    Attribute,
+    Declaration,
+    Effect,
+    Invalid,
+    attribute,
+    from_attribute,
+    is_mixed,
+    require,
+)
+from tilec.ir.locations import source_location
+from tilec.ir.module import FORMAT_VERSION, kernel_of, options_of, parameters_of
+from tilec.ir.parse import located_error, parse_module
+from tilec.ir.traverse import TERMINATORS, blocks_of, constant_of, effect_of, ops_in, walk
+
+__all__ = ["UPSTREAM_OPS", "is_lowered", "parse_module", "verify"]
+
+UPSTREAM_OPS = semantics.SUPPORTED | {"arith.constant", "scf.for", "scf.if", "scf.while", *TERMINATORS}
+_SEGMENT_SIZES = ("operandSegmentSizes", "resultSegmentSizes")
+_ATTRIBUTE_KINDS = {
+    int: "an integer",
+    bool: "true or false",
+    str: "a string",
+    tuple: "an array<i64>",
+    ir.FlatSymbolRefAttr: "a symbol",
+}
+
+
+def is_lowered(module: ir.Module) -> bool:
+    return any(op.name == "llvm.func" for op in ops_in(module.body))
+
+
+def verify(module: ir.Module) -> None:
+    """Raises a located `CompilationError` at the first fault. A lowered module gets MLIR's verifier only."""
+    try:
+        module.operation.verify()
+    except ir.MLIRError as error:
+        raise _overlong_list(module) or located_error(error) from None
+    if is_lowered(module):
+        return
+    op = module.operation
+    try:
+        _check_header(module)
+        kernel = kernel_of(module)
+        for function in ops_in(module.body):
+            op = function
+            _check_function(function, function == kernel)
+            is_combiner = function != kernel
+            for op in walk(function):
+                _check_op(op)
+                if is_combiner:
+                    _check_in_combiner(op)
+    except (Invalid, LayoutError) as error:
+        raise CompilationError(f"'{op.name}': {error}", source_location(op)) from None
+
+
+def _overlong_list(module: ir.Module) -> CompilationError | None:
+    """MLIR would report this as a mismatch of segment sizes."""
+    for op in walk(module.operation, *DECLARATIONS):
+        declared = DECLARATIONS[op.name]
+        for what, group, values in (
+            ("operands", declared.operands, op.operands),
+            ("results", declared.results, op.results),
+        ):
+            if is_mixed(group) and len(values) > (limit := len(group) - 1 + MAX_MIXED):
+                message = f"'{op.name}': it has {len(values)} {what}, and may have up to {limit}"
+                return CompilationError(message, source_location(op))
+    return None
+
+
+def _check_header(module: ir.Module) -> None:
+    version = attribute(module.operation, "tile.version", FORMAT_VERSION)
+    require(type(version) is int, "tile.version must be an integer")
+    require(version <= FORMAT_VERSION, f"this IR has version {version}, and tilec reads up to {FORMAT_VERSION}")
+    if (options := attribute(module.operation, "tile.options")) is not None:
+        require(isinstance(options, ir.DictAttr), "tile.options must be a dictionary")
+    try:
+        options_of(module)
+    except CompilationError as error:
+        raise Invalid(error.message) from None
+
+
+def _check_function(function: ir.Operation, is_kernel: bool) -> None:
+    require(function.name == "func.func", "a module holds only functions")
+    blocks = blocks_of(function)
+    require(len(blocks) == 1, "a function must have a body of one block")
+    for argument in blocks[0].arguments:
+        _check_type(argument.type)
+        require(_is_scalar(argument.type), f"parameters must be scalars, not {argument.type}")
+    if is_kernel:
+        require(not attribute(function, "function_type").value.results, "a kernel returns nothing")
+        for name, _, divisibility in parameters_of(function):
+            require(isinstance(name, str), "tile.name must be a string")
+            is_power = type(divisibility) is int and divisibility > 0 and divisibility.bit_count() == 1
+            require(is_power, f"the tile.divisibility of {name} must be a power of two")
+
+
+def _is_scalar(type_: ir.Type) -> bool:
+    return types.element_of(type_) == type_ and types.element_name(type_) in types.ELEMENT_BITS
+
+
+@per_context
+def _check_type(type_: ir.Type) -> None:
+    if str(type_) == "!tile.ring":
+        return
+    element = types.element_of(type_)
+    while types.is_pointer(element) and _is_scalar(element):
+        element = types.pointee_of(element)
+    require(_is_scalar(element), f"the type {element} is not supported")
+    if _is_scalar(type_):
+        return
+    shape = types.shape_of(type_)
+    require(shape and min(shape) > 0, f"{type_} must have one or more static, positive extents")
+    require(types.size_of(type_) <= types.MAX_TILE_ELEMENTS, f"{type_} has over {types.MAX_TILE_ELEMENTS} elements")
+    if types.is_buffer(type_):
+        is_shared = str(type_.memory_space).startswith("#tile.shared<") and str(type_.memory_space).count(": i32") == 2
+        require(is_shared and len(shape) == 2, f"{type_} must have rank 2 and be in #tile.shared<axis, bytes>")
+        types.shared_layout_of(type_)
+    elif type_.encoding is not None:
+        require(str(type_.encoding).startswith('#tile.registers<"'), f"the encoding of {type_} is not #tile.registers")
+        types.layout_of(type_)
+
+
+def _check_op(op: ir.Operation) -> None:
+    name = op.name
+    declared = DECLARATIONS.get(name)
+    require(declared or name in UPSTREAM_OPS, "tilec does not support this op")
+    for result in op.results:
+        _check_type(result.type)
+    if declared:
+        _check_declared(op, declared)
+    elif name == "arith.constant":
+        literal = op.attributes["value"]
+        is_splat = isinstance(literal, ir.DenseElementsAttr) and literal.is_splat
+        require(is_splat or _is_scalar(op.result.type), "a constant tile must hold one value everywhere")
+    elif name == "scf.for":
+        step = constant_of(op.operands[2])
+        require(step is None or step > 0, f"the step must be positive, not {step}")
+        require("unsignedCmp" not in op.attributes, "the bounds must be signed")
+    elif name == "arith.truncf":
+        require(not attribute(op, "roundingmode"), "the only rounding is to nearest even")
+
+
+def _check_declared(op: ir.Operation, declared: Declaration) -> None:
+    require(not len(op.regions), "it takes no regions")
+    for entry in map(op.attributes.__getitem__, range(len(op.attributes))):
+        name = entry.name
+        if name in declared.attributes:
+            _check_attribute(name, entry.attr, declared.attributes[name])
+        else:
+            require("." in name or name in _SEGMENT_SIZES, f"it has no attribute '{name}'")
+    declared.check(op, *_grouped(declared.operands, op.operands), *_grouped(declared.results, op.results))
+
+
+def _check_attribute(name: str, stored: ir.Attribute, declared: Attribute) -> None:
+    value = from_attribute(stored)
+    is_symbol = isinstance(stored, ir.FlatSymbolRefAttr)
+    kind = ir.FlatSymbolRefAttr if is_symbol else type(value)
+    require(kind is declared.kind, f"'{name}' must be {_ATTRIBUTE_KINDS[declared.kind]}, not {stored}")
+    if declared.choices and value not in declared.choices:
+        raise Invalid(f"'{name}' must be one of {', '.join(map(repr, declared.choices))}, not {value!r}")
+
+
+def _grouped(group: tuple[str, ...], given: Any) -> list[Any]:
+    """One entry for each name in a declaration. A mixed list is one entry."""
+    values, fixed = list(given), len(group) - is_mixed(group)
+    require(len(values) >= fixed if is_mixed(group) else len(values) == fixed, f"expected {', '.join(group)}")
+    return [*values[:fixed], values[fixed:]] if is_mixed(group) else values
+
+
+def _check_in_combiner(op: ir.Operation) -> None:
+    require(op.name not in ("scf.for", "scf.while"), "a combiner cannot hold a loop")
+    require(effect_of(op) is Effect.NONE or op.name == "func.return", "a combiner must be pure")
+    require(all(_is_scalar(result.type) for result in op.results), "a combiner works on scalars only")
