@@ -1,0 +1,70 @@
+"""The interpreter: runs the tile IR that the frontend emits on NumPy, one program after another, checking as it goes."""
+
+import functools
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from tilec.emulator.interpreter import access, debugging, elementwise, folds, shapes  # noqa: F401 - they define ops
+from tilec.emulator.interpreter.control import Block, Translator
+from tilec.emulator.interpreter.program import Observer, Program
+from tilec.emulator.memory import GlobalMemory
+from tilec.errors import CompilationError, LaunchError
+from tilec.ir.context import ir_scope
+from tilec.ir.module import kernel_of, parameters_of
+from tilec.ir.semantics import Array, Dtype, numpy_dtype, round_float
+from tilec.ir.traverse import body_of
+from tilec.ir.verify import is_lowered, parse_module, verify
+
+__all__ = ["interpret"]
+
+
+@dataclass(frozen=True)
+class _Kernel:
+    parameters: list[tuple[str, Dtype]]
+    body: Block
+    value_count: int
+
+
+@functools.lru_cache(maxsize=128)
+def _translate(module_text: str) -> _Kernel:
+    with ir_scope():
+        module = parse_module(module_text, "<tile IR>")
+        verify(module)
+        if is_lowered(module):
+            raise CompilationError("the interpreter runs tile IR, and this module is already lowered")
+        kernel = kernel_of(module)
+        translator = Translator(kernel)
+        parameters = [(parameter.name, numpy_dtype(parameter.type)) for parameter in parameters_of(kernel)]
+        return _Kernel(parameters, translator.block(body_of(kernel)), len(translator.slots))
+
+
+def _scalar(number: int | float, dtype: Dtype) -> Array:
+    if dtype.kind in "ib":
+        return np.array(int(number) % 2**64, np.uint64).astype(dtype)
+    return np.asarray(round_float(np.array(float(number)), dtype))
+
+
+def interpret(
+    module_text: str,
+    grid: tuple[int, int, int],
+    arguments: Sequence[int | float],
+    memory: GlobalMemory,
+    observe: Observer | None = None,
+) -> None:
+    """Runs a kernel over the grid, x fastest. A pointer argument is an address in `memory`.
+
+    Each time that a value is computed, `observe` gets its index in `traverse.values_in(kernel)` and its contents.
+    """
+    kernel = _translate(module_text)
+    if len(arguments) != len(kernel.parameters):
+        raise LaunchError(f"the kernel takes {len(kernel.parameters)} arguments, not {len(arguments)}")
+    with np.errstate(all="ignore"):
+        scalars = [_scalar(number, dtype) for number, (_, dtype) in zip(arguments, kernel.parameters)]
+        owned = access.memory_by_argument(memory, [name for name, _ in kernel.parameters], arguments)
+        program = Program([np.empty(0)] * kernel.value_count, (0, 0, 0), grid, memory, owned, observe)
+        for z, y, x in itertools.product(*map(range, reversed(grid))):
+            program.id = (x, y, z)
+            kernel.body(program, scalars)

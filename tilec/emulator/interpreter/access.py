@@ -1,0 +1,138 @@
+"""Loads, stores and atomics. Each is checked against the argument that its pointer came from, where that is known."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+from mlir import ir
+
+from tilec.emulator.interpreter.program import Fault, Meaning, Program, describe_element, meaning_of
+from tilec.emulator.memory import BadAccess, GlobalMemory
+from tilec.ir.declare import attribute
+from tilec.ir.semantics import Array, Dtype, Operator, numpy_dtype, operator_named, unsigned
+from tilec.ir.traverse import owner_of, position_of, sources_of
+from tilec.ir.types import is_pointer
+
+_ATOMIC_OPERATORS = {
+    "add": "addi", "fadd": "addf", "max": "maxsi", "min": "minsi", "umax": "maxui", "umin": "minui",
+    "fmax": "maxnumf", "fmin": "minnumf", "and": "andi", "or": "ori", "xor": "xori",
+}  # fmt: skip
+_READERS = ("tile.load", "tile.atomic", "tile.atomic_cas")
+
+
+def memory_by_argument(
+    memory: GlobalMemory, names: Sequence[str], arguments: Sequence[int | float]
+) -> dict[int, GlobalMemory]:
+    """For each array argument, by position, a memory that holds it alone."""
+    arrays = {name: argument.array for name, argument in memory._arguments.items()}
+    return {
+        position: GlobalMemory({name: arrays[name]})
+        for position, name in enumerate(names)
+        if name in arrays and memory.address(name) == arguments[position]
+    }
+
+
+def _origin(pointer: ir.Value) -> int:
+    """The position of the one argument from which every path leads to `pointer`, or -1."""
+    origins, seen, pending = set(), {pointer}, [pointer]
+    while pending:
+        value = pending.pop()
+        owner = owner_of(value)
+        if owner.name == "func.func":
+            origins.add(position_of(value))
+            continue
+        sources = sources_of(value) or [operand for operand in owner.operands if is_pointer(operand)]
+        if not sources or owner.name in _READERS:
+            return -1
+        pending += [source for source in sources if source not in seen]
+        seen.update(sources)
+    return origins.pop() if len(origins) == 1 else -1
+
+
+def _checked(op: ir.Operation, access: Callable[..., Sequence[Array]]) -> Meaning:
+    """`access` takes the memory, the active addresses as a row, the mask, and the op's other operands."""
+    origin = _origin(op.operands[0])
+
+    def run(program: Program, pointer: Array, mask: Array, *data: Array) -> Sequence[Array]:
+        try:
+            return access(program.memory_of_argument.get(origin, program.memory), _active(pointer, mask), mask, *data)
+        except BadAccess as bad:
+            raise Fault(f"{bad}{describe_element(np.flatnonzero(mask)[bad.position], mask.shape)}") from None
+
+    return run
+
+
+def _active(tile: Array, mask: Array) -> Array:
+    return tile.reshape(-1) if mask.all() else tile[mask]
+
+
+def _spread(row: Array, mask: Array, other: Array) -> Array:
+    if row.size == mask.size:
+        return row.reshape(mask.shape)
+    tile = other.copy()
+    tile[mask] = row
+    return tile
+
+
+def _read(memory: GlobalMemory, addresses: Array, dtype: Dtype) -> Array:
+    return memory.read(addresses, np.uint8).astype(dtype) if dtype == np.bool_ else memory.read(addresses, dtype)
+
+
+@meaning_of("tile.load")
+def _load(op: ir.Operation) -> Meaning:
+    def load(memory: GlobalMemory, addresses: Array, mask: Array, other: Array) -> Sequence[Array]:
+        return (_spread(_read(memory, addresses, other.dtype), mask, other),)
+
+    return _checked(op, load)
+
+
+@meaning_of("tile.store")
+def _store(op: ir.Operation) -> Meaning:
+    def store(memory: GlobalMemory, addresses: Array, mask: Array, value: Array) -> Sequence[Array]:
+        memory.write(addresses, _active(value, mask))
+        return ()
+
+    return _checked(op, store)
+
+
+def _turns(addresses: Array) -> Iterator[Array]:
+    """Groups of positions, none of which holds an address twice. Equal addresses keep their order."""
+    order = np.argsort(addresses, kind="stable")
+    ordered = addresses[order]
+    turn = np.arange(len(ordered)) - np.searchsorted(ordered, ordered)
+    yield from np.split(order[np.argsort(turn, kind="stable")], np.cumsum(np.bincount(turn))[:-1])
+
+
+def _update(op: ir.Operation, new_value: Operator) -> Meaning:
+    dtype = numpy_dtype(op.result)
+
+    def update(memory: GlobalMemory, addresses: Array, mask: Array, *data: Array) -> Sequence[Array]:
+        memory.check(addresses, dtype.itemsize, write=True)
+        rows, old = [_active(tile, mask) for tile in data], np.empty(addresses.shape, dtype)
+        for turn in _turns(addresses):
+            old[turn] = _read(memory, addresses[turn], dtype)
+            memory.write(addresses[turn], new_value(old[turn], *(row[turn] for row in rows)))
+        return (_spread(old, mask, np.zeros(mask.shape, dtype)),)
+
+    return _checked(op, update)
+
+
+@meaning_of("tile.atomic")
+def _atomic(op: ir.Operation) -> Meaning:
+    kind = attribute(op, "kind")
+    if kind == "xchg":
+        return _update(op, lambda old, value: value)
+    return _update(op, operator_named(f"arith.{_ATOMIC_OPERATORS[kind]}", numpy_dtype(op.result)))
+
+
+@meaning_of("tile.atomic_cas")
+def _atomic_cas(op: ir.Operation) -> Meaning:
+    def swap(old: Array, expected: Array, value: Array) -> Array:
+        return np.where(unsigned(old) == unsigned(expected), value, old)
+
+    return _update(op, swap)
+
+
+@meaning_of("tile.barrier", "tile.grid_dependency")
+def _wait(op: ir.Operation) -> Meaning:
+    """Everything earlier has always finished."""
+    return lambda program: ()

@@ -1,0 +1,107 @@
+"""Translates blocks and `scf` ops into closures, once, so that running a kernel never touches MLIR."""
+
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+import numpy as np
+from mlir import ir
+
+from tilec.emulator.interpreter.program import MEANINGS, Fault, Meaning, Program
+from tilec.errors import CompilationError, KernelFault
+from tilec.ir.locations import source_location
+from tilec.ir.semantics import Array
+from tilec.ir.traverse import blocks_of, body_of, ops_in, values_in
+
+Block: TypeAlias = Callable[[Program, Sequence[Array]], Sequence[Array]]
+"""From a block's arguments to its terminator's operands."""
+
+
+def _define(program: Program, slots: Sequence[int], contents: Sequence[Array]) -> None:
+    for slot, array in zip(slots, contents):
+        program.values[slot] = array
+        if program.observe:
+            program.observe(slot, array)
+
+
+class Translator:
+    """Of one function. If `vectorised`, whole arrays stand in for its scalars, and a branch takes both arms."""
+
+    def __init__(self, function: ir.Operation, vectorised: bool = False) -> None:
+        self.slots = {value: slot for slot, value in enumerate(values_in(function))}
+        self._vectorised = vectorised
+
+    def _slots_of(self, values: Sequence[ir.Value]) -> list[int]:
+        return [self.slots[value] for value in values]
+
+    def block(self, block: ir.Block) -> Block:
+        *ops, last = ops_in(block)
+        arguments, yielded = self._slots_of(block.arguments), self._slots_of(last.operands)
+        steps = []
+        for op in ops:
+            meaning = self._meaning(op)
+            steps.append((meaning, self._slots_of(op.operands), self._slots_of(op.results), source_location(op)))
+
+        def run(program: Program, given: Sequence[Array]) -> Sequence[Array]:
+            values = program.values
+            _define(program, arguments, given)
+            for meaning, operands, results, where in steps:
+                try:
+                    _define(program, results, meaning(program, *[values[slot] for slot in operands]))
+                except Fault as fault:
+                    raise KernelFault(f"program {program.id}: {fault}", where) from None
+            return [values[slot] for slot in yielded]
+
+        return run
+
+    def _meaning(self, op: ir.Operation) -> Meaning:
+        name = op.name
+        if name == "scf.for":
+            return _for_loop(self.block(body_of(op)))
+        if name == "scf.while":
+            return _while_loop(self.block(body_of(op)), self.block(body_of(op, 1)))
+        if name == "scf.if":
+            return (_both_arms if self._vectorised else _one_arm)(*map(self.block, blocks_of(op)))
+        if name == "tile.hint" and self._vectorised:
+            return lambda program, source: (source,)
+        if name not in MEANINGS:
+            message = f"the interpreter runs the IR that the frontend emits, and '{name}' is not part of it"
+            raise CompilationError(message, source_location(op))
+        return MEANINGS[name](op)
+
+
+def _for_loop(body: Block) -> Meaning:
+    def run(program: Program, start: Array, stop: Array, step: Array, *initial: Array) -> Sequence[Array]:
+        carried: Sequence[Array] = initial
+        if start >= stop:
+            return carried
+        if step <= 0:
+            raise Fault(f"a loop from {start} to {stop} never ends, because its step is {step}")
+        for index in range(int(start), int(stop), int(step)):
+            carried = body(program, [np.array(index, start.dtype), *carried])
+        return carried
+
+    return run
+
+
+def _while_loop(test: Block, body: Block) -> Meaning:
+    def run(program: Program, *initial: Array) -> Sequence[Array]:
+        goes_on, *carried = test(program, initial)
+        while goes_on:
+            goes_on, *carried = test(program, body(program, carried))
+        return carried
+
+    return run
+
+
+def _nothing(program: Program, given: Sequence[Array]) -> Sequence[Array]:
+    return ()
+
+
+def _one_arm(then: Block, otherwise: Block = _nothing) -> Meaning:
+    return lambda program, condition: (then if condition else otherwise)(program, ())
+
+
+def _both_arms(then: Block, otherwise: Block = _nothing) -> Meaning:
+    return lambda program, condition: [
+        np.where(condition, *choices) for choices in zip(then(program, ()), otherwise(program, ()))
+    ]

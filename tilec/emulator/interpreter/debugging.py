@@ -1,0 +1,92 @@
+"""Printing, assertions, and the check that the user's hints are true."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from mlir import ir
+
+from tilec.emulator.interpreter.program import Fault, Meaning, Program, describe_element, function_of, meaning_of
+from tilec.ir.declare import attribute
+from tilec.ir.semantics import Array, Operator, unsigned
+from tilec.ir.types import bytes_of, is_float, is_pointer, pointee_of
+
+_HINT_NAMES = {"multiple_of": "multiple_of", "contiguous": "max_contiguous", "constant": "max_constancy"}
+
+
+@meaning_of("tile.assert")
+def _assert(op: ir.Operation) -> Meaning:
+    message = attribute(op, "message")
+
+    def run(program: Program, condition: Array) -> Sequence[Array]:
+        if not condition.all():
+            raise Fault(f"assertion failed: {message}{describe_element(int(condition.argmin()), condition.shape)}")
+        return ()
+
+    return run
+
+
+def _printed(value: Array, style: str) -> list[str]:
+    row = value.reshape(-1)
+    if style == "hex":
+        return [f"0x{bits:0{2 * row.itemsize}x}" for bits in unsigned(row).tolist()]
+    if style == "float":
+        return [f"{number:f}" for number in row.astype(float).tolist()]
+    return [str(int(number)) for number in (unsigned(row) if style == "unsigned" else row).tolist()]
+
+
+@meaning_of("tile.print")
+def _print(op: ir.Operation) -> Meaning:
+    def style_of(position: int, value: ir.Value) -> str:
+        if attribute(op, "hex") or is_pointer(value):
+            return "hex"
+        return "float" if is_float(value) else "unsigned" if position in attribute(op, "unsigned") else "signed"
+
+    prefix, styles = attribute(op, "prefix"), [style_of(*entry) for entry in enumerate(op.operands)]
+
+    def run(program: Program, *values: Array) -> Sequence[Array]:
+        if not values:
+            print(f"pid {program.id} {prefix}")
+        for position, (value, style) in enumerate(zip(values, styles)):
+            operand = f"(operand {position}) " if len(values) > 1 else ""
+            for index, text in zip(np.ndindex(value.shape), _printed(value, style)):
+                print(f"pid {program.id} idx ({', '.join(map(str, index))}) {prefix}{operand}{text}")
+        return ()
+
+    return run
+
+
+def _follows(tile: Array, axis: int, step: int) -> Array:
+    """Where an element is `step` more than the one before it."""
+    first = np.zeros_like(tile.take([0], axis), bool)
+    return np.concatenate((first, np.diff(tile, axis=axis) == step), axis)
+
+
+def _breaks_multiple(tile: Array, promised: Sequence[int], step: int) -> Array:
+    """The promise is about the first element of each run of consecutive values."""
+    continues = np.any([_follows(tile, axis, step) for axis in range(tile.ndim)], axis=0)
+    return np.asarray(~continues & (tile.astype(np.int64) % np.lcm.reduce(promised) != 0))
+
+
+def _breaks_groups(tile: Array, promised: Sequence[int], step: int) -> Array:
+    """The promise is that values rise by `step` within each aligned group of that length."""
+    positions = np.indices(tile.shape, sparse=True)
+    broken = [(positions[axis] % length != 0) & ~_follows(tile, axis, step) for axis, length in enumerate(promised)]
+    return np.asarray(np.any(broken, axis=0))
+
+
+@function_of("tile.hint")
+def _hint(op: ir.Operation) -> Operator:
+    kind, promised, holds_addresses = attribute(op, "kind"), attribute(op, "values"), is_pointer(op.result)
+    step = 0 if kind == "constant" else bytes_of(pointee_of(op.result)) if holds_addresses else 1
+    breaks = _breaks_multiple if kind == "multiple_of" else _breaks_groups
+    promise = f"{_HINT_NAMES[kind]}({promised[0] if len(promised) == 1 else list(promised)})"
+
+    def check(source: Array) -> Array:
+        broken = breaks(np.atleast_1d(source), promised, step)
+        if broken.any():
+            position = int(broken.argmax())
+            found = format(int(source.flat[position]), "#x" if holds_addresses else "d")
+            raise Fault(f"the hint {promise} is false: the value is {found}{describe_element(position, source.shape)}")
+        return source
+
+    return check
