@@ -1,0 +1,259 @@
+"""One kernel on its way from tile IR to SASS. Each stage is made when it is first asked for, and then kept.
+
+MLIR and LLVM are imported only to make a stage, so a kernel that is given its stages needs neither.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import itertools
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from tilec import config
+from tilec.backend import toolkit
+from tilec.backend.faults import our_fault
+from tilec.errors import CompilationError, Error, InternalError
+from tilec.launch_plan import LaunchPlan
+from tilec.options import Options
+
+if TYPE_CHECKING:
+    from mlir import ir
+
+STAGES = ("tile", "nvvm", "llvm", "ptx", "cubin", "sass")
+_SUFFIXES = {"tile": "tile.mlir", "nvvm": "nvvm.mlir", "llvm": "ll", "ptx": "ptx", "cubin": "cubin", "sass": "sass"}
+
+
+@dataclass
+class Products:
+    """What is known of a kernel so far. Plain data."""
+
+    stages: dict[str, Any] = field(default_factory=dict)
+    plan: LaunchPlan | None = None
+    remarks: list[str] | None = None
+    written: list[int] | None = None
+    ptxas_log: str = ""
+
+
+class CompiledKernel:
+    """A kernel for one signature and one set of options."""
+
+    def __init__(self, name: str, options: Options, products: Products) -> None:
+        self.name, self.options, self.products = name, options, products
+        self.asm: Mapping[str, Any] = _Stages(self)
+        self.seconds: dict[str, float] = {}
+        """The time that each pass and each later step took."""
+        self.profile: Any = None
+        """Of the last simulated launch, under TILEC_SIM_PROFILE."""
+
+    @classmethod
+    def build(cls, name: str, options: Options, make_module: Callable[[], ir.Module], through: str) -> CompiledKernel:
+        """Compiles up to the stage `through`, without printing and parsing the IR on the way."""
+        from tilec.backend.pass_manager import print_module, verify_own_work
+        from tilec.ir.context import ir_scope
+
+        kernel = cls(name, options, Products())
+        with ir_scope():
+            start = time.perf_counter()
+            module = make_module()
+            kernel.seconds["frontend"] = time.perf_counter() - start
+            kernel._keep("tile", print_module(module))
+            with kernel._step("verifying the frontend's IR", "tile"):
+                verify_own_work(module) if config.verify_each() else module.operation.verify()
+            if through != "tile":
+                kernel._lower(module, through)
+        kernel.asm[through]
+        return kernel
+
+    @property
+    def plan(self) -> LaunchPlan:
+        if self.products.plan is None:
+            self.asm["nvvm"]
+        assert self.products.plan is not None
+        return self.products.plan
+
+    @property
+    def remarks(self) -> list[str]:
+        """What each load and dot became, and why any missed a faster path."""
+        if self.products.remarks is None:
+            self.asm["nvvm"]
+        return list(self.products.remarks or ())
+
+    @property
+    def written(self) -> list[int]:
+        """The positions of the parameters through which the kernel may write."""
+        if self.products.written is None:
+            with self._parsed() as module:
+                self._find_written(module)
+        return self.products.written or []
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.plan.shared_bytes
+
+    @property
+    def cubin(self) -> toolkit.Cubin:
+        return toolkit.Cubin(self.asm["cubin"], self.products.ptxas_log)
+
+    @property
+    def registers(self) -> int:
+        """Per thread."""
+        return self.cubin.registers
+
+    @property
+    def spill_bytes(self) -> int:
+        """Per thread."""
+        return self.cubin.spill_bytes
+
+    # Triton's names. It counts spills in registers.
+    n_regs = registers
+
+    @property
+    def n_spills(self) -> int:
+        return self.spill_bytes // 4
+
+    def interpretable(self) -> str:
+        """The tile IR with the meaning that these options give it."""
+        if not self.options.wide_offsets:
+            return str(self.asm["tile"])
+        from tilec.backend.pass_manager import print_module, run_passes
+
+        with self._parsed() as module:
+            run_passes(module, ["widen-offsets"], text=self.asm["tile"])
+            return print_module(module)
+
+    def __repr__(self) -> str:
+        return f"<compiled kernel {self.name} for {self.options.target}>"
+
+    def _make(self, stage: str) -> None:
+        if stage in ("nvvm", "llvm"):
+            with self._parsed("nvvm" if "nvvm" in self.products.stages else "tile") as module:
+                self._lower(module, stage)
+        elif stage == "ptx":
+            from tilec.backend import llvm
+
+            llvm_ir = self.asm["llvm"]
+            with self._step("generating PTX", stage):
+                self._keep(stage, llvm.emit_ptx(llvm_ir, self.options))
+        elif stage == "cubin":
+            ptx = self.asm["ptx"]
+            with self._step("assembling PTX", stage):
+                self._assemble(ptx)
+        elif stage == "sass":
+            self._keep(stage, toolkit.disassemble(self.asm["cubin"]))
+
+    def _lower(self, module: ir.Module, through: str) -> None:
+        """Takes tile IR, or IR that is lowered already, to the stage "nvvm", or to "llvm" if a later one is wanted."""
+        from tilec.backend.pass_manager import print_module
+        from tilec.ir.verify import is_lowered
+
+        if not is_lowered(module):
+            self._run_pipeline(module)
+        if through == "nvvm" or config.dump_dir():
+            with self._step("printing the lowered IR", "nvvm"):
+                module.operation.verify()
+                self._keep("nvvm", print_module(module))
+        if through != "nvvm":
+            from tilec.backend import llvm
+
+            with self._step("translating to LLVM IR", "llvm"):
+                self._keep("llvm", llvm.translate(module, self.options))
+
+    def _run_pipeline(self, module: ir.Module) -> None:
+        from tilec.backend.pass_manager import print_module, run_passes
+        from tilec.backend.pipeline import pipeline
+        from tilec.ir.declare import attribute
+        from tilec.ir.module import remarks_of
+
+        numbers = itertools.count(1)
+
+        def after_pass(name: str, module: ir.Module, seconds: float) -> None:
+            self.seconds[name] = self.seconds.get(name, 0.0) + seconds
+            if config.dump_dir():
+                self._dump(f"{next(numbers):02}-{name}.mlir", print_module(module))
+
+        if self.products.written is None:
+            self._find_written(module)
+        names = pipeline(self.options)
+        run_passes(module, names, text=self.asm["tile"], verify_each=config.verify_each(), after_pass=after_pass)
+        self.products.plan = LaunchPlan.from_json(attribute(module.operation, "tile.launch"))
+        self.products.remarks = remarks_of(module)
+
+    def _find_written(self, module: ir.Module) -> None:
+        from tilec.passes.analysis.memory import written_parameters
+
+        with self._step("finding the written arguments", "nvvm"):
+            self.products.written = written_parameters(module)
+
+    def _assemble(self, ptx: str) -> None:
+        try:
+            cubin = toolkit.assemble(ptx, self.options.target, fp_fusion=self.options.enable_fp_fusion)
+        except toolkit.Rejected as error:
+            if "tile.inline_ptx" in self.asm["tile"]:
+                raise CompilationError(f"{self.name} does not assemble; check its inline PTX. {error}") from None
+            raise InternalError(error.message) from None
+        self.products.ptxas_log = cubin.log
+        self._keep("cubin", cubin.image)
+        self._dump("ptxas.log", cubin.log)
+
+    @contextmanager
+    def _parsed(self, stage: str = "tile") -> Iterator[ir.Module]:
+        from mlir import ir
+
+        from tilec.ir.context import ir_scope
+
+        with ir_scope():
+            yield ir.Module.parse(self.asm[stage])
+
+    @contextmanager
+    def _step(self, doing: str, stage: str) -> Iterator[None]:
+        """Times a step, and takes the blame for any failure that does not name the user's mistake."""
+        start = time.perf_counter()
+        try:
+            yield
+        except Exception as error:
+            if isinstance(error, Error) and not isinstance(error, InternalError):
+                raise
+            raise our_fault(doing, error, self.asm["tile"], [f"--emit={stage}"]) from error
+        self.seconds[doing] = time.perf_counter() - start
+
+    def _keep(self, stage: str, content: str | bytes) -> None:
+        self.products.stages[stage] = content
+        self._dump(f"{self.name}.{_SUFFIXES[stage]}", content)
+
+    def _dump(self, filename: str, content: str | bytes) -> None:
+        if not (root := config.dump_dir()):
+            return
+        folder = root / f"{self.name}-{hashlib.sha256(self.asm['tile'].encode()).hexdigest()[:8]}"
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            (folder / filename).write_bytes(content.encode() if isinstance(content, str) else content)
+        except OSError as error:
+            raise Error(f"cannot write to TILEC_DUMP_DIR: {error}") from None
+
+
+class _Stages(Mapping[str, Any]):
+    """Text for every stage but "cubin", which is bytes."""
+
+    def __init__(self, kernel: CompiledKernel) -> None:
+        self._kernel = kernel
+
+    def __getitem__(self, stage: str) -> Any:
+        stages = self._kernel.products.stages
+        if stage not in stages:
+            if stage not in STAGES:
+                raise KeyError(f"there is no stage {stage!r}; the stages are {', '.join(STAGES)}")
+            self._kernel._make(stage)
+        return stages[stage]
+
+    def __contains__(self, stage: object) -> bool:
+        return stage in STAGES
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(STAGES)
+
+    def __len__(self) -> int:
+        return len(STAGES)

@@ -1,0 +1,106 @@
+"""From the NVVM-level module to LLVM IR, with upstream MLIR, and from there to PTX, with llvmlite."""
+
+import functools
+import re
+from typing import Any
+
+import llvmlite.binding as llvm
+from mlir import ir
+from mlir.dialects.llvm import translate_module_to_llvmir
+from mlir.passmanager import PassManager
+
+from tilec.backend import llvm_checks, toolkit
+from tilec.options import Options
+from tilec.target import target_named
+
+_TRIPLE = "nvptx64-nvidia-cuda"
+_MAX_REGISTERS = 255
+_TO_LLVM_DIALECT = (
+    "builtin.module(convert-scf-to-cf,convert-nvvm-to-llvm,convert-to-llvm,reconcile-unrealized-casts,"
+    "ensure-debug-info-scope-on-llvm-func{emission-kind=DebugDirectivesOnly})"
+)
+# libdevice asks this flag whether to flush denormals. Triton says yes.
+_FLUSH_DENORMALS = '!llvm.module.flags = !{!0}\n!0 = !{i32 4, !"nvvm-reflect-ftz", i32 1}'
+_WARP_WIDE_ASM = re.compile(r'^(.* asm (?:sideeffect |"[^"\n]*\.sync).*\))((?: #\d+)?(?:, !\S+ !\d+)*)$', re.MULTILINE)
+_CONTRACT = re.compile(r"(= f(?:add|sub|mul|neg)\b[a-z ]*?) contract\b")
+
+
+def translate(module: ir.Module, options: Options) -> str:
+    """LLVM IR, not yet optimised. The module is converted in place."""
+    module.operation.verify()
+    if options.maxnreg is not None:
+        _limit_registers(module, min(options.maxnreg, _MAX_REGISTERS))
+    # The translation takes default alignments from the data layout, and folds addresses by it.
+    module.operation.attributes["llvm.target_triple"] = ir.StringAttr.get(_TRIPLE)
+    module.operation.attributes["llvm.data_layout"] = ir.StringAttr.get(str(_machine(options.target).target_data))
+    manager = PassManager.parse(_TO_LLVM_DIALECT)
+    manager.enable_verifier(False)
+    manager.run(module.operation)
+    module.operation.verify()
+    llvm_checks.check_ops(module)
+    text: str = translate_module_to_llvmir(module.operation)
+    if not options.enable_fp_fusion:
+        text = _CONTRACT.sub(r"\1", text)
+    # Without `convergent`, LLVM may copy a warp-wide instruction into both arms of a divergent branch.
+    return _WARP_WIDE_ASM.sub(r"\1 convergent\2", text)
+
+
+def emit_ptx(llvm_ir: str, options: Options) -> str:
+    llvm_checks.check_intrinsics(llvm_ir, target_named(options.target))
+    machine = _machine(options.target)
+    # A context of its own gives back all the memory of this compilation.
+    with llvm.create_context() as context, llvm.parse_assembly(llvm_ir, context) as module:
+        if "@__nv_" in llvm_ir:
+            _link_libdevice(module, context)
+        llvm_checks.check_calls([function.name for function in module.functions if function.is_declaration])
+        module.verify()
+        _optimize(module, machine)
+        ptx: str = machine.emit_assembly(module)
+    # Comments quote the user's paths, and ptxas takes only ASCII.
+    return ptx.encode("ascii", "replace").decode()
+
+
+def _limit_registers(module: ir.Module, registers: int) -> None:
+    """A kernel that deals registers out among its warps has already fixed its count."""
+    if llvm_checks.ops_by_name(module).keys() & {"nvvm.setmaxregister"}:
+        return
+    for function in module.body.operations:
+        if "nvvm.kernel" in function.attributes:
+            function.attributes["nvvm.maxnreg"] = ir.IntegerAttr.get(ir.IntegerType.get_signless(32), registers)
+
+
+@functools.cache
+def _start_llvm() -> None:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    llvm.set_option("tilec", "--nvptx-short-ptr")
+
+
+@functools.cache
+def _machine(target: str) -> Any:
+    _start_llvm()
+    features = f"+ptx{target_named(target).ptx_version}"
+    return llvm.Target.from_triple(_TRIPLE).create_target_machine(target, features, opt=3)
+
+
+def _link_libdevice(module: Any, context: Any) -> None:
+    library = llvm.parse_bitcode(toolkit.find_libdevice().read_bytes(), context)
+    library.triple, library.data_layout = module.triple, module.data_layout
+    defined = set()
+    for function in library.functions:
+        if not function.is_declaration and function.linkage == llvm.Linkage.external:
+            function.linkage = "linkonce_odr"  # The linker then takes only the functions that are called.
+            defined.add(function.name)
+    module.link_in(library)
+    for function in module.functions:
+        if function.name in defined:
+            function.linkage = "internal"
+    module.link_in(llvm.parse_assembly(_FLUSH_DENORMALS, context))
+
+
+def _optimize(module: Any, machine: Any) -> None:
+    """The lowering has chosen the vectors, and ptxas unrolls loops by itself."""
+    tuning = llvm.create_pipeline_tuning_options(speed_level=2)
+    tuning.loop_unrolling = tuning.loop_interleaving = tuning.loop_vectorization = tuning.slp_vectorization = False
+    builder = llvm.create_pass_builder(machine, tuning)
+    builder.getModulePassManager().run(module, builder)

@@ -1,0 +1,137 @@
+"""Finds and runs NVIDIA's tools: `ptxas` to assemble and `nvdisasm` to disassemble. None of them needs a GPU."""
+
+import functools
+import os
+import re
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from tilec import config
+from tilec.errors import CompilationError, Error, OutOfResources
+
+OLDEST_PTXAS = (12, 9)
+_USUAL_ROOT = Path("/usr/local/cuda")
+_LIBDEVICE = Path("nvvm/libdevice/libdevice.10.bc")
+_TOOL_SECONDS = 120
+
+
+@dataclass(frozen=True)
+class Cubin:
+    image: bytes
+    log: str
+    """What `ptxas -v` said."""
+
+    @property
+    def registers(self) -> int:
+        return self._figure(r"Used (\d+) registers")
+
+    @property
+    def spill_bytes(self) -> int:
+        return self._figure(r"(\d+) bytes spill stores")
+
+    def _figure(self, pattern: str) -> int:
+        return max(map(int, re.findall(pattern, self.log)), default=0)
+
+
+class Rejected(CompilationError):
+    """`ptxas` does not take the PTX. Its complaint is the message."""
+
+
+def assemble(ptx: str, target: str, *, fp_fusion: bool = True) -> Cubin:
+    seconds = config.ptxas_seconds()
+    with tempfile.TemporaryDirectory(prefix="tilec-") as folder:
+        source, image = Path(folder, "kernel.ptx"), Path(folder, "kernel.cubin")
+        source.write_text(ptx, encoding="utf-8")
+        flags = ["-v", "-lineinfo", f"--gpu-name={target}", *([] if fp_fusion else ["--fmad=false"])]
+        try:
+            done = _run([find_ptxas(), *flags, source, "-o", image], seconds)
+        except subprocess.TimeoutExpired:
+            raise CompilationError(
+                f"ptxas did not finish within {seconds} s. Use smaller tiles or more warps, unroll less, "
+                "or raise TILEC_PTXAS_SECONDS"
+            ) from None
+        log = (done.stdout + done.stderr).replace(folder + os.sep, "")
+        if done.returncode == 0:
+            return Cubin(image.read_bytes(), log)
+    if re.search(r"Register allocation failed|Insufficient registers", log):
+        raise OutOfResources(f"the kernel needs more registers than a thread can have; shrink the tiles\n{log.strip()}")
+    raise Rejected(f"ptxas failed with status {done.returncode}:\n{log.strip()}")
+
+
+def disassemble(image: bytes) -> str:
+    """The SASS of a cubin."""
+    tool = next(_candidates("nvdisasm"), None)
+    if tool is None:
+        raise Error("SASS needs nvdisasm: run `pip install nvidia-cuda-nvdisasm`, or put a CUDA toolkit on PATH")
+    with tempfile.NamedTemporaryFile(prefix="tilec-", suffix=".cubin") as file:
+        file.write(image)
+        file.flush()
+        try:
+            done = _run([tool, "--print-code", file.name], _TOOL_SECONDS)
+        except subprocess.TimeoutExpired:
+            raise Error(f"{tool} did not finish within {_TOOL_SECONDS} s") from None
+    if done.returncode:
+        raise Error(f"{tool} failed; it must be as new as ptxas:\n{done.stderr.strip()}")
+    return done.stdout
+
+
+def find_ptxas() -> Path:
+    return _find_ptxas(config.ptxas())
+
+
+@functools.cache
+def _find_ptxas(chosen: Path | None) -> Path:
+    refused = []
+    for path in [chosen] if chosen else _candidates("ptxas"):
+        version = ptxas_version(path)
+        if version and version >= OLDEST_PTXAS:
+            return path
+        refused.append(f"; {path} " + (f"is {version[0]}.{version[1]}" if version else "does not run"))
+    raise Error(
+        f"tilec needs ptxas {OLDEST_PTXAS[0]}.{OLDEST_PTXAS[1]} or newer{''.join(dict.fromkeys(refused))}. "
+        "Run `pip install nvidia-cuda-nvcc`, or name one in TILEC_PTXAS"
+    )
+
+
+def ptxas_version(path: Path) -> tuple[int, int] | None:
+    try:
+        found = re.search(r"release (\d+)\.(\d+)", _run([path, "--version"], _TOOL_SECONDS).stdout)
+    except (OSError, subprocess.TimeoutExpired):
+        return None
+    return (int(found[1]), int(found[2])) if found else None
+
+
+@functools.cache
+def find_libdevice() -> Path:
+    for root in (find_ptxas().resolve().parent.parent, *config.toolkit_roots(), _USUAL_ROOT):
+        if (root / _LIBDEVICE).is_file():
+            return root / _LIBDEVICE
+    from cuda import pathfinder
+
+    try:
+        return Path(pathfinder.find_bitcode_lib("device"))
+    except RuntimeError:
+        raise Error("this kernel needs libdevice: run `pip install nvidia-cuda-nvcc`, or set CUDA_HOME") from None
+
+
+def _candidates(tool: str) -> Iterator[Path]:
+    """NVIDIA's wheels and the environment's toolkit first, as `cuda.pathfinder` ranks them."""
+    from cuda import pathfinder
+
+    try:
+        found = pathfinder.find_nvidia_binary_utility(tool)
+    except (RuntimeError, OSError):  # Its last resort is to load a CUDA library, which can fail in many ways.
+        found = None
+    for place in (found, shutil.which(tool), _USUAL_ROOT / "bin" / tool):
+        if place and os.access(place, os.X_OK):
+            yield Path(place)
+
+
+def _run(command: list[str | Path], seconds: int) -> subprocess.CompletedProcess[str]:
+    return subprocess.run(
+        command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace", timeout=seconds
+    )

@@ -1,0 +1,173 @@
+"""`tilec-opt`: reads tile IR or a Python kernel, runs passes on it, and prints any stage down to SASS."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import os
+import re
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from pathlib import Path
+
+from mlir import ir
+
+from tilec import config
+from tilec.backend.compiler import CompiledKernel
+from tilec.backend.pass_manager import print_module, registered_passes, run_passes
+from tilec.backend.pipeline import pipeline
+from tilec.cli.opt_flags import parse_flags
+from tilec.errors import Error
+from tilec.ir.context import ir_scope
+from tilec.ir.module import options_of, remarks_of, set_options
+from tilec.ir.verify import is_lowered, parse_module, verify
+from tilec.options import Options
+from tilec.target import DEFAULT_TARGET
+
+_SEPARATOR = "// -----\n"
+_USEFUL_UPSTREAM = "canonicalize, cse, loop-invariant-code-motion, symbol-dce, strip-debuginfo, convert-scf-to-cf"
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """The exit status: 0, 1 for an error in the input or in tilec, and 2 for one in the flags."""
+    try:
+        return _run(parse_flags(sys.argv[1:] if argv is None else argv))
+    except SystemExit as stop:
+        return int(stop.code or 0)
+    except BrokenPipeError:  # The reader, such as `head`, has seen enough. Python would flush again at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+    except KeyboardInterrupt:
+        return 130
+    except Exception as error:
+        _report(error)
+        return 1
+
+
+def _run(flags: argparse.Namespace) -> int:
+    if flags.list_passes:
+        print(_pass_list(Options(**flags.options)))
+        return 0
+    results: list[bytes] = []
+    failures = 0
+    for make_module in _inputs(flags):
+        try:
+            with ir_scope():
+                results.append(_Job(flags).process(make_module))
+        except Error as error:
+            _report(error)
+            results.append(b"")
+            failures += 1
+    if failures < len(results):
+        _write(_SEPARATOR.encode().join(results), flags)
+    return 1 if failures else 0
+
+
+class _Job:
+    """One module, from its input to its output."""
+
+    def __init__(self, flags: argparse.Namespace) -> None:
+        self._flags = flags
+        self._times: list[tuple[str, float]] = []
+
+    def process(self, make_module: Callable[[], ir.Module]) -> bytes:
+        flags, start = self._flags, time.perf_counter()
+        module = make_module()
+        verify(module)
+        self._times.append(("reading the input", time.perf_counter() - start))
+        options = dataclasses.replace(options_of(module), **flags.options)
+        if flags.options:
+            set_options(module, options)
+        self._run_passes(module, flags.passes)
+        if flags.emit != "tile" and not is_lowered(module):
+            self._run_passes(module, pipeline(options))
+        if flags.remarks:
+            sys.stderr.writelines(f"{remark}\n" for remark in remarks_of(module))
+        result = self._emit(module, options)
+        if flags.timing:
+            for name, seconds in [*self._times, ("total", time.perf_counter() - start)]:
+                print(f"{seconds * 1000:10.1f} ms  {name}", file=sys.stderr)
+        return result if isinstance(result, bytes) else f"{result.rstrip()}\n".encode()
+
+    def _run_passes(self, module: ir.Module, names: Sequence[str]) -> None:
+        if names:
+            run_passes(module, names, verify_each=self._flags.verify_each, after_pass=self._after_pass)
+
+    def _after_pass(self, name: str, module: ir.Module, seconds: float) -> None:
+        self._times.append((name, seconds))
+        if self._flags.print_ir_after_all or name.partition("{")[0] in self._flags.print_ir_after:
+            text = print_module(module, locations=self._flags.print_debuginfo)
+            print(f"// -----// IR Dump After {name} //----- //\n{text}", file=sys.stderr)
+
+    def _emit(self, module: ir.Module, options: Options) -> str | bytes:
+        stage = self._flags.emit
+        if stage in ("tile", "nvvm"):
+            return print_module(module, locations=self._flags.print_debuginfo)
+        compiled = CompiledKernel.build("kernel", options, lambda: module, stage)
+        self._times += [(name, seconds) for name, seconds in compiled.seconds.items() if "frontend" not in name]
+        result: str | bytes = compiled.asm[stage]
+        return result
+
+
+def _inputs(flags: argparse.Namespace) -> Iterator[Callable[[], ir.Module]]:
+    if python := re.fullmatch(r"(.*\.py)(?::(\w*))?", flags.input):
+        yield _python_input(python[1], python[2] or "", flags)
+        return
+    if flags.signature or flags.constant:
+        raise Error("a signature goes with a Python kernel, given as file.py:kernel")
+    name = "<stdin>" if flags.input == "-" else flags.input
+    content = sys.stdin.buffer.read() if flags.input == "-" else Path(flags.input).read_bytes()
+    text = content.decode(errors="surrogateescape")
+    lines_before = 0
+    for part in re.split(r"^// -----[ \t\r]*$", text, flags=re.MULTILINE) if flags.split_input_file else [text]:
+        # Blank lines in front keep each part's line numbers.
+        yield partial(parse_module, "\n" * lines_before + part, name)
+        lines_before += part.count("\n")
+
+
+def _python_input(path: str, name: str, flags: argparse.Namespace) -> Callable[[], ir.Module]:
+    from tilec.cli.python_kernel import describe_arguments, load_kernel
+    from tilec.frontend import build_module
+
+    kernel, namespace = load_kernel(path, name)
+    signature = ", ".join(filter(None, [flags.signature.strip().rstrip(","), *flags.constant]))
+    options = Options(**{"target": config.target() or DEFAULT_TARGET, **flags.options})
+    return partial(build_module, kernel, describe_arguments(kernel, signature, namespace), options)
+
+
+def _write(content: bytes, flags: argparse.Namespace) -> None:
+    if flags.output != "-":
+        Path(flags.output).write_bytes(content)
+    elif flags.emit == "cubin" and sys.stdout.isatty():
+        raise Error("a cubin is not text; give -o FILE")
+    else:
+        sys.stdout.flush()
+        sys.stdout.buffer.write(content)
+        sys.stdout.buffer.flush()
+
+
+def _pass_list(options: Options) -> str:
+    passes = registered_passes()
+    width = max(map(len, passes), default=0)
+    lines = [f"  --{name:{width}}  {passes[name].summary}" for name in sorted(passes)]
+    upstream = f"Any upstream MLIR pass runs too, such as {_USEFUL_UPSTREAM}."
+    order = ",".join(pipeline(options))
+    return "\n".join(["Passes:", *lines, "", upstream, "", f"The pipeline for {options.target}:", f"  {order}"])
+
+
+def _report(error: Exception) -> None:
+    if isinstance(error, Error) and error.location:
+        message = error.location.explain(f"error: {error.message}")
+    elif isinstance(error, Error):
+        message = f"tilec-opt: error: {error}"
+    elif isinstance(error, OSError):
+        message = f"tilec-opt: error: {error.filename}: {error.strerror}"
+    else:
+        message = f"tilec-opt: error: {type(error).__name__}: {error}. This is a fault in tilec; please report it"
+    print(message, file=sys.stderr)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,105 @@
+"""The command line of `tilec-opt`. As in `mlir-opt`, a flag that is not one of its own names a pass."""
+
+import argparse
+import dataclasses
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from tilec import __version__
+from tilec.backend.compiler import STAGES
+from tilec.errors import Error
+from tilec.options import FEATURES, Options
+from tilec.target import TARGETS
+
+_EXAMPLES = """
+Any other --flag runs the pass of that name, in the order given: tilec's (see --list-passes) or upstream MLIR's.
+
+examples:
+  tilec-opt kernel.mlir --simplify --cse
+  tilec-opt softmax.py:softmax_kernel --signature '*fp32:16, *fp32:16, i32, i32, i32, BLOCK=1024' --emit=ptx
+"""
+
+
+def parse_flags(argv: Sequence[str]) -> argparse.Namespace:
+    """`passes` lists the passes in order, and `options` has the compiler options that were given."""
+    parser, own = _parser()
+    passes: list[str] = []
+    rest: list[str] = []
+    words = iter(argv)
+    for word in words:
+        flag, has_value, value = word.partition("=")
+        name = flag.lstrip("-")
+        if name == "pass-pipeline" and flag != name:
+            passes += split_pipeline(value if has_value else next(words, ""))
+        elif f"--{name}" in own and flag != name:
+            rest.append(f"--{name}{has_value}{value}")
+        elif re.fullmatch(r"--?[a-z][a-z0-9-]+", flag):
+            passes.append(f"{name}{{{value}}}" if has_value else name)
+        else:
+            rest.append(word)
+    flags = parser.parse_args(rest)
+    flags.passes = passes
+    given: dict[str, Any] = {field.name: getattr(flags, field.name) for field in dataclasses.fields(Options)}
+    flags.options = {name: value for name, value in given.items() if value is not None}
+    return flags
+
+
+def split_pipeline(text: str) -> list[str]:
+    """`builtin.module(a, b{x=1,2}, func.func(c, d))`, with or without the module, is three passes."""
+    names, depth, start = [], 0, 0
+    for position, character in enumerate(text + ","):
+        depth += (character in "({") - (character in ")}")
+        if depth < 0:
+            break
+        if character == "," and depth == 0:
+            name, start = text[start:position].strip(), position + 1
+            inner = re.fullmatch(r"builtin\.module\s*\((.*)\)", name, re.DOTALL)
+            names += split_pipeline(inner[1]) if inner else [name] * bool(name)
+    if depth:
+        raise Error(f"the brackets of the pipeline {text!r} do not match")
+    return names
+
+
+def _parser() -> tuple[argparse.ArgumentParser, set[str]]:
+    parser = argparse.ArgumentParser(
+        "tilec-opt",
+        description="Runs passes on tile IR, or compiles a kernel to any stage. Needs no GPU.",
+        epilog=_EXAMPLES,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    own = {"--help"}
+    group = parser.add_argument_group("input and output")
+
+    def add(*names: str, **settings: Any) -> None:
+        own.update(group.add_argument(*names, **settings).option_strings)
+
+    def switch(*names: str, help: str) -> None:
+        add(*names, action="store_true", help=help)
+
+    add("input", nargs="?", default="-", help="a file of MLIR, - for standard input, or file.py:kernel")
+    add("-o", "--output", default="-", metavar="FILE", help="where the result goes")
+    add("--emit", choices=STAGES, default="tile", help="after the passes given, compile on to this stage")
+    add("-s", "--signature", default="", help="a Python kernel's arguments, such as '*fp16:16, i32, BLOCK=64'")
+    add("-D", "--constant", action="append", default=[], metavar="NAME=VALUE", help="one more argument, by name")
+    switch("--split-input-file", help="treat the parts between `// -----` lines separately")
+    switch("--print-debuginfo", "--mlir-print-debuginfo", help="print source locations")
+    add("--version", action="version", version=f"tilec {__version__}")
+
+    group = parser.add_argument_group("passes")
+    add("--pass-pipeline", metavar="PASSES", help="passes to run, such as 'simplify,cse'")
+    switch("--list-passes", help="list tilec's passes, and the target's pipeline")
+    switch("--print-ir-after-all", "--mlir-print-ir-after-all", help="print the IR to standard error after each pass")
+    add("--print-ir-after", "--mlir-print-ir-after", action="append", default=[], metavar="PASS", help="or after one")
+    switch("--timing", "--mlir-timing", help="print the time of each step to standard error")
+    switch("--remarks", help="print the compiler's remarks to standard error")
+    add("--verify-each", action=argparse.BooleanOptionalAction, default=True, help="verify the IR after each pass")
+
+    group = parser.add_argument_group("compiler options, which override the module's tile.options")
+    add("--target", choices=list(TARGETS))
+    for count in ("num_warps", "num_stages", "maxnreg", "shared_limit"):
+        add(f"--{count.replace('_', '-')}", type=int, metavar="N")
+    for choice in (*FEATURES, "enable_fp_fusion", "debug", "aliased", "wide_offsets"):
+        add(f"--{choice.replace('_', '-')}", action=argparse.BooleanOptionalAction)
+    return parser, own

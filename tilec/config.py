@@ -1,0 +1,78 @@
+"""Every environment variable that tilec reads. Each is read at each use, so a change takes effect at once."""
+
+import os
+from pathlib import Path
+
+from tilec.errors import Error
+from tilec.target import TARGETS
+
+BACKENDS = ("cuda", "interp", "sim")
+
+
+def backend() -> str | None:
+    """What runs kernels. None means the GPU if there is one, else the interpreter."""
+    return _choice("TILEC_BACKEND", BACKENDS)
+
+
+def target() -> str | None:
+    """What to compile for. None follows the device."""
+    return _choice("TILEC_TARGET", _TARGET_NAMES)
+
+
+def dump_dir() -> Path | None:
+    """Where to write the IR after each pass, and each later stage."""
+    return _path("TILEC_DUMP_DIR")
+
+
+def verify_each() -> bool:
+    """Whether to verify the IR after the frontend and after each pass."""
+    return _flag("TILEC_VERIFY")
+
+
+def ptxas() -> Path | None:
+    return _path("TILEC_PTXAS")
+
+
+def ptxas_seconds() -> int:
+    return _integer("TILEC_PTXAS_SECONDS", 300)
+
+
+def sim_seed() -> int:
+    """Picks the order in which the simulator runs warps and completes copies."""
+    return _integer("TILEC_SIM_SEED", 0)
+
+
+def sim_profile() -> bool:
+    """Whether the simulator prints a profile of each launch."""
+    return _flag("TILEC_SIM_PROFILE")
+
+
+def toolkit_roots() -> list[Path]:
+    """The CUDA toolkits that the environment names."""
+    return [root for name in ("CUDA_HOME", "CUDA_PATH") if (root := _path(name))]
+
+
+_TARGET_NAMES = tuple(TARGETS)
+
+
+def _choice(name: str, choices: tuple[str, ...]) -> str | None:
+    value = os.environ.get(name)
+    if value and value not in choices:
+        raise Error(f"{name} is {value!r}; it must be one of {', '.join(choices)}")
+    return value or None
+
+
+def _path(name: str) -> Path | None:
+    value = os.environ.get(name)
+    return Path(value).expanduser() if value else None
+
+
+def _flag(name: str) -> bool:
+    return os.environ.get(name, "").lower() not in ("", "0", "false", "no", "off")
+
+
+def _integer(name: str, default: int) -> int:
+    value = os.environ.get(name) or str(default)
+    if not value.isdecimal():
+        raise Error(f"{name} is {value!r}; it must be a whole number")
+    return int(value)

@@ -1,0 +1,230 @@
+"""Sorts a call's arguments into what the kernel is compiled for and what it is handed at run time."""
+
+from __future__ import annotations
+
+import inspect
+import numbers
+import operator
+from collections.abc import Callable, Collection, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tilec import dtypes
+from tilec.dtypes import DType
+from tilec.errors import CompilationError, LaunchError
+from tilec.language import constexpr
+from tilec.language.function import TileFunction
+from tilec.runtime import arrays
+from tilec.runtime.arrays import READERS, Array
+from tilec.runtime.descriptor import TensorDescriptor
+from tilec.signature import Constant, Description, Descriptor, Pointer, Scalar, Tuple, constant_key
+
+_DIVISIBILITY = tuple(low_bits & -low_bits or 16 for low_bits in range(16))
+_ARGUMENT_INTEGERS = (dtypes.int32, dtypes.int64, dtypes.uint64)
+_WIDE_ELEMENTS = 2**31
+_low = operator.attrgetter("low")
+
+
+@dataclass(frozen=True, slots=True)
+class Rule:
+    """How one parameter's arguments are treated."""
+
+    name: str
+    is_constant: bool = False
+    dtype: DType | None = None
+    """A scalar's type, from an annotation."""
+    on_one: bool = True
+    on_alignment: bool = True
+
+
+def rules_of(
+    function: TileFunction, unspecialized: Collection[str | int], unaligned: Collection[str | int]
+) -> list[Rule]:
+    """One for each parameter but `**keywords`. The collections name parameters, or give their positions."""
+    parameters = [p for p in function.signature.parameters.values() if p.kind != p.VAR_KEYWORD]
+    rules = []
+    for position, parameter in enumerate(parameters):
+        both = {position, parameter.name}
+        specialized = both.isdisjoint(unspecialized)
+        is_constant, dtype = parameter.name in function.constexpr_names, _annotated_type(parameter.annotation)
+        rules.append(Rule(parameter.name, is_constant, dtype, specialized, specialized and both.isdisjoint(unaligned)))
+    return rules
+
+
+def _annotated_type(annotation: Any) -> DType | None:
+    if isinstance(annotation, str):
+        try:
+            annotation = dtypes.from_name(annotation.rpartition(".")[2])
+        except ValueError:
+            return None
+    return annotation if isinstance(annotation, DType) and not annotation.is_ptr() else None
+
+
+def make_binder(function: TileFunction) -> Callable[..., tuple[tuple[Any, ...], dict[str, Any]]]:
+    """A function with the kernel's parameters that returns their values, and the other keywords.
+
+    Python then binds the arguments itself, many times faster than `inspect` can.
+    """
+    parameters = [p for p in function.signature.parameters.values() if p.kind != p.VAR_KEYWORD]
+    if any(parameter.name == "_other_keywords" for parameter in parameters):
+        raise CompilationError("the parameter name _other_keywords is reserved")
+    bare = [parameter.replace(default=parameter.empty, annotation=parameter.empty) for parameter in parameters]
+    signature = inspect.Signature([*bare, inspect.Parameter("_other_keywords", inspect.Parameter.VAR_KEYWORD)])
+    values = "".join(f"{parameter.name}, " for parameter in parameters)
+    binder: Callable[..., Any] = eval(f"lambda {str(signature)[1:-1]}: (({values}), _other_keywords)")
+    binder.__defaults__, binder.__kwdefaults__ = function.fn.__defaults__, function.fn.__kwdefaults__
+    binder.__qualname__ = function.__name__
+    return binder
+
+
+class Arguments:
+    """The arguments of one call. Calls with equal keys have equal descriptions and arrays of the same kinds."""
+
+    __slots__ = ("arrays", "key", "parameters", "placeholders", "positions")
+
+    def __init__(self, values: Sequence[Any], rules: Sequence[Rule], placeholders: bool = False) -> None:
+        """With `placeholders`, an element type stands for an array."""
+        self.placeholders = placeholders
+        self.key: list[Hashable] = []
+        self.parameters: list[Any] = []
+        """What the compiled kernel takes: addresses and numbers."""
+        self.arrays: list[Array] = []
+        self.positions: list[int] = []
+        """Of each array, among the parameters."""
+
+        # Every launch runs this loop. It repeats the commonest cases of `describe`, and builds no descriptions.
+        note, parameters = self.key.append, self.parameters
+        for value, rule in zip(values, rules):
+            kind = type(value)
+            if rule.is_constant:
+                note(value if kind is int else constant_key(value))
+            elif rule.dtype is not None:
+                note(self.describe(value, rule))
+            elif kind is int and -0x8000_0000 <= value <= 0x7FFF_FFFF:
+                if value == 1 and rule.on_one:
+                    note(0)
+                else:
+                    note(_DIVISIBILITY[value & 15] if rule.on_alignment else 1)
+                    parameters.append(value)
+            elif kind in READERS:
+                note(self._add_array(READERS[kind], value, rule))
+            elif kind is float or kind is bool:
+                note(kind)
+                parameters.append(value)
+            else:
+                note(None if value is None else self.describe(value, rule))
+
+    def describe(self, value: Any, rule: Rule) -> Description:
+        """Also records the value's parameters and arrays."""
+        if rule.is_constant or value is None or isinstance(value, constexpr):
+            return Constant(value.value if isinstance(value, constexpr) else value)
+        if isinstance(value, numbers.Real | np.generic) and not isinstance(value, np.str_):
+            return self._add_scalar(value, rule)
+        if isinstance(value, tuple):
+            items = tuple(self.describe(item, rule) for item in value)
+            return Tuple(items, type(value) if hasattr(value, "_fields") else None)
+        if isinstance(value, TensorDescriptor):
+            return self._add_descriptor(value, rule)
+        reader = arrays.placeholder if self.placeholders and arrays.is_element_type(value) else arrays.reader_for(value)
+        if reader:
+            divisibility = self._add_array(reader, value, rule)
+            return Pointer(self.arrays[-1].kind.dtype, divisibility)
+        if isinstance(value, TileFunction | DType | str):
+            return Constant(value)
+        raise LaunchError(
+            f"argument '{rule.name}' is of type {type(value).__name__}. A kernel takes arrays, numbers, None and "
+            "tuples of these; annotate a parameter with tl.constexpr to pass it any other constant"
+        )
+
+    def extents(self) -> tuple[bool, bool]:
+        """Whether any two arrays overlap, and whether any spans too many elements for 32-bit offsets."""
+        overlap = wide = False
+        end = 0
+        for array in sorted(self.arrays, key=_low):
+            low, high = array.low, array.high
+            if low < end and low < high:
+                overlap = True
+            if high - low >= _WIDE_ELEMENTS and high - low >= _WIDE_ELEMENTS * array.kind.itemsize:
+                wide = True
+            if high > end:
+                end = high
+        return overlap, wide
+
+    def moved(self, addresses: Sequence[int]) -> list[Any]:
+        """The parameters, with the arrays at other addresses."""
+        parameters = list(self.parameters)
+        for position, address in zip(self.positions, addresses):
+            parameters[position] = address
+        return parameters
+
+    def _add_array(self, reader: arrays.Reader, value: Any, rule: Rule) -> int:
+        try:
+            array = reader(value)
+        except ValueError as error:
+            raise LaunchError(f"argument '{rule.name}': {error}") from None
+        kind, address = array.kind, array.address
+        if address % kind.itemsize:
+            raise LaunchError(f"argument '{rule.name}' is not aligned to the {kind.itemsize} bytes of its elements")
+        self.key.append(kind)
+        self.arrays.append(array)
+        self.positions.append(len(self.parameters))
+        self.parameters.append(address)
+        return _DIVISIBILITY[address & 15] if rule.on_alignment else kind.itemsize
+
+    def _add_scalar(self, value: Any, rule: Rule) -> Scalar:
+        number = value.item() if isinstance(value, np.generic) else value
+        if not isinstance(number, numbers.Real):
+            raise LaunchError(f"argument '{rule.name}' is {value!r}, which is not a real number")
+        dtype = rule.dtype or _type_of(number)
+        if dtype.is_floating() or dtype.is_bool():
+            self.parameters.append(float(number) if dtype.is_floating() else bool(number))
+            return Scalar(dtype)
+        if not isinstance(number, numbers.Integral) or not _holds(dtype, int(number)):
+            raise LaunchError(f"argument '{rule.name}' is {value!r}, which does not fit in {rule.dtype or '64 bits'}")
+        if number == 1 and rule.on_one:
+            return Scalar(dtype, is_one=True)
+        self.parameters.append(int(number))
+        return Scalar(dtype, _DIVISIBILITY[int(number) & 15] if rule.on_alignment else 1)
+
+    def _add_descriptor(self, descriptor: TensorDescriptor, rule: Rule) -> Descriptor:
+        base = self.describe(descriptor.base, rule)
+        if not isinstance(base, Pointer):
+            raise LaunchError(f"argument '{rule.name}' is a descriptor whose base is not an array")
+        as_extent, as_stride = Rule(rule.name, dtype=dtypes.int32), Rule(rule.name, dtype=dtypes.int64)
+        shape = tuple(self._add_scalar(extent, as_extent) for extent in descriptor.shape)
+        strides = tuple(self._add_scalar(stride, as_stride) for stride in descriptor.strides)
+        return Descriptor(base, shape, strides, tuple(descriptor.block_shape), descriptor.padding)
+
+
+def _type_of(number: Any) -> DType:
+    if isinstance(number, bool):
+        return dtypes.int1
+    if not isinstance(number, numbers.Integral):
+        return dtypes.float32
+    return next((dtype for dtype in _ARGUMENT_INTEGERS if _holds(dtype, int(number))), dtypes.int64)
+
+
+def _holds(dtype: DType, number: int) -> bool:
+    return dtype.get_int_min_value() <= number <= dtype.get_int_max_value()
+
+
+def run_time_parts(name: str, description: Description) -> list[tuple[str, Scalar | Pointer]]:
+    """The parameters that an argument becomes, each with a name for messages."""
+    if isinstance(description, Tuple):
+        return [
+            part for index, item in enumerate(description.items) for part in run_time_parts(f"{name}[{index}]", item)
+        ]
+    if isinstance(description, Descriptor):
+        items: list[Description] = [description.base, *description.shape, *description.strides]
+        return [part for item in items for part in run_time_parts(name, item)]
+    if isinstance(description, Constant) or (isinstance(description, Scalar) and description.is_one):
+        return []
+    return [(name, description)]
+
+
+def constants_in(description: Description) -> list[Any]:
+    if isinstance(description, Tuple):
+        return [value for item in description.items for value in constants_in(item)]
+    return [description.value] if isinstance(description, Constant) else []

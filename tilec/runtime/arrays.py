@@ -1,0 +1,184 @@
+"""Reads where an array lies and what it holds, from NumPy, PyTorch, CuPy, DLPack or the CUDA array interface.
+
+No framework is imported here: whoever passes its arrays has imported it already.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tilec import dtypes
+from tilec.dtypes import DType
+from tilec.runtime import dlpack, driver
+
+DEFAULT_STREAM = 0
+_LEGACY_STREAM = 1  # The default stream's name in the exchange protocols, which do not allow 0.
+
+
+@dataclass(frozen=True, eq=False)
+class Kind:
+    """What two arrays must share to be launched alike. There is one object for each kind, so it hashes quickly."""
+
+    dtype: DType
+    itemsize: int
+    device: int | None
+    """None is the host."""
+    writable: bool
+    current_stream: Callable[[int], int] | None
+    """Asks the array's framework for its stream on a device."""
+
+
+class Array:
+    """The first element is at `address`, and all of them lie in the bytes from `low` up to `high`."""
+
+    __slots__ = ("address", "high", "kind", "low", "owner", "producer_stream")
+
+    def __init__(self, kind: Kind, address: int, low: int, high: int, owner: Any, stream: int = DEFAULT_STREAM) -> None:
+        self.kind = kind
+        self.address = address
+        self.low = low
+        self.high = high
+        self.owner = owner
+        self.producer_stream = stream
+
+    def stream(self) -> int:
+        """The stream on which the array's contents are ready."""
+        kind = self.kind
+        return kind.current_stream(kind.device or 0) if kind.current_stream else self.producer_stream
+
+    def overlaps(self, other: Array) -> bool:
+        return max(self.low, other.low) < min(self.high, other.high)
+
+
+Reader = Callable[[Any], Array]
+"""Raises ValueError for an array that kernels cannot take."""
+
+READERS: dict[type, Reader] = {}
+
+
+def reader_for(value: Any) -> Reader | None:
+    """None if the value is no array."""
+    if reader := READERS.get(type(value)):
+        return reader
+    for module, name, reader in _FRAMEWORKS:
+        if isinstance(value, getattr(sys.modules.get(module), name, ())):
+            READERS[type(value)] = reader
+            return reader
+    if isinstance(value, type):
+        return None
+    if hasattr(value, "__dlpack__") and hasattr(value, "__dlpack_device__"):
+        return _read_dlpack
+    return _read_cuda_interface if hasattr(value, "__cuda_array_interface__") else None
+
+
+def element_type(dtype: Any) -> DType:
+    """From a type of tilec, NumPy or PyTorch. Raises ValueError for one that kernels cannot hold."""
+    if isinstance(dtype, DType):
+        return dtype
+    if type(dtype).__module__ != "torch":
+        return dtypes.from_numpy(dtype)
+    try:
+        return dtypes.from_name(str(dtype).removeprefix("torch."))
+    except ValueError:
+        raise ValueError(f"kernels cannot hold elements of type {dtype}") from None
+
+
+def is_element_type(value: Any) -> bool:
+    if isinstance(value, type):
+        return issubclass(value, np.generic)
+    return isinstance(value, DType | np.dtype) or isinstance(value, getattr(sys.modules.get("torch"), "dtype", ()))
+
+
+def placeholder(dtype: Any) -> Array:
+    """Stands for an aligned array that overlaps no other, in a compilation that will not be launched."""
+    return Array(_kind(dtype, None), 0, 0, 0, None)
+
+
+@functools.cache
+def _kind(dtype: Any, device: int | None, writable: bool = True, stream: Callable[[int], int] | None = None) -> Kind:
+    element = element_type(dtype)
+    return Kind(element, element.itemsize, device, writable, stream)
+
+
+def _strided(
+    kind: Kind, address: int, shape: Sequence[int], strides: Sequence[int] | None, unit: int, owner: Any
+) -> Array:
+    """`strides` count `unit` bytes. None means row-major."""
+    if strides is None or 0 in shape:
+        return Array(kind, address, address, address + math.prod(shape) * kind.itemsize, owner)
+    low, high = address, address + kind.itemsize
+    for extent, stride in zip(shape, strides):
+        if stride < 0:
+            low += (extent - 1) * stride * unit
+        else:
+            high += (extent - 1) * stride * unit
+    return Array(kind, address, low, high, owner)
+
+
+def _read_numpy(array: Any) -> Array:
+    kind = _kind(array.dtype, None, array.flags.writeable)
+    return _strided(kind, array.ctypes.data, array.shape, array.strides, 1, array)
+
+
+@functools.cache
+def _torch_kind(dtype: Any, device: Any) -> Kind:
+    if device.type == "cpu":
+        return _kind(dtype, None)
+    if device.type != "cuda":
+        raise ValueError(f"it is on the device {device}, which is neither the CPU nor a CUDA GPU")
+    # The public `current_stream()` builds an object, and takes several times as long.
+    return _kind(
+        dtype, device.index, True, getattr(sys.modules["torch"]._C, "_cuda_getCurrentRawStream", _torch_stream)
+    )
+
+
+def _torch_stream(device: int) -> int:
+    return int(sys.modules["torch"].cuda.current_stream(device).cuda_stream)
+
+
+def _read_torch(tensor: Any) -> Array:
+    kind = _torch_kind(tensor.dtype, tensor.device)
+    try:
+        address = tensor.data_ptr()
+    except RuntimeError as error:
+        raise ValueError(f"it has no plain storage: {error}") from None
+    if tensor.is_contiguous():
+        return Array(kind, address, address, address + tensor.nbytes, tensor)
+    return _strided(kind, address, tensor.shape, tensor.stride(), kind.itemsize, tensor)
+
+
+def _cupy_stream(device: int) -> int:
+    return int(sys.modules["cupy"].cuda.get_current_stream(device).ptr)
+
+
+def _read_cupy(array: Any) -> Array:
+    memory = array.data
+    kind = _kind(array.dtype, memory.device_id, True, _cupy_stream)
+    return _strided(kind, memory.ptr, array.shape, array.strides, 1, array)
+
+
+def _read_cuda_interface(array: Any) -> Array:
+    described = array.__cuda_array_interface__
+    if described.get("mask") is not None:
+        raise ValueError("it is a masked array")
+    address, read_only = described["data"]
+    kind = _kind(np.dtype(described["typestr"]), driver.device_holding(address) if address else 0, not read_only)
+    result = _strided(kind, address or 0, described["shape"], described.get("strides"), 1, array)
+    result.producer_stream = described.get("stream") or DEFAULT_STREAM
+    return result
+
+
+def _read_dlpack(array: Any) -> Array:
+    tensor = dlpack.export(array, _LEGACY_STREAM)
+    kind = _kind(tensor.dtype, tensor.device, tensor.writable)
+    return _strided(kind, tensor.address, tensor.shape, tensor.strides, kind.itemsize, tensor.capsule)
+
+
+_FRAMEWORKS = (("numpy", "ndarray", _read_numpy), ("torch", "Tensor", _read_torch), ("cupy", "ndarray", _read_cupy))

@@ -1,0 +1,41 @@
+"""Tells a launch's options from its other keywords."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from tilec.options import LAUNCH_OPTIONS, Options
+
+# Triton's hints for its own compiler or for other GPUs. A kernel means the same without them.
+_IGNORED = frozenset(
+    {
+        "cluster_dims",
+        "enable_reflect_ftz",
+        "extern_libs",
+        "kpack",
+        "launch_pdl",
+        "matrix_instr_nonkdim",
+        "num_ctas",
+        "ptx_options",
+        "ptx_version",
+        "sanitize_overflow",
+        "waves_per_eu",
+    }
+)
+_ALSO_WHEN_PARAMETERS = ("num_warps", "num_stages")
+
+
+def options_from(
+    keywords: Mapping[str, Any], unbound: Mapping[str, Any], defaults: Mapping[str, Any]
+) -> tuple[Options, dict[str, Any]]:
+    """The options, and the keywords left over. `unbound` are the keywords that are no parameter of the kernel."""
+    given = {name: keywords[name] for name in _ALSO_WHEN_PARAMETERS if name in keywords}
+    unknown = {}
+    for name, value in unbound.items():
+        if name in LAUNCH_OPTIONS:
+            given[name] = value
+        elif name == "launch_cooperative_grid":
+            if value:  # Its programs wait for one another, so they cannot take turns on one block.
+                given["persistent"] = False
+        elif name not in _IGNORED:
+            unknown[name] = value
+    return Options(**{**defaults, **{name: value for name, value in given.items() if value is not None}}), unknown
