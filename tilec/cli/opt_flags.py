@@ -9,7 +9,7 @@ from typing import Any
 from tilec import __version__
 from tilec.backend.compiler import STAGES
 from tilec.errors import Error
-from tilec.options import FEATURES, Options
+from tilec.options import Options
 from tilec.target import TARGETS
 
 _EXAMPLES = """
@@ -98,8 +98,10 @@ def _parser() -> tuple[argparse.ArgumentParser, set[str]]:
 
     group = parser.add_argument_group("compiler options, which override the module's tile.options")
     add("--target", choices=list(TARGETS))
-    for count in ("num_warps", "num_stages", "maxnreg", "shared_limit"):
-        add(f"--{count.replace('_', '-')}", type=int, metavar="N")
-    for choice in (*FEATURES, "enable_fp_fusion", "debug", "aliased", "wide_offsets"):
-        add(f"--{choice.replace('_', '-')}", action=argparse.BooleanOptionalAction)
+    for option in dataclasses.fields(Options):
+        flag = f"--{option.name.replace('_', '-')}"
+        if option.type in (int, int | None):
+            add(flag, type=int, metavar="N")
+        elif option.type in (bool, bool | None):
+            add(flag, action=argparse.BooleanOptionalAction)
     return parser, own

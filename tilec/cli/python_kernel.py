@@ -77,12 +77,7 @@ def describe_arguments(kernel: TileFunction, signature: str, namespace: dict[str
     except TypeError as error:
         raise Error(f"{error}. Give them with --signature; the parameters are {', '.join(kernel.arg_names)}") from None
     described = {rule.name: _describe(value, rule) for value, rule in zip(values, rules_of(kernel, (), ()))}
-    collector = next((p.name for p in kernel.signature.parameters.values() if p.kind == p.VAR_KEYWORD), None)
-    if collector:
-        described[collector] = Constant(others)
-    elif others:
-        raise Error(f"{kernel.__name__}() has no parameter {next(iter(others))!r}")
-    return described
+    return described | {name: Constant(value) for name, value in others.items()}
 
 
 @functools.cache

@@ -14,7 +14,7 @@ import numpy as np
 from tilec import dtypes
 from tilec.dtypes import DType
 from tilec.errors import CompilationError, LaunchError
-from tilec.language import constexpr
+from tilec.language.constants import constexpr, unwrap
 from tilec.language.function import TileFunction
 from tilec.runtime import arrays
 from tilec.runtime.arrays import READERS, Array
@@ -99,7 +99,7 @@ class Arguments:
         for value, rule in zip(values, rules):
             kind = type(value)
             if rule.is_constant:
-                note(value if kind is int else constant_key(value))
+                note(value if kind is int else constant_key(unwrap(value)))
             elif rule.dtype is not None:
                 note(self.describe(value, rule))
             elif kind is int and -0x8000_0000 <= value <= 0x7FFF_FFFF:
@@ -119,7 +119,7 @@ class Arguments:
     def describe(self, value: Any, rule: Rule) -> Description:
         """Also records the value's parameters and arrays."""
         if rule.is_constant or value is None or isinstance(value, constexpr):
-            return Constant(value.value if isinstance(value, constexpr) else value)
+            return Constant(unwrap(value))
         if isinstance(value, numbers.Real | np.generic) and not isinstance(value, np.str_):
             return self._add_scalar(value, rule)
         if isinstance(value, tuple):
@@ -212,13 +212,12 @@ def _holds(dtype: DType, number: int) -> bool:
 
 def run_time_parts(name: str, description: Description) -> list[tuple[str, Scalar | Pointer]]:
     """The parameters that an argument becomes, each with a name for messages."""
+    if isinstance(description, Descriptor):
+        description = Tuple((description.base, *description.shape, *description.strides))
     if isinstance(description, Tuple):
         return [
             part for index, item in enumerate(description.items) for part in run_time_parts(f"{name}[{index}]", item)
         ]
-    if isinstance(description, Descriptor):
-        items: list[Description] = [description.base, *description.shape, *description.strides]
-        return [part for item in items for part in run_time_parts(name, item)]
     if isinstance(description, Constant) or (isinstance(description, Scalar) and description.is_one):
         return []
     return [(name, description)]

@@ -19,6 +19,7 @@ from tilec.dtypes import DType
 from tilec.runtime import dlpack, driver
 
 DEFAULT_STREAM = 0
+_PLACEHOLDER_ADDRESS = 1 << 40
 _LEGACY_STREAM = 1  # The default stream's name in the exchange protocols, which do not allow 0.
 
 
@@ -93,12 +94,12 @@ def element_type(dtype: Any) -> DType:
 def is_element_type(value: Any) -> bool:
     if isinstance(value, type):
         return issubclass(value, np.generic)
-    return isinstance(value, DType | np.dtype) or isinstance(value, getattr(sys.modules.get("torch"), "dtype", ()))
+    return isinstance(value, (DType, np.dtype, getattr(sys.modules.get("torch"), "dtype", ())))
 
 
 def placeholder(dtype: Any) -> Array:
     """Stands for an aligned array that overlaps no other, in a compilation that will not be launched."""
-    return Array(_kind(dtype, None), 0, 0, 0, None)
+    return Array(_kind(dtype, None), _PLACEHOLDER_ADDRESS, 0, 0, None)
 
 
 @functools.cache

@@ -46,11 +46,10 @@ class JITFunction(TileFunction):
         super().__init__(fn)
         self._rules = rules_of(self, do_not_specialize or (), do_not_specialize_on_alignment or ())
         self._debug = bool(debug)
-        self._keywords_name = next(
-            (p.name for p in self.signature.parameters.values() if p.kind == p.VAR_KEYWORD), None
-        )
+        self._takes_keywords = len(self._rules) < len(self.signature.parameters)
         self._launchers: dict[Hashable, launchers.Launcher] = {}
-        self._compiled: dict[Hashable, CompiledKernel] = {}
+        self.variants: dict[Hashable, CompiledKernel] = {}
+        """All that has been compiled. Keys and values can be pickled, so another process may fill it."""
 
     def __getitem__(self, grid: Any) -> Callable[..., CompiledKernel | None]:
         """`grid` is one to three extents, or a function from the arguments by name to those."""
@@ -86,19 +85,19 @@ class JITFunction(TileFunction):
         """Every variant comes from here. The key is all that decides its code, short of the tools' versions."""
         key = tuple(descriptions.items()), options, dependencies.digest
         with _compiling:
-            if key not in self._compiled:
+            if key not in self.variants:
                 from tilec.backend.compiler import CompiledKernel
                 from tilec.frontend import build_module
 
                 build = functools.partial(build_module, self, descriptions, options)
-                self._compiled[key] = CompiledKernel.build(self.__name__, options, build, stage)
-        return self._compiled[key]
+                self.variants[key] = CompiledKernel.build(self.__name__, options, build, stage)
+        return self.variants[key]
 
     def _launch(self, grid: Any, /, *args: Any, **keywords: Any) -> CompiledKernel | None:
         values, others = self._bind(args, keywords)
         arguments = Arguments(values, self._rules)
         extents = self._grid(grid, values, others)
-        settings = constant_key(others) if self._keywords_name else tuple(others.items())
+        settings = constant_key(others) if self._takes_keywords else tuple(others.items())
         key = (*arguments.key, settings, config.backend(), config.target())
         try:
             launcher = self._launchers.get(key)
@@ -166,9 +165,8 @@ class JITFunction(TileFunction):
             "debug": self._debug,
         }
         options, unknown = options_from(keywords, others, found)
-        if self._keywords_name:
-            descriptions[self._keywords_name] = Constant(unknown)
-        elif unknown:
+        descriptions |= {name: Constant(value) for name, value in unknown.items()}
+        if unknown and not self._takes_keywords:
             raise LaunchError(f"{self.__name__}() has no parameter '{next(iter(unknown))}', and it is no launch option")
         return Specialization(self, descriptions, options, _STAGE_NEEDED[backend])
 

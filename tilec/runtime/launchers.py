@@ -58,6 +58,7 @@ class GpuLauncher(Launcher):
         self._only_stream = frameworks.pop() if len(frameworks) == 1 else None
         self._loaded: dict[CompiledKernel, LoadedKernel] = {}
         self._plain: dict[CompiledKernel, LoadedKernel] = {}
+        """Those that take the grid and the parameters as they are."""
         self._prepared: dict[tuple[Any, ...], tuple[LoadedKernel, Grid, list[bytes | int]]] = {}
 
     def launch(self, arguments: Arguments, grid: Grid) -> CompiledKernel:
@@ -75,8 +76,12 @@ class GpuLauncher(Launcher):
 
     def _enqueue(self, compiled: CompiledKernel, parameters: list[Any], grid: Grid, stream: int) -> CompiledKernel:
         if loaded := self._plain.get(compiled):
-            loaded.launch(grid, parameters, (), stream)
-            return compiled
+            for index in loaded.plan.not_negative:
+                if parameters[index] < 0:
+                    break
+            else:
+                loaded.launch(grid, parameters, (), stream)
+                return compiled
         key = (compiled, grid, *parameters)
         loaded, blocks, extras = self._prepared.get(key) or self._prepare(key, compiled, parameters, grid)
         loaded.launch(blocks, parameters, extras, stream)
@@ -89,7 +94,7 @@ class GpuLauncher(Launcher):
         if chosen not in self._loaded:
             self._loaded[chosen] = LoadedKernel(chosen, self.device, self.specialization.types)
         loaded, plan = self._loaded[chosen], chosen.plan
-        if not (plan.tensor_maps or plan.not_negative or plan.persistent or plan.blocks_per_program > 1):
+        if not (plan.tensor_maps or plan.persistent or plan.blocks_per_program > 1):
             self._plain[chosen] = loaded
         if len(self._prepared) >= _PREPARED_LAUNCHES:
             self._prepared.clear()

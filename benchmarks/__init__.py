@@ -1,0 +1,1 @@
+"""Times the same kernel text under tilec and Triton, beside the vendor libraries. Run `python -m benchmarks`."""

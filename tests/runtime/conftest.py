@@ -1,0 +1,207 @@
+"""A stand-in for the CUDA driver. Its GPU memory is host memory, and its launches go to the simulator."""
+
+import ctypes
+import re
+import threading
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from cuda.bindings import driver as real
+
+from tilec.emulator.memory import GlobalMemory
+from tilec.emulator.simulator import simulate
+from tilec.launch_plan import TensorMap
+from tilec.runtime import driver, gpu
+
+OK = real.CUresult.CUDA_SUCCESS
+PARAMETER = re.compile(r"\.param (?:\.align \d+ )?\.[a-z](\d+)[^,\[\n]*(\[128\])?")
+
+
+class OnGpu:
+    """An array in the stand-in's memory, seen through the CUDA array interface."""
+
+    def __init__(self, host, stream=None):
+        self.host, self.stream = host, stream
+        self.__cuda_array_interface__ = {**host.__array_interface__, "stream": stream}
+
+    def __getitem__(self, index):
+        return OnGpu(self.host[index], self.stream)
+
+
+class FakeDriver:
+    def __init__(self):
+        self.capability, self.shared_bytes = (9, 0), 232_448
+        self.refuses_cubins, self.synchronize_status = False, OK
+        self.memory, self.devices, self.tensor_maps = {}, {}, []
+        self.loading, self.images, self.attributes = None, [], {}
+        self.launches, self.copies_back, self.waits = [], [], []
+        self._thread = threading.local()
+
+    def __getattr__(self, name):
+        """Types and enumerations are the real ones."""
+        assert name.startswith(("CU", "cuuint")), f"the stand-in has no {name}"
+        return getattr(real, name)
+
+    def array(self, values, stream=None, device=0):
+        values = np.asarray(values)
+        address = self._allocate(values.nbytes)
+        self.devices[address] = device
+        host = self.memory[address].view(values.dtype).reshape(values.shape)
+        host[...] = values
+        return OnGpu(host, stream)
+
+    def _allocate(self, size):
+        storage = np.full(size + 256, 0xEE, np.uint8)
+        block = storage[-storage.ctypes.data % 256 :][:size]
+        self.memory[block.ctypes.data] = block
+        return block.ctypes.data
+
+    def _block_of(self, address, size=0):
+        return next(at for at, block in self.memory.items() if at <= address and address + size <= at + block.size)
+
+    @property
+    def contexts(self):
+        return vars(self._thread).setdefault("contexts", [])
+
+    def cuInit(self, flags):
+        return (OK,)
+
+    def cuDeviceGetCount(self):
+        return OK, 2
+
+    def cuDeviceGet(self, ordinal):
+        return OK, real.CUdevice(ordinal)
+
+    def cuDeviceGetAttribute(self, attribute, device):
+        answers = {"MAJOR": self.capability[0], "MINOR": self.capability[1], "COUNT": 4, "OPTIN": self.shared_bytes}
+        return OK, answers[attribute.name.rpartition("_")[2]]
+
+    def cuDevicePrimaryCtxRetain(self, device):
+        return OK, real.CUcontext(100 + int(device))
+
+    def cuCtxPushCurrent(self, context):
+        self.contexts.append(int(context))
+        return (OK,)
+
+    def cuCtxPopCurrent(self):
+        return OK, self.contexts.pop()
+
+    def cuCtxGetCurrent(self):
+        return OK, real.CUcontext(self.contexts[-1] if self.contexts else 0)
+
+    def cuCtxGetDevice(self):
+        return (OK, self.contexts[-1] - 100) if self.contexts else (real.CUresult.CUDA_ERROR_INVALID_CONTEXT, None)
+
+    def cuPointerGetAttribute(self, attribute, address):
+        return OK, self.devices[self._block_of(address)]
+
+    def cuMemAlloc(self, size):
+        assert self.contexts and size
+        return OK, real.CUdeviceptr(self._allocate(size))
+
+    def cuMemFree(self, address):
+        del self.memory[address]
+        return (OK,)
+
+    def cuMemcpyHtoD(self, to, source, size):
+        assert self.contexts and self._block_of(to, size)
+        ctypes.memmove(to, source, size)
+        return (OK,)
+
+    def cuMemcpyDtoH(self, to, source, size):
+        assert self.contexts and self._block_of(source, size)
+        self.copies_back.append((to, size))
+        ctypes.memmove(to, source, size)
+        return (OK,)
+
+    def cuStreamSynchronize(self, stream=None):
+        return (self.synchronize_status,)
+
+    cuCtxSynchronize = cuStreamSynchronize
+
+    def cuEventCreate(self, flags):
+        return OK, SimpleNamespace()
+
+    def cuEventRecord(self, event, stream):
+        event.stream = stream
+        return (OK,)
+
+    def cuStreamWaitEvent(self, stream, event, flags):
+        self.waits.append((stream, event.stream))
+        return (OK,)
+
+    def cuEventDestroy(self, event):
+        return (OK,)
+
+    def cuModuleLoadData(self, image):
+        self.images.append("cubin" if image.startswith(b"\x7fELF") else "ptx")
+        assert self.images[-1] == "cubin" or image.endswith(b"\0")
+        if self.refuses_cubins and self.images[-1] == "cubin":
+            return real.CUresult.CUDA_ERROR_INVALID_IMAGE, None
+        return OK, SimpleNamespace(compiled=self.loading, context=self.contexts[-1])
+
+    def cuModuleGetFunction(self, module, name):
+        assert f".entry {name.decode()}(" in module.compiled.asm["ptx"]
+        return OK, module
+
+    def cuFuncSetAttribute(self, function, attribute, value):
+        self.attributes[attribute.name.removeprefix("CU_FUNC_ATTRIBUTE_")] = value
+        return (OK,)
+
+    def cuOccupancyMaxActiveBlocksPerMultiprocessor(self, function, threads, shared_bytes):
+        return OK, 1
+
+    def cuOccupancyMaxActiveClusters(self, function, config):
+        return OK, 4 // config.attrs[0].value.clusterDim.x
+
+    def cuTensorMapEncodeTiled(self, element, rank, address, extents, strides, box, steps, interleave, swizzle, *rest):
+        extents, strides, box = (tuple(map(int, values)) for values in (extents, strides[: rank - 1], box))
+        width, span = (int(re.sub(r"\D", "", choice.name) or 0) for choice in (element, swizzle))
+        encoded = real.CUtensorMap()
+        ctypes.c_int64.from_address(encoded.getPtr()).value = len(self.tensor_maps)
+        self.tensor_maps.append(TensorMap(address, width // 8, extents, strides, box, span))
+        return OK, encoded
+
+    def cuLaunchKernel(self, function, x, y, z, threads, one, also_one, shared_bytes, stream, table, extra):
+        """Reads the parameters as the driver does: by the sizes in the PTX."""
+        assert self.contexts[-1] == function.context
+        assert shared_bytes <= self.attributes.get("MAX_DYNAMIC_SHARED_SIZE_BYTES", 48 * 1024)
+        compiled, parameters = function.compiled, []
+        declared = PARAMETER.findall(compiled.asm["ptx"].partition(".entry")[2].partition(")")[0])
+        kinds = re.findall(r"%\w+: (\S+?)[ ,)]", re.search(r"llvm.func.*nvvm.kernel", compiled.asm["nvvm"])[0])
+        for slot, (bits, is_map), kind in zip((ctypes.c_void_p * len(kinds)).from_address(table), declared, kinds):
+            raw = ctypes.string_at(slot, 8 if is_map else int(bits) // 8)
+            number = np.frombuffer(raw, f"{'f' if kind[0] == 'f' else 'i'}{len(raw)}").item()
+            parameters.append(self.tensor_maps[number] if is_map else number)
+        self.launches.append(SimpleNamespace(blocks=(x, y, z), stream=stream, parameters=parameters))
+        memory = GlobalMemory({hex(address): block for address, block in list(self.memory.items())})
+        simulate(compiled.asm["nvvm"], (x, y, z), parameters, memory, shared_bytes=shared_bytes)
+        return (OK,)
+
+
+@pytest.fixture
+def fake_gpu(monkeypatch):
+    """Kernels keep what they have loaded, so a test that uses this needs kernels of its own."""
+    fake, load = FakeDriver(), gpu.LoadedKernel.__init__
+
+    def remember_and_load(self, compiled, *arguments):
+        fake.loading = compiled
+        load(self, compiled, *arguments)
+
+    def forget_the_driver():
+        driver._why_no_gpu.cache_clear()
+        driver.device.cache_clear()
+
+    monkeypatch.setattr(driver, "bindings", lambda: fake)
+    monkeypatch.setattr(gpu.LoadedKernel, "__init__", remember_and_load)
+    monkeypatch.delenv("TILEC_BACKEND", raising=False)
+    monkeypatch.delenv("TILEC_TARGET", raising=False)
+    forget_the_driver()
+    yield fake
+    forget_the_driver()
+
+
+@pytest.fixture
+def interpreter(monkeypatch):
+    monkeypatch.setenv("TILEC_BACKEND", "interp")

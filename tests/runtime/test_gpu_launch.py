@@ -1,0 +1,184 @@
+"""The driver calls of a launch, against the stand-in driver of conftest.py."""
+
+import threading
+
+import numpy as np
+import pytest
+from cuda.bindings.driver import CUresult
+
+import tilec
+import tilec.language as tl
+
+
+def scale_source(x, out, n, factor, BLOCK: tl.constexpr = 64):
+    i = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(out + i, tl.load(x + i, mask=i < n) * factor, mask=i < n)
+
+
+def matmul_source(a, b, c, M, N, K):
+    rows = tl.program_id(0) * 128 + tl.arange(0, 128)[:, None]
+    cols = tl.program_id(1) * 128 + tl.arange(0, 128)[None, :]
+    total = tl.zeros((128, 128), tl.float32)
+    for start in range(0, K, 64):
+        ks = start + tl.arange(0, 64)
+        x = tl.load(a + rows * K + ks[None, :], mask=(rows < M) & (ks[None, :] < K), other=0.0)
+        y = tl.load(b + ks[:, None] * N + cols, mask=(ks[:, None] < K) & (cols < N), other=0.0)
+        total = tl.dot(x, y, total)
+    tl.store(c + rows * N + cols, total, mask=(rows < M) & (cols < N))
+
+
+@pytest.fixture
+def scale():
+    return tilec.jit(scale_source)
+
+
+def test_host_arrays_go_in_and_only_written_elements_come_back(fake_gpu, scale):
+    x, out = np.arange(100, dtype=np.float32), np.full(120, -1, np.float32)
+    scale[(2,)](x, out[3:103], 100, 0.5)
+    assert tilec.active_backend() == "cuda"
+    assert np.array_equal(out, np.r_[[-1] * 3, x / 2, [-1] * 17])
+    assert fake_gpu.copies_back == [(out[3:].ctypes.data, 400)]
+    assert fake_gpu.launches[0].parameters[1] % 256 == out[3:].ctypes.data % 256
+    assert fake_gpu.memory == {} and fake_gpu.contexts == []
+
+
+def test_host_arrays_that_overlap_still_do(fake_gpu, scale):
+    x = np.arange(40, dtype=np.float32)
+    compiled = scale[(1,)](x[8:], x[:32], 32, 2.0)
+    source, destination = fake_gpu.launches[0].parameters[:2]
+    assert compiled.options.aliased and source - destination == 32
+    assert np.array_equal(x[:32], 2 * np.arange(8, 40))
+
+
+def test_a_warm_launch_loads_and_allocates_nothing(fake_gpu, scale):
+    x, out = fake_gpu.array(np.ones(48, np.float32)), fake_gpu.array(np.zeros(48, np.float32))
+    fake_gpu.cuMemAlloc = fake_gpu.cuStreamSynchronize = None
+    for factor in (2.0, 3.0):
+        scale[(1,)](x, out, 48, factor)
+        assert (out.host == factor).all()
+    assert fake_gpu.images == ["cubin"]
+
+
+def test_scalars_of_every_width_arrive(fake_gpu):
+    @tilec.jit
+    def keep(out, small, large, flag, single, huge, double: tl.float64):
+        tl.store(out, small)
+        tl.store(out + 1, large)
+        tl.store(out + 2, flag)
+        tl.store(out + 3, single)
+        tl.store(out + 4, huge)
+        tl.store(out + 5, double)
+
+    out = np.zeros(6)
+    for huge, rounded in ((2.0, 2.0), (-1e300, -np.inf)):
+        keep[(1,)](out, -7, -(2**40) - 1, True, 0.1, huge, 0.1)
+        assert out.tolist() == [-7, -(2**40) - 1, 1, float(np.float32(0.1)), rounded, 0.1]
+
+
+def test_the_launch_follows_its_arrays_streams(fake_gpu, scale):
+    def launch(first, second):
+        scale[(1,)](
+            fake_gpu.array(np.ones(8, np.float32), first), fake_gpu.array(np.ones(8, np.float32), second), 8, 1.0
+        )
+        return fake_gpu.launches[-1].stream
+
+    assert (launch(None, None), launch(77, 77), fake_gpu.waits) == (0, 77, [])
+    assert (launch(77, 88), fake_gpu.waits) == (77, [(77, 88), (88, 77)])
+
+
+def test_the_device_comes_from_the_arrays_in_any_thread(fake_gpu, scale):
+    x = fake_gpu.array(np.ones(8, np.float32), device=1)
+    fake_gpu.contexts.append(100)
+    scale[(1,)](x, x, 8, 2.0)
+    worker = threading.Thread(target=scale[(1,)], args=(x, x, 8, 3.0))
+    worker.start()
+    worker.join()
+    assert (x.host == 6).all() and fake_gpu.contexts == [100]
+
+
+def test_arrays_in_two_places_are_refused_by_name(fake_gpu, scale):
+    host = np.ones(8, np.float32)
+    with pytest.raises(tilec.LaunchError, match="'x' is on GPU 0 and 'out' is on GPU 1"):
+        scale[(1,)](fake_gpu.array(host), fake_gpu.array(host, device=1), 8, 1.0)
+    with pytest.raises(tilec.LaunchError, match="'x' is on the host and 'out' is on GPU 0"):
+        scale[(1,)](host, fake_gpu.array(host), 8, 1.0)
+    assert fake_gpu.launches == []
+
+
+def test_a_read_only_array_may_be_read_but_not_written(fake_gpu, scale):
+    frozen, free = np.ones(8, np.float32), np.ones(8, np.float32)
+    frozen.flags.writeable = False
+    scale[(1,)](frozen, free, 8, 2.0)
+    with pytest.raises(tilec.LaunchError, match="'out' is read-only"):
+        scale[(1,)](free, frozen, 8, 2.0)
+    assert len(fake_gpu.launches) == 1
+
+
+def test_an_old_driver_gets_the_ptx(fake_gpu, scale):
+    fake_gpu.refuses_cubins, x = True, np.ones(8, np.float32)
+    scale[(1,)](x, x, 8, 2.0)
+    assert fake_gpu.images == ["cubin", "ptx"] and (x == 2).all()
+
+
+@pytest.mark.parametrize("capability, image", [((8, 6), "cubin"), ((12, 0), "ptx")])
+def test_other_gpus_get_sm_80_and_their_own_shared_limit(fake_gpu, scale, capability, image):
+    fake_gpu.capability, fake_gpu.shared_bytes, x = capability, 101_376, np.ones(8, np.float32)
+    options = scale[(1,)](x, x, 8, 2.0).options
+    assert (options.target, options.shared_bytes, fake_gpu.images) == ("sm_80", 101_376, [image])
+
+
+@pytest.mark.parametrize(
+    "capability, target, cause", [((7, 5), "", "8.0 or later"), ((8, 0), "sm_90a", "only on Hopper")]
+)
+def test_a_gpu_that_cannot_run_the_target(fake_gpu, scale, monkeypatch, capability, target, cause):
+    fake_gpu.capability, x = capability, np.ones(8, np.float32)
+    monkeypatch.setenv("TILEC_TARGET", target)
+    with pytest.raises(tilec.LaunchError, match=cause):
+        scale[(1,)](x, x, 8, 2.0)
+
+
+def test_a_fault_points_to_the_interpreter(fake_gpu, scale):
+    fake_gpu.synchronize_status, x = CUresult.CUDA_ERROR_ILLEGAL_ADDRESS, np.ones(8, np.float32)
+    with pytest.raises(tilec.KernelFault, match="TILEC_BACKEND=interp"):
+        scale[(1,)](x, x, 8, 2.0)
+
+
+def test_with_no_gpu_the_default_is_the_interpreter(fake_gpu, scale, monkeypatch):
+    fake_gpu.cuInit, x = lambda flags: (CUresult.CUDA_ERROR_NO_DEVICE,), np.ones(8, np.float32)
+    scale[(1,)](x, x, 8, 2.0)
+    assert tilec.active_backend() == "interp" and (x == 2).all()
+    monkeypatch.setenv("TILEC_BACKEND", "cuda")
+    with pytest.raises(tilec.LaunchError, match="no GPU to run on.*CUDA_ERROR_NO_DEVICE"):
+        scale[(1,)](x, x, 8, 2.0)
+
+
+def test_warmup_does_not_start_the_driver(fake_gpu, scale):
+    fake_gpu.cuInit = None
+    assert scale.warmup(np.float32, np.ones(8, np.float32), 8, 2.0, grid=(1,)).asm["cubin"].startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize("emulator", ["interp", "sim"])
+def test_the_emulators_take_arrays_on_the_gpu(fake_gpu, scale, monkeypatch, emulator):
+    monkeypatch.setenv("TILEC_BACKEND", emulator)
+    x = fake_gpu.array(np.arange(20, dtype=np.float32))
+    scale[(1,)](x[10:], x[1:6], 5, 2.0)
+    assert x.host[:7].tolist() == [0, 20, 22, 24, 26, 28, 6] and fake_gpu.launches == []
+
+
+def test_tensor_maps_are_encoded_once_and_a_persistent_grid_fits_the_device(fake_gpu, rng):
+    matmul = tilec.jit(matmul_source)
+    a, b = (rng.integers(-3, 4, shape).astype(np.float16) for shape in ((384, 128), (128, 256)))
+    arrays = [fake_gpu.array(array) for array in (a, b, np.zeros((384, 256), np.float32))]
+    for _ in range(2):
+        compiled = matmul[3, 2](*arrays, 384, 256, 128, num_warps=8, tma=True, persistent=True)
+    assert np.array_equal(arrays[2].host, a.astype(np.float32) @ b)
+    assert len(fake_gpu.tensor_maps) == len(compiled.plan.tensor_maps) >= 2
+    assert fake_gpu.launches[1].blocks == (4, 1, 1) and fake_gpu.launches[1].parameters[-3:] == [3, 2, 1]
+
+
+def test_arguments_that_tma_cannot_take_get_another_variant(fake_gpu):
+    matmul, ones = tilec.jit(matmul_source), np.ones((128, 128), np.float16)
+    a, b, c = fake_gpu.array(ones), fake_gpu.array(ones), fake_gpu.array(ones.astype(np.float32))
+    for depth, uses_tma in ((128, True), (0, False), (64, True)):
+        compiled = matmul[1, 1](a, b, c, 128, 128, depth, num_warps=8, tma=True)
+        assert bool(compiled.plan.tensor_maps) == uses_tma and (c.host == depth).all()

@@ -1,0 +1,75 @@
+"""The examples run, and the kernels that the benchmarks time are right."""
+
+import runpy
+from pathlib import Path
+
+import numpy as np
+import pytest
+from ml_dtypes import bfloat16
+
+from benchmarks import report, suites
+from benchmarks.cases import kernels_under
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
+
+@pytest.mark.parametrize("name, sizes, tolerance", [("softmax", (3, 931), 1e-5), ("matmul", (130, 72, 136), 1e-3)])
+def test_example(backend, name, sizes, tolerance):
+    assert runpy.run_path(str(EXAMPLES / f"{name}.py"))["error_against_numpy"](*sizes) < tolerance
+
+
+def test_the_demo(monkeypatch, capsys):
+    monkeypatch.setenv("TILEC_BACKEND", "interp")
+    monkeypatch.delenv("TILEC_TARGET", raising=False)
+    monkeypatch.syspath_prepend(EXAMPLES)
+    with pytest.raises(SystemExit, match="0"):
+        runpy.run_path(str(EXAMPLES / "demo.py"), run_name="__main__")
+    printed = capsys.readouterr().out
+    assert "Backend: interp" in printed and printed.count("  ok") == 2 and "wgmma.mma_async" in printed
+
+
+def relative_error(got, exact):
+    return np.linalg.norm(got.astype(np.float64) - exact) / np.linalg.norm(exact)
+
+
+def random(rng, *shape):
+    values = rng.standard_normal(shape).astype(bfloat16)
+    return values, values.astype(np.float64)
+
+
+def test_the_benchmarks_matmul(backend, rng):
+    (a, exact_a), (b, exact_b), out = random(rng, 200, 136), random(rng, 136, 264), np.zeros((200, 264), bfloat16)
+    launch = suites.matmul_launch("tilec", (200, 264, 136), suites.MATMUL_CONFIGS[0])
+    launch.kernel[launch.grid](*launch.values({"a": a, "b": b, "out": out}.get), **launch.keywords)
+    assert relative_error(out, exact_a @ exact_b) < 4e-3
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_the_benchmarks_attention(backend, rng, causal):
+    inputs, (q, k, v) = zip(*(random(rng, 2, 150, 64) for _ in range(3)))
+    out = np.zeros(q.shape, bfloat16)
+    kernels_under("tilec").attention[2, 2](*inputs, out, 150, 0.125, 64, causal, False, 128, 64, num_warps=8)
+    weights = np.exp(q @ k.mT * 0.125) * (np.tri(150) if causal else 1)
+    assert relative_error(out, weights / weights.sum(2, keepdims=True) @ v) < 6e-3
+
+
+def test_the_benchmarks_row_kernels(backend, rng):
+    (x, exact), (weight, gain), out = random(rng, 3, 931), random(rng, 931), np.zeros((3, 931), bfloat16)
+    kernels_under("tilec").softmax[(3,)](x, out, 931, 1024)
+    assert relative_error(out, np.exp(exact) / np.exp(exact).sum(1, keepdims=True)) < 4e-3
+    kernels_under("tilec").rms_norm[(3,)](x, weight, out, 931, 1e-6, 1024)
+    assert relative_error(out, exact / np.sqrt((exact**2).mean(1, keepdims=True)) * gain) < 4e-3
+
+
+def test_the_report_gives_ratios_means_and_failures(tmp_path):
+    def row(case, ours, theirs):
+        peers = {"tilec": {"value": ours, "failed": {}}, "triton": {"value": theirs, "failed": {}}}
+        peers["cublas"] = {"failed": {"torch.mm": "out of memory"}}
+        return {"suite": "matmul", "case": case, "unit": "TFLOP/s", "peers": peers}
+
+    results = {"machine": {"card": "a card"}, "rows": [row("small", 100, 100), row("large", 400, 100)]}
+    lines = [" ".join(line.replace("|", "").split()) for line in report.markdown(results).splitlines()]
+    assert "large 400 100 failed 4.00 failed" in lines and "geometric mean 200 100 2.00" in lines
+    assert "- cublas did not run small at torch.mm and 1 more: out of memory" in lines
+    report.plot(results, tmp_path / "plot.png")
+    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")

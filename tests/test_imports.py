@@ -1,0 +1,74 @@
+"""Imports run downward only, and the light parts of the package stay light."""
+
+import ast
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import tilec
+
+PACKAGE = Path(tilec.__file__).parent
+LEAVES = {path.stem for path in PACKAGE.glob("*.py")} - {"__init__"}
+BELOW_BACKEND = {"passes", "ir", "layout"}
+BELOW_RUNTIME = {"emulator", "backend", "frontend", "language", *BELOW_BACKEND}
+BELOW_THE_TOP = {"__init__", "superopt", "ops", "runtime", *BELOW_RUNTIME}
+MAY_IMPORT = {
+    "cli": BELOW_THE_TOP,
+    "inductor": BELOW_THE_TOP,
+    "compat": BELOW_THE_TOP,
+    "superopt": BELOW_THE_TOP,
+    "ops": BELOW_THE_TOP - {"superopt"},
+    "runtime": BELOW_RUNTIME,
+    "emulator": {"ir", "layout"},
+    "backend": BELOW_BACKEND,
+    "passes": {"ir", "layout"},
+    "frontend": {"language", "ir"},
+    "ir": {"layout"},
+    "language": set(),
+    "layout": set(),
+    **{leaf: set() for leaf in LEAVES},
+}
+PARTS = sorted({path.parent.name for path in PACKAGE.glob("*/__init__.py")} | LEAVES)
+
+
+def imports_of(part):
+    """Every dotted name that the part imports, inside functions too, with the place."""
+    for path in [PACKAGE / f"{part}.py"] if part in LEAVES else (PACKAGE / part).rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                place = f"{path.relative_to(PACKAGE)}:{node.lineno}"
+                assert not getattr(node, "level", 0), f"{place} is a relative import"
+                prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+                yield from ((f"{prefix}{alias.name}".split("."), place) for alias in node.names)
+
+
+@pytest.mark.parametrize("part", PARTS)
+def test_imports_run_downward(part):
+    allowed = {part, *LEAVES, *MAY_IMPORT[part]}
+    upward = [
+        f"{place} imports {'.'.join(name)}"
+        for name, place in imports_of(part)
+        if name[0] == "tilec" and (name[1] if name[1:2] and name[1] in PARTS else "__init__") not in allowed
+    ]
+    assert upward == []
+
+
+@pytest.mark.parametrize("part", ["language", "layout", "runtime", *sorted(LEAVES)])
+def test_the_light_parts_name_neither_mlir_nor_llvm(part):
+    assert [place for name, place in imports_of(part) if name[0] in ("mlir", "llvmlite")] == []
+
+
+def test_the_runtime_loads_no_compiler_framework_or_driver():
+    script = "import sys, tilec, tilec.language, tilec.backend.compiler; tilec.jit; print(*sys.modules)"
+    done = subprocess.run(
+        [sys.executable, "-c", script], cwd=PACKAGE.parent, capture_output=True, text=True, check=True
+    )
+    loaded = done.stdout.split()
+    assert "tilec.runtime.jit" in loaded
+    assert [name for name in loaded if name.startswith(("mlir", "llvmlite", "torch", "cupy", "cuda.bindings"))] == []
+
+
+def test_every_public_name_exists():
+    assert all(getattr(tilec, name) for name in tilec.__all__)
