@@ -41,7 +41,9 @@ class DType:
         if name not in _FORMATS:
             raise ValueError(f"there is no type {name!r}")
         self.name = name
-        self.primitive_bitwidth, self.mlir, self._numpy_name, self.fp_mantissa_width, self.exponent_bias = _FORMATS[name]
+        self.primitive_bitwidth, self.mlir, self._numpy_name, self.fp_mantissa_width, self.exponent_bias = _FORMATS[
+            name
+        ]
 
     def __eq__(self, other: object) -> bool:
         return self.name == other.name if isinstance(other, DType) else NotImplemented

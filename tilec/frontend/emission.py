@@ -1,0 +1,153 @@
+"""Builds the IR that the language's functions ask for, within the limits on a kernel's size."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from mlir import ir
+
+from tilec.dtypes import DType
+from tilec.errors import CompilationError
+from tilec.frontend import folding
+from tilec.frontend.limits import MAX_NESTING, MAX_OPS
+from tilec.frontend.scope import Position
+from tilec.ir import builder, types
+from tilec.ir.declare import DECLARATIONS, MAX_MIXED, Effect
+from tilec.ir.traverse import ops_in
+from tilec.language.emitter import Shape
+from tilec.language.values import tensor
+from tilec.options import Options
+
+_DIVISIONS = ("arith.divsi", "arith.divui", "arith.remsi", "arith.remui")
+_PREDICATES = {"arith.cmpi": builder.INTEGER_PREDICATES, "arith.cmpf": builder.FLOAT_PREDICATES}
+
+
+def ir_type(dtype: DType, shape: Shape = ()) -> ir.Type:
+    if not dtype.mlir:
+        raise CompilationError(f"no value can have the type {dtype}")
+    if math.prod(shape) > types.MAX_TILE_ELEMENTS:
+        raise CompilationError(
+            f"a tile of shape {list(shape)} has {math.prod(shape):,} elements, and the limit is "
+            f"{types.MAX_TILE_ELEMENTS:,}; use smaller tiles and a loop"
+        )
+    return types.tile_type(shape, types.named(dtype.mlir))
+
+
+@dataclass
+class Draft:
+    """A block that is filled before the op that will own it exists, since that op's results depend on it."""
+
+    block: ir.Block
+    ops: int = 0
+    tile_ops: int = 0
+    hazards: int = 0
+    """Ops that must not run where the program would not have run them."""
+
+
+class Emission:
+    """Known scalars have no IR of their own: each use gets a constant, so they are valid in any region."""
+
+    def __init__(self, module: ir.Module, options: Options, position: Position) -> None:
+        self.module = module
+        self.options = options
+        self.position = position
+        self.scalar_role = ""
+        """What the scalar function being built is for, if one is."""
+        self._drafts: list[Draft] = []
+        self._ops = 0
+        self._shelf: ir.Operation = None
+
+    @contextmanager
+    def building(self, block: ir.Block) -> Iterator[None]:
+        """Fills a function. Its drafts wait in an op inside it, so that an error leaves nothing outside the module."""
+        outer = self._shelf, self._drafts
+        self._drafts = [Draft(block)]
+        with ir.InsertionPoint(block):
+            self._shelf = self.create("scf.execute_region", [], [], 1)
+            self._drafts = [Draft(block)]
+            yield
+            self._shelf.erase()
+        self._shelf, self._drafts = outer
+
+    def new_draft(self) -> Draft:
+        return Draft(self._shelf.regions[0].blocks.append())
+
+    @contextmanager
+    def inside(self, draft: Draft) -> Iterator[None]:
+        if len(self._drafts) > MAX_NESTING:
+            raise CompilationError(f"run-time branches, loops and early exits nest more than {MAX_NESTING} deep here")
+        self._drafts.append(draft)
+        with ir.InsertionPoint(draft.block):
+            yield
+        self._drafts.pop()
+
+    def hoist(self, draft: Draft) -> None:
+        """Runs a draft's ops unconditionally."""
+        current = self._drafts[-1]
+        for op in ops_in(draft.block):
+            current.block.append(op)
+        current.ops += draft.ops
+        current.tile_ops += draft.tile_ops
+        current.hazards += draft.hazards
+
+    def argument(self, draft: Draft, model: tensor) -> tensor:
+        handle = draft.block.add_argument(ir_type(model.dtype, model.shape), self.position.location())
+        return tensor(handle, model.dtype, model.shape)
+
+    def handle(self, value: tensor) -> ir.Value:
+        if value.known is None:
+            return value.handle
+        with self.position.location():
+            return builder.constant(value.known, ir_type(value.dtype))
+
+    def create(
+        self, name: str, operands: Sequence[tensor], results: Sequence[ir.Type], regions: int = 0, /, **attributes: Any
+    ) -> ir.Operation:
+        self._ops += 1
+        if self._ops > MAX_OPS:
+            raise CompilationError(
+                f"the kernel has over {MAX_OPS:,} operations once it is unrolled; use range in place of tl.static_range"
+            )
+        draft = self._drafts[-1]
+        draft.ops += 1
+        draft.hazards += regions > 0
+        handles = [self.handle(operand) for operand in operands]
+        with self.position.location():
+            return builder.create(name, handles, results, regions, **attributes)
+
+    def constant(self, number: float, dtype: DType) -> tensor:
+        return folding.known(number, dtype)
+
+    def emit(
+        self, name: str, operands: Sequence[tensor], results: Sequence[tuple[DType, Shape]], /, **attributes: Any
+    ) -> list[tensor]:
+        if len(results) == 1 and (folded := folding.fold(name, operands, results[0][0], attributes)) is not None:
+            return [folded]
+        if max(len(operands), len(results)) > MAX_MIXED:
+            raise CompilationError(f"one operation can take or give at most {MAX_MIXED} tiles")
+        if name in _PREDICATES:
+            attributes["predicate"] = _PREDICATES[name].index(attributes["predicate"])
+
+        declared = DECLARATIONS.get(name)
+        has_effect = declared is not None and (declared.effect is not Effect.NONE or not attributes.get("pure", True))
+        makes_tile = any(shape for _, shape in results)
+        may_divide_by_zero = name in _DIVISIONS and not operands[1].known
+        if self.scalar_role and (has_effect or makes_tile):
+            raise CompilationError(f"{self.scalar_role} can only compute with scalars: no tiles, memory or printing")
+        if self.scalar_role and may_divide_by_zero:
+            # Both arms of its branches run, and the one not taken must not divide by zero.
+            operands, may_divide_by_zero = [operands[0], operands[1] + (operands[1] == 0)], False
+        self._drafts[-1].hazards += has_effect or may_divide_by_zero or name == "tile.inline_ptx"
+        self._drafts[-1].tile_ops += makes_tile
+
+        op = self.create(name, operands, [ir_type(*result) for result in results], **attributes)
+        return [tensor(handle, *result) for handle, result in zip(op.results, results, strict=True)]
+
+    def results_of(self, op: ir.Operation, models: Sequence[tensor]) -> list[tensor]:
+        return [tensor(handle, model.dtype, model.shape) for handle, model in zip(op.results, models, strict=True)]
+
+
+def types_of(values: Sequence[tensor]) -> list[ir.Type]:
+    return [ir_type(value.dtype, value.shape) for value in values]

@@ -1,0 +1,315 @@
+"""Python's expressions. Constants follow Python; anything that involves a tensor goes to the language's operators."""
+
+import ast
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+from tilec import language as tl
+from tilec.errors import CompilationError
+from tilec.frontend.branches import CHOSEN, Branch, condition_of
+from tilec.frontend.diagnostics import blame_user, missing_attribute, unsupported
+from tilec.frontend.limits import MAX_CONSTANT_BITS, MAX_UNROLL
+from tilec.frontend.scope import Position, Scope, Undefined
+from tilec.frontend.structure import settle, tensors_in
+from tilec.language.casts import truth
+from tilec.language.constants import unwrap
+from tilec.language.dependencies import MISSING
+from tilec.language.values import constant_of, describe, tensor, to_tensor
+
+if TYPE_CHECKING:
+    from tilec.frontend.translator import Translator
+
+
+def _is_same_object(a: Any, b: Any) -> bool:
+    if isinstance(a, tensor) and isinstance(b, bool) and a.dtype.is_bool() and a.known is not None:
+        return a.known is b
+    return a == b if isinstance(a, tl.dtype) and isinstance(b, tl.dtype) else a is b
+
+
+def _is_in(item: Any, container: Any) -> Any:
+    if isinstance(container, tensor):
+        raise CompilationError(f"`in` does not search {describe(container)}; compare with == and reduce")
+    if all(each.known is not None for each in tensors_in((item, container))):
+        return constant_of(item, "the item") in container
+    found = to_tensor(False)
+    for candidate in items_of(container):
+        found = found | (item == candidate)
+    return found
+
+
+def _negation(value: Any) -> Any:
+    return ~truth(value) if isinstance(value, tensor) else not value
+
+
+_OPERATORS: dict[type, Callable[..., Any]] = {
+    ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.truediv,
+    ast.FloorDiv: operator.floordiv, ast.Mod: operator.mod, ast.Pow: operator.pow, ast.MatMult: operator.matmul,
+    ast.LShift: operator.lshift, ast.RShift: operator.rshift,
+    ast.BitAnd: operator.and_, ast.BitOr: operator.or_, ast.BitXor: operator.xor,
+    ast.USub: operator.neg, ast.UAdd: operator.pos, ast.Invert: operator.invert, ast.Not: _negation,
+    ast.Eq: operator.eq, ast.NotEq: operator.ne,
+    ast.Lt: operator.lt, ast.LtE: operator.le, ast.Gt: operator.gt, ast.GtE: operator.ge,
+    ast.Is: _is_same_object, ast.IsNot: lambda a, b: not _is_same_object(a, b),
+    ast.In: _is_in, ast.NotIn: lambda a, b: _negation(_is_in(a, b)),
+}  # fmt: skip
+
+
+def _is_huge(op: ast.AST, left: Any, right: Any) -> bool:
+    if isinstance(left, int) and isinstance(right, int):
+        sizes = {
+            ast.Pow: (abs(left).bit_length() - 1) * right,
+            ast.LShift: right,
+            ast.Mult: left.bit_length() + right.bit_length(),
+        }
+        return sizes.get(type(op), 0) > MAX_CONSTANT_BITS
+    if isinstance(right, tuple | str) and not isinstance(left, tuple | str):
+        left, right = right, left
+    if isinstance(left, tuple | str) and isinstance(op, ast.Mult):
+        return len(left) * operator.index(right) > MAX_UNROLL
+    return isinstance(left, tuple) and isinstance(right, tuple) and len(left) + len(right) > 2 * MAX_UNROLL
+
+
+def apply(op: ast.AST, *operands: Any) -> Any:
+    if isinstance(op, ast.Mult) and any(isinstance(operand, tuple | str) for operand in operands):
+        operands = tuple(constant_of(operand, "the count of repetitions") for operand in operands)
+    with blame_user():
+        if len(operands) == 2 and isinstance(op, ast.operator) and _is_huge(op, *operands):
+            raise CompilationError("this constant is too large")
+        return unwrap(_OPERATORS[type(op)](*operands))
+
+
+def items_of(value: Any) -> tuple[Any, ...]:
+    """The items of something that is unpacked or unrolled."""
+    if isinstance(value, int | float) or value is None:
+        raise CompilationError(f"cannot unpack or loop over {describe(value)}")
+    with blame_user():
+        items = tuple(unwrap(item) for item, _ in zip(value, range(MAX_UNROLL + 1), strict=False))
+    if len(items) > MAX_UNROLL:
+        raise CompilationError(f"cannot unroll more than {MAX_UNROLL:,} trips; use range for a run-time loop")
+    return items
+
+
+def attribute_of(value: Any, name: str) -> Any:
+    if isinstance(value, tensor) and name == "value" and value.known is not None:
+        return value.known
+    with blame_user():
+        found = MISSING if isinstance(value, tensor) and name in ("handle", "known") else getattr(value, name, MISSING)
+    if found is not MISSING:
+        return unwrap(found)
+    if name == "value" and not isinstance(value, tensor | ModuleType):
+        return value  # In Triton every constant is a constexpr, which has this.
+    if isinstance(value, int | float):
+        return attribute_of(to_tensor(value), name)
+    raise missing_attribute(value, name)
+
+
+class Expressions:
+    """Reads the expressions of one inlined call."""
+
+    def __init__(self, translator: "Translator", scope: Scope) -> None:
+        self.translator = translator
+        self.scope = scope
+
+    def evaluate(self, node: ast.expr) -> Any:
+        """On an error the position stays at the innermost node, which is where the message then points."""
+        translator = self.translator
+        outer, translator.position = translator.position, Position(self.scope, node)
+        value = getattr(self, f"_{type(node).__name__}", unsupported)(node)
+        translator.position = outer
+        return value
+
+    def assign(self, target: ast.expr, value: Any) -> None:
+        if isinstance(target, ast.Name):
+            self.scope[target.id] = value
+        elif isinstance(target, ast.Tuple | ast.List):
+            self._unpack(target.elts, items_of(value))
+        else:
+            self.translator.position = Position(self.scope, target)
+            raise CompilationError(
+                "values cannot be changed in place; build a new tile with tl.where, or write memory with tl.store"
+            )
+
+    def _unpack(self, targets: Sequence[ast.expr], items: tuple[Any, ...]) -> None:
+        surplus = len(items) - len(targets)
+        for at, target in enumerate(targets):
+            if isinstance(target, ast.Starred) and surplus >= -1:
+                items = (*items[:at], items[at : at + surplus + 1], *items[at + surplus + 1 :])
+        if len(items) != len(targets):
+            raise CompilationError(f"cannot unpack {len(items)} values into {len(targets)} names")
+        for target, item in zip(targets, items, strict=True):
+            self.assign(target.value if isinstance(target, ast.Starred) else target, item)
+
+    def _each(self, nodes: Sequence[ast.expr]) -> tuple[Any, ...]:
+        values: list[Any] = []
+        for node in nodes:
+            values += items_of(self.evaluate(node.value)) if isinstance(node, ast.Starred) else [self.evaluate(node)]
+        return tuple(values)
+
+    def _Constant(self, node: ast.Constant) -> Any:
+        return node.value
+
+    def _Name(self, node: ast.Name) -> Any:
+        return self.scope.read(node.id)
+
+    def _Tuple(self, node: ast.Tuple | ast.List | ast.Set) -> Any:
+        return self._each(node.elts)
+
+    _List = _Tuple
+
+    def _Set(self, node: ast.Set) -> Any:
+        return frozenset(constant_of(item, "an item of a set") for item in self._each(node.elts))
+
+    def _Dict(self, node: ast.Dict) -> Any:
+        entries = {}
+        for key, value in zip(node.keys, node.values, strict=True):
+            with blame_user():
+                entries.update(
+                    {constant_of(self.evaluate(key), "a key"): self.evaluate(value)} if key else self.evaluate(value)
+                )
+        if tensors_in(tuple(map(_plain, entries.values()))):
+            raise CompilationError("a dictionary can hold only constants; keep run-time values in a tuple")
+        return entries
+
+    def _Attribute(self, node: ast.Attribute) -> Any:
+        return attribute_of(self.evaluate(node.value), node.attr)
+
+    def _Slice(self, node: ast.Slice) -> Any:
+        return slice(*(self.evaluate(part) if part else None for part in (node.lower, node.upper, node.step)))
+
+    def _Subscript(self, node: ast.Subscript) -> Any:
+        value, key = self.evaluate(node.value), self.evaluate(node.slice)
+        if isinstance(value, int | float):
+            value = to_tensor(value)
+        if not isinstance(value, tensor):
+            key = constant_of(key, f"an index into {describe(value)}")
+        with blame_user():
+            return unwrap(value[key])
+
+    def _UnaryOp(self, node: ast.UnaryOp) -> Any:
+        return apply(node.op, self.evaluate(node.operand))
+
+    def _BinOp(self, node: ast.BinOp) -> Any:
+        # A long sum is a deep tree; going down its left side in a loop spares Python's stack.
+        chain = [node]
+        while isinstance(chain[-1].left, ast.BinOp):
+            chain.append(chain[-1].left)
+        value = self.evaluate(chain[-1].left)
+        for link in reversed(chain):
+            self.translator.position = Position(self.scope, link)
+            value = apply(link.op, value, self.evaluate(link.right))
+        return value
+
+    def _Compare(self, node: ast.Compare) -> Any:
+        def from_link(index: int, left: Any) -> Any:
+            right = self.evaluate(node.comparators[index])
+            holds = apply(node.ops[index], left, right)
+            return (
+                holds if index + 1 == len(node.ops) else self._logic(True, holds, lambda: from_link(index + 1, right))
+            )
+
+        return from_link(0, self.evaluate(node.left))
+
+    def _BoolOp(self, node: ast.BoolOp) -> Any:
+        value = self.evaluate(node.values[0])
+        for operand in node.values[1:]:
+            value = self._logic(isinstance(node.op, ast.And), value, lambda: self.evaluate(operand))  # noqa: B023
+        return value
+
+    def _logic(self, is_and: bool, left: Any, evaluate_right: Callable[[], Any]) -> Any:
+        """`and` and `or`: elementwise on tiles, and short-circuiting on constants and scalars."""
+        if not isinstance(left, tensor) or left.known is not None:
+            return evaluate_right() if condition_of(left).known == is_and else left
+        if left.shape:
+            return _combine(is_and, left, evaluate_right())
+        branch = Branch(self.translator, self.scope, truth(left))
+        long, short = (branch.then, branch.otherwise) if is_and else (branch.otherwise, branch.then)
+        with long.reading():
+            right = evaluate_right()
+        if not long.draft.hazards and not long.assigned:
+            self.translator.hoist(long.draft)
+            return _combine(is_and, left, right)
+        with long.reading():
+            chosen = long.assigned[CHOSEN] = to_tensor(_combine(is_and, left, right))
+        with short.reading():
+            short.assigned[CHOSEN] = tl.broadcast_to(left.to(chosen.dtype), chosen.shape)
+        return self._chosen(branch)
+
+    def _IfExp(self, node: ast.IfExp) -> Any:
+        condition = condition_of(self.evaluate(node.test))
+        if condition.known is not None:
+            return self.evaluate(node.body if condition.known else node.orelse)
+        branch = Branch(self.translator, self.scope, condition)
+        for arm, value in ((branch.then, node.body), (branch.otherwise, node.orelse)):
+            with arm.reading():
+                self.scope[CHOSEN] = self.evaluate(value)
+        return self._chosen(branch)
+
+    def _chosen(self, branch: Branch) -> Any:
+        branch.join()
+        value = self.scope.layers[-1].pop(CHOSEN)
+        if isinstance(value, Undefined):
+            raise CompilationError(f"this expression {value.reason}")
+        return value
+
+    def _NamedExpr(self, node: ast.NamedExpr) -> Any:
+        self.assign(node.target, settle(self.evaluate(node.value)))
+        return self.scope.read(node.target.id)
+
+    def _Call(self, node: ast.Call) -> Any:
+        function, arguments = self.evaluate(node.func), self._each(node.args)
+        keywords: dict[str, Any] = {}
+        for keyword in node.keywords:
+            value = self.evaluate(keyword.value)
+            given = {keyword.arg: value} if keyword.arg else value
+            if not isinstance(given, dict) or given.keys() & keywords.keys():
+                raise CompilationError("`**` needs a dictionary whose keys are not given already")
+            keywords |= given
+        return self.translator.call(function, *arguments, **keywords)
+
+    def _JoinedStr(self, node: ast.JoinedStr) -> Any:
+        return "".join(self._each(node.values))
+
+    def _FormattedValue(self, node: ast.FormattedValue) -> Any:
+        value = self.evaluate(node.value)
+        conversions: dict[int, Callable[[Any], Any]] = {ord("r"): repr, ord("s"): str, ord("a"): ascii}
+        spec = self.evaluate(node.format_spec) if node.format_spec else ""
+        with blame_user():
+            return format(conversions[node.conversion](value) if node.conversion in conversions else value, spec)
+
+    def _ListComp(self, node: ast.ListComp | ast.GeneratorExp) -> Any:
+        self.scope.layers.append({})
+        items = tuple(self._comprehend(node.elt, node.generators))
+        self.scope.layers.pop()
+        return items
+
+    _GeneratorExp = _ListComp
+
+    def _comprehend(self, element: ast.expr, clauses: Sequence[ast.comprehension]) -> Iterator[Any]:
+        if not clauses:
+            yield self.evaluate(element)
+            return
+        for item in items_of(self.evaluate(clauses[0].iter)):
+            self.translator.count_step()
+            self.assign(clauses[0].target, item)
+            if all(constant_of(self.evaluate(test), "the filter of a comprehension") for test in clauses[0].ifs):
+                yield from self._comprehend(element, clauses[1:])
+
+
+def _plain(value: Any) -> Any:
+    return None if isinstance(value, tensor) and value.known is not None else value
+
+
+def _combine(is_and: bool, left: tensor, right: Any) -> Any:
+    if not isinstance(right, tensor):
+        is_neutral = bool(right) == is_and
+        if not is_neutral and (is_and or left.dtype.is_bool() or isinstance(right, bool)):
+            return right  # It decides the test, so an `if` on it is settled at compile time.
+        if not isinstance(right, int | float) or (is_neutral and isinstance(right, bool) and left.dtype.is_bool()):
+            return left
+    if left.dtype.is_ptr() or to_tensor(right).dtype.is_ptr():
+        left, right = truth(left), truth(right)
+    if left.dtype.is_bool() and to_tensor(right).dtype.is_bool():
+        return left & right if is_and else left | right
+    return tl.where(left, right, left) if is_and else tl.where(left, left, right)

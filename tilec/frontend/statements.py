@@ -1,0 +1,205 @@
+"""Python's statements."""
+
+import ast
+from collections import deque
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from tilec import language as tl
+from tilec.errors import CompilationError
+from tilec.frontend.branches import CHOSEN, FALSE, LEFT, RESULT, RETURNED, RUNNING, STOPPED, TRUE, Branch, condition_of
+from tilec.frontend.diagnostics import unsupported
+from tilec.frontend.expressions import Expressions, apply, items_of
+from tilec.frontend.loops import Counter, Loop
+from tilec.frontend.scope import UNASSIGNED, Position, Scope, Undefined
+from tilec.frontend.structure import settle
+from tilec.language.function import is_constexpr
+from tilec.language.program import HINTS
+from tilec.language.values import describe, tensor
+
+if TYPE_CHECKING:
+    from tilec.frontend.translator import Translator
+
+Pending = deque[ast.stmt]
+
+
+@dataclass
+class _Enclosing:
+    carried: Collection[str] | None
+    """The variables that outlive a trip; None for all of them."""
+    has_break: bool = False
+
+
+class Statements(Expressions):
+    """Reads the body of one inlined call."""
+
+    def __init__(self, translator: "Translator", scope: Scope) -> None:
+        super().__init__(translator, scope)
+        self._loops: list[_Enclosing] = []
+
+    def read_function(self) -> Any:
+        """Gives what the function returns."""
+        tree = self.scope.function.tree
+        self.scope.layers[-1].update(RUNNING)
+        self._run([*tree.body, ast.copy_location(ast.Return(None), tree)])
+        return self.scope[RESULT]
+
+    def _run(self, statements: Iterable[ast.stmt]) -> None:
+        pending, translator = deque(statements), self.translator
+        outer = translator.position
+        while pending and not self.scope[STOPPED].known:
+            if self.scope[STOPPED].known is None:
+                self._unless(self.scope[STOPPED], lambda: self._run(pending))
+                break
+            node = pending.popleft()
+            translator.position = Position(self.scope, node)
+            translator.count_step()
+            if isinstance(node, ast.If):
+                self._if(node, pending)
+            else:
+                getattr(self, f"_{type(node).__name__}", unsupported)(node)
+        translator.position = outer
+
+    def _join(self, branch: Branch) -> None:
+        branch.join(self._loops[-1].carried if self._loops else ())
+
+    def _unless(self, exited: tensor, read: Callable[[], None]) -> None:
+        """Reads code that an earlier exit skips."""
+        if exited.known is not None:
+            if not exited.known:
+                read()
+            return
+        branch = Branch(self.translator, self.scope, exited)
+        if exited is self.scope[STOPPED]:
+            branch.then.assigned.update(
+                {STOPPED: TRUE} if self._loops else dict.fromkeys((STOPPED, LEFT, RETURNED), TRUE)
+            )
+        with branch.otherwise.reading():
+            self.scope.layers[-1].update(RUNNING)
+            read()
+        self._join(branch)
+
+    def _if(self, node: ast.If, pending: Pending) -> None:
+        condition = condition_of(self.evaluate(node.test))
+        if condition.known is not None:
+            pending.extendleft(reversed(node.body if condition.known else node.orelse))
+            return
+        branch = Branch(self.translator, self.scope, condition)
+        for arm, body in ((branch.then, node.body), (branch.otherwise, node.orelse)):
+            with arm.reading():
+                self._run(body)
+        if branch.then.has_stopped != branch.otherwise.has_stopped:
+            # Only one arm reaches the statements that follow, so they belong in it.
+            with (branch.otherwise if branch.then.has_stopped else branch.then).reading():
+                self._run(pending)
+            pending.clear()
+        self._join(branch)
+
+    def _Pass(self, node: ast.Pass) -> None:
+        """Has no effect."""
+
+    def _Expr(self, node: ast.Expr) -> None:
+        value, subject = self.evaluate(node.value), node.value
+        # A hint that stands alone, as `tl.multiple_of(x, 16)` may, applies to the variable from here on.
+        while isinstance(subject, ast.Call) and subject.args and self._is_hint(subject.func):
+            subject = subject.args[0]
+            if isinstance(subject, ast.Name) and isinstance(value, tensor) and subject.id in self.scope.layers[-1]:
+                self.scope[subject.id] = value
+
+    def _is_hint(self, function: ast.expr) -> bool:
+        is_path = isinstance(function.value if isinstance(function, ast.Attribute) else function, ast.Name)
+        return is_path and self.evaluate(function) in HINTS
+
+    def _Assign(self, node: ast.Assign) -> None:
+        value = settle(self.evaluate(node.value))
+        for target in node.targets:
+            self.assign(target, value)
+
+    def _AnnAssign(self, node: ast.AnnAssign) -> None:
+        if node.value:
+            value = self.evaluate(node.value)
+            self.assign(node.target, value if is_constexpr(ast.unparse(node.annotation)) else settle(value))
+
+    def _AugAssign(self, node: ast.AugAssign) -> None:
+        self.assign(node.target, settle(apply(node.op, self.evaluate(node.target), self.evaluate(node.value))))
+
+    def _Delete(self, node: ast.Delete) -> None:
+        for target in node.targets:
+            self.evaluate(target)
+            for name in target.elts if isinstance(target, ast.Tuple) else [target]:
+                self.assign(name, Undefined(f"was deleted at line {node.lineno}"))
+
+    def _Assert(self, node: ast.Assert) -> None:
+        holds = self.evaluate(node.test)
+        message = self.evaluate(node.msg) if node.msg else ast.unparse(node.test)
+        tl.device_assert(holds if isinstance(holds, tensor) else bool(holds), message)
+
+    def _Return(self, node: ast.Return) -> None:
+        value = settle(self.evaluate(node.value)) if node.value else None
+        if value is not None and self.scope.caller is None:
+            raise CompilationError(f"a kernel cannot return {describe(value)}; write its results with tl.store")
+        self.scope.layers[-1].update({STOPPED: TRUE, LEFT: TRUE, RETURNED: TRUE, RESULT: value})
+
+    def _Break(self, node: ast.Break) -> None:
+        self._loops[-1].has_break = True
+        self.scope.layers[-1].update({STOPPED: TRUE, LEFT: TRUE})
+
+    def _Continue(self, node: ast.Continue) -> None:
+        self.scope[STOPPED] = TRUE
+
+    def _For(self, node: ast.For) -> None:
+        numbers = self.evaluate(node.iter)
+        if isinstance(numbers, tl.range):
+            counter = Counter(numbers)
+            loop = Loop(self.translator, self.scope, node, counter)
+            with loop.body.reading():
+                self.assign(node.target, counter.index(loop.count))
+                self._read_trip(loop)
+            loop.close()
+            loop.emit_counted(counter)
+        else:
+            self._unroll(node, items_of(numbers))
+        self._leave_loop(node)
+
+    def _unroll(self, node: ast.For, items: tuple[Any, ...]) -> None:
+        def read_trip() -> None:
+            self.assign(node.target, item)
+            self._run(node.body)
+
+        self._loops.append(_Enclosing(None))
+        for item in items:  # noqa: B007 - read_trip uses it
+            self.scope[STOPPED] = self.scope[LEFT]
+            self._unless(self.scope[LEFT], read_trip)
+        self._loops.pop()
+
+    def _read_trip(self, loop: Loop) -> _Enclosing:
+        self._loops.append(_Enclosing(loop.carried))
+        self._run([*loop.node.body, ast.copy_location(ast.Continue(), loop.node)])
+        return self._loops.pop()
+
+    def _While(self, node: ast.While) -> None:
+        def read_test() -> None:
+            self.scope[CHOSEN] = condition_of(self.evaluate(node.test))
+
+        first = condition_of(self.evaluate(node.test))
+        if first.known is not False:
+            loop = Loop(self.translator, self.scope, node, None)
+            with loop.body.reading():
+                enclosing = self._read_trip(loop)
+                exits = {name: self.scope[name] for name in RUNNING}
+                self.scope[CHOSEN] = self.scope[STOPPED] = FALSE
+                self._unless(self.scope[LEFT], read_test)
+                self.scope.layers[-1].update(exits)
+            loop.close()
+            loop.emit_while(first, loop.body[CHOSEN])
+            if isinstance(node.test, ast.Constant) and not enclosing.has_break:
+                result = None if self.scope[RESULT] is UNASSIGNED else self.scope[RESULT]
+                self.scope.layers[-1].update({LEFT: TRUE, RETURNED: TRUE, RESULT: result})
+        self._leave_loop(node)
+
+    def _leave_loop(self, node: ast.For | ast.While) -> None:
+        left = self.scope[LEFT]
+        self.scope[STOPPED] = self.scope[LEFT] = self.scope[RETURNED]
+        if node.orelse:
+            self._unless(left, lambda: self._run(node.orelse))

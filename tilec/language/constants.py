@@ -1,0 +1,55 @@
+"""`tl.constexpr`: the annotation for compile-time values, and the wrapper that host code may put around one."""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+
+class constexpr:
+    """As an annotation, marks a parameter or a local as known at compile time.
+
+    `tl.constexpr(value)` wraps a constant, and behaves like it. Kernels read plain globals just as well.
+    """
+
+    def __init__(self, value: Any) -> None:
+        self.value = unwrap(value)
+
+    def __class_getitem__(cls, _: object) -> type:
+        return cls
+
+    def __repr__(self) -> str:
+        return f"constexpr[{self.value!r}]"
+
+    def __hash__(self) -> int:
+        return hash(self.value)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.value(*args, **kwargs)
+
+
+class const:
+    """An annotation for a pointer parameter that the kernel only reads."""
+
+
+def unwrap(value: Any) -> Any:
+    """The plain Python value behind a `constexpr` or a NumPy scalar. Lists become tuples."""
+    if isinstance(value, constexpr):
+        return value.value
+    if type(value) in (tuple, list):
+        return tuple(map(unwrap, value))
+    if type(value).__module__ in ("numpy", "ml_dtypes") and getattr(value, "shape", None) == ():
+        return value.item() if hasattr(value, "item") else value
+    return value
+
+
+def _forward(function: Callable[..., Any], reflected: bool = False) -> Callable[..., Any]:
+    return lambda *operands: function(*map(unwrap, operands[::-1] if reflected else operands))
+
+
+for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift"):
+    setattr(constexpr, f"__{_name}__", _forward(getattr(operator, f"__{_name}__")))
+    setattr(constexpr, f"__r{_name}__", _forward(getattr(operator, f"__{_name}__"), reflected=True))
+for _name in ("eq", "ne", "lt", "le", "gt", "ge", "neg", "pos", "invert", "abs", "index", "getitem"):
+    setattr(constexpr, f"__{_name}__", _forward(getattr(operator, _name)))
+for _builtin in (bool, int, float, iter, len):
+    setattr(constexpr, f"__{_builtin.__name__}__", _forward(_builtin))

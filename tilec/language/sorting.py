@@ -1,0 +1,124 @@
+"""Sorting, top-k and histograms, built from reshapes and reductions."""
+
+import math
+from typing import Any
+
+from tilec import dtypes
+from tilec.dtypes import DType
+from tilec.errors import CompilationError
+from tilec.language import reductions
+from tilec.language.arithmetic import extreme, where
+from tilec.language.casts import bits_of, convert, reinterpret
+from tilec.language.emitter import emitter
+from tilec.language.function import TileFunction
+from tilec.language.memory import mask_of
+from tilec.language.shapes import (
+    arange,
+    cat,
+    full,
+    indices_along,
+    ravel,
+    replaced,
+    reshape,
+    stretch,
+    take,
+    with_shape,
+    zeros,
+)
+from tilec.language.values import Operand, constant_axis, constant_int, describe, method, tensor, to_tensor
+
+_COMPARISONS_PER_TRIP = 8192
+
+
+def _flip_negatives(bits: tensor) -> Any:
+    """Its own inverse. It turns a float's sign and magnitude into an integer of the same rank."""
+    return where(bits < 0, bits ^ bits.dtype.get_int_max_value(), bits)
+
+
+def _to_keys(x: tensor) -> Any:
+    """Integers in the order of the values, with NaN as the largest."""
+    if x.dtype.is_ptr():
+        raise CompilationError(f"cannot sort {describe(x)}")
+    if x.dtype.is_int():
+        return x
+    bits = bits_of(x)
+    return _flip_negatives(where(x == x, bits, bits & bits.dtype.get_int_max_value()))
+
+
+def _from_keys(keys: tensor, dtype: DType) -> tensor:
+    return keys if dtype.is_int() else reinterpret(_flip_negatives(keys), dtype)
+
+
+def _merge(keys: tensor, axis: int, run: int, descending: bool) -> tensor:
+    """Sorts each bitonic run of `run` keys. Runs alternate in direction, so that each pair of them is bitonic."""
+    index, inner = indices_along(keys.shape, axis), math.prod(keys.shape[axis + 1 :])
+    falls = ((index & run) != 0) ^ descending
+    distance = run // 2
+    while distance:
+        pairs = reshape(keys, -1, 2, distance * inner)
+        partner = with_shape(pairs ^ reductions.xor_sum(pairs, 1, keep_dims=True), keys.shape)
+        keys = where(((index & distance) != 0) ^ falls, extreme("max", keys, partner), extreme("min", keys, partner))
+        distance //= 2
+    return keys
+
+
+def _axis_of(x: tensor, dim: int | None) -> int:
+    return constant_axis(-1 if dim is None else dim, len(x.shape))
+
+
+@method
+def sort(x: Operand, dim: int | None = None, descending: bool = False) -> tensor:
+    """Sorts along an axis of any extent, by default the last. NaN counts as the largest value."""
+    tile = to_tensor(x)
+    axis, keys = _axis_of(tile, dim), _to_keys(tile)
+    extent = tile.shape[axis]
+    levels = (extent - 1).bit_length()
+    if padding := (1 << levels) - extent:
+        last = keys.dtype.get_int_min_value() if descending else keys.dtype.get_int_max_value()
+        keys = cat(keys, full(replaced(keys.shape, axis, padding), last, keys.dtype), dim=axis)
+    for level in range(1, levels + 1):
+        keys = _merge(keys, axis, 1 << level, bool(descending))
+    return _from_keys(take(keys, axis, range(extent)), tile.dtype)
+
+
+@method
+def topk(x: Operand, k: int, dim: int | None = None, descending: bool = True) -> tensor:
+    """The `k` largest values along an axis, by default the last, from the largest down."""
+    tile, count = to_tensor(x), constant_int(k, "k")
+    axis = _axis_of(tile, dim)
+    if not 1 <= count <= tile.shape[axis]:
+        raise CompilationError(f"k must be from 1 to the axis's extent, {tile.shape[axis]}, not {count}")
+    return take(sort(tile, axis, descending), axis, range(count))
+
+
+def bitonic_merge(x: Operand, dim: int | None = None, descending: bool = False) -> tensor:
+    """Sorts an axis that rises and then falls, or the reverse; cheaper than `sort` if its extent is a power of two."""
+    tile = to_tensor(x)
+    axis = _axis_of(tile, dim)
+    if tile.shape[axis].bit_count() > 1:
+        return sort(tile, axis, descending)
+    return _from_keys(_merge(_to_keys(tile), axis, tile.shape[axis], bool(descending)), tile.dtype)
+
+
+@TileFunction
+def _count_in_groups(values: Any, groups: Any, width: Any) -> Any:
+    counts = zeros((groups, width), dtypes.int32)
+    for group in range(groups):
+        hits = values[:, None] == group * width + arange(0, width)[None, :]
+        found = reductions.sum(hits, 0, dtype=dtypes.int32)
+        counts = where(arange(0, groups)[:, None] == group, found[None, :], counts)
+    return counts
+
+
+@method
+def histogram(input: Operand, num_bins: int, mask: Operand | None = None) -> tensor:
+    """How often each of 0 to `num_bins - 1` occurs where `mask` holds, as int32. Other values are not counted."""
+    x, bins = to_tensor(input), constant_int(num_bins, "num_bins")
+    if not x.dtype.is_int() or bins < 1:
+        raise CompilationError(f"a histogram needs integers and at least one bin, not {describe(x)} and {bins}")
+    x = convert(x, dtypes.int64 if x.dtype.primitive_bitwidth == 64 else dtypes.int32)
+    if mask is not None:
+        x = where(stretch(mask_of(mask), x.shape), x, -1)
+    width = min(bins, 1 << (max(_COMPARISONS_PER_TRIP // x.numel, 1).bit_length() - 1))
+    counts = emitter().call(_count_in_groups, ravel(x), -(-bins // width), width)
+    return take(ravel(counts), 0, range(bins))
