@@ -83,7 +83,8 @@ def _notes(rows: Sequence[Row]) -> Iterator[str]:
             yield (
                 f"- {row['case']}, tilec: {hgmma}{facts['spill_bytes']} bytes spilled, {facts['registers']} registers, "
                 f"{facts['threads']} threads, {facts['shared_bytes']} shared bytes, "
-                f"{facts['tensor_maps']} tensor maps, clusters of {facts['cluster']}{', persistent' * facts['persistent']}"
+                f"{facts['tensor_maps']} tensor maps, clusters of {facts['cluster']}"
+                f"{', persistent' * facts['persistent']}"
             )
     places: dict[tuple[str, str], list[str]] = {}
     for row in rows:

@@ -17,7 +17,8 @@ MODULE = """func.func @twice(%out: !tile.ptr<i32>, %x: i32) attributes {tile.ker
   %a = arith.muli %x, %x : i32
   %b = arith.muli %x, %x : i32
   %sum = arith.addi %a, %b : i32
-  "tile.store"(%out, %sum) {operandSegmentSizes = array<i32: 1, 1, 0>} : (!tile.ptr<i32>, i32) -> ()
+  %always = arith.constant true
+  "tile.store"(%out, %always, %sum) : (!tile.ptr<i32>, i1, i32) -> ()
   return
 }
 """
@@ -45,8 +46,8 @@ def test_tile_and_upstream_passes(opt, flag):
 
 
 def test_passes_keep_their_order_and_their_options():
-    flags = parse_flags(["--cse", "--pass-pipeline", "a, b{x=1,2},f.f(c,d)", "in.mlir", "--e=p=1 q=2", "-o", "out"])
-    assert flags.passes == ["cse", "a", "b{x=1,2}", "f.f(c,d)", "e{p=1 q=2}"]
+    flags = parse_flags(["--cse", "--pass-pipeline", "a, b{x=1,2},f.f(c,d)", "in.mlir", "--ef=p=1 q=2", "-o", "out"])
+    assert flags.passes == ["cse", "a", "b{x=1,2}", "f.f(c,d)", "ef{p=1 q=2}"]
     assert (flags.input, flags.output) == ("in.mlir", "out")
 
 
@@ -69,7 +70,7 @@ def test_option_flags_reach_the_module(opt):
 def test_split_input_goes_on_after_an_error_and_keeps_line_numbers(opt):
     printed = opt("--split-input-file", stdin="// -----\n".join([MODULE, "oops\n", MODULE]), status=1)
     assert printed.out.count("@twice") == printed.out.count("// -----") == 2
-    assert printed.err.startswith("<stdin>:9:1: error:")
+    assert printed.err.startswith("<stdin>:10:1: error:")
 
 
 @pytest.mark.parametrize("stage, mark", [("tile", "tile.reduce"), ("llvm", "ptx_kernel"), ("sass", "MUFU.EX2")])

@@ -1,5 +1,6 @@
 """The driver calls of a launch, against the stand-in driver of conftest.py."""
 
+import functools
 import threading
 
 import numpy as np
@@ -8,23 +9,15 @@ from cuda.bindings.driver import CUresult
 
 import tilec
 import tilec.language as tl
+from tilec.backend.compiler import CompiledKernel, Products
+from tilec.launch_plan import LaunchPlan, TensorMap, TensorMapPlan
+
+TENSOR_MAP = "!llvm.ptr {llvm.byval = !llvm.array<128 x i8>, llvm.align = 64 : i64, nvvm.grid_constant}"
 
 
 def scale_source(x, out, n, factor, BLOCK: tl.constexpr = 64):
     i = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     tl.store(out + i, tl.load(x + i, mask=i < n) * factor, mask=i < n)
-
-
-def matmul_source(a, b, c, M, N, K):
-    rows = tl.program_id(0) * 128 + tl.arange(0, 128)[:, None]
-    cols = tl.program_id(1) * 128 + tl.arange(0, 128)[None, :]
-    total = tl.zeros((128, 128), tl.float32)
-    for start in range(0, K, 64):
-        ks = start + tl.arange(0, 64)
-        x = tl.load(a + rows * K + ks[None, :], mask=(rows < M) & (ks[None, :] < K), other=0.0)
-        y = tl.load(b + ks[:, None] * N + cols, mask=(ks[:, None] < K) & (cols < N), other=0.0)
-        total = tl.dot(x, y, total)
-    tl.store(c + rows * N + cols, total, mask=(rows < M) & (cols < N))
 
 
 @pytest.fixture
@@ -165,20 +158,64 @@ def test_the_emulators_take_arrays_on_the_gpu(fake_gpu, scale, monkeypatch, emul
     assert x.host[:7].tolist() == [0, 20, 22, 24, 26, 28, 6] and fake_gpu.launches == []
 
 
-def test_tensor_maps_are_encoded_once_and_a_persistent_grid_fits_the_device(fake_gpu, rng):
-    matmul = tilec.jit(matmul_source)
-    a, b = (rng.integers(-3, 4, shape).astype(np.float16) for shape in ((384, 128), (128, 256)))
-    arrays = [fake_gpu.array(array) for array in (a, b, np.zeros((384, 256), np.float32))]
-    for _ in range(2):
-        compiled = matmul[3, 2](*arrays, 384, 256, 128, num_warps=8, tma=True, persistent=True)
-    assert np.array_equal(arrays[2].host, a.astype(np.float32) @ b)
-    assert len(fake_gpu.tensor_maps) == len(compiled.plan.tensor_maps) >= 2
-    assert fake_gpu.launches[1].blocks == (4, 1, 1) and fake_gpu.launches[1].parameters[-3:] == [3, 2, 1]
+def with_plan(kernel, **features):
+    """Gives `scale` an empty body and a plan with these features, each for as long as its option is on."""
+
+    @functools.cache
+    def variant(options):
+        on = {"cluster": options.multicast, "tensor_maps": options.tma, "not_negative": options.natural_arguments}
+        plan = LaunchPlan("empty", 32, **{name: value for name, value in features.items() if on.get(name) is not False})
+        maps = [TENSOR_MAP] * len(plan.tensor_maps)
+        kinds = ["!llvm.ptr<1>", "!llvm.ptr<1>", "i32", "f32", *maps, *["i32"] * 3 * plan.persistent]
+        parameters = ", ".join(f"%arg{index}: {kind}" for index, kind in enumerate(kinds))
+        attributes = "nvvm.kernel, nvvm.reqntid = array<i32: 32>"
+        text = f"llvm.func @empty({parameters}) attributes {{{attributes}}} {{ llvm.return }}"
+        return CompiledKernel("empty", options, Products({"tile": text, "nvvm": text}, plan, [], []))
+
+    kernel.compile = lambda descriptions, options, *rest: variant(options)
+    return kernel
 
 
-def test_arguments_that_tma_cannot_take_get_another_variant(fake_gpu):
-    matmul, ones = tilec.jit(matmul_source), np.ones((128, 128), np.float16)
-    a, b, c = fake_gpu.array(ones), fake_gpu.array(ones), fake_gpu.array(ones.astype(np.float32))
-    for depth, uses_tma in ((128, True), (0, False), (64, True)):
-        compiled = matmul[1, 1](a, b, c, 128, 128, depth, num_warps=8, tma=True)
-        assert bool(compiled.plan.tensor_maps) == uses_tma and (c.host == depth).all()
+def test_tensor_maps_are_encoded_once_for_each_set_of_values(fake_gpu, scale):
+    rows = TensorMapPlan(("argument", 0), 4, [32, ("argument", 2)], [128], [32, 8], 128)
+    x, kernel = fake_gpu.array(np.ones(512, np.float32)), with_plan(scale, tensor_maps=[rows])
+    for count in (3, 5, 3):
+        kernel[(1,)](x, x, count, 0.5)
+    expected = [TensorMap(x.host.ctypes.data, 4, (32, count), (128,), (32, 8), 128) for count in (3, 5, 3)]
+    assert [launch.parameters[4] for launch in fake_gpu.launches] == expected
+    assert len(fake_gpu.tensor_maps) == 2
+
+
+def test_values_that_a_feature_cannot_take_get_a_variant_without_it(fake_gpu, scale):
+    rows = TensorMapPlan(("argument", 0), 4, [("argument", 2)], [], [32], 0)
+    x, kernel = fake_gpu.array(np.ones(64, np.float32)), with_plan(scale, tensor_maps=[rows], not_negative=[2])
+    options = [kernel[(1,)](x, x, count, 0.5).options for count in (16, 0, -16, 32)]
+    assert [(each.tma, each.natural_arguments) for each in options] == [
+        (None, True),
+        (False, True),
+        (False, False),
+        (None, True),
+    ]
+
+
+def test_a_warm_launch_still_checks_signs(fake_gpu, scale):
+    x, kernel = fake_gpu.array(np.ones(64, np.float32)), with_plan(scale, not_negative=[2])
+    assert [kernel[(1,)](x, x, n, 0.5).options.natural_arguments for n in (3, 5, -3, 7)] == [True, True, False, True]
+
+
+def test_a_persistent_grid_fits_the_device_and_its_clusters(fake_gpu, scale):
+    x, kernel = fake_gpu.array(np.ones(64, np.float32)), with_plan(scale, persistent=True, cluster=2)
+    clusters = [kernel[grid](x, x, 3, 0.5).plan.cluster for grid in ((5, 2), (2,), (3, 1, 3))]
+    assert clusters == [2, 2, 1]
+    launched = [(launch.blocks[0], launch.parameters[4:]) for launch in fake_gpu.launches]
+    assert launched == [(4, [5, 2, 1]), (2, [2, 1, 1]), (4, [3, 1, 3])]
+
+
+def test_large_clusters_and_shared_memory_are_opted_in(fake_gpu, scale):
+    x = fake_gpu.array(np.ones(64, np.float32))
+    kernel = with_plan(scale, cluster=16, blocks_per_program=16, shared_bytes=50_000)
+    kernel[2, 3](x, x, 3, 0.5)
+    assert fake_gpu.launches[0].blocks == (32, 3, 1)
+    assert fake_gpu.attributes == {"MAX_DYNAMIC_SHARED_SIZE_BYTES": 50_000, "NON_PORTABLE_CLUSTER_SIZE_ALLOWED": 1}
+    with pytest.raises(tilec.LaunchError, match="too long for programs of 16 blocks"):
+        kernel[(2**28,)](x, x, 3, 0.5)

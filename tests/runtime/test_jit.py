@@ -102,6 +102,16 @@ def test_none_and_tuples(backend):
     assert out.tolist() == [12, 8]
 
 
+def test_a_descriptor_from_the_host(backend):
+    @tilec.jit
+    def corner(source, out):
+        tl.store(out + tl.arange(0, 2)[:, None] * 8 + tl.arange(0, 8)[None, :], source.load([2, 4]))
+
+    x, out = np.arange(24, dtype=np.int32).reshape(3, 8), np.ones((2, 8), np.int32)
+    corner[(1,)](tilec.TensorDescriptor.from_tensor(x, [2, 8]), out)
+    assert out.tolist() == [[20, 21, 22, 23, 0, 0, 0, 0], [0] * 8]
+
+
 def test_only_an_overlap_with_a_written_array_is_aliasing():
     @tilec.jit
     def add(x, y, out):

@@ -63,7 +63,8 @@ def load_kernel(path: str, name: str) -> tuple[TileFunction, dict[str, Any]]:
 
 def describe_arguments(kernel: TileFunction, signature: str, namespace: dict[str, Any]) -> dict[str, Description]:
     """Names in the signature that are not types are looked up in `namespace`."""
-    positional, keywords = [], {}
+    positional: list[Any] = []
+    keywords: dict[str, Any] = {}
     for argument in _parse(signature).children:
         name, value = argument.children
         if name is None and keywords:

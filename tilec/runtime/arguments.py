@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import numbers
 import operator
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -87,7 +87,7 @@ class Arguments:
     def __init__(self, values: Sequence[Any], rules: Sequence[Rule], placeholders: bool = False) -> None:
         """With `placeholders`, an element type stands for an array."""
         self.placeholders = placeholders
-        self.key: list[Hashable] = []
+        self.key: list[object] = []
         self.parameters: list[Any] = []
         """What the compiled kernel takes: addresses and numbers."""
         self.arrays: list[Array] = []
