@@ -301,7 +301,7 @@ def test_printing(capsys):
     with running():
         row = b.arith("subi", indices((2,)), 1)
         b.create("tile.print", [row, b.constant(0.5, "bf16")], prefix="v: ", unsigned=(0,))
-        b.create("tile.print", [b.constant(-2, "i8")], prefix="h: ", hex=True)
+        b.create("tile.print", [b.constant(-2, "i8")], prefix="h", hex=True)
         b.create("tile.print", [], prefix="here")
     assert capsys.readouterr().out.splitlines() == [
         "pid (0, 0, 0) idx (0) v: (operand 0) 4294967295",
@@ -323,6 +323,27 @@ def test_extern_calls_libdevice_or_says_that_it_cannot():
     assert call("__nv_powf").tolist() == [81, 625]
     with pytest.raises(CompilationError, match="kernel.py:7:1: __nv_unheard_of runs only on a GPU"):
         call("__nv_unheard_of")
+
+
+def inline_ptx(text, constraints, x, out, pack=1):
+    with running(x=x, out=out) as k:
+        tile = load(k.x, x.shape)
+        result = with_element(tile, pointee_of(k.out))
+        store(k.out, b.value("tile.inline_ptx", [tile], result, text=text, constraints=constraints, pack=pack))
+    return out
+
+
+def test_inline_ptx_packs_narrow_elements_into_registers():
+    x, halves = np.arange(8, dtype=np.int8).reshape(2, 4), np.array([1, 2, 3], np.float16)
+    text = "{ prmt.b32 $0, $2, 0, 0x4243; prmt.b32 $1, $2, 0, 0x4041; }"
+    assert np.array_equal(inline_ptx(text, "=r,=r,r", x, np.zeros(x.shape, np.int16), pack=4), x[:, ::-1])
+    assert inline_ptx("cvt.f32.f16 $0, $1;", "=f,h", halves, np.zeros(3, np.float32)).tolist() == [1, 2, 3]
+
+
+@pytest.mark.parametrize("text", ["mov.u32 $0, %tid.x;", "ld.shared.u32 $0, [$1];", "unheard.of $0, $1;"])
+def test_inline_ptx_that_is_not_arithmetic_is_refused(text):
+    with pytest.raises(CompilationError, match="kernel.py:7:1: the interpreter cannot run"):
+        inline_ptx(text, "=r,r", np.zeros(4, np.int32), np.zeros(4, np.int32))
 
 
 def test_an_observer_sees_every_value_in_the_shape_and_type_of_the_ir():

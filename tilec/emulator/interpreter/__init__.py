@@ -1,4 +1,4 @@
-"""The interpreter: runs the tile IR that the frontend emits on NumPy, one program after another, checking as it goes."""
+"""The interpreter: runs the IR that the frontend emits on NumPy, one program after another, checking as it goes."""
 
 import functools
 import itertools
@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tilec.emulator.interpreter import access, debugging, elementwise, folds, shapes  # noqa: F401 - they define ops
+# Importing these gives the ops their meanings.
+from tilec.emulator.interpreter import access, debugging, elementwise, folds, inline_ptx, shapes  # noqa: F401
 from tilec.emulator.interpreter.control import Block, Translator
 from tilec.emulator.interpreter.program import Observer, Program
 from tilec.emulator.memory import GlobalMemory

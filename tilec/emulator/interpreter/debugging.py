@@ -42,6 +42,8 @@ def _print(op: ir.Operation) -> Meaning:
         return "float" if is_float(value) else "unsigned" if position in attribute(op, "unsigned") else "signed"
 
     prefix, styles = attribute(op, "prefix"), [style_of(*entry) for entry in enumerate(op.operands)]
+    if prefix and styles:
+        prefix = prefix.rstrip(": ") + ": "
 
     def run(program: Program, *values: Array) -> Sequence[Array]:
         if not values:

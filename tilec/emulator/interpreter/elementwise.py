@@ -52,8 +52,3 @@ def _extern(op: ir.Operation) -> Operator:
         raise CompilationError(f"{symbol} runs only on a GPU: the emulators do not have it", source_location(op))
     function = LIBDEVICE[symbol]
     return lambda *operands: np.asarray(function(*operands), dtype)
-
-
-@meaning_of("tile.inline_ptx")
-def _inline_ptx(op: ir.Operation) -> Meaning:
-    raise CompilationError("the interpreter cannot run inline PTX; use the sim or cuda backend", source_location(op))
