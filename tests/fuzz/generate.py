@@ -1,0 +1,28 @@
+"""From choices to a case: a family writes the kernel, and the launch options are drawn apart from it."""
+
+from tests.fuzz.case import Case
+from tests.fuzz.families.attention import attention
+from tests.fuzz.families.free_form import free_form
+from tests.fuzz.families.matmul import matmul
+from tests.fuzz.families.rows import rows
+from tests.fuzz.harness import Launch
+from tests.fuzz.writer import Writer
+from tilec.options import FEATURES
+
+FAMILIES = {free_form: 11, matmul: 5, attention: 2, rows: 2}
+TARGETS = {"sm_90a": 3, "sm_80": 1}
+
+
+def generate(choices, family=None, target=None, audit=False):
+    """`family` and `target` are names, and replace the drawn ones."""
+    write, drawn_target = choices.weighted(FAMILIES), choices.weighted(TARGETS)
+    if family:
+        (write,) = (known for known in FAMILIES if known.__name__ == family)
+    options = {"num_stages": choices.pick(1, 2, 3, 3, 4, 5)}
+    for feature in FEATURES:
+        if (setting := choices.weighted({None: 2, False: 1, True: 2})) is not None:
+            options[feature] = setting
+    writer = Writer(choices, audit)
+    grid = write(writer)
+    options |= {"num_warps": writer.num_warps} | ({"debug": True} if audit else {})
+    return Case(write.__name__, writer.source(), Launch(grid, target or drawn_target, writer.arguments, options))
