@@ -1,4 +1,4 @@
-"""Global memory for an emulated kernel: its array arguments, at their real host addresses, with every access checked."""
+"""Global memory for an emulated kernel: its array arguments at their real host addresses, every access checked."""
 
 from __future__ import annotations
 
@@ -122,6 +122,10 @@ class GlobalMemory:
             position = int((flat & (alignment - 1) != 0).argmax())
             place = self.describe(int(flat[position]))
             raise BadAccess(f"misaligned {verb}: it needs {alignment}-byte alignment, at {place}", position)
+
+    def region(self, address: int) -> int:
+        """A number that two addresses share if they lie in one argument, or in arguments that overlap."""
+        return bisect_right(self._readable.lows, address)
 
     def describe(self, address: int) -> str:
         """An address in the user's terms: its offset in the nearest argument."""

@@ -1,0 +1,133 @@
+"""Decides who runs next, in seeded order, and turns faults and deadlocks into located errors."""
+
+from __future__ import annotations
+
+import itertools
+from collections import deque
+from collections.abc import Iterator
+
+import numpy as np
+
+from tilec.emulator.simulator.gang import Blocked, Gang, Pause
+from tilec.emulator.simulator.hardware.block import Block, Cluster
+from tilec.emulator.simulator.launch import Launch
+from tilec.emulator.simulator.values import Array, Fault
+from tilec.errors import KernelFault
+
+# More gangs try more orders of warps in one run, but each costs as much as a whole block in lockstep.
+_INTERLEAVED_GANGS = 4
+
+
+def run_grid(launch: Launch) -> None:
+    """Runs one cluster after another. A cluster that spins stays resident while later ones start."""
+    counts = [blocks // size for blocks, size in zip(launch.grid, launch.program.cluster, strict=True)]
+    spinning: deque[Iterator[None]] = deque()
+
+    def resume(cluster: Iterator[None]) -> None:
+        for _ in cluster:
+            spinning.append(cluster)
+            break
+
+    for z, y, x in itertools.product(*map(range, reversed(counts))):
+        resume(_ClusterRun(Cluster(launch, (x, y, z))).run())
+        if spinning:
+            resume(spinning.popleft())
+    while spinning:
+        resume(spinning.popleft())
+
+
+class _ClusterRun:
+    def __init__(self, cluster: Cluster) -> None:
+        self.cluster = cluster
+        self.launch = cluster.launch
+        self.ready = [gang for block in cluster.blocks for gang in self._first_gangs(block)]
+        self.blocked: dict[Gang, Blocked] = {}
+
+    def _first_gangs(self, block: Block) -> list[Gang]:
+        whole = Gang(block, block.warps, self.launch.registers.copy())
+        count = min(len(block.warps), _INTERLEAVED_GANGS)
+        if count == 1 or not self.launch.order_matters:
+            return [whole]
+        teams = np.array(self.launch.random.sample(range(len(block.warps)), len(block.warps))) % count
+        return [whole.subset(teams == team) for team in range(count)]
+
+    def run(self) -> Iterator[None]:
+        """Runs to the end, yielding whenever the cluster may be waiting for another one."""
+        while self.ready or self.blocked:
+            if not self.ready:
+                if not self._split_a_blocked_gang() and not self._complete_async_work():
+                    raise self._deadlock()
+                continue
+            gang = self.ready.pop(self.launch.random.randrange(len(self.ready)))
+            outcome = self._advance(gang)
+            if gang.advanced:
+                self._wake_all()
+            if isinstance(outcome, Blocked):
+                self.blocked[gang] = outcome
+            elif outcome is Pause.YIELD:
+                self.ready.append(gang)
+            elif outcome is Pause.SPIN:
+                # What it polls for may be up to its own inactive warps, to a copy, or to another cluster.
+                self._split(gang, np.isin(gang.warps, gang.active_warps()))
+                self._complete_async_work()
+                yield
+
+    def _advance(self, gang: Gang) -> Pause | Blocked:
+        try:
+            outcome = gang.run()
+            # A gang that yields at every access would otherwise never get far ahead of the others.
+            stay = self.launch.random.choice((0.5, 0.9, 1.0))
+            while outcome is Pause.YIELD and self.launch.random.random() < stay:
+                outcome = gang.run()
+                gang.advanced = True
+            if outcome is Pause.EXIT:
+                gang.block.exit(gang.warps)
+        except Fault as fault:
+            warp = gang.active_warps()[0] if fault.warp is None else fault.warp
+            message = f"{fault} (in {self.cluster.name_warp(warp)})"
+            pc = gang.pc if fault.pc is None else fault.pc
+            raise KernelFault(message, self.launch.program.location(pc)) from None
+        return outcome
+
+    def _wake_all(self) -> None:
+        self.ready += self.blocked
+        self.blocked.clear()
+
+    def _split(self, gang: Gang, chosen: Array) -> None:
+        self.ready += [gang] if chosen.all() else [gang.subset(chosen), gang.subset(~chosen)]
+
+    def _split_a_blocked_gang(self) -> bool:
+        for gang, blocked in self.blocked.items():
+            if len(blocked.reasons) < len(gang.warps):
+                del self.blocked[gang]
+                self._split(gang, np.isin(gang.warps, list(blocked.reasons)))
+                return True
+        return False
+
+    def _complete_async_work(self) -> bool:
+        if not self.cluster.in_flight:
+            return False
+        pc, warp, complete = self.cluster.in_flight.popleft()
+        try:
+            complete()
+        except Fault as fault:
+            message = f"{fault} (in {self.cluster.name_warp(warp)})"
+            raise KernelFault(message, self.launch.program.location(pc)) from None
+        self._wake_all()
+        return True
+
+    def _deadlock(self) -> KernelFault:
+        program = self.launch.program
+        waits = sorted(
+            (warp, gang.pc, reason)
+            for gang, blocked in self.blocked.items()
+            for warp, reason in blocked.reasons.items()
+        )
+        states = {warp: f"waiting at {program.place(pc)} for {reason}" for warp, pc, reason in waits}
+        lines = ["deadlock:"]
+        for block in self.cluster.blocks:
+            for state, group in itertools.groupby(block.warps.tolist(), lambda warp: states.get(warp, "exited")):
+                first, *others = (warp - block.first_warp for warp in group)
+                who = f"warps {first} to {others[-1]}" if others else f"warp {first}"
+                lines.append(f"  block {block.index}, {who}: {state}")
+        return KernelFault("\n".join(lines), program.location(waits[0][1]))
