@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from tilec.emulator.libdevice import LIBDEVICE
+from tilec.language.extra.libdevice import OVERLOADS
 
 pytestmark = pytest.mark.filterwarnings("error")
 f32, f64, i32, i64 = np.float32, np.float64, np.int32, np.int64
@@ -109,3 +110,12 @@ def test_known_values(name, operands, expected):
 )
 def test_rounding_modes(name, operands, expected):
     assert [call(f"{name}_{mode}", *operands).item() for mode in MODES] == expected
+
+
+def test_every_function_of_the_language_is_here_with_its_signature():
+    def held_as(dtype):
+        return np.dtype(f"{'i' if dtype.is_int() else 'f'}{max(dtype.primitive_bitwidth, 32) // 8}")
+
+    for symbol, parameters, result in (overload for overloads in OVERLOADS.values() for overload in overloads):
+        got = LIBDEVICE[symbol](*(np.array([[0, 1], [-2, 3]], held_as(dtype)) for dtype in parameters))
+        assert (got.shape, got.dtype) == ((2, 2), held_as(result)), symbol
