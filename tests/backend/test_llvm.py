@@ -106,6 +106,8 @@ def test_a_function_that_libdevice_lacks():
         (inline_ptx("mov.b32 $0, $1;", "f,=f"), "outputs must come before"),
         (inline_ptx("mov.b32 $0, $2;", "=f,f"), r"\$2 is none of the 2 operands"),
         (inline_ptx("mov.b32 $0, $x;", "=f,f"), r"write \$\$"),
+        (inline_ptx("mov.b32 $0, $1;", "=f,n"), "needs a constant"),
+        (inline_ptx("mov.b32 $0, $1;", "=h,f", "vector<4xi8>").replace("%y", "%y = arith.negf %x : f32\n%v"), "narrow"),
         (inline_ptx("mov.b32 $0, $1;", "=f,4"), "must be that of an output"),
     ],
 )

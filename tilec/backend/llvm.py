@@ -62,7 +62,7 @@ def emit_ptx(llvm_ir: str, options: Options) -> str:
 
 def _limit_registers(module: ir.Module, registers: int) -> None:
     """A kernel that deals registers out among its warps has already fixed its count."""
-    if llvm_checks.ops_by_name(module).keys() & {"nvvm.setmaxregister"}:
+    if "nvvm.setmaxregister" in llvm_checks.ops_by_name(module):
         return
     for function in module.body.operations:
         if "nvvm.kernel" in function.attributes:

@@ -8,6 +8,7 @@ from mlir import ir
 
 from tilec.errors import CompilationError, InternalError
 from tilec.ir.locations import source_location
+from tilec.ir.traverse import producer
 from tilec.target import Target
 
 # NVPTX has no library to call, so an intrinsic that it cannot select is fatal. `exp`, `log` and `sin` are such.
@@ -24,7 +25,8 @@ _NEEDS_HOPPER = re.compile(
 _NEEDS_A_LATER_GPU = re.compile(r"llvm\.nvvm\..*(tcgen05|clusterlaunchcontrol|e2m[13]|e3m2|ue8m0)")
 _SCOPES = {"singlethread", "block", "device"}
 _PROVIDED_BY_THE_DRIVER = {"vprintf", "__assertfail", "__nvvm_reflect"}
-_CONSTRAINT = re.compile(r"=?&?[bchrlNqfd]|[ni]|\d+")
+_CONSTRAINT = re.compile(r"=?&?[bchrlfd]|[ni]|\d+")
+_BYTE_PAIR = "h", "vector<2xi8>"
 
 
 def ops_by_name(module: ir.Module) -> dict[str, list[ir.Operation]]:
@@ -82,7 +84,8 @@ def _check_inline_ptx(op: ir.Operation) -> None:
     outputs = sum(constraint[0] == "=" for constraint in constraints)
     if any(constraint[0] == "=" for constraint in constraints[outputs:]):
         raise refuse("the outputs must come before the inputs")
-    results = sum(len(kind.body) if hasattr(kind, "body") else 1 for kind in op.results.types)
+    kinds = [part for kind in op.results.types for part in getattr(kind, "body", [kind])]
+    results = len(kinds)
     if (outputs, len(constraints) - outputs) != (results, len(op.operands)):
         raise refuse(
             f"the constraints name {outputs} outputs and {len(constraints) - outputs} inputs, "
@@ -90,6 +93,12 @@ def _check_inline_ptx(op: ir.Operation) -> None:
         )
     if any(constraint.isdecimal() and int(constraint) >= outputs for constraint in constraints):
         raise refuse("a number among the constraints must be that of an output")
+    for constraint, operand in zip(constraints[outputs:], op.operands):
+        if constraint in "ni" and not producer(operand, "llvm.mlir.constant"):
+            raise refuse(f"the constraint {constraint!r} needs a constant")
+    for constraint, kind in zip(constraints, kinds + [operand.type for operand in op.operands]):
+        if constraint[-1] in "bch" and isinstance(kind, ir.VectorType) and (constraint[-1], str(kind)) != _BYTE_PAIR:
+            raise refuse(f"the constraint {constraint!r} is too narrow for packed values; use r")
     for reference in set(re.findall(r"\$(\$|\d+|\{\d+\}|\{:uid\}|)", op.attributes["asm_string"].value)):
         number = reference.strip("{}")
         if not number or (number.isdecimal() and int(number) >= len(constraints)):
