@@ -37,7 +37,7 @@ def translate_inline_asm(b: Builder, op: Op) -> Value:
             scope.end_statement(guard)
         except Unsupported as unsupported:
             raise Unsupported(f"the PTX `{statement.text}`: it does not know {unsupported}") from None
-        except (ValueError, IndexError, KeyError):
+        except (ValueError, TypeError, LookupError):
             raise Unsupported(f"the PTX `{statement.text}`: it does not know this form") from None
     if skipping_to:
         raise Unsupported(f"inline PTX that loops back to {skipping_to}")

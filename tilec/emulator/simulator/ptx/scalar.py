@@ -70,6 +70,8 @@ def _apply(scope: Scope, statement: Statement, function: Function, *, last_is_co
     if last_is_count:
         values[-1] = (scope.read(sources[-1], I32),)
     function = _for_type(function, type_name)
+    # A trial call finds a wrong number of operands now, while the statement's text is at hand.
+    function(*(scope.b.dtypes[value[0]].type(0) for value in values))
     scope.write(target, *(scope.b.pure(function, dtype, *elements) for elements in zip(*values)))
 
 
