@@ -46,7 +46,8 @@ class TensorMap:
     @property
     def is_encodable(self) -> bool:
         return (
-            self.address % 16 == 0
+            self.address > 0
+            and self.address % 16 == 0
             and all(0 < extent <= MAX_MAP_EXTENT for extent in self.extents)
             and all(0 < stride < _MAX_MAP_STRIDE and stride % 16 == 0 for stride in self.strides)
         )
@@ -82,15 +83,15 @@ class LaunchPlan:
     blocks_per_program: int = 1
     persistent: bool = False
     tensor_maps: Sequence[TensorMapPlan] = ()
-    not_negative: Sequence[Formula] = ()
-    """What the tensor maps' coordinates rely on."""
+    not_negative: Sequence[int] = ()
+    """The arguments that were assumed so."""
 
     def refused_feature(self, arguments: Sequence[Any], grid: Grid) -> str | None:
         """The option to turn off, and compile again without, if this variant cannot serve the launch."""
+        if any(arguments[index] < 0 for index in self.not_negative):
+            return "natural_arguments"
         try:
-            if any(evaluate(formula, arguments) < 0 for formula in self.not_negative) or not all(
-                plan.bind(arguments).is_encodable for plan in self.tensor_maps
-            ):
+            if not all(plan.bind(arguments).is_encodable for plan in self.tensor_maps):
                 return "tma"
         except ZeroDivisionError:
             return "tma"

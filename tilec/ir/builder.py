@@ -43,12 +43,19 @@ def _segments(group: tuple[str, ...], count: int) -> ir.Attribute:
 
 
 def create(
-    name: str, operands: Sequence[ir.Value] = (), results: Sequence[ir.Type] = (), regions: int = 0, /, **attributes: Any
+    name: str,
+    operands: Sequence[ir.Value] = (),
+    results: Sequence[ir.Type] = (),
+    regions: int = 0,
+    /,
+    **attributes: Any,
 ) -> ir.Operation:
     """Any op. Attributes may be Python values; those of a tile op are left out where they have their default."""
     if declared := DECLARATIONS.get(name):
         defaults = {key: spec.default for key, spec in declared.attributes.items()}
-        attributes = {key: value for key, value in attributes.items() if defaults.get(key) is None or defaults[key] != value}
+        attributes = {
+            key: value for key, value in attributes.items() if defaults.get(key) is None or defaults[key] != value
+        }
         if is_mixed(declared.operands):
             attributes["operandSegmentSizes"] = _segments(declared.operands, len(operands))
         if is_mixed(declared.results):
@@ -124,6 +131,22 @@ def broadcast(tile: ir.Value, shape: Sequence[int]) -> ir.Value:
 def permute(tile: ir.Value, order: Sequence[int]) -> ir.Value:
     shape = [shape_of(tile)[axis] for axis in order]
     return value("tile.permute", [tile], tile_type(shape, element_of(tile)), order=tuple(order))
+
+
+def window(tile: ir.Value, axis: int, start: int, extent: int) -> ir.Value:
+    shape = [extent if i == axis else old for i, old in enumerate(shape_of(tile))]
+    if tuple(shape) == shape_of(tile):
+        return tile
+    return value("tile.slice", [tile], tile_type(shape, element_of(tile)), axis=axis, start=start)
+
+
+def concat(first: ir.Value, second: ir.Value, axis: int) -> ir.Value:
+    shape = [old + shape_of(second)[axis] * (i == axis) for i, old in enumerate(shape_of(first))]
+    return value("tile.concat", [first, second], tile_type(shape, element_of(first)), axis=axis)
+
+
+def gather(tile: ir.Value, index: ir.Value, axis: int) -> ir.Value:
+    return value("tile.gather", [tile, index], with_element(index, element_of(tile)), axis=axis)
 
 
 def coordinates(shape: Sequence[int], axis: int) -> ir.Value:

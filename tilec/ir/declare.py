@@ -14,7 +14,7 @@ MAX_MIXED = 16
 
 class Effect(Enum):
     NONE = "pure"
-    READ = "reads global memory"
+    READ = "reads memory"
     WRITE = "writes global memory"
     ORDERED = "keeps its place"
 
@@ -71,7 +71,9 @@ def declare(
     def register(check: Callable[..., None]) -> Callable[..., None]:
         name = "tile." + check.__name__.rstrip("_")
         groups = [tuple(filter(None, map(str.strip, text.split(",")))) for text in (operands, results)]
-        DECLARATIONS[name] = Declaration(name, inspect.getdoc(check) or "", groups[0], groups[1], effect, check, attributes)
+        DECLARATIONS[name] = Declaration(
+            name, inspect.getdoc(check) or "", groups[0], groups[1], effect, check, attributes
+        )
         return check
 
     return register

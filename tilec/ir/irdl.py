@@ -11,7 +11,7 @@ _TYPES_AND_ATTRIBUTES = """
     %pointee = irdl.any
     irdl.parameters(pointee: %pointee)
   }
-  irdl.type @ring {
+  irdl.type @ring_handle {
     irdl.parameters()
   }
   irdl.attribute @registers {
@@ -28,11 +28,17 @@ _VALUE_CONSTRAINTS = {
     "any": "irdl.any",
     "tile": 'irdl.base "!builtin.tensor"',
     "buffer": 'irdl.base "!builtin.memref"',
-    "ring": "irdl.base @tile::@ring",
+    "ring": "irdl.base @tile::@ring_handle",
     "i1": "irdl.is i1",
     "i32": "irdl.is i32",
 }
-_ATTRIBUTE_BASES = {int: "integer", bool: "integer", str: "string", tuple: "dense_array", ir.FlatSymbolRefAttr: "symbol_ref"}
+_ATTRIBUTE_BASES = {
+    int: "integer",
+    bool: "integer",
+    str: "string",
+    tuple: "dense_array",
+    ir.FlatSymbolRefAttr: "symbol_ref",
+}
 
 
 def _operation(declaration: Declaration) -> str:

@@ -49,7 +49,9 @@ def add_function(module: ir.Module, name: str, inputs: Sequence[ir.Type], output
     """A private function with an empty body, for the caller to fill and end with `func.return`."""
     signature = ir.TypeAttr.get(ir.FunctionType.get(list(inputs), list(outputs)))
     with ir.InsertionPoint(module.body):
-        function = builder.create("func.func", (), (), 1, sym_name=name, function_type=signature, sym_visibility="private")
+        function = builder.create(
+            "func.func", (), (), 1, sym_name=name, function_type=signature, sym_visibility="private"
+        )
     function.regions[0].blocks.append(*inputs)
     return function
 
@@ -58,7 +60,10 @@ def add_kernel(module: ir.Module, name: str, parameters: Sequence[Parameter]) ->
     kernel = add_function(module, name, [parameter.type for parameter in parameters], [])
     del kernel.attributes["sym_visibility"]
     kernel.attributes["tile.kernel"] = ir.UnitAttr.get()
-    described = [{"tile.name": p.name} | ({"tile.divisibility": p.divisibility} if p.divisibility > 1 else {}) for p in parameters]
+    described = [
+        {"tile.name": p.name} | ({"tile.divisibility": p.divisibility} if p.divisibility > 1 else {})
+        for p in parameters
+    ]
     dictionaries = [ir.DictAttr.get({key: to_attribute(item) for key, item in entry.items()}) for entry in described]
     kernel.attributes["arg_attrs"] = ir.ArrayAttr.get(dictionaries)
     return kernel
@@ -73,7 +78,7 @@ def kernel_of(module: ir.Module) -> ir.Operation:
 
 
 def function_named(module: ir.Module, name: str) -> ir.Operation:
-    return ir.SymbolTable(module.operation)[name].operation
+    return next(op.operation for op in module.body if attribute(op, "sym_name") == name)
 
 
 def parameters_of(kernel: ir.Operation) -> list[Parameter]:
@@ -82,7 +87,9 @@ def parameters_of(kernel: ir.Operation) -> list[Parameter]:
     parameters = []
     for index, (argument, entries) in enumerate(zip(arguments, described, strict=True)):
         facts = {entry.name: from_attribute(entry.attr) for entry in entries}
-        parameters.append(Parameter(facts.get("tile.name", f"arg{index}"), argument.type, facts.get("tile.divisibility", 1)))
+        parameters.append(
+            Parameter(facts.get("tile.name", f"arg{index}"), argument.type, facts.get("tile.divisibility", 1))
+        )
     return parameters
 
 

@@ -16,6 +16,7 @@ _EVICT = one_of("", "evict_first", "evict_last", default="")
 _ORDER = one_of("relaxed", "acquire", "release", "acq_rel", default="acq_rel")
 _SCOPE = one_of("cta", "gpu", "sys", default="gpu")
 VECTOR = Attribute(int, 1)
+ALONG = Attribute(int, 0)
 
 DOT_ACCUMULATORS = {
     "f16": ("f32", "f16"),
@@ -186,16 +187,16 @@ def hint(op: Op, source: Value, result: Value) -> None:
 
 @declare(
     "pointer: any, mask: any, other: any", "result: any", Effect.READ,
-    cache=one_of("", "ca", "cg", "cs", "cv", default=""), evict=_EVICT, volatile=Attribute(bool, False), vector=VECTOR,
+    cache=one_of("", "ca", "cg", "cs", "cv", default=""), evict=_EVICT, volatile=Attribute(bool, False), vector=VECTOR, along=ALONG,
 )  # fmt: skip
 def load(op: Op, pointer: Value, mask: Value, other: Value, result: Value) -> None:
-    """Reads global memory where the mask holds, and gives `other` elsewhere. `vector` elements move at once."""
+    """Reads global memory where the mask holds, else gives `other`. `vector` elements `along` an axis move at once."""
     check_access(pointer, mask, other, result)
 
 
 @declare(
     "pointer: any, mask: any, value: any", "", Effect.WRITE,
-    cache=one_of("", "wb", "cg", "cs", "wt", default=""), evict=_EVICT, vector=VECTOR,
+    cache=one_of("", "wb", "cg", "cs", "wt", default=""), evict=_EVICT, vector=VECTOR, along=ALONG,
 )  # fmt: skip
 def store(op: Op, pointer: Value, mask: Value, value: Value) -> None:
     """Writes global memory where the mask holds."""
@@ -205,7 +206,7 @@ def store(op: Op, pointer: Value, mask: Value, value: Value) -> None:
 @declare(
     "pointer: any, mask: any, value: any", "old: any", Effect.WRITE,
     kind=one_of("add", "fadd", "max", "min", "umax", "umin", "fmax", "fmin", "and", "or", "xor", "xchg"),
-    order=_ORDER, scope=_SCOPE, vector=VECTOR,
+    order=_ORDER, scope=_SCOPE, vector=VECTOR, along=ALONG,
 )  # fmt: skip
 def atomic(op: Op, pointer: Value, mask: Value, value: Value, old: Value) -> None:
     """Updates each element once, indivisibly, and gives what it held; zero where the mask is off."""
@@ -269,7 +270,9 @@ def grid_dependency(op: Op) -> None:
     """Waits for the kernel before this one, or lets the next one start."""
 
 
-@declare("*values: any", "", Effect.ORDERED, prefix=Attribute(str), hex=Attribute(bool, False), unsigned=Attribute(tuple, ()))
+@declare(
+    "*values: any", "", Effect.ORDERED, prefix=Attribute(str), hex=Attribute(bool, False), unsigned=Attribute(tuple, ())
+)
 def print_(op: Op, values: list[Value]) -> None:
     """Prints each element on a line, after the program id and its index. `unsigned` lists such operands."""
     same_shape(*filter(is_tile, values))

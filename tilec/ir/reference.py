@@ -81,7 +81,7 @@ MLIR's generic form. This kernel stores 0 to 7:
 | scalar | {_listed([*INTEGER_BITS, *FLOAT_BITS])}, or `!tile.ptr<scalar>` |
 | tile | `tensor<4x8xscalar>`; from `assign-layouts` on, with the encoding `#tile.registers<"layout">` |
 | buffer | a `memref` of rank 2 in the memory space `#tile.shared<contiguous axis, swizzle bytes>` |
-| ring | `!tile.ring` |
+| ring | `!tile.ring_handle` |
 
 ## What the verifier asks
 

@@ -144,6 +144,22 @@ def sources_of(value: ir.Value) -> list[ir.Value]:
     return []
 
 
+def targets_of(op: ir.Operation, index: int) -> list[ir.Value]:
+    """The results and block arguments that an operand of control flow passes to."""
+    if not op.name.startswith("scf."):
+        return []
+    control = op if len(op.regions) else op.parent.operation
+    arguments = [list(block.arguments) for block in blocks_of(control)]
+    if control.name == "scf.for":
+        index -= 3 if op == control else 0
+        return [control.results[index], arguments[0][1 + index]] if index >= 0 else []
+    if op.name == "scf.condition":
+        return [control.results[index - 1], arguments[1][index - 1]] if index else []
+    if control.name == "scf.while":
+        return [arguments[0][index]]
+    return [control.results[index]] if op != control else []
+
+
 def values_in(root: ir.Operation) -> list[ir.Value]:
     """Every block argument and result inside `root`, definitions before their uses."""
     found: list[ir.Value] = []

@@ -124,7 +124,15 @@ def with_element(item: ir.Type | ir.Value, element: ir.Type) -> ir.Type:
 
 @per_context
 def _encoding(layout: "RegisterLayout") -> ir.Attribute:
-    return ir.Attribute.parse(f'#tile.registers<"{layout.mapping}">')
+    encoding = ir.Attribute.parse(f'#tile.registers<"{layout.mapping}">')
+    _encoded_layouts()[layout.shape, encoding] = layout
+    return encoding
+
+
+@per_context
+def _encoded_layouts() -> "dict[tuple[tuple[int, ...], ir.Attribute], RegisterLayout]":
+    """Spares a compile the parser, which only IR that came as text needs."""
+    return {}
 
 
 @per_context
@@ -133,6 +141,8 @@ def _register_layout(type_: ir.Type) -> "RegisterLayout | None":
 
     if not is_tile(type_) or type_.encoding is None:
         return None
+    if known := _encoded_layouts().get((shape_of(type_), type_.encoding)):
+        return known
     text = str(type_.encoding).removeprefix('#tile.registers<"').removesuffix('">')
     return RegisterLayout.parse(shape_of(type_), text)
 

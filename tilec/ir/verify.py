@@ -112,7 +112,7 @@ def _is_scalar(type_: ir.Type) -> bool:
 
 @per_context
 def _check_type(type_: ir.Type) -> None:
-    if str(type_) == "!tile.ring":
+    if str(type_) == "!tile.ring_handle":
         return
     element = types.element_of(type_)
     while types.is_pointer(element) and _is_scalar(element):

@@ -17,8 +17,12 @@ class Pass:
 PASSES: dict[str, Pass] = {}
 
 
+def name_of(run: Callable[[ir.Module], None]) -> str:
+    return run.__name__.replace("_", "-")
+
+
 def tile_pass(run: Callable[[ir.Module], None]) -> Callable[[ir.Module], None]:
     """Registers `some_name` as `some-name`. The first line of its docstring is its summary."""
-    name = run.__name__.replace("_", "-")
+    name = name_of(run)
     PASSES[name] = Pass(name, (inspect.getdoc(run) or "").partition("\n")[0], run)
     return run

@@ -1,0 +1,171 @@
+"""Elementwise ops, on one thread's scalars."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+import numpy as np
+from mlir import ir
+
+from tilec.backend.lowering.context import Context, lowers
+from tilec.backend.lowering.emitter import parsed
+from tilec.backend.lowering.packing import register_type, vector_of, width_of
+from tilec.errors import CompilationError
+from tilec.ir.builder import FLOAT_PREDICATES
+from tilec.ir.declare import attribute
+from tilec.ir.locations import source_location
+from tilec.ir.semantics import numpy_dtype
+from tilec.ir.traverse import constant_of
+from tilec.ir.types import bits_of, bytes_of, element_name, is_pointer, named, pointee_of
+
+Operator: TypeAlias = Callable[..., ir.Value]
+
+_FUSIBLE = ("arith.addf", "arith.subf", "arith.mulf")
+_DIVISIONS = ("arith.divsi", "arith.divui", "arith.remsi", "arith.remui")
+_LLVM_INTRINSICS = {"math.floor": "floor", "math.ceil": "ceil", "math.absf": "fabs", "math.fma": "fma"}
+_APPROXIMATE = {
+    "arith.divf": "nvvm.div.full",
+    "math.exp2": "nvvm.ex2.approx.ftz",
+    "math.sqrt": "nvvm.sqrt.approx.f",
+    "math.rsqrt": "nvvm.rsqrt.approx.f",
+}
+_FP8 = {"f8E4M3FN": "e4m3x2", "f8E5M2": "e5m2x2"}
+
+
+@lowers("arith.constant")
+def _constant(lower: Context, op: ir.Operation) -> None:
+    number = constant_of(op.result)
+    if element_name(op.result) in _FP8:
+        number = int(np.array(number).astype(numpy_dtype(op.result)).view(np.int8))
+    assert number is not None
+    lower.define(op.result, [lower.emit.constant(number, register_type(op.result))])
+
+
+def lower_elementwise(lower: Context, op: ir.Operation, may_fuse: bool = True) -> None:
+    columns = [lower[operand].elements for operand in op.operands]
+    if op.name == "arith.truncf" and len(columns[0]) % 2 == 0 and _narrows_in_pairs(op):
+        pairs = zip(columns[0][::2], columns[0][1::2], strict=True)
+        lower.define(op.result, (value for pair in pairs for value in _narrow_pair(lower, op.result, pair)))
+    else:
+        lower.define(op.result, map(operator_for(lower, op, may_fuse), *columns))
+
+
+def operator_for(lower: Context, op: ir.Operation, may_fuse: bool = True) -> Operator:
+    """The function that emits an op for one element."""
+    emit, name, type_ = lower.emit, op.name, register_type(op.result)
+    source, result = element_name(op.operands[0]) if op.operands else "", element_name(op.result)
+    if name == "tile.hint" or (name in ("tile.ptr_cast", "arith.bitcast") and register_type(op.operands[0]) == type_):
+        return lambda value: value
+    if name == "tile.addptr":
+        stride = named(f"i{8 * bytes_of(pointee_of(op.result))}")
+        return lambda pointer, offset: emit.offset(pointer, offset, stride)
+    if name == "tile.ptr_cast":
+        return lambda value: emit.pure("llvm.inttoptr" if is_pointer(op.result) else "llvm.ptrtoint", [value], type_)
+    if name == "tile.extern":
+        return _library(lower, attribute(op, "symbol"), type_)
+    if name in _DIVISIONS and not constant_of(op.operands[1]):
+        # LLVM may assume that a divisor is not zero, even in a lane whose result is thrown away.
+        return lambda a, b: emit.pure(name, [a, emit.select(emit.compare("eq", b, 0), 1, b)], type_)
+    if name in ("arith.fptosi", "arith.fptoui"):
+        return lambda value: emit.intrinsic(f"{name.removeprefix('arith.')}.sat", [_to_f32(lower, value)], type_)
+    if name == "arith.extf" and source in _FP8:
+        return lambda value: _resize(lower, _fp8_to_half(lower, value, source), type_)
+    if name == "arith.truncf" and result in _FP8:
+        return lambda value: _narrow_pair(lower, op.result, [value, value])[0]
+    if name == "math.absi":
+        return lambda value: emit.select(emit.compare("slt", value, 0), emit.arith("subi", 0, value), value)
+    if name in _LLVM_INTRINSICS:
+        return lambda *values: emit.pure(f"llvm.intr.{_LLVM_INTRINSICS[name]}", values, type_)
+    if name.startswith("math.") or name == "arith.remf" or (name, result) == ("arith.divf", "f32"):
+        return _transcendental(lower, op)
+    attributes = {"predicate": attribute(op, "predicate")} if name.startswith("arith.cmp") else {}
+    if name in _FUSIBLE and may_fuse and lower.options.enable_fp_fusion:
+        attributes["fastmath"] = parsed("#arith.fastmath<contract>")
+    return lambda *values: emit.pure(name, values, type_, **attributes)
+
+
+def _library(lower: Context, symbol: str, type_: ir.Type) -> Operator:
+    return lambda *values: lower.emit.remember((symbol, *values), lambda: lower.call(symbol, values, type_).result)
+
+
+def _transcendental(lower: Context, op: ir.Operation) -> Operator:
+    emit, name, element = lower.emit, op.name, element_name(op.result)
+    if element not in ("f32", "f64"):
+        raise CompilationError(f"{name} takes f32 or f64, not {element}", source_location(op))
+    if element == "f32" and name == "math.exp":
+        return lambda x: emit.intrinsic(_APPROXIMATE["math.exp2"], [emit.arith("mulf", x, math.log2(math.e))], emit.f32)
+    if element == "f32" and name in _APPROXIMATE:
+        return lambda *values: emit.intrinsic(_APPROXIMATE[name], values, emit.f32)
+    function = "fmod" if name == "arith.remf" else name.removeprefix("math.")
+    return _library(lower, f"__nv_{function}{'f' * (element == 'f32')}", named(element))
+
+
+def _to_f32(lower: Context, value: ir.Value) -> ir.Value:
+    return value if bits_of(value) >= 32 else lower.emit.pure("arith.extf", [value], lower.emit.f32)
+
+
+def _resize(lower: Context, half: ir.Value, type_: ir.Type) -> ir.Value:
+    if half.type == type_:
+        return half
+    if width_of(type_) > 2:
+        return lower.emit.pure("arith.extf", [half], type_)
+    return lower.emit.pure("arith.truncf", [_to_f32(lower, half)], type_)
+
+
+def _narrows_in_pairs(op: ir.Operation) -> bool:
+    return element_name(op.operands[0]) == "f32" or element_name(op.result) in _FP8
+
+
+def _narrow_pair(lower: Context, result: ir.Value, pair: Sequence[ir.Value]) -> list[ir.Value]:
+    """One instruction rounds two floats and packs them."""
+    emit, pack, name = lower.emit, lower.pack, element_name(result)
+    if name not in _FP8:
+        return pack.elements(emit.pure("arith.truncf", [pack.vector(pair)], vector_of(register_type(result), 2)))
+    low, high = (_round_to_odd_f32(lower, value) for value in pair)
+    if not lower.options.is_hopper:
+        return [_f32_to_fp8(lower, value, name) for value in (low, high)]
+    return pack.unpack([emit.intrinsic(f"nvvm.ff.to.{_FP8[name]}.rn", [high, low], emit.i16)], emit.i8)
+
+
+def _round_to_odd_f32(lower: Context, value: ir.Value) -> ir.Value:
+    """So that rounding once more, to fewer bits, is as if it were the only rounding."""
+    if bits_of(value) <= 32:
+        return _to_f32(lower, value)
+    emit = lower.emit
+    (toward_zero,) = emit.ptx("cvt.rz.f32.f64 $0, $1;", ["=f", "d"], [value], [emit.f32], pure=True)
+    back = emit.pure("arith.extf", [toward_zero], value.type)
+    is_inexact = emit.pure("arith.cmpf", [back, value], emit.i1, predicate=FLOAT_PREDICATES.index("one"))
+    bits = emit.arith(
+        "ori", lower.pack.bitcast(toward_zero, emit.i32), emit.pure("arith.extui", [is_inexact], emit.i32)
+    )
+    return lower.pack.bitcast(bits, emit.f32)
+
+
+def _f32_to_fp8(lower: Context, value: ir.Value, name: str) -> ir.Value:
+    """For GPUs without the instruction: to nearest even, saturating."""
+    emit, bitcast = lower.emit, lower.pack.bitcast
+    mantissa, bias, largest = (3, 7, 448.0) if name == "f8E4M3FN" else (2, 15, 57344.0)
+    dropped, bits = 23 - mantissa, bitcast(value, emit.i32)
+    magnitude = emit.arith("andi", bits, 0x7FFFFFFF)
+    clamped = emit.arith("minui", magnitude, int(np.float32(largest).view(np.int32)))
+    odd = emit.arith("andi", emit.arith("shrui", clamped, dropped), 1)
+    rounded = emit.arith("shrui", emit.add(clamped, odd, (1 << (dropped - 1)) - 1), dropped)
+    normal = emit.arith("subi", rounded, (127 - bias) << mantissa)
+    # Adding this leaves the multiples of the smallest subnormal in the low bits, rounded by the adder.
+    magic = 2.0 ** (24 - bias - mantissa)
+    subnormal = emit.arith("andi", bitcast(emit.arith("addf", bitcast(clamped, emit.f32), magic), emit.i32), 0xFF)
+    finite = emit.select(emit.compare("ult", clamped, (128 - bias) << 23), subnormal, normal)
+    signed = emit.arith("ori", finite, emit.arith("andi", emit.arith("shrui", bits, 24), 0x80))
+    return emit.pure("arith.trunci", [emit.select(emit.compare("ugt", magnitude, 0x7F800000), 0x7F, signed)], emit.i8)
+
+
+def _fp8_to_half(lower: Context, value: ir.Value, name: str) -> ir.Value:
+    emit, pack, half = lower.emit, lower.pack, named("f16")
+    bits = emit.pure("arith.extui", [value], emit.i16)
+    if name == "f8E5M2":
+        return pack.bitcast(emit.arith("shli", bits, 8), half)
+    if lower.options.is_hopper:
+        return pack.elements(emit.intrinsic("nvvm.e4m3x2.to.f16x2.rn", [bits], vector_of(half, 2)))[0]
+    magnitude, sign = emit.arith("andi", bits, 0x7F), emit.arith("shli", emit.arith("andi", bits, 0x80), 8)
+    scaled = emit.arith("mulf", pack.bitcast(emit.arith("ori", emit.arith("shli", magnitude, 7), sign), half), 256.0)
+    return emit.select(emit.compare("eq", magnitude, 0x7F), emit.constant(math.nan, half), scaled)

@@ -1,0 +1,213 @@
+"""What the lowering knows while it walks a kernel: the lowered values, and who the running thread is."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from mlir import ir
+from mlir.dialects import nvvm
+
+from tilec.backend.lowering.emitter import Condition, Emitter, Index, parsed
+from tilec.backend.lowering.packing import SHARED_POINTER, Packer
+from tilec.ir import hardware
+from tilec.ir.declare import attribute
+from tilec.ir.module import options_of
+from tilec.ir.types import is_tile, layout_of, named
+from tilec.layout.registers import Digit, Point, RegisterLayout
+from tilec.layout.shared import SharedLayout
+from tilec.target import WARP_SIZE
+
+FULL_MASK = -1
+
+
+class Tile:
+    """One thread's elements, by their offset from its origin. A scalar has one, at `()`."""
+
+    def __init__(self, points: Sequence[Point], element: Callable[[Point], ir.Value]) -> None:
+        self.points = points
+        self._element = element
+
+    def __getitem__(self, point: Point) -> ir.Value:
+        return self._element(point)
+
+    @property
+    def elements(self) -> list[ir.Value]:
+        return [self._element(point) for point in self.points]
+
+
+@dataclass(frozen=True)
+class Buffer:
+    offset: Index
+    layout: SharedLayout
+    slot: Index = 0
+
+
+@dataclass(frozen=True)
+class Team:
+    """The threads that run the current code together."""
+
+    thread: Index
+    warp: Index
+    """Known to ptxas to be the same across a warp, so that what follows from it stays in uniform registers."""
+    threads: int
+    depth: int
+    """Of the block in which `thread` is defined."""
+    barrier: Index | None = None
+    """A named barrier; without one, the team is the whole block or cluster."""
+    copy: Index = 0
+    is_one_thread: bool = False
+
+
+Rule: TypeAlias = Callable[["Context", ir.Operation], None]
+RULES: dict[str, Rule] = {}
+
+
+def lowers(*names: str) -> Callable[[Rule], Rule]:
+    def register(rule: Rule) -> Rule:
+        RULES.update(dict.fromkeys(names, rule))
+        return rule
+
+    return register
+
+
+def points_of(value: ir.Value) -> Sequence[Point]:
+    return layout_of(value).values if is_tile(value) else [()]
+
+
+class Context:
+    def __init__(self, module: ir.Module, entry: ir.Block, threads: int) -> None:
+        self.module = module
+        self.options = options_of(module)
+        self.emit = Emitter(entry)
+        self.pack = Packer(self.emit)
+        self.values: dict[ir.Value, Any] = {}
+        self.declarations: dict[str, str] = {}
+        """Functions and globals that the kernel refers to, as text, by symbol."""
+        self.tensor_maps: dict[int, ir.Value] = {}
+        self.phases: dict[ir.Operation, ir.Value] = {}
+        """For each reduction across a cluster, the cell with its mbarrier's parity."""
+        self.grid: Sequence[ir.Value] = ()
+        self.blocks_per_program = hardware.blocks_per_program(module)
+        thread: Index = self.special("tid.x")
+        if self.blocks_per_program > 1:
+            thread = self.emit.add(thread, self.emit.mul(self.special("cluster.ctarank"), threads))
+        warp = self.shuffle_word(self.emit.value(self.emit.div(thread, WARP_SIZE)), 0, "idx")
+        self.team = Team(thread, warp, threads * self.blocks_per_program, depth=1)
+
+    def __getitem__(self, value: ir.Value) -> Any:
+        return self.values[value]
+
+    def scalar(self, value: ir.Value) -> ir.Value:
+        return self.values[value][()]
+
+    def define(self, value: ir.Value, elements: Iterable[ir.Value]) -> None:
+        points = points_of(value)
+        self.values[value] = Tile(points, dict(zip(points, elements, strict=True)).__getitem__)
+
+    def define_by(self, value: ir.Value, element: Callable[[Point], ir.Value]) -> None:
+        self.define(value, map(element, points_of(value)))
+
+    def special(self, name: str) -> ir.Value:
+        return self.emit.nullary(f"nvvm.read.ptx.sreg.{name}", self.emit.i32)
+
+    def digit(self, digit: Digit, uniform: bool = False) -> Index:
+        emit, team = self.emit, self.team
+        index, unit = (team.warp, digit.unit // WARP_SIZE) if uniform else (team.thread, digit.unit)
+        with emit.outside(team.depth):
+            return emit.rem(emit.div(index, unit), digit.mode.extent)
+
+    def origin(self, digits: Sequence[Digit], rank: int, uniform: bool = False) -> tuple[Index, ...]:
+        """The coordinates that these digits of the thread's index stand for."""
+
+        def along(axis: int) -> Index:
+            terms = (emit.mul(self.digit(d, uniform), d.mode.stride) for d in digits if d.mode.axis == axis)
+            return emit.add(*terms)
+
+        emit = self.emit
+        with emit.outside(self.team.depth):
+            found: tuple[Index, ...] = emit.remember(
+                (tuple(digits), rank, uniform), lambda: tuple(map(along, range(rank)))
+            )
+        return found
+
+    def thread_origin(self, layout: RegisterLayout) -> tuple[Index, ...]:
+        return self.origin(layout.digits, len(layout.shape))
+
+    def warp_origin(self, layout: RegisterLayout) -> tuple[Index, ...]:
+        return self.origin([digit for digit in layout.digits if not digit.is_lane], len(layout.shape), uniform=True)
+
+    def are_zero(self, digits: Iterable[Digit]) -> Condition:
+        return self.emit.both(*(self.emit.compare("eq", self.digit(digit), 0) for digit in digits))
+
+    def owns(self, value: ir.Value) -> Condition:
+        """Whether this thread is the one, among those with the same elements, that acts on them."""
+        if not is_tile(value):
+            return self.emit.compare("eq", self.team.thread, 0)
+        return self.are_zero(digit for digit in layout_of(value).digits if digit.mode.is_replicated)
+
+    @property
+    def lane(self) -> Index:
+        with self.emit.outside(1):
+            return self.emit.rem(self.special("tid.x"), WARP_SIZE)
+
+    def elected(self) -> Condition:
+        """One lane of the warp, always the same. ptxas knows that it is alone, unlike a lane picked by number."""
+        return True if self.team.is_one_thread else self.emit.build(nvvm.elect_sync, self.emit.i1)
+
+    def leads(self) -> Condition:
+        if self.team.is_one_thread:
+            return True
+        return self.emit.both(self.elected(), self.emit.compare("eq", self.team.warp, 0))
+
+    def shuffle_word(self, word: ir.Value, lane: Index, kind: str) -> ir.Value:
+        emit = self.emit
+        operands = [emit.value(FULL_MASK), word, emit.value(lane), emit.value(0 if kind == "up" else WARP_SIZE - 1)]
+        return emit.op("nvvm.shfl.sync", operands, [emit.i32], kind=parsed(f"#nvvm<shfl_kind {kind}>")).result
+
+    def shuffle(self, value: ir.Value, lane: Index, kind: str) -> ir.Value:
+        words = [self.shuffle_word(word, lane, kind) for word in self.pack.full_words(value)]
+        return self.pack.from_full_words(words, value.type)
+
+    def sync_warp(self) -> None:
+        self.emit.build(nvvm.bar_warp_sync, self.emit.value(FULL_MASK))
+
+    def sync_cluster(self) -> None:
+        self.emit.build(nvvm.cluster_arrive)
+        self.emit.build(nvvm.cluster_wait)
+
+    def sync(self) -> None:
+        emit, team = self.emit, self.team
+        if team.is_one_thread:
+            return
+        if team.barrier is not None:
+            emit.build(
+                nvvm.barrier, None, barrier_id=emit.value(team.barrier), number_of_threads=emit.value(team.threads)
+            )
+        elif self.blocks_per_program > 1:
+            self.sync_cluster()
+        else:
+            emit.op("nvvm.barrier0")
+
+    def fence_for_async_reads(self) -> None:
+        """wgmma and TMA see what threads wrote to shared memory only after this."""
+        self.emit.build(nvvm.fence_proxy, nvvm.ProxyKind.async_shared, space=nvvm.SharedSpace.shared_cta)
+
+    def shared(self, offset: Index, displacement: int = 0) -> ir.Value:
+        """A pointer into shared memory. The displacement is kept apart, to become the instruction's immediate."""
+        base = self.emit.nullary("llvm.mlir.addressof", named(SHARED_POINTER), global_name=parsed("@smem"))
+        return self.emit.offset(self.emit.offset(base, offset), displacement)
+
+    def shared_address(self, offset: Index) -> ir.Value:
+        return self.emit.pure("llvm.ptrtoint", [self.shared(offset)], self.emit.i32)
+
+    def allocation(self, op: ir.Operation) -> Index:
+        copy = self.emit.mul(self.team.copy, attribute(op, hardware.COPY_STRIDE, 0))
+        return self.emit.add(attribute(op, hardware.OFFSET), copy)
+
+    def call(self, symbol: str, operands: Sequence[ir.Value], result: ir.Type | None) -> ir.Operation:
+        signature = f"({', '.join(str(operand.type) for operand in operands)}){f' -> {result}' if result else ''}"
+        self.declarations[symbol] = f"llvm.func @{symbol}{signature}"
+        return self.emit.op(
+            "llvm.call", operands, [result] if result else [], callee=parsed(f"@{symbol}"),
+            operandSegmentSizes=parsed(f"array<i32: {len(operands)}, 0>"), op_bundle_sizes=parsed("array<i32>"),
+        )  # fmt: skip

@@ -1,0 +1,57 @@
+"""Blocks, loops and branches. A carried tile becomes as many carried scalars as a thread holds."""
+
+from collections.abc import Iterable, Sequence
+
+from mlir import ir
+
+from tilec.backend.lowering.arithmetic import lower_elementwise
+from tilec.backend.lowering.context import RULES, Context, lowers, points_of
+from tilec.backend.lowering.formulas import define_formula
+from tilec.backend.lowering.packing import register_type
+from tilec.errors import CompilationError
+from tilec.ir.locations import source_location
+from tilec.ir.traverse import blocks_of, is_elementwise, ops_in, terminator
+from tilec.ir.types import has_layout, is_tile
+
+
+def lower_block(lower: Context, block: ir.Block, may_fuse: bool = True) -> list[ir.Value]:
+    """Gives the terminator's operands, flattened."""
+    *ops, end = ops_in(block)
+    for op in ops:
+        with op.location:
+            if len(op.results) == 1 and is_tile(op.result) and not has_layout(op.result):
+                define_formula(lower, op)
+            elif rule := RULES.get(op.name):
+                rule(lower, op)
+            elif is_elementwise(op):
+                lower_elementwise(lower, op, may_fuse)
+            else:
+                raise CompilationError(
+                    f"{op.name} cannot be lowered; an earlier pass must replace it", source_location(op)
+                )
+    return _flatten(lower, end.operands)
+
+
+def _flatten(lower: Context, values: Iterable[ir.Value]) -> list[ir.Value]:
+    return [element for value in values for element in lower[value].elements]
+
+
+def _types(values: Iterable[ir.Value]) -> list[ir.Type]:
+    return [type_ for value in values for type_ in [register_type(value)] * len(points_of(value))]
+
+
+def _bind(lower: Context, values: Iterable[ir.Value], elements: Sequence[ir.Value]) -> None:
+    remaining = iter(elements)
+    for value in values:
+        lower.define_by(value, lambda _: next(remaining))
+
+
+@lowers("scf.for", "scf.while", "scf.if")
+def _control(lower: Context, op: ir.Operation) -> None:
+    emit = lower.emit
+    lowered = emit.op(op.name, _flatten(lower, op.operands), _types(op.results), regions=len(op.regions))
+    for region, block in enumerate(blocks_of(op)):
+        with emit.inside(lowered, region, _types(block.arguments)) as arguments:
+            _bind(lower, block.arguments, arguments)
+            emit.op(terminator(block).name, lower_block(lower, block))
+    _bind(lower, op.results, list(lowered.results))

@@ -1,0 +1,93 @@
+"""Tiles without a layout, which are functions of their coordinates.
+
+An element is computed when it is first wanted, in the block where its op stands. So a vector of eight elements costs
+one address and one mask, and what a loop does not change is computed before the loop.
+"""
+
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from mlir import ir
+
+from tilec.backend.lowering.arithmetic import Operator, operator_for
+from tilec.backend.lowering.context import Context, Tile
+from tilec.backend.lowering.emitter import Index
+from tilec.ir.declare import attribute
+from tilec.ir.traverse import is_elementwise
+from tilec.ir.types import is_tile, shape_of
+from tilec.layout.registers import RegisterLayout, row_major_strides
+
+Position: TypeAlias = tuple[tuple[Index, int], ...]
+"""Along each axis, what the thread's index adds, and a constant."""
+
+
+@dataclass(frozen=True, eq=False)
+class Formula:
+    op: ir.Operation
+    depth: int
+    inputs: list["Formula"]
+    operator: Operator | None
+
+
+def define_formula(lower: Context, op: ir.Operation) -> None:
+    inputs = [lower[operand] for operand in op.operands if is_tile(operand)]
+    operator = operator_for(lower, op) if is_elementwise(op) else None
+    lower.values[op.result] = Formula(op, lower.emit.depth, inputs, operator)
+
+
+def distribute(lower: Context, formula: Formula, layout: RegisterLayout) -> Tile:
+    origin = lower.thread_origin(layout)
+    return Tile(layout.values, lambda point: _evaluate(lower, formula, tuple(zip(origin, point, strict=True))))
+
+
+def _evaluate(lower: Context, root: Formula, position: Position) -> ir.Value:
+    emit = lower.emit
+    # Not recursive: an unrolled loop can chain thousands of ops.
+    work = [(root, position)]
+    while work:
+        formula, at = key = work[-1]
+        if emit.recall(key) is not None:
+            work.pop()
+            continue
+        inner = at if formula.operator else _source_position(lower, formula.op, at)
+        inputs = [emit.recall((source, inner)) for source in formula.inputs]
+        if any(value is None for value in inputs):
+            work += [(source, inner) for source in formula.inputs]
+            continue
+        with emit.outside(formula.depth), formula.op.location:
+            value = _apply(lower, formula, at, inputs)
+            emit.remember(key, lambda value=value: value)  # type: ignore[misc]
+    return emit.recall((root, position))
+
+
+def _apply(lower: Context, formula: Formula, at: Position, inputs: list[ir.Value]) -> ir.Value:
+    op = formula.op
+    if formula.operator:
+        return formula.operator(*inputs)
+    if op.name == "tile.arange":
+        return lower.emit.value(lower.emit.add(*at[0], attribute(op, "start")))
+    return inputs[0] if inputs else lower.scalar(op.operands[0])
+
+
+def _source_position(lower: Context, op: ir.Operation, at: Position) -> Position:
+    if op.name in ("tile.splat", "tile.arange"):
+        return ()
+    emit, before, after = lower.emit, shape_of(op.operands[0]), shape_of(op.result)
+    if op.name == "tile.broadcast":
+        return tuple(place if extent > 1 else (0, 0) for place, extent in zip(at, before, strict=True))
+    if op.name == "tile.permute":
+        order = attribute(op, "order")
+        return tuple(at[order.index(axis)] for axis in range(len(at)))
+    with emit.outside(lower.team.depth):
+        if op.name == "tile.slice":
+            axis, step = attribute(op, "axis"), attribute(op, "step")
+            place = (emit.mul(at[axis][0], step), at[axis][1] * step + attribute(op, "start"))
+            return (*at[:axis], place, *at[axis + 1 :])
+        if [extent for extent in before if extent > 1] == [extent for extent in after if extent > 1]:
+            places = iter(place for place, extent in zip(at, after, strict=True) if extent > 1)
+            return tuple(next(places) if extent > 1 else (0, 0) for extent in before)
+        strides = row_major_strides(after)
+        flat = emit.add(*(emit.mul(part, stride) for place, stride in zip(at, strides, strict=True) for part in place))
+        return tuple(
+            (emit.rem(emit.div(flat, s), n), 0) for s, n in zip(row_major_strides(before), before, strict=True)
+        )

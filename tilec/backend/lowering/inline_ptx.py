@@ -1,0 +1,62 @@
+"""A user's inline PTX."""
+
+from mlir import ir
+
+from tilec.backend.lowering.context import Context, lowers, points_of
+from tilec.backend.lowering.packing import register_type, width_of
+from tilec.errors import CompilationError
+from tilec.ir.declare import attribute
+from tilec.ir.locations import source_location
+from tilec.ir.types import bits_of, named
+
+
+@lowers("tile.inline_ptx")
+def _inline_ptx(lower: Context, op: ir.Operation) -> None:
+    emit, pack, count = lower.emit, lower.pack, attribute(op, "pack")
+    size, constraints = len(points_of(op.results[0])), attribute(op, "constraints").replace(" ", "").split(",")
+    columns = [lower[operand].elements for operand in op.operands]
+    shapes = [_registers_for(register_type(result), count) for result in op.results]
+    expected = sum(map(len, shapes)), sum(len(_registers_for(register_type(x), count)) for x in op.operands)
+    given = sum(c.startswith("=") for c in constraints), sum(c[:1] not in ("=", "~", "") for c in constraints)
+    if given != expected:
+        message = "the constraints name {} outputs and {} inputs, but the values need {} and {} registers"
+        raise CompilationError(message.format(*given, *expected), source_location(op))
+    letters = [constraint.lstrip("=&") for constraint in constraints if constraint[:1] not in ("~", "")]
+    types = [_type_for(op, letters[int(c)] if c.isdigit() and int(c) < given[0] else c) for c in letters]
+    outputs: list[list[ir.Value]] = [[] for _ in op.results]
+    for start in range(0, size, count):
+        groups = [[column[min(start + i, size - 1)] for i in range(count)] for column in columns]
+        words = [word for group in groups for word in _to_registers(lower, group)]
+        inputs = [_fit(lower, word, type_) for word, type_ in zip(words, types[given[0] :], strict=True)]
+        found = iter(emit.ptx(attribute(op, "text"), constraints, inputs, types[: given[0]], attribute(op, "pure")))
+        for result, shape, output in zip(op.results, shapes, outputs, strict=True):
+            output += pack.unpack([_fit(lower, next(found), word) for word in shape], register_type(result))[:count]
+    for result, output in zip(op.results, outputs, strict=True):
+        lower.define(result, output[:size])
+
+
+def _registers_for(element: ir.Type, count: int) -> list[ir.Type]:
+    width = width_of(element)
+    word = min(max(width, 4), 1 << (width * count - 1).bit_length())
+    return [named(f"i{8 * word}")] * -(-width * count // word)
+
+
+def _to_registers(lower: Context, values: list[ir.Value]) -> list[ir.Value]:
+    room = sum(map(width_of, _registers_for(values[0].type, len(values)))) // width_of(values[0].type)
+    return lower.pack.words(values + values[-1:] * (room - len(values)))
+
+
+def _type_for(op: ir.Operation, letter: str) -> ir.Type:
+    types = {"b": "i1", "c": "i16", "h": "i16", "r": "i32", "f": "f32", "l": "i64", "d": "f64"}
+    if letter not in types:
+        message = f"unknown constraint {letter!r}: use one of {', '.join(types)}, or the number of an output"
+        raise CompilationError(message, source_location(op))
+    return named(types[letter])
+
+
+def _fit(lower: Context, value: ir.Value, type_: ir.Type) -> ir.Value:
+    """The same low bits in another kind of register. LLVM ends the process if a constraint and a type disagree."""
+    word, bits = lower.pack.bitcast(value, named(f"i{bits_of(value)}")), bits_of(type_)
+    if bits != bits_of(value):
+        word = lower.emit.pure("arith.extui" if bits > bits_of(value) else "arith.trunci", [word], named(f"i{bits}"))
+    return lower.pack.bitcast(word, type_)

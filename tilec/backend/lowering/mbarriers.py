@@ -1,0 +1,52 @@
+"""An mbarrier in shared memory, and what other blocks of a cluster can do to it."""
+
+from mlir import ir
+from mlir.dialects import nvvm
+
+from tilec.backend.lowering.context import Context
+from tilec.backend.lowering.emitter import Index
+from tilec.ir.types import named
+
+CLUSTER_POINTER = "!llvm.ptr<7>"
+_SUSPEND_TICKS = 10_000_000
+
+
+class Mbarrier:
+    def __init__(self, lower: Context, offset: Index) -> None:
+        self._lower, self._emit, self._offset = lower, lower.emit, offset
+        self.pointer = lower.shared(offset)
+
+    def initialize(self, arrivals: int) -> None:
+        self._emit.build(nvvm.mbarrier_init, self.pointer, self._emit.value(arrivals))
+
+    def wait(self, parity: Index) -> None:
+        emit = self._emit
+        emit.build(nvvm.mbarrier_try_wait_parity, self.pointer, emit.value(parity), emit.value(_SUSPEND_TICKS))
+
+    def arrive(self) -> None:
+        self._emit.build(nvvm.mbarrier_arrive, None, self.pointer)
+
+    def arrive_expecting(self, size: int) -> None:
+        self._emit.build(nvvm.mbarrier_arrive_expect_tx, None, self.pointer, self._emit.value(size))
+
+    def expect(self, size: int) -> None:
+        self._emit.build(nvvm.mbarrier_expect_tx, self.pointer, self._emit.value(size))
+
+    def await_copies(self) -> None:
+        """Keeps the phase open until this thread's `cp.async` copies have landed."""
+        self._emit.build(nvvm.cp_async_mbarrier_arrive, self.pointer)
+
+    def _remote(self, offset: Index, block: Index) -> ir.Value:
+        emit = self._emit
+        pointer = emit.build(nvvm.mapa, named(CLUSTER_POINTER), self._lower.shared(offset), emit.value(block))
+        return emit.pure("llvm.ptrtoint", [pointer], emit.i32)
+
+    def arrive_in(self, block: Index) -> None:
+        self._emit.ptx("mbarrier.arrive.shared::cluster.b64 _, [$0];", ["r"], [self._remote(self._offset, block)])
+
+    def send(self, block: Index, offset: Index, word: ir.Value) -> None:
+        """Stores a word in a block's shared memory, and counts its bytes on that block's copy of this barrier."""
+        operands = [self._remote(offset, block), word, self._remote(self._offset, block)]
+        self._emit.ptx(
+            "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [$0], $1, [$2];", "rrr", operands
+        )

@@ -1,0 +1,170 @@
+"""Matrix products: wgmma from descriptors, `mma.sync` from fragments, and plain multiply-adds."""
+
+from collections.abc import Callable, Iterable, Sequence
+
+from mlir import ir
+from mlir.dialects import nvvm
+
+from tilec.backend.lowering.context import Buffer, Context, lowers
+from tilec.backend.lowering.emitter import Index
+from tilec.backend.lowering.packing import constraint_of
+from tilec.backend.lowering.shapes import buffer_tile
+from tilec.ir.declare import attribute
+from tilec.ir.hardware import is_wgmma, tiling_of
+from tilec.ir.traverse import constant_of, producer
+from tilec.ir.types import bytes_of, element_name, is_buffer, is_tile
+from tilec.layout.core import Layout
+from tilec.layout.registers import Digit, Mode, Point, moved
+from tilec.layout.shared import SWIZZLE_ROWS
+from tilec.layout.tiling import FMA, PTX_OPERANDS, WGMMA, Tiling
+
+_SWIZZLE_CODES = {16: 0, 128: 1, 64: 2, 32: 3}
+_ADDRESS_MASK = 2**18 - 1
+
+
+def _fragment(layout: Layout | None, rows: int, corner: Point, transposed: bool = False) -> list[Point]:
+    """The points of one instruction's operand, in the order of its registers."""
+    assert layout is not None
+    pairs = (divmod(int(index), rows)[:: 1 if transposed else -1] for index in layout[1].table())
+    return [(corner[0] + down, corner[1] + across) for down, across in pairs]
+
+
+def _list(first: int, count: int) -> str:
+    return "{" + ", ".join(f"${first + i}" for i in range(count)) + "}"
+
+
+def _in_place(lower: Context, text: str, tied: Sequence[ir.Value], inputs: Sequence[ir.Value] = ()) -> list[ir.Value]:
+    """An instruction that updates `tied`, as $0 on, and reads `inputs`, which are numbered after those."""
+    constraints = [f"={constraint_of(value.type)}" for value in tied] + [constraint_of(value.type) for value in inputs]
+    constraints += map(str, range(len(tied)))
+    return lower.emit.ptx(text, constraints, [*inputs, *tied], [value.type for value in tied])
+
+
+@lowers("tile.mma")
+def _mma(lower: Context, op: ir.Operation) -> None:
+    tiling, tile = tiling_of(op, lower.team.threads), lower[op.operands[2]]
+    sums = dict(zip(tile.points, tile.elements, strict=True))
+    if tiling.unit == WGMMA:
+        _wgmma(lower, op, tiling, sums)
+    else:
+        a, b, depth = op.operands[0], buffer_tile(lower, op.operands[1]), tiling.depth
+        for k in range(0, tiling.shape[2], depth):
+            if is_buffer(a):
+                left = buffer_tile(lower, a).read(tiling.a(depth), (0, k))
+            else:
+                left = {point: lower[a][moved(point, 1, k)] for point in tiling.a(depth).values}
+            (_fma_step if tiling.unit == FMA else _sync_step)(
+                lower, tiling, left, b.read(tiling.b(depth), (k, 0)), sums
+            )
+    lower.define_by(op.result, sums.__getitem__)
+
+
+def _fma_step(
+    lower: Context, tiling: Tiling, a: dict[Point, ir.Value], b: dict[Point, ir.Value], sums: dict[Point, ir.Value]
+) -> None:
+    for k in range(tiling.depth):
+        for (row, column), total in sums.items():
+            sums[row, column] = lower.emit.op("llvm.intr.fma", [a[row, k], b[k, column], total], [total.type]).result
+
+
+def _registers(lower: Context, values: Iterable[ir.Value]) -> list[ir.Value]:
+    values = list(values)
+    return values if element_name(values[0]) == "f64" else lower.pack.words(values)
+
+
+def _sync_step(
+    lower: Context, tiling: Tiling, a: dict[Point, ir.Value], b: dict[Point, ir.Value], sums: dict[Point, ir.Value]
+) -> None:
+    atom, (rows, columns, _) = tiling.atom, tiling.atom.shape
+    for row, column in [point for point in sums if point[0] % rows == 0 == point[1] % columns]:
+        left = _registers(lower, map(a.__getitem__, _fragment(atom.a, rows, (row, 0))))
+        right = _registers(lower, map(b.__getitem__, _fragment(atom.b, columns, (0, column), transposed=True)))
+        points = _fragment(atom.c, rows, (row, column))
+        total = _list(0, len(points))
+        text = f"{atom.instruction} {total}, {_list(len(points), len(left))}, {_list(len(points) + len(left), len(right))}, {total};"
+        sums.update(zip(points, _in_place(lower, text, [sums[point] for point in points], left + right), strict=True))
+
+
+def _descriptors(lower: Context, buffer: Buffer, k_axis: int, start: Index) -> Callable[[int, int], ir.Value]:
+    """From (position along m or n, past `start`; k) to the descriptor of the matrix that begins there.
+
+    Bits 0-13 hold the address, 16-29 the leading offset and 32-45 the stride, all in 16 bytes; 62-63 the swizzle.
+    """
+    emit, layout = lower.emit, buffer.layout
+    group = SWIZZLE_ROWS * layout.swizzle_bytes
+    if layout.contiguous_axis == k_axis:
+        leading, stride, first = 16, group, emit.mul(start, layout.swizzle_bytes)
+    else:
+        leading, stride = (group, layout.panel_bytes) if layout.swizzle_bytes == 16 else (layout.panel_bytes, group)
+        panels, within = emit.div(start, layout.panel_width), emit.rem(start, layout.panel_width)
+        first = emit.add(emit.mul(panels, layout.panel_bytes), emit.mul(within, layout.element_bytes))
+    with emit.outside(1):
+        window = emit.div(emit.arith("andi", lower.shared_address(0), _ADDRESS_MASK), 16)
+    low = emit.add(emit.add(window, emit.div(first, 16), leading // 16 << 16), emit.div(buffer.offset, 16))
+    high = stride // 16 << 32 | _SWIZZLE_CODES[layout.swizzle_bytes] << 62
+
+    def descriptor(position: int, k: int) -> ir.Value:
+        offset = layout.mapping.layout(*((position, k) if k_axis else (k, position)))
+        return emit.arith("ori", emit.pure("arith.extui", [emit.value(emit.add(low, offset // 16))], emit.i64), high)
+
+    return descriptor
+
+
+def _wgmma(lower: Context, op: ir.Operation, tiling: Tiling, sums: dict[Point, ir.Value]) -> None:
+    emit, atom, (a, b, accumulator) = lower.emit, tiling.atom, op.operands
+    rows, columns, depth = atom.shape
+    down, across = tiling.grid
+    groups = [
+        Digit(atom.threads, Mode(down, 0, rows)),
+        Digit(atom.threads * down, Mode(across, 1, tiling.shape[1] // across)),
+    ]
+    top, left = lower.origin(groups, 2, uniform=True)
+    b_at = _descriptors(lower, lower[b], 0, left)
+    corners = [point for point in sums if point[0] % rows == 0 == point[1] % columns]
+    steps = range(0, tiling.shape[2], depth)
+    # ptxas serialises the wgmmas if anything writes their registers after the fence, so pin those before it.
+    if is_tile(a):
+        keys = [(row, k) for row in sorted({row for row, _ in corners}) for k in steps]
+        words = {key: lower.pack.words([lower[a][point] for point in _fragment(atom.a, rows, key)]) for key in keys}
+        fragments = {key: _in_place(lower, "", registers) for key, registers in words.items()}
+    else:
+        a_at = _descriptors(lower, lower[a], 1, top)
+    source = producer(accumulator, "tile.convert_layout")
+    is_zero = source is not None and constant_of(source.operands[0]) == 0
+    earlier = producer(accumulator)
+    if not is_zero and earlier and not is_wgmma(earlier):
+        sums.update(zip(sums, _in_place(lower, "", list(sums.values())), strict=True))
+
+    kinds = ".".join(PTX_OPERANDS[element_name(operand)] for operand in (a, b))
+    instruction = f"{atom.instruction.rsplit('.', 2)[0]}.{kinds}"
+    transposes = [int(lower[x].layout.contiguous_axis != k_axis) for x, k_axis in ((a, 1), (b, 0)) if is_buffer(x)]
+    options = [] if element_name(a) == "i8" else [1, 1, *transposes * (bytes_of(a) == 2)]
+    emit.build(nvvm.wgmma_fence_aligned)
+    for k in steps:
+        for row, column in corners:
+            points, is_first = _fragment(atom.c, rows, (row, column)), is_zero and k == 0
+            inputs = [*(fragments[row, k] if is_tile(a) else [a_at(row, k)]), b_at(column, k)]
+            count = len(points)
+            operands = [_list(0, count), _list(count, 4) if is_tile(a) else f"${count}", f"${count + len(inputs) - 1}"]
+            text = f"{instruction} {', '.join(map(str, [*operands, int(not is_first), *options]))};"
+            types = [sums[point].type for point in points]
+            if is_first:
+                constraints = [f"={constraint_of(type_)}" for type_ in types] + [constraint_of(x.type) for x in inputs]
+                results = emit.ptx(text, constraints, inputs, types)
+            else:
+                results = _in_place(lower, text, [sums[point] for point in points], inputs)
+            sums.update(zip(points, results, strict=True))
+    emit.build(nvvm.wgmma_commit_group_sync_aligned)
+
+
+@lowers("tile.mma_wait")
+def _mma_wait(lower: Context, op: ir.Operation) -> None:
+    tiles = [lower[operand].elements for operand in op.operands if is_tile(operand)]
+    if not tiles:
+        lower.emit.build(nvvm.wgmma_wait_group_sync_aligned, attribute(op, "pending"))
+        return
+    # The accumulators pass through the wait, or LLVM may move their readers above it.
+    text = f"wgmma.wait_group.sync.aligned {attribute(op, 'pending')};"
+    landed = iter(_in_place(lower, text, [element for tile in tiles for element in tile]))
+    for result in op.results:
+        lower.define_by(result, lambda _: next(landed))

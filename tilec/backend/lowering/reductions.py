@@ -1,0 +1,258 @@
+"""Reductions and scans: within a thread, then across lanes by shuffles, then across warps through shared memory."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+from mlir import ir
+
+from tilec.backend.lowering.context import Context, lowers
+from tilec.backend.lowering.control import lower_block
+from tilec.backend.lowering.emitter import Condition, Index
+from tilec.backend.lowering.mbarriers import Mbarrier
+from tilec.backend.lowering.packing import register_type, width_of
+from tilec.ir.declare import attribute
+from tilec.ir.hardware import MBARRIERS
+from tilec.ir.types import layout_of
+from tilec.layout.registers import Digit, Mode, Point, RegisterLayout, placed, row_major_strides
+from tilec.passes.analysis.combiners import combiner_of, identity_of
+from tilec.passes.analysis.shared_memory import partial_offsets, warp_digits
+
+Item: TypeAlias = Sequence[ir.Value]
+"""One element of each operand."""
+Combine: TypeAlias = Callable[[Item, Item], Item]
+
+_READ_BY_ALL = 4
+"""Up to this many warps' partial results, reading them all is quicker than shuffling."""
+
+
+def _combine_with(lower: Context, op: ir.Operation, may_fuse: bool) -> Combine:
+    body = combiner_of(lower.module, op)
+
+    def combine(left: Item, right: Item) -> Item:
+        for argument, value in zip(body.arguments, (*left, *right), strict=True):
+            lower.define(argument, [value])
+        return lower_block(lower, body, may_fuse)
+
+    return combine
+
+
+def _tree(combine: Combine, items: Sequence[Item]) -> Item:
+    middle = len(items) // 2
+    return combine(_tree(combine, items[:middle]), _tree(combine, items[middle:])) if middle else items[0]
+
+
+def _bits(digits: Sequence[Digit]) -> list[int]:
+    return [digit.unit << shift for digit in digits for shift in range(digit.mode.extent.bit_length() - 1)]
+
+
+class _Partials:
+    """An op's scratch memory, as rows of items."""
+
+    def __init__(self, lower: Context, op: ir.Operation, count: int) -> None:
+        self._lower, self._base = lower, lower.allocation(op)
+        self._types = [register_type(tile) for tile in op.operands]
+        self._offsets = partial_offsets(op.operands, count)
+        self.bytes = count * sum(max(width_of(type_), 4) for type_ in self._types)
+
+    def words(self, index: Index, displacement: int) -> list[list[tuple[Index, int]]]:
+        """For each operand, where each word of its element lies."""
+        emit, places = self._lower.emit, []
+        for type_, start in zip(self._types, self._offsets, strict=False):
+            size = max(width_of(type_), 4)
+            offset = emit.add(self._base, emit.mul(index, size))
+            places.append([(offset, start + displacement * size + word) for word in range(0, size, 4)])
+        return places
+
+    def write(
+        self, index: Index, displacement: int, item: Item, store: Callable[[Index, int, ir.Value], None] | None = None
+    ) -> None:
+        lower = self._lower
+        for places, value in zip(self.words(index, displacement), item, strict=True):
+            for place, word in zip(places, lower.pack.full_words(value), strict=True):
+                store(*place, word) if store else lower.emit.store(lower.shared(*place), word)
+
+    def read(self, index: Index, displacement: int) -> Item:
+        lower, emit = self._lower, self._lower.emit
+        loaded = (
+            [emit.load(lower.shared(*place), emit.i32) for place in places]
+            for places in self.words(index, displacement)
+        )
+        return [lower.pack.from_full_words(words, type_) for words, type_ in zip(loaded, self._types, strict=True)]
+
+
+def _flat(lower: Context, coordinates: Sequence[Index], shape: Sequence[int]) -> Index:
+    return lower.emit.add(*map(lower.emit.mul, coordinates, row_major_strides(shape)))
+
+
+@lowers("tile.reduce")
+def _reduce(lower: Context, op: ir.Operation) -> None:
+    layout, axis = layout_of(op.operands[0]), attribute(op, "axis")
+    tiles, offsets = [lower[operand] for operand in op.operands], layout.offsets_along(axis)
+    # Fused into a multiply-add, a lane's own term would round unlike its partner's copy of it.
+    fused, combine = _combine_with(lower, op, may_fuse=True), _combine_with(lower, op, may_fuse=False)
+    lanes = _bits([digit for digit in layout.digits if digit.is_lane and digit.mode.axis == axis])
+    commutes = identity_of(combiner_of(lower.module, op)) is not None
+
+    def across(item: Item, bits: Sequence[int]) -> Item:
+        for bit in bits:
+            item = combine(item, [lower.shuffle(value, bit, "bfly") for value in item])
+        if bits and not commutes:
+            first = lower.emit.arith("andi", lower.lane, ~sum(bits))
+            item = [lower.shuffle(value, first, "idx") for value in item]
+        return item
+
+    items = {
+        point: across(_tree(fused, [[tile[placed(point, axis, at)] for tile in tiles] for at in offsets]), lanes)
+        for point in layout.values
+        if point[axis] == 0
+    }
+    if warps := warp_digits(layout, axis):
+        emit, parts = lower.emit, math.prod(digit.mode.extent for digit in warps)
+        shape = placed(layout.shape, axis, 1)
+        partials = _Partials(lower, op, math.prod(shape) * parts)
+        row = emit.mul(_flat(lower, placed(lower.thread_origin(layout), axis, 0), shape), parts)
+        units = row_major_strides([digit.mode.extent for digit in warps])
+        part = emit.add(row, *(emit.mul(lower.digit(digit), unit) for digit, unit in zip(warps, units, strict=True)))
+        rows = {point: int(_flat(lower, point, shape)) * parts for point in items}
+        _publish(lower, op, layout, partials, [(part, rows[point], item) for point, item in items.items()])
+        readers = lanes[: (parts & -parts).bit_length() - 1] if parts > _READ_BY_ALL else []
+        share = emit.add(*(emit.mul(emit.rem(emit.div(lower.lane, bit), 2), 1 << i) for i, bit in enumerate(readers)))
+        for point in items:
+            mine = [partials.read(emit.add(row, share), rows[point] + at) for at in range(0, parts, 1 << len(readers))]
+            items[point] = across(_tree(combine, mine), readers)
+    for index, result in enumerate(op.results):
+        lower.define(result, (item[index] for item in items.values()))
+
+
+def _publish(
+    lower: Context,
+    op: ir.Operation,
+    layout: RegisterLayout,
+    partials: _Partials,
+    entries: list[tuple[Index, int, Item]],
+) -> None:
+    """Makes each warp's partial results visible to all the threads of the program."""
+    emit, axis = lower.emit, attribute(op, "axis")
+    if lower.blocks_per_program == 1:
+        spare = (d for d in layout.digits if d.mode.is_replicated or (d.is_lane and d.mode.axis == axis))
+        with emit.when(lower.are_zero(spare)):
+            for entry in entries:
+                partials.write(*entry)
+        lower.sync()
+        return
+    # Lane i sends to block i, and each block waits for its bytes: no cluster-wide barrier, and no fence.
+    barrier, phase = Mbarrier(lower, attribute(op, MBARRIERS)), lower.phases[op]
+    with emit.when(emit.compare("eq", lower.special("tid.x"), 0)):
+        barrier.arrive_expecting(partials.bytes)
+    with emit.when(emit.compare("ult", lower.lane, lower.blocks_per_program)):
+        for entry in entries:
+            partials.write(*entry, lambda offset, at, word: barrier.send(lower.lane, emit.add(offset, at), word))
+    parity = emit.load(phase, emit.i32)
+    barrier.wait(parity)
+    emit.store(phase, emit.xor(parity, 1))
+
+
+class _Scan:
+    """Works outwards through the modes of the axis. A *block* is what the modes so far span: every element has its
+    prefix within its block, and every thread has the totals of the blocks in which it holds elements."""
+
+    def __init__(self, lower: Context, op: ir.Operation) -> None:
+        self._lower, self._op = lower, op
+        self._layout, self._axis = layout_of(op.operands[0]), attribute(op, "axis")
+        self._reverse: bool = attribute(op, "reverse")
+        self._combine = _combine_with(lower, op, may_fuse=False)
+        tiles = [lower[operand] for operand in op.operands]
+        self.prefixes: dict[Point, Item] = {point: [tile[point] for tile in tiles] for point in self._layout.values}
+        self._totals = dict(self.prefixes)
+        self._used_scratch = False
+
+    def run(self) -> None:
+        levels = [Digit(0, mode) for mode in self._layout.value_modes] + list(self._layout.digits)
+        for digit in sorted((d for d in levels if d.mode.axis == self._axis), key=lambda digit: digit.mode.stride):
+            if not digit.unit:
+                carries = self._within_thread(digit.mode)
+            else:
+                carries = self._across_lanes(digit) if digit.is_lane else self._across_warps(digit)
+            for point, prefix in self.prefixes.items():
+                block = placed(point, self._axis, point[self._axis] - point[self._axis] % digit.mode.stride)
+                if block in carries:
+                    self.prefixes[point] = self._after(*carries[block], prefix)
+
+    def _after(self, condition: Condition, earlier: Item, item: Item) -> Item:
+        combined = self._combine(earlier, item)
+        return (
+            combined
+            if condition is True
+            else [self._lower.emit.select(condition, *p) for p in zip(combined, item, strict=True)]
+        )
+
+    def _rank(self, digit: Digit) -> Index:
+        index = self._lower.digit(digit)
+        return self._lower.emit.arith("subi", digit.mode.extent - 1, index) if self._reverse else index
+
+    def _within_thread(self, mode: Mode) -> dict[Point, tuple[Condition, Item]]:
+        carries: dict[Point, tuple[Condition, Item]] = {}
+        totals, self._totals = self._totals, {}
+        for start in (point for point in totals if point[self._axis] % (mode.stride * mode.extent) == 0):
+            blocks = [placed(start, self._axis, start[self._axis] + i * mode.stride) for i in range(mode.extent)]
+            first, *rest = blocks[::-1] if self._reverse else blocks
+            running = totals[first]
+            for block in rest:
+                carries[block] = True, running
+                running = self._combine(running, totals[block])
+            self._totals[start] = running
+        return carries
+
+    def _across_lanes(self, digit: Digit) -> dict[Point, tuple[Condition, Item]]:
+        lower, emit, rank = self._lower, self._lower.emit, self._rank(digit)
+        field = (digit.mode.extent - 1) * digit.unit
+        last = emit.arith("andi", lower.lane, ~field) if self._reverse else emit.arith("ori", lower.lane, field)
+
+        def behind(item: Item, distance: int) -> Item:
+            return [lower.shuffle(value, distance * digit.unit, "down" if self._reverse else "up") for value in item]
+
+        carries: dict[Point, tuple[Condition, Item]] = {}
+        for block, running in self._totals.items():
+            for distance in (1 << shift for shift in range(digit.mode.extent.bit_length() - 1)):
+                running = self._after(emit.compare("uge", rank, distance), behind(running, distance), running)
+            carries[block] = emit.compare("ne", rank, 0), behind(running, 1)
+            self._totals[block] = [lower.shuffle(value, last, "idx") for value in running]
+        return carries
+
+    def _across_warps(self, digit: Digit) -> dict[Point, tuple[Condition, Item]]:
+        lower, emit, layout, axis = self._lower, self._lower.emit, self._layout, self._axis
+        extent, _, stride = digit.mode
+        shape = placed(layout.shape, axis, layout.shape[axis] // stride)
+        partials, rank = _Partials(lower, self._op, math.prod(shape)), self._rank(digit)
+        outer = [d for d in layout.digits if d.mode.axis != axis or d.mode.stride > stride]
+        origin = lower.origin(outer, len(shape))
+        group = _flat(lower, placed(origin, axis, emit.div(origin[axis], stride)), shape)
+        step = row_major_strides(shape)[axis]
+        places = {block: int(_flat(lower, placed(block, axis, block[axis] // stride), shape)) for block in self._totals}
+        if self._used_scratch:
+            lower.sync()
+        self._used_scratch = True
+        with emit.when(
+            lower.are_zero(d for d in layout.digits if d.mode.is_replicated or (d not in outer and d != digit))
+        ):
+            for block, total in self._totals.items():
+                partials.write(emit.add(group, emit.mul(rank, step)), places[block], total)
+        lower.sync()
+        carries: dict[Point, tuple[Condition, Item]] = {}
+        for block, place in places.items():
+            running = carry = partials.read(group, place)
+            for index in range(1, extent):
+                is_later = emit.compare("uge", rank, index)
+                carry = [emit.select(is_later, *pair) for pair in zip(running, carry, strict=True)]
+                running = self._combine(running, partials.read(group, place + index * step))
+            carries[block], self._totals[block] = (emit.compare("ne", rank, 0), carry), running
+        return carries
+
+
+@lowers("tile.scan")
+def _scan(lower: Context, op: ir.Operation) -> None:
+    scan = _Scan(lower, op)
+    scan.run()
+    for index, result in enumerate(op.results):
+        lower.define(result, (item[index] for item in scan.prefixes.values()))

@@ -1,0 +1,185 @@
+"""Rings: the one place that knows slots, phases and arrivals."""
+
+from mlir import ir
+from mlir.dialects import nvvm
+
+from tilec.backend.lowering.context import Buffer, Context, lowers
+from tilec.backend.lowering.emitter import Index
+from tilec.backend.lowering.mbarriers import Mbarrier
+from tilec.ir import hardware
+from tilec.ir.declare import attribute
+from tilec.ir.hardware import accessors, is_wgmma, threads_of
+from tilec.ir.traverse import constant_of
+from tilec.ir.types import shared_layout_of
+from tilec.passes.analysis.shared_memory import MBARRIER_BYTES, TURN_BYTES
+from tilec.target import WARP_SIZE
+
+PAIR = 2
+_FIRST_TURN_BARRIER = 4
+
+
+class _Cursor:
+    """A slot, and the parity of the laps made so far."""
+
+    def __init__(self, lower: Context, slots: int, parity: int = 0) -> None:
+        self._emit, self._slots = lower.emit, slots
+        self._cells = lower.emit.cell(), lower.emit.cell()
+        self.set(0, parity)
+
+    def set(self, slot: Index, parity: Index) -> None:
+        for cell, value in zip(self._cells, (slot, parity), strict=True):
+            self._emit.store(cell, value)
+
+    def get(self) -> tuple[Index, Index]:
+        slot, parity = (self._emit.load(cell, self._emit.i32) for cell in self._cells)
+        return slot if self._slots > 1 else 0, parity
+
+    def take(self) -> tuple[Index, Index]:
+        emit, (slot, parity) = self._emit, self.get()
+        if self._slots == 1:
+            self.set(0, emit.xor(parity, 1))
+        else:
+            wraps = emit.compare("eq", slot, self._slots - 1)
+            self.set(emit.select(wraps, 0, emit.add(slot, 1)), emit.select(wraps, emit.xor(parity, 1), parity))
+        return slot, parity
+
+
+class Ring:
+    def __init__(self, lower: Context, op: ir.Operation) -> None:
+        self._lower, self.op, self.slots = lower, op, attribute(op, "slots")
+        self.has_mbarriers = attribute(op, "signal") == "mbarriers"
+        self._accessors = accessors(op.result)
+        self.has_copies = any(user.name == "tile.copy" for user in self._accessors)
+        self.needs_fence = self.has_copies and any(map(is_wgmma, self._accessors))
+        self.is_read_by_threads = any(
+            user.name in ("tile.mma", "tile.from_shared") and not is_wgmma(user) for user in self._accessors
+        )
+        self.is_multicast = any(
+            user.name == "tile.tma_load" and constant_of(user.operands[1]) != 0 for user in self._accessors
+        )
+        # A fresh mbarrier counts as having just finished a lap of odd parity, so the first lap finds every slot free.
+        self.head, self.tail, self.held = (
+            _Cursor(lower, self.slots, 1),
+            _Cursor(lower, self.slots),
+            _Cursor(lower, self.slots),
+        )
+        self.filling: Index = 0
+        self.expected_bytes = 0
+
+    def _mbarrier(self, slot: Index, first: int) -> Mbarrier:
+        start = attribute(self.op, hardware.MBARRIERS) + first * MBARRIER_BYTES
+        return Mbarrier(self._lower, self._lower.emit.add(self._lower.emit.mul(slot, MBARRIER_BYTES), start))
+
+    def full(self, slot: Index) -> Mbarrier:
+        return self._mbarrier(slot, 0)
+
+    def empty(self, slot: Index) -> Mbarrier:
+        return self._mbarrier(slot, self.slots)
+
+    def mailbox(self, consumer: Index) -> list[ir.Value]:
+        """Where a consumer leaves its slot and parity for the other."""
+        emit, start = self._lower.emit, attribute(self.op, hardware.MBARRIERS) + 2 * self.slots * MBARRIER_BYTES
+        return [self._lower.shared(emit.mul(consumer, TURN_BYTES // 2), start + word) for word in (0, 4)]
+
+    def initialize(self) -> None:
+        def threads(name: str) -> int:
+            return threads_of(self._lower.module, next(user for user in self._accessors if user.name == name))
+
+        readers = threads("tile.ring_release") // WARP_SIZE * (PAIR if self.is_multicast else 1)
+        for slot in range(self.slots):
+            self.full(slot).initialize(threads("tile.ring_publish") if self.has_copies else 1)
+            self.empty(slot).initialize(readers)
+
+
+@lowers("tile.ring")
+def _ring(lower: Context, op: ir.Operation) -> None:
+    """The kernel's prologue has set it up."""
+
+
+@lowers("tile.ring_acquire")
+def _acquire(lower: Context, op: ir.Operation) -> None:
+    ring: Ring = lower[op.operands[0]]
+    ring.filling, parity = ring.head.take()
+    if ring.has_mbarriers:
+        with lower.emit.when(
+            ring.has_copies or lower.team.is_one_thread or lower.emit.compare("eq", lower.team.warp, 0)
+        ):
+            ring.empty(ring.filling).wait(parity)
+    lower.values[op.result] = ring.filling
+
+
+@lowers("tile.ring_buffer")
+def _buffer(lower: Context, op: ir.Operation) -> None:
+    ring, slot, emit = lower[op.operands[0]].op, lower[op.operands[1]], lower.emit
+    offset = emit.add(
+        emit.mul(slot, attribute(ring, "slot_bytes")), attribute(ring, hardware.OFFSET), attribute(op, "offset")
+    )
+    lower.values[op.result] = Buffer(offset, shared_layout_of(op.result), slot)
+
+
+@lowers("tile.ring_publish")
+def _publish(lower: Context, op: ir.Operation) -> None:
+    ring: Ring = lower[op.operands[0]]
+    if not ring.has_mbarriers:
+        lower.emit.build(nvvm.cp_async_commit_group)
+    elif ring.has_copies:
+        ring.full(ring.filling).await_copies()
+        ring.full(ring.filling).arrive()
+    else:
+        with lower.emit.when(lower.leads()):
+            ring.full(ring.filling).arrive_expecting(ring.expected_bytes)
+    ring.expected_bytes = 0
+
+
+@lowers("tile.ring_wait")
+def _wait(lower: Context, op: ir.Operation) -> None:
+    ring: Ring = lower[op.operands[0]]
+    slot, parity = ring.tail.take()
+    if ring.has_mbarriers:
+        ring.full(slot).wait(parity)
+    else:
+        lower.emit.build(nvvm.cp_async_wait_group, attribute(op, "pending"))
+    if ring.needs_fence:
+        lower.fence_for_async_reads()
+    if not ring.has_mbarriers:
+        lower.sync()
+    lower.values[op.result] = slot
+
+
+@lowers("tile.ring_release")
+def _release(lower: Context, op: ir.Operation) -> None:
+    ring: Ring = lower[op.operands[0]]
+    if not ring.has_mbarriers:
+        return  # The barrier before the next acquire does it.
+    if ring.is_read_by_threads:
+        lower.sync_warp()
+    empty = ring.empty(ring.held.take()[0])
+    with lower.emit.when(lower.emit.compare("ult", lower.lane, PAIR if ring.is_multicast else 1)):
+        empty.arrive_in(lower.lane) if ring.is_multicast else empty.arrive()
+
+
+def _shared_rings(lower: Context) -> list[Ring]:
+    return [ring for ring in lower.values.values() if isinstance(ring, Ring) and ring.has_mbarriers]
+
+
+@lowers("tile.pass_turn")
+def _pass_turn(lower: Context, op: ir.Operation) -> None:
+    emit, team = lower.emit, lower.team
+    with emit.when(emit.compare("eq", team.thread, 0)):
+        for ring in _shared_rings(lower):
+            for pointer, value in zip(ring.mailbox(team.copy), ring.tail.get(), strict=True):
+                emit.store(pointer, value)
+    barrier = emit.value(emit.add(emit.xor(team.copy, 1), _FIRST_TURN_BARRIER))
+    emit.build(nvvm.barrier_arrive, emit.value(2 * team.threads), barrier_id=barrier)
+
+
+@lowers("tile.take_turn")
+def _take_turn(lower: Context, op: ir.Operation) -> None:
+    emit, team = lower.emit, lower.team
+    barrier = emit.value(emit.add(team.copy, _FIRST_TURN_BARRIER))
+    emit.build(nvvm.barrier, None, barrier_id=barrier, number_of_threads=emit.value(2 * team.threads))
+    for ring in _shared_rings(lower):
+        words = (emit.load(pointer, emit.i32) for pointer in ring.mailbox(emit.xor(team.copy, 1)))
+        slot, parity = (lower.shuffle_word(word, 0, "idx") for word in words)
+        ring.tail.set(slot, parity)
+        ring.held.set(slot, parity)

@@ -1,0 +1,141 @@
+"""Ops that move elements: changes of shape, conversions of layout, and trips to and from buffers."""
+
+import itertools
+import operator
+from collections.abc import Callable, Sequence
+
+from mlir import ir
+
+from tilec.backend.lowering.context import Buffer, Context, Tile, lowers
+from tilec.backend.lowering.emitter import Index
+from tilec.backend.lowering.formulas import distribute
+from tilec.backend.lowering.packing import register_type
+from tilec.backend.lowering.shared import SharedTile
+from tilec.ir.declare import attribute
+from tilec.ir.hardware import accessors, is_wgmma
+from tilec.ir.types import bytes_of, has_layout, layout_of, shape_of, shared_layout_of
+from tilec.layout.registers import Point, moved, placed
+from tilec.layout.shared import dense_mapping
+from tilec.passes.analysis.shared_memory import plan_exchange, reads_by_index
+
+
+def _plus(first: Point, second: Point) -> Point:
+    return tuple(map(operator.add, first, second))
+
+
+def buffer_tile(lower: Context, buffer: ir.Value) -> SharedTile:
+    lowered: Buffer = lower[buffer]
+    return SharedTile(lower, lowered.offset, lowered.layout.mapping, register_type(buffer))
+
+
+@lowers("tile.convert_layout")
+def _convert_layout(lower: Context, op: ir.Operation) -> None:
+    source, target = lower[op.operands[0]], layout_of(op.result)
+    if not has_layout(op.operands[0]):
+        lower.values[op.result] = distribute(lower, source, target)
+        return
+    layout = layout_of(op.operands[0])
+    plan = plan_exchange(layout, target, bytes_of(op.result))
+    scratch = SharedTile(lower, lower.allocation(op), plan.mapping, register_type(op.result))
+    values: dict[Point, ir.Value] = {}
+    for corner in itertools.product(*(range(0, n, step) for n, step in zip(layout.shape, plan.chunk, strict=True))):
+        if any(corner):
+            lower.sync()
+        elements = {point: source[_plus(corner, point)] for point in layout.with_shape(plan.chunk).values}
+        scratch.write(layout.with_shape(plan.chunk), elements.__getitem__)
+        lower.sync()
+        values.update((_plus(corner, point), v) for point, v in scratch.read(target.with_shape(plan.chunk)).items())
+    lower.define_by(op.result, values.__getitem__)
+
+
+def _pick(
+    lower: Context, op: ir.Operation, shape: Point, where: Callable[[Point, list[Index]], Sequence[Index]]
+) -> None:
+    """Through shared memory: `where` takes an element's point and coordinates to its source's, in a tile of `shape`."""
+    source, base = op.operands[0], lower.allocation(op)
+    element, width = register_type(source), bytes_of(source)
+    SharedTile(lower, base, dense_mapping(shape_of(source), width), element).write(
+        layout_of(source), lower[source].__getitem__
+    )
+    lower.sync()
+    scratch, origin = (
+        SharedTile(lower, base, dense_mapping(shape, width), element),
+        lower.thread_origin(layout_of(op.result)),
+    )
+    lower.define_by(op.result, lambda point: scratch.read_at(where(point, list(map(lower.emit.add, origin, point)))))
+
+
+@lowers("tile.gather")
+def _gather(lower: Context, op: ir.Operation) -> None:
+    emit, axis, shape = lower.emit, attribute(op, "axis"), shape_of(op.operands[0])
+
+    def where(point: Point, coordinates: list[Index]) -> list[Index]:
+        coordinates[axis] = emit.arith("minsi", emit.arith("maxsi", lower[op.operands[1]][point], 0), shape[axis] - 1)
+        return coordinates
+
+    _pick(lower, op, shape, where)
+
+
+@lowers("tile.slice")
+def _slice(lower: Context, op: ir.Operation) -> None:
+    axis, start, step = (attribute(op, name) for name in ("axis", "start", "step"))
+
+    def where(_: Point, coordinates: list[Index]) -> list[Index]:
+        coordinates[axis] = lower.emit.add(lower.emit.mul(coordinates[axis], step), start)
+        return coordinates
+
+    if reads_by_index(op):
+        _pick(lower, op, shape_of(op.operands[0]), where)
+    else:
+        lower.define_by(op.result, lambda point: lower[op.operands[0]][placed(point, axis, start + point[axis] * step)])
+
+
+@lowers("tile.reshape")
+def _reshape(lower: Context, op: ir.Operation) -> None:
+    if reads_by_index(op):
+        _pick(lower, op, shape_of(op.result), lambda _, coordinates: coordinates)
+    else:
+        lower.define(op.result, lower[op.operands[0]].elements)
+
+
+@lowers("tile.item")
+def _item(lower: Context, op: ir.Operation) -> None:
+    lower.define(op.result, lower[op.operands[0]].elements)
+
+
+@lowers("tile.broadcast")
+def _broadcast(lower: Context, op: ir.Operation) -> None:
+    source: Tile = lower[op.operands[0]]
+    kept = [extent > 1 for extent in shape_of(op.operands[0])]
+    lower.define_by(op.result, lambda point: source[tuple(map(operator.mul, point, kept))])
+
+
+@lowers("tile.permute")
+def _permute(lower: Context, op: ir.Operation) -> None:
+    source, order = lower[op.operands[0]], attribute(op, "order")
+    lower.define_by(op.result, lambda point: source[tuple(point[order.index(axis)] for axis in range(len(order)))])
+
+
+@lowers("tile.concat")
+def _concat(lower: Context, op: ir.Operation) -> None:
+    axis, (first, second) = attribute(op, "axis"), (lower[operand] for operand in op.operands)
+    cut = shape_of(op.operands[0])[axis]
+    lower.define_by(op.result, lambda point: first[point] if point[axis] < cut else second[moved(point, axis, -cut)])
+
+
+@lowers("tile.to_shared")
+def _to_shared(lower: Context, op: ir.Operation) -> None:
+    lower.values[op.result] = Buffer(lower.allocation(op), shared_layout_of(op.result))
+    buffer_tile(lower, op.result).write(layout_of(op.operands[0]), lower[op.operands[0]].__getitem__)
+    if any(map(is_wgmma, accessors(op.result))):
+        lower.fence_for_async_reads()
+
+
+@lowers("tile.from_shared")
+def _from_shared(lower: Context, op: ir.Operation) -> None:
+    lower.define_by(op.result, buffer_tile(lower, op.operands[0]).read(layout_of(op.result)).__getitem__)
+
+
+@lowers("tile.transposed")
+def _transposed(lower: Context, op: ir.Operation) -> None:
+    lower.values[op.result] = Buffer(lower[op.operands[0]].offset, shared_layout_of(op.result))

@@ -1,0 +1,122 @@
+"""Loads and stores through tensor maps. Coordinates go innermost first: along the contiguous axis, across it, then
+any that stand for an offset."""
+
+from collections.abc import Sequence
+
+from mlir import ir
+from mlir.dialects import nvvm
+
+from tilec.backend.lowering.context import Buffer, Context, lowers
+from tilec.backend.lowering.emitter import Index
+from tilec.backend.lowering.mbarriers import CLUSTER_POINTER
+from tilec.backend.lowering.packing import register_type
+from tilec.backend.lowering.rings import PAIR, Ring
+from tilec.backend.lowering.shared import SharedTile
+from tilec.ir.declare import attribute
+from tilec.ir.hardware import storage_of, view_of
+from tilec.ir.traverse import constant_of
+from tilec.ir.types import layout_of, named, shared_layout_of
+from tilec.launch_plan import TensorMapPlan
+from tilec.layout.registers import RegisterLayout
+from tilec.layout.shared import CHUNK_BYTES, SWIZZLE_ROWS, SharedLayout
+from tilec.passes.analysis.shared_memory import store_box
+
+_LONGEST_BOX = 256
+
+
+def _box_rows(op: ir.Operation) -> int:
+    """As many as one instruction takes; for multicast, few enough that each block has half of the boxes to load."""
+    layout = shared_layout_of(op.operands[0])
+    fitting = [rows for rows in range(SWIZZLE_ROWS, _LONGEST_BOX + 1, SWIZZLE_ROWS) if layout.rows % rows == 0]
+    if constant_of(op.operands[1]) != 0:
+        fitting = [rows for rows in fitting if layout.bytes // (rows * layout.swizzle_bytes) % PAIR == 0] or fitting
+    return fitting[-1]
+
+
+def plan_tensor_map(module: ir.Module, op: ir.Operation) -> TensorMapPlan:
+    view = view_of(module, op)
+    if op.name == "tile.tma_load":
+        layout, rows = shared_layout_of(op.operands[0]), _box_rows(op)
+    else:
+        layout = store_box(module, op)
+        rows = layout.rows
+    box = [layout.panel_width, rows] + [1] * (len(view.extents) - 2)
+    swizzle = 0 if layout.swizzle_bytes == CHUNK_BYTES else layout.swizzle_bytes
+    return TensorMapPlan(view.address, layout.element_bytes, view.extents, view.strides, box, swizzle)
+
+
+def _shifted(lower: Context, coordinates: Sequence[ir.Value], along: Index, across: Index) -> list[ir.Value]:
+    emit, (first, second, *rest) = lower.emit, coordinates
+    return [emit.value(emit.add(first, along)), emit.value(emit.add(second, across)), *rest]
+
+
+@lowers("tile.tma_load")
+def _tma_load(lower: Context, op: ir.Operation) -> None:
+    emit = lower.emit
+    buffer: Buffer = lower[op.operands[0]]
+    ring: Ring = lower[storage_of(op.operands[0]).result]
+    is_shared, *coordinates = (lower.scalar(operand) for operand in list(op.operands)[1:])
+    layout: SharedLayout = buffer.layout
+    rows, full = _box_rows(op), ring.full(buffer.slot)
+    per_panel = layout.rows // rows
+    count = layout.bytes // (rows * layout.swizzle_bytes)
+
+    def load(box: Index, **options: ir.Value) -> None:
+        target = lower.shared(emit.add(buffer.offset, emit.mul(box, rows * layout.swizzle_bytes)))
+        along, across = emit.mul(emit.div(box, per_panel), layout.panel_width), emit.mul(emit.rem(box, per_panel), rows)
+        emit.build(
+            nvvm.cp_async_bulk_tensor_shared_cluster_global, emit.pure("llvm.addrspacecast", [target], named(CLUSTER_POINTER)),
+            lower.tensor_maps[attribute(op, "map")], _shifted(lower, coordinates, along, across), full.pointer, [], **options,
+        )  # fmt: skip
+
+    ring.expected_bytes += layout.bytes
+    with emit.when(lower.leads()):
+        if ring.has_copies:
+            full.expect(layout.bytes)
+        may_share = emit.number(is_shared) != 0 and count % PAIR == 0
+        if may_share:
+            first = emit.mul(lower.special("cluster.ctarank"), count // PAIR)
+            with emit.when(is_shared):
+                for box in range(count // PAIR):
+                    load(emit.add(first, box), multicast_mask=emit.constant(2**PAIR - 1, emit.i16))
+        with emit.when(emit.arith("xori", is_shared, 1) if may_share else True):
+            for box in range(count):
+                load(box)
+
+
+@lowers("tile.tma_store")
+def _tma_store(lower: Context, op: ir.Operation) -> None:
+    emit, tile, layout = lower.emit, lower[op.operands[0]], layout_of(op.operands[0])
+    coordinates = [lower.scalar(operand) for operand in list(op.operands)[1:]]
+    box, buffers = store_box(lower.module, op), attribute(op, "buffers")
+    in_box = RegisterLayout(box.shape, [digit.mode for digit in layout.digits if digit.is_lane])
+    corners = [point for point in layout.values if point[0] % box.shape[0] == 0 == point[1] % box.shape[1]]
+    origin = lower.warp_origin(layout)
+    mine = emit.add(lower.allocation(op), emit.mul(lower.team.warp, buffers * box.bytes))
+    with emit.when(lower.owns(op.operands[0])):
+        for index, (top, left) in enumerate(corners):
+            if index == 0 or index >= buffers:
+                with emit.when(lower.elected()):
+                    emit.build(nvvm.cp_async_bulk_wait_group, buffers - 1 if index else 0, read=True)
+                lower.sync_warp()
+            offset = emit.add(mine, index % buffers * box.bytes)
+            elements = {(row, column): tile[top + row, left + column] for row, column in in_box.values}
+            SharedTile(lower, offset, box.mapping, register_type(op.operands[0])).write(in_box, elements.__getitem__)
+            lower.fence_for_async_reads()
+            lower.sync_warp()
+            corner = [emit.add(origin[0], top), emit.add(origin[1], left)]
+            at = _shifted(lower, coordinates, corner[box.contiguous_axis], corner[1 - box.contiguous_axis])
+            with emit.when(lower.elected()):
+                tensor_map = lower.tensor_maps[attribute(op, "map")]
+                emit.build(nvvm.cp_async_bulk_tensor_global_shared_cta, tensor_map, lower.shared(offset), at)
+                emit.build(nvvm.cp_async_bulk_commit_group)
+
+
+@lowers("tile.tma_store_wait")
+def _tma_store_wait(lower: Context, op: ir.Operation) -> None:
+    lower.emit.build(nvvm.cp_async_bulk_wait_group, 0)
+
+
+def keep_staging_until_read(lower: Context) -> None:
+    """A block's shared memory goes to the next as soon as it exits."""
+    lower.emit.build(nvvm.cp_async_bulk_wait_group, 0, read=True)

@@ -1,0 +1,48 @@
+"""The passes that take a kernel from the frontend's tile IR to NVVM, in order."""
+
+from collections.abc import Callable
+
+from mlir import ir
+
+from tilec.backend.lowering.kernel import lower_to_nvvm
+from tilec.options import Options
+from tilec.passes.allocate_shared import allocate_shared
+from tilec.passes.assign_layouts import assign_layouts
+from tilec.passes.assign_rings import assign_rings
+from tilec.passes.insert_barriers import insert_barriers
+from tilec.passes.map_tensor_cores import map_tensor_cores
+from tilec.passes.normalize_loops import normalize_loops
+from tilec.passes.pad_tiles import pad_tiles
+from tilec.passes.pipeline import pipeline as prefetch
+from tilec.passes.promote_to_shared import promote_to_shared
+from tilec.passes.registry import name_of
+from tilec.passes.schedule_mma import schedule_mma
+from tilec.passes.simplify import simplify
+from tilec.passes.split_batched_dots import split_batched_dots
+from tilec.passes.split_wide_tiles import split_wide_tiles
+from tilec.passes.widen_offsets import widen_offsets
+
+
+def pipeline(options: Options) -> list[str]:
+    def on_hopper(*passes: Callable[[ir.Module], None]) -> tuple[Callable[[ir.Module], None], ...]:
+        return passes if options.is_hopper else ()
+
+    passes = [
+        widen_offsets,
+        simplify,
+        normalize_loops,
+        split_batched_dots,
+        pad_tiles,
+        simplify,
+        split_wide_tiles,
+        map_tensor_cores,
+        promote_to_shared,
+        assign_rings,
+        assign_layouts,
+        *on_hopper(schedule_mma),
+        prefetch,
+        allocate_shared,
+        insert_barriers,
+        lower_to_nvvm,
+    ]
+    return [name_of(run) for run in passes]

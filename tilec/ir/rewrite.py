@@ -1,0 +1,178 @@
+"""Edits IR. A handle to an erased op crashes the process, so passes replace uses and leave erasing to `sweep`."""
+
+from collections.abc import Callable, Iterable, Sequence
+
+from mlir import ir
+
+from tilec.ir import builder
+from tilec.ir.declare import Effect
+from tilec.ir.traverse import (
+    TERMINATORS,
+    ancestors,
+    blocks_of,
+    body_of,
+    effect_of,
+    is_used,
+    ops_in,
+    owner_of,
+    sources_of,
+    terminator,
+    uses,
+    walk,
+)
+
+ValueMap = dict[ir.Value, ir.Value]
+
+
+def erase(op: ir.Operation) -> None:
+    """The caller must drop every handle to the op and to what it holds."""
+    assert not any(map(is_used, op.results)), f"{op.name} is still in use"
+    op.erase()
+
+
+def replace(op: ir.Operation, values: Iterable[ir.Value]) -> None:
+    for result, value in zip(op.results, values, strict=True):
+        if result != value:
+            result.replace_all_uses_with(value)
+
+
+def wrap_uses(value: ir.Value, wrap: Callable[[ir.Value], ir.Value]) -> None:
+    """Gives `wrap(value)` to all who use `value` now."""
+    present = uses(value)
+    wrapped = wrap(value)
+    for user, index in present:
+        user.operands[index] = wrapped
+
+
+def after_definition(value: ir.Value) -> ir.InsertionPoint:
+    owner = value.owner
+    return ir.InsertionPoint.at_block_begin(owner) if isinstance(owner, ir.Block) else ir.InsertionPoint.after(owner)
+
+
+def clone(op: ir.Operation, mapping: ValueMap) -> ir.Operation:
+    """Copies an op to the insertion point, with its inputs mapped, and maps its results to the copy's."""
+    copy = op.clone(ir.InsertionPoint.current).operation
+    for inner in [copy, *walk(copy)]:
+        for index, operand in enumerate(inner.operands):
+            if operand in mapping:
+                inner.operands[index] = mapping[operand]
+    mapping.update(zip(op.results, copy.results, strict=True))
+    return copy
+
+
+def inputs_of(op: ir.Operation) -> list[ir.Value]:
+    """The operands of an op and of all that it holds."""
+    return [operand for inner in [op, *walk(op)] for operand in inner.operands]
+
+
+def set_terminator(block: ir.Block, operands: Sequence[ir.Value]) -> None:
+    old = terminator(block)
+    with builder.before(old):
+        builder.create(old.name, operands)
+    erase(old)
+
+
+def _rebuild(op: ir.Operation, operands: Sequence[ir.Value], types: Sequence[ir.Type]) -> ir.Operation:
+    """An op's operands and results are fixed, so its regions move to a new one."""
+    with builder.before(op):
+        new = builder.create(op.name, operands, types, len(op.regions), **dict(op.attributes.items()))
+    for old_region, new_region in zip(op.regions, new.regions, strict=True):
+        for block in list(old_region.blocks):
+            block.append_to(new_region)
+    return new
+
+
+def add_carried(loop: ir.Operation, initial: Sequence[ir.Value]) -> tuple[ir.Operation, list[ir.Value]]:
+    """Replaces an `scf.for` by one that also carries these, unchanged. Gives the loop and the new block arguments.
+
+    Handles to the old loop's block and to its arguments go stale.
+    """
+    types = [value.type for value in (*loop.results, *initial)]
+    new = _rebuild(loop, [*loop.operands, *initial], types)
+    replace(loop, list(new.results)[: len(loop.results)])
+    erase(loop)
+    body = body_of(new)
+    arguments = [body.add_argument(value.type, new.location) for value in initial]
+    set_terminator(body, [*terminator(body).operands, *arguments])
+    return new, arguments
+
+
+def has_effect(op: ir.Operation) -> bool:
+    return op.name not in TERMINATORS and effect_of(op) in (Effect.WRITE, Effect.ORDERED)
+
+
+class Liveness:
+    """The ops and values that some ops need: their inputs, and the control flow around them."""
+
+    def __init__(self, roots: Iterable[ir.Operation] = (), values: Iterable[ir.Value] = ()) -> None:
+        self.ops: set[ir.Operation] = set()
+        self.values: set[ir.Value] = set()
+        self._work = list(values)
+        for root in roots:
+            self._need(root)
+        while self._work:
+            if (value := self._work.pop()) not in self.values:
+                self.values.add(value)
+                self._need(owner_of(value))
+                self._work += sources_of(value)
+
+    def _need(self, op: ir.Operation) -> None:
+        if op in self.ops:
+            return
+        self.ops.add(op)
+        if op.name == "scf.for":
+            self._work += list(op.operands)[:3]
+        elif op.name == "scf.while":
+            self._work.append(terminator(body_of(op)).operands[0])
+        else:
+            self._work += op.operands
+        if (parent := next(ancestors(op), None)) is not None:
+            self._need(parent)
+
+
+def _kept(values: Iterable[ir.Value], keep: Sequence[bool]) -> list[ir.Value]:
+    return [value for value, wanted in zip(values, keep, strict=True) if wanted]
+
+
+def _sweep_control(op: ir.Operation, live: Liveness) -> None:
+    blocks = blocks_of(op)
+    results = [result in live.values for result in op.results]
+    operands = [True] * len(op.operands)
+    arguments = [[argument in live.values for argument in block.arguments] for block in blocks]
+    if op.name == "scf.for":
+        # A carried value that is only read after the loop still needs its block argument, and the reverse.
+        results = [result or argument for result, argument in zip(results, arguments[0][1:], strict=True)]
+        operands, arguments, yielded = [True] * 3 + results, [[True, *results]], [results]
+    elif op.name == "scf.while":
+        results = [result or argument for result, argument in zip(results, arguments[1], strict=True)]
+        operands, arguments[1], yielded = arguments[0], results, [[True, *results], arguments[0]]
+    else:
+        yielded = [results] * len(blocks)
+    for block, keep in zip(blocks, yielded, strict=True):
+        if not all(keep):
+            set_terminator(block, _kept(terminator(block).operands, keep))
+    for block, keep in zip(blocks, arguments, strict=True):
+        _sweep_block(block, live)
+        for index in reversed(range(len(keep))):
+            if not keep[index]:
+                block.erase_argument(index)
+    if not all(results + operands):
+        survivors = _kept(op.results, results)
+        new = _rebuild(op, _kept(op.operands, operands), [result.type for result in survivors])
+        for old, result in zip(survivors, new.results, strict=True):
+            old.replace_all_uses_with(result)
+        erase(op)
+
+
+def _sweep_block(block: ir.Block, live: Liveness) -> None:
+    for op in reversed(ops_in(block)[:-1]):
+        if op not in live.ops:
+            erase(op)
+        elif len(op.regions):
+            _sweep_control(op, live)
+
+
+def sweep(root: ir.Operation, is_needed: Callable[[ir.Operation], bool] = has_effect) -> None:
+    """Erases what the needed ops inside `root` can do without, carried values included. Keep no handle across it."""
+    body = body_of(root)
+    _sweep_block(body, Liveness(filter(is_needed, walk(root)), terminator(body).operands))

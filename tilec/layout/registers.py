@@ -1,0 +1,211 @@
+"""Which thread holds which elements of a tile."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple, TypeAlias, TypeVar
+
+from tilec.errors import LayoutError
+from tilec.layout.algebra import complement
+from tilec.layout.core import Layout
+from tilec.target import WARP_SIZE
+
+Point: TypeAlias = tuple[int, ...]
+Item = TypeVar("Item")
+
+
+class Mode(NamedTuple):
+    """One digit of an index: it counts to `extent`, and each count moves `stride` along `axis`."""
+
+    extent: int
+    axis: int = -1
+    stride: int = 0
+
+    @property
+    def is_replicated(self) -> bool:
+        return self.stride == 0
+
+
+class Digit(NamedTuple):
+    """A mode of the thread index, which is `thread // unit % mode.extent`."""
+
+    unit: int
+    mode: Mode
+
+    @property
+    def is_lane(self) -> bool:
+        return self.unit < WARP_SIZE
+
+
+def row_major_strides(shape: Sequence[int]) -> Point:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def power_of_two_part(number: int) -> int:
+    return number & -number
+
+
+def _merged(modes: Iterable[Mode]) -> tuple[Mode, ...]:
+    merged: list[Mode] = []
+    for mode in (Mode(mode.extent) if mode.is_replicated else mode for mode in modes if mode.extent > 1):
+        if merged and (last := merged[-1]).axis == mode.axis and last.extent * last.stride == mode.stride:
+            merged[-1] = last._replace(extent=last.extent * mode.extent)
+        else:
+            merged.append(mode)
+    return tuple(merged)
+
+
+def _along_axes(shape: Point, flat: Layout) -> list[Mode]:
+    """Cuts modes of a row-major index wherever they cross from one axis to the next."""
+    modes = []
+    units = row_major_strides(shape)
+    for extent, stride in flat.flat_modes:
+        while extent > 1 and stride:
+            axis = next((axis for axis, unit in enumerate(units) if unit <= stride < unit * shape[axis]), None)
+            if axis is None or stride % units[axis] or shape[axis] % (stride // units[axis]):
+                raise LayoutError(f"{flat} does not follow the axes of a tile of shape {shape}")
+            step = stride // units[axis]
+            taken = min(extent, shape[axis] // step)
+            if extent % taken:
+                raise LayoutError(f"{flat} does not follow the axes of a tile of shape {shape}")
+            modes.append(Mode(taken, axis, step))
+            extent, stride = extent // taken, stride * taken
+        modes.append(Mode(extent))
+    return modes
+
+
+@dataclass(frozen=True, init=False)
+class RegisterLayout:
+    """A (thread, value) layout of a tile. The thread modes say it all, since the values are their complement.
+
+    A thread holds the elements at its own origin plus each of `values`. Of the threads that differ only in replicated
+    modes, the one in which those are zero is the owner.
+    """
+
+    shape: Point
+    threads: tuple[Mode, ...]
+
+    def __init__(self, shape: Sequence[int], threads: Iterable[Mode]) -> None:
+        object.__setattr__(self, "shape", tuple(shape))
+        object.__setattr__(self, "threads", _merged(threads))
+        if any(self.shape[mode.axis] % (mode.extent * mode.stride) for mode in self.threads if mode.stride):
+            raise LayoutError(f"thread modes {self.threads} do not divide a tile of shape {self.shape}")
+        if math.prod(mode.extent for mode in (*self.value_modes, *self.threads) if mode.stride) != math.prod(shape):
+            raise LayoutError(f"thread modes {self.threads} do not tile the shape {self.shape}")
+
+    @staticmethod
+    def parse(shape: Point, text: str) -> RegisterLayout:
+        mapping = Layout.parse(text)
+        layout = RegisterLayout(shape, _along_axes(shape, mapping[0]))
+        if layout.mapping != mapping:
+            raise LayoutError(f"for a tile of shape {shape}, the layout with these threads is {layout.mapping}")
+        return layout
+
+    @staticmethod
+    def blocked(shape: Point, threads: int, axis: int = -1, run: int = 1, span: int | None = None) -> RegisterLayout:
+        """Neighbouring threads hold neighbouring runs along `axis`, for at most `span` elements if they can."""
+        axis %= len(shape)
+        size = math.prod(shape)
+        run = math.gcd(run, shape[axis], size // math.gcd(size, threads))
+        covered = [run if other == axis else 1 for other in range(len(shape))]
+        order = [axis, *(other for other in reversed(range(len(shape))) if other != axis)]
+        first_limit = math.gcd(shape[axis], max(span or shape[axis], run))
+        steps = [(axis, first_limit), *((other, shape[other]) for other in [*order[1:], axis])]
+        modes = []
+        # Lanes go first, so that an odd number of warps never splits one.
+        for left in (WARP_SIZE, threads // WARP_SIZE):
+            for along, limit in steps:
+                taken = math.gcd(left, max(limit // covered[along], 1))
+                modes.append(Mode(taken, along, covered[along]))
+                covered[along] *= taken
+                left //= taken
+            modes.append(Mode(left))
+        return RegisterLayout(shape, modes)
+
+    def _flat(self, modes: Iterable[Mode]) -> Layout:
+        units = row_major_strides(self.shape)
+        return Layout.from_modes((mode.extent, mode.stride and mode.stride * units[mode.axis]) for mode in modes)
+
+    @cached_property
+    def value_modes(self) -> tuple[Mode, ...]:
+        """From the last axis to the first, and within an axis by rising stride."""
+        modes = []
+        for axis in reversed(range(len(self.shape))):
+            taken = Layout.from_modes((mode.extent, mode.stride) for mode in self.threads if mode.axis == axis)
+            modes += [Mode(extent, axis, stride) for extent, stride in complement(taken, self.shape[axis]).flat_modes]
+        return _merged(modes)
+
+    @cached_property
+    def mapping(self) -> Layout:
+        """From (thread, value) to the row-major index in the tile."""
+        return Layout.stack(self._flat(self.threads), self._flat(self.value_modes))
+
+    @cached_property
+    def thread_count(self) -> int:
+        return math.prod(mode.extent for mode in self.threads)
+
+    @cached_property
+    def digits(self) -> tuple[Digit, ...]:
+        """The thread modes, cut where lanes end and warps begin."""
+        digits, unit = [], 1
+        for mode in self.threads:
+            if unit < WARP_SIZE < unit * mode.extent:
+                lanes = WARP_SIZE // unit
+                digits.append(Digit(unit, mode._replace(extent=lanes)))
+                mode, unit = Mode(mode.extent // lanes, mode.axis, mode.stride * lanes), WARP_SIZE
+            digits.append(Digit(unit, mode))
+            unit *= mode.extent
+        return tuple(digits)
+
+    def offsets_along(self, axis: int) -> list[int]:
+        modes = [(mode.extent, mode.stride) for mode in self.value_modes if mode.axis == axis]
+        return [int(offset) for offset in Layout.from_modes(modes).table()]
+
+    @cached_property
+    def values(self) -> tuple[Point, ...]:
+        """Where a thread's elements lie from its origin, in row-major order."""
+        return tuple(itertools.product(*map(self.offsets_along, range(len(self.shape)))))
+
+    @property
+    def is_replicated(self) -> bool:
+        return any(mode.is_replicated for mode in self.threads)
+
+    def run(self, axis: int) -> int:
+        """How many neighbours along `axis` one thread holds in a row."""
+        return min((mode.stride for mode in self.threads if mode.axis == axis), default=self.shape[axis])
+
+    def span(self, axis: int) -> int:
+        """The extent along `axis` after which the pattern of threads repeats."""
+        return max((mode.stride * mode.extent for mode in self.threads if mode.axis == axis), default=1)
+
+    def with_shape(self, shape: Sequence[int]) -> RegisterLayout:
+        """The same threads over a longer or shorter tile."""
+        return RegisterLayout(shape, self.threads)
+
+    def collapsed(self, shape: Sequence[int]) -> RegisterLayout:
+        """For a tile that broadcasts to this one: threads along its axes of extent 1 hold copies."""
+        return RegisterLayout(shape, (Mode(m.extent) if m.stride and shape[m.axis] == 1 else m for m in self.threads))
+
+    def reduced(self, axis: int) -> RegisterLayout:
+        kept = self.collapsed([1 if other == axis else extent for other, extent in enumerate(self.shape)])
+        return kept.reshaped(self.shape[:axis] + self.shape[axis + 1 :])
+
+    def reshaped(self, shape: Point) -> RegisterLayout:
+        """Every thread keeps its elements. Raises if a mode would straddle two axes unevenly."""
+        return RegisterLayout(shape, _along_axes(shape, self._flat(self.threads)))
+
+    def permuted(self, order: Sequence[int]) -> RegisterLayout:
+        modes = (mode._replace(axis=list(order).index(mode.axis)) if mode.stride else mode for mode in self.threads)
+        return RegisterLayout([self.shape[axis] for axis in order], modes)
+
+
+def moved(point: Point, axis: int, distance: int) -> Point:
+    return placed(point, axis, point[axis] + distance)
+
+
+def placed(point: tuple[Item, ...], axis: int, position: Item) -> tuple[Item, ...]:
+    return (*point[:axis], position, *point[axis + 1 :])

@@ -1,0 +1,1 @@
+"""Facts about IR that several passes, or a pass and the lowering, rely on."""

@@ -1,0 +1,255 @@
+"""Runs of consecutive and of equal values in a tile, and what divides them: the proof behind wide accesses."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from mlir import ir
+
+from tilec.ir.builder import INTEGER_PREDICATES
+from tilec.ir.declare import attribute
+from tilec.ir.module import kernel_of, parameters_of
+from tilec.ir.traverse import constant_of, is_elementwise, owner_of, position_of, sources_of, values_in
+from tilec.ir.types import bits_of, bytes_of, is_buffer, is_integer, is_pointer, pointee_of, shape_of
+from tilec.layout.registers import power_of_two_part
+from tilec.passes.analysis.signs import is_not_negative
+
+MAX_ACCESS_BYTES = 16
+_HUGE = 2**30
+
+
+def _divisor(number: int) -> int:
+    return min(power_of_two_part(number) or _HUGE, _HUGE)
+
+
+class Axis(NamedTuple):
+    """Powers of two. Runs start at multiples of their length."""
+
+    contiguous: int = 1
+    """Each such run counts up by one."""
+    divisible: int = 1
+    """Divides the first value of each contiguous run; bytes, for pointers."""
+    constant: int = 1
+    """Each such run holds one value."""
+
+
+@dataclass(frozen=True)
+class Facts:
+    """A scalar counts as a row of one."""
+
+    axes: tuple[Axis, ...]
+    unit: int = 1
+    """What counting up by one adds: a pointee's bytes."""
+
+    def divisible(self, axis: int, run: int) -> int:
+        """What divides the first value of each run of this length."""
+        known = self.axes[axis]
+        return known.divisible if run >= known.contiguous else min(known.divisible, run * self.unit)
+
+    @property
+    def divides_all(self) -> int:
+        return max(self.divisible(axis, 1) for axis in range(len(self.axes)))
+
+
+def _extents(value: ir.Value) -> tuple[int, ...]:
+    return shape_of(value) or (1,)
+
+
+def _facts(value: ir.Value, axes: Iterable[Axis]) -> Facts:
+    facts = Facts(tuple(axes), bytes_of(pointee_of(value)) if is_pointer(value) else 1)
+    floor = max(facts.divides_all, facts.unit)
+    return Facts(
+        tuple(axis._replace(divisible=min(max(axis.divisible, floor), _HUGE)) for axis in facts.axes), facts.unit
+    )
+
+
+def _uniform(value: ir.Value, divisible: int) -> Facts:
+    return _facts(value, (Axis(1, divisible, power_of_two_part(extent)) for extent in _extents(value)))
+
+
+def _scattered(value: ir.Value, inputs: list[Facts], divisible: int = 1) -> Facts:
+    """Any function of its inputs' elements is constant where they all are."""
+    runs = (min((facts.axes[axis].constant for facts in inputs), default=1) for axis in range(len(_extents(value))))
+    return _facts(value, (Axis(1, divisible, run) for run in runs))
+
+
+def _either(value: ir.Value, choices: list[Facts], condition: Facts | None = None) -> Facts:
+    axes = []
+    for axis in range(len(_extents(value))):
+        same_choice = condition.axes[axis].constant if condition else _HUGE
+        run = min(same_choice, *(facts.axes[axis].contiguous for facts in choices))
+        constant = min(same_choice, *(facts.axes[axis].constant for facts in choices))
+        axes.append(Axis(run, min(facts.divisible(axis, run) for facts in choices), constant))
+    return _facts(value, axes)
+
+
+def _sum(value: ir.Value, left: Facts, right: Facts, subtract: bool) -> Facts:
+    axes = []
+    for axis, (a, b) in enumerate(zip(left.axes, right.axes, strict=True)):
+        run = max(min(a.contiguous, b.constant), 1 if subtract else min(b.contiguous, a.constant))
+        divisible = min(left.divisible(axis, run), right.divisible(axis, run) * left.unit)
+        axes.append(Axis(run, divisible, min(a.constant, b.constant)))
+    return _facts(value, axes)
+
+
+def _unbroken_runs(counter: Facts, bound: Facts) -> list[int]:
+    """Along each axis, the runs of `counter` that no multiple of `bound` can split."""
+    pairs = zip(counter.axes, bound.axes, strict=True)
+    return [min(a.contiguous, b.constant, min(a.divisible, bound.divides_all) // counter.unit) for a, b in pairs]
+
+
+def _constant_over(facts: Facts, runs: list[int]) -> Facts:
+    return Facts(
+        tuple(axis._replace(constant=max(axis.constant, run)) for axis, run in zip(facts.axes, runs, strict=True))
+    )
+
+
+def _reshaped(value: ir.Value, source: ir.Value, facts: Facts) -> Facts:
+    old = [(extent, axis) for extent, axis in zip(_extents(source), facts.axes, strict=True) if extent > 1]
+    new = [(extent, index) for index, extent in enumerate(_extents(value)) if extent > 1]
+    axes = [Axis(1, facts.divides_all, 1)] * len(_extents(value))
+    if [extent for extent, _ in old] == [extent for extent, _ in new]:
+        for (_, axis), (_, index) in zip(old, new, strict=True):
+            axes[index] = axis
+    else:
+        last, limit = Facts((old[-1][1],), facts.unit), power_of_two_part(new[-1][0])
+        run = min(last.axes[0].contiguous, limit)
+        axes[new[-1][1]] = Axis(run, last.divisible(0, run), min(last.axes[0].constant, limit))
+    return _facts(value, axes)
+
+
+def _hinted(value: ir.Value, op: ir.Operation, facts: Facts) -> Facts:
+    kind, axes = attribute(op, "kind"), []
+    for index, (axis, promise) in enumerate(zip(facts.axes, attribute(op, "values"), strict=True)):
+        run = min(_divisor(promise), power_of_two_part(_extents(value)[index]))
+        if kind == "multiple_of":
+            # The promise is about where runs start, so across the runs it says nothing.
+            if axis.contiguous == max(other.contiguous for other in facts.axes):
+                axis = axis._replace(divisible=max(axis.divisible, _divisor(promise)))
+        elif kind == "constant":
+            axis = axis._replace(constant=max(axis.constant, run))
+        elif run > axis.contiguous:
+            axis = axis._replace(contiguous=run)
+        axes.append(axis)
+    # Not through `_facts`: `multiple_of` speaks of runs that a later `max_contiguous` may be first to reveal.
+    return Facts(tuple(axes), facts.unit)
+
+
+class Contiguity:
+    """The facts about every value of a kernel, as it stood when they were found."""
+
+    def __init__(self, module: ir.Module) -> None:
+        self._module = module
+        kernel = kernel_of(module)
+        self._parameters = parameters_of(kernel)
+        self._known: dict[ir.Value, Facts] = {}
+        values = [value for value in values_in(kernel) if not is_buffer(value) and owner_of(value).name != "tile.ring"]
+        is_cyclic = any(isinstance(value.owner, ir.Block) and sources_of(value) for value in values)
+        # A carried value starts with the facts of its first trip, and loses some in each round.
+        while self._update(values) and is_cyclic:
+            pass
+
+    def __getitem__(self, value: ir.Value) -> Facts:
+        return self._known[value]
+
+    def _update(self, values: list[ir.Value]) -> bool:
+        changed = False
+        for value in values:
+            old = self._known.get(value)
+            if sources := sources_of(value):
+                inputs = [self._known[source] for source in sources if source in self._known]
+                new = _either(value, inputs + [old] if old else inputs)
+                changed |= new != old
+            else:
+                new = self._derive(value)
+            self._known[value] = new
+        return changed
+
+    def _derive(self, value: ir.Value) -> Facts:
+        op = owner_of(value)
+        name = op.name
+        if name == "func.func":
+            return _uniform(value, self._parameters[position_of(value)].divisibility)
+        if name == "scf.for":
+            return _uniform(value, min(self[op.operands[0]].divides_all, self[op.operands[2]].divides_all))
+        if name == "arith.constant" and is_integer(value):
+            return _uniform(value, _divisor(int(constant_of(value) or 0)))
+        if name == "tile.arange":
+            (extent,), start = shape_of(value), attribute(op, "start")
+            run = power_of_two_part(extent)
+            return _facts(value, [Axis(run, min(_divisor(start), run if run < extent else _HUGE))])
+        if name in ("tile.splat", "tile.item"):
+            return _uniform(value, self[op.operands[0]].divides_all)
+        if name == "tile.broadcast":
+            source = self[op.operands[0]]
+            pairs = zip(shape_of(op.operands[0]), source.axes, _uniform(value, source.divides_all).axes, strict=True)
+            return _facts(value, (axis if extent > 1 else grown for extent, axis, grown in pairs))
+        if name == "tile.reshape":
+            return _reshaped(value, op.operands[0], self[op.operands[0]])
+        if name == "tile.permute":
+            return _facts(value, (self[op.operands[0]].axes[axis] for axis in attribute(op, "order")))
+        if name == "tile.convert_layout":
+            return self[op.operands[0]]
+        if name == "tile.hint":
+            return _hinted(value, op, self[op.operands[0]])
+        if is_elementwise(op) and name != "tile.inline_ptx":
+            return self._elementwise(value, op, [self[operand] for operand in op.operands])
+        is_plain_load = name == "tile.load" and not attribute(op, "volatile")
+        return _scattered(value, [self[operand] for operand in op.operands] if is_plain_load else [])
+
+    def _elementwise(self, value: ir.Value, op: ir.Operation, inputs: list[Facts]) -> Facts:
+        name = op.name.partition(".")[2]
+        if name == "select":
+            return _either(value, inputs[1:], inputs[0])
+        if name == "ptr_cast":
+            same_unit = inputs[0].unit == _uniform(value, 1).unit
+            return inputs[0] if same_unit else _scattered(value, inputs, inputs[0].divides_all)
+        # Narrow integers wrap too soon for their runs to be trusted.
+        if not all(is_pointer(item) or (is_integer(item) and bits_of(item) >= 32) for item in op.operands):
+            return _scattered(value, inputs)
+        if name in ("extsi", "extui", "trunci"):
+            return inputs[0] if bits_of(value) >= 32 else _scattered(value, inputs)
+        if name in ("addi", "subi", "addptr"):
+            return _sum(value, inputs[0], inputs[1], subtract=name == "subi")
+        if name == "cmpi":
+            predicate = INTEGER_PREDICATES[attribute(op, "predicate")][1:]
+            counter, bound = inputs if predicate in ("lt", "ge") else inputs[::-1]
+            facts = _scattered(value, inputs)
+            return _constant_over(facts, _unbroken_runs(counter, bound)) if len(predicate) == 2 else facts
+        if name in ("divsi", "divui", "remsi", "remui"):
+            return self._division(value, op, inputs)
+        shift = constant_of(op.operands[1]) if name == "shli" else None
+        rules: dict[str, Callable[[int, int], int]] = {
+            "muli": lambda a, b: a * b,
+            "shli": lambda a, _: a << int(shift) if shift and 0 < shift < 32 else a,
+            "andi": max,
+            **dict.fromkeys(("ori", "xori", "minsi", "maxsi", "minui", "maxui"), min),
+        }
+        divisible = rules[name](inputs[0].divides_all, inputs[1].divides_all) if name in rules else 1
+        return _scattered(value, inputs, divisible)
+
+    def _division(self, value: ir.Value, op: ir.Operation, inputs: list[Facts]) -> Facts:
+        dividend, divisor = inputs
+        runs = _unbroken_runs(dividend, divisor)
+        # Truncation mirrors the runs of negative numbers.
+        if max(runs) > 1 and op.name.endswith("si") and not is_not_negative(self._module, op.operands[0]):
+            runs = [1] * len(runs)
+        plain = _scattered(value, inputs)
+        if op.name.startswith("arith.div"):
+            return _constant_over(plain, runs)
+        divisible = (min(dividend.divisible(axis, run), divisor.divides_all) for axis, run in enumerate(runs))
+        return _facts(value, map(Axis, runs, divisible, (axis.constant for axis in plain.axes)))
+
+    def memory_axis(self, pointer: ir.Value) -> int | None:
+        """The axis along which neighbours are neighbours in memory."""
+        runs = [axis.contiguous for axis in self[pointer].axes]
+        return max(reversed(range(len(runs))), key=runs.__getitem__) if max(runs) > 1 else None
+
+    def vector(self, pointer: ir.Value, mask: ir.Value, axis: int) -> int:
+        """How many elements along an axis one access may move: consecutive, aligned, and masked alike."""
+        facts = self[pointer]
+        known = facts.axes[axis]
+        aligned = min(known.divisible, MAX_ACCESS_BYTES) // facts.unit
+        return min(known.contiguous, aligned, self[mask].axes[axis].constant)

@@ -1,0 +1,96 @@
+"""Which of a kernel's arguments each access to global memory may touch."""
+
+from typing import NamedTuple
+
+from mlir import ir
+
+from tilec.ir.declare import Effect, attribute
+from tilec.ir.hardware import view_of
+from tilec.ir.module import kernel_of, options_of
+from tilec.ir.traverse import body_of, effect_of, owner_of, position_of, sources_of, walk
+from tilec.ir.types import is_pointer, is_tile
+
+_THROUGH_POINTERS = ("tile.load", "tile.store", "tile.atomic", "tile.atomic_cas", "tile.fetch", "tile.copy")
+ATOMICS = ("tile.atomic", "tile.atomic_cas")
+
+
+class Access(NamedTuple):
+    parameters: frozenset[int] | None
+    """None if the address could be anything."""
+    writes: bool
+
+
+def parameters_behind(pointer: ir.Value) -> frozenset[int] | None:
+    found, seen, work = set(), set(), [pointer]
+    while work:
+        if (value := work.pop()) in seen:
+            continue
+        seen.add(value)
+        op = owner_of(value)
+        if op.name == "func.func":
+            found.add(position_of(value))
+            continue
+        inputs = sources_of(value) or [operand for operand in op.operands if is_pointer(operand)]
+        if not inputs or effect_of(op) is not Effect.NONE:
+            return None
+        work += inputs
+    return frozenset(found)
+
+
+def is_synchronizing(op: ir.Operation) -> bool:
+    """Whether other programs may take the op as a sign that this one's earlier accesses are done, or the reverse."""
+    if op.name in ATOMICS:
+        return not is_tile(op.result) and attribute(op, "order") != "relaxed"
+    return op.name in ("tile.load", "tile.inline_ptx") and effect_of(op) is Effect.WRITE
+
+
+class Memory:
+    """Distinct arguments are disjoint, unless the launch found otherwise."""
+
+    def __init__(self, module: ir.Module) -> None:
+        self._module = module
+        self._aliased = options_of(module).aliased
+
+    def access(self, op: ir.Operation) -> Access | None:
+        if is_synchronizing(op):
+            return Access(None, True)
+        if op.name in _THROUGH_POINTERS:
+            return Access(parameters_behind(op.operands[0]), effect_of(op) is Effect.WRITE)
+        if op.name in ("tile.tma_load", "tile.tma_store"):
+            return Access(frozenset([view_of(self._module, op).parameter]), op.name == "tile.tma_store")
+        return None
+
+    def conflict(self, first: Access, second: Access) -> bool:
+        if not (first.writes or second.writes):
+            return False
+        if self._aliased or first.parameters is None or second.parameters is None:
+            return True
+        return bool(first.parameters & second.parameters)
+
+    def writes_in(self, scope: ir.Operation) -> set[Access]:
+        return {access for op in walk(scope) if (access := self.access(op)) and access.writes}
+
+    def is_clobbered(self, op: ir.Operation, writes: set[Access]) -> bool:
+        access = self.access(op)
+        return access is not None and any(self.conflict(access, write) for write in writes)
+
+
+def _touched(module: ir.Module, names: tuple[str, ...]) -> list[int]:
+    kernel = kernel_of(module)
+    pointers = frozenset(index for index, argument in enumerate(body_of(kernel).arguments) if is_pointer(argument))
+    touched: set[int] = set()
+    for op in walk(kernel, *names):
+        if op.name != "tile.inline_ptx":
+            touched |= parameters_behind(op.operands[0]) or pointers
+        elif not attribute(op, "pure"):
+            touched |= pointers
+    return sorted(touched)
+
+
+def written_parameters(module: ir.Module) -> list[int]:
+    """Of a kernel as the frontend gives it."""
+    return _touched(module, ("tile.store", *ATOMICS, "tile.inline_ptx"))
+
+
+def read_parameters(module: ir.Module) -> list[int]:
+    return _touched(module, ("tile.load", *ATOMICS, "tile.inline_ptx"))

@@ -1,0 +1,45 @@
+"""Whether the filling of a buffer can be taken out of the code around it, and done earlier."""
+
+from collections.abc import Sequence
+
+from mlir import ir
+
+from tilec.ir.declare import Effect
+from tilec.ir.hardware import storage_of
+from tilec.ir.rewrite import Liveness
+from tilec.ir.traverse import effect_of, users, walk
+from tilec.passes.analysis.memory import Memory
+
+_RING_OPS = ("tile.ring", "tile.ring_acquire", "tile.ring_publish", "tile.copy", "tile.tma_load")
+
+
+def fillers_of(ring: ir.Operation) -> list[ir.Operation]:
+    """The ops that acquire, fill and publish a ring's slots."""
+    found = []
+    for op in users(ring.result):
+        if op.name in ("tile.ring_acquire", "tile.ring_publish"):
+            found.append(op)
+        elif op.name == "tile.ring_buffer":
+            found += [user for user in users(op.result) if user.name in ("tile.copy", "tile.tma_load")]
+    return found
+
+
+def ring_filled_by(op: ir.Operation) -> ir.Operation:
+    return storage_of(op.operands[3 if op.name == "tile.copy" else 0])
+
+
+def why_not_ahead(memory: Memory, fillers: Sequence[ir.Operation], scope: ir.Operation) -> str | None:
+    """The reason, if any, why these ops and all that they need inside `scope` cannot run ahead of the rest of it."""
+    needed, writes = Liveness(fillers).ops, memory.writes_in(scope)
+    for op in walk(scope):
+        if op.name == "tile.grid_dependency" and scope.name != "func.func":
+            return "the loop waits for another kernel"
+        if op not in needed:
+            continue
+        if memory.is_clobbered(op, writes):
+            return "a store or an atomic may change what it reads"
+        if op.name in ("tile.mma", "tile.from_shared"):
+            return "its address depends on a dot or on a dot's operand"
+        if effect_of(op) in (Effect.WRITE, Effect.ORDERED) and op.name not in _RING_OPS:
+            return f"its address depends on {op.name}"
+    return None

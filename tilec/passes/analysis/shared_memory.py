@@ -1,0 +1,131 @@
+"""How much shared memory each op owns, and when. The allocator, the barriers and the lowering all go by this."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+
+from mlir import ir
+
+from tilec.ir.declare import attribute
+from tilec.ir.hardware import view_of
+from tilec.ir.traverse import is_used
+from tilec.ir.types import bytes_of, has_layout, is_tile, layout_of, shape_of, shared_layout_of, size_of
+from tilec.layout.registers import Digit, Point, RegisterLayout, placed
+from tilec.layout.shared import CHUNK_BYTES, MAX_SWIZZLE_BYTES, SharedLayout, padded_mapping
+from tilec.layout.swizzle import SwizzledLayout
+from tilec.passes.analysis.memory import ATOMICS
+from tilec.target import WARP_SIZE
+
+BUFFER_ALIGNMENT = 1024
+"""The period of the widest swizzle."""
+MBARRIER_BYTES = 8
+TURN_BYTES = 16
+"""For each of two consumers, its slot and parity in a ring."""
+WARP_ROWS = 16
+_EXCHANGE_BYTES = 20 * 1024
+
+
+def aligned(offset: int, alignment: int) -> int:
+    return -(-offset // alignment) * alignment
+
+
+@dataclass(frozen=True)
+class Exchange:
+    """A conversion goes through shared memory one `chunk` of the tile at a time."""
+
+    chunk: Point
+    mapping: SwizzledLayout
+    bytes: int
+
+
+@cache
+def plan_exchange(source: RegisterLayout, target: RegisterLayout, element_bytes: int) -> Exchange:
+    axes = range(len(source.shape))
+
+    def access_bytes(axis: int) -> int:
+        return sum(min(layout.run(axis) * element_bytes, CHUNK_BYTES) for layout in (source, target))
+
+    inner = max(reversed(axes), key=access_bytes)
+    chunk = tuple(math.lcm(source.span(axis), target.span(axis)) for axis in axes)
+    for axis in (inner, *reversed(axes)):
+        longer = range(chunk[axis], source.shape[axis] + 1, chunk[axis])
+        row_bytes = math.prod(chunk) // chunk[axis] * element_bytes
+        fitting = [
+            extent for extent in longer if source.shape[axis] % extent == 0 and extent * row_bytes <= _EXCHANGE_BYTES
+        ]
+        chunk = placed(chunk, axis, max(fitting, default=chunk[axis]))
+    mapping = padded_mapping(chunk, element_bytes, inner)
+    return Exchange(chunk, mapping, mapping.layout.cosize - 1 + element_bytes)
+
+
+def slices_in_place(op: ir.Operation) -> bool:
+    """Whether each thread already holds its elements of a `tile.slice`."""
+    axis = attribute(op, "axis")
+    span = layout_of(op.operands[0]).span(axis)
+    is_whole = attribute(op, "step") == 1 and attribute(op, "start") % span == 0 == shape_of(op.result)[axis] % span
+    return span == 1 or is_whole
+
+
+def reads_by_index(op: ir.Operation) -> bool:
+    """Whether an op puts its whole operand in shared memory, for each thread to pick from."""
+    if op.name not in ("tile.gather", "tile.slice", "tile.reshape") or not has_layout(op.result):
+        return False
+    if op.name == "tile.reshape":
+        source, result = (layout_of(tile).mapping[0].table() for tile in (op.operands[0], op.result))
+        return bool((source != result).any())
+    return op.name == "tile.gather" or not slices_in_place(op)
+
+
+def warp_digits(layout: RegisterLayout, axis: int) -> list[Digit]:
+    return [digit for digit in layout.digits if digit.mode.axis == axis and not digit.is_lane]
+
+
+def partial_offsets(tiles: Sequence[ir.Value], count: int) -> list[int]:
+    """Where each tile's `count` partial results start, then where the last ends. Each takes at least a word."""
+    offsets = [0]
+    for tile in tiles:
+        offsets.append(aligned(offsets[-1] + count * max(bytes_of(tile), 4), CHUNK_BYTES))
+    return offsets
+
+
+def shares_result(op: ir.Operation) -> bool:
+    """Whether only owners perform an access, and must then tell the threads that hold copies."""
+    if op.name not in ATOMICS and not (op.name == "tile.load" and attribute(op, "volatile")):
+        return False
+    return is_used(op.result) and (not is_tile(op.result) or layout_of(op.result).is_replicated)
+
+
+def store_box(module: ir.Module, op: ir.Operation) -> SharedLayout:
+    """What one warp stages for one instruction of a `tile.tma_store`."""
+    width, axis = bytes_of(op.operands[0]), view_of(module, op).contiguous_axis
+    columns = shape_of(op.operands[0])[1] // attribute(op, "grid")[1]
+    return SharedLayout.widest((WARP_ROWS, math.gcd(columns, MAX_SWIZZLE_BYTES // width)), width, axis)
+
+
+def scratch_bytes(op: ir.Operation) -> int:
+    """What an op writes, waits for and reads back, all within itself."""
+    if op.name == "tile.convert_layout" and has_layout(op.operands[0]):
+        return plan_exchange(layout_of(op.operands[0]), layout_of(op.result), bytes_of(op.result)).bytes
+    if op.name in ("tile.reduce", "tile.scan"):
+        tile, axis = op.operands[0], attribute(op, "axis")
+        if not (digits := warp_digits(layout_of(tile), axis)):
+            return 0
+        if op.name == "tile.scan":
+            return partial_offsets(op.operands, size_of(tile) // min(digit.mode.stride for digit in digits))[-1]
+        parts = math.prod(digit.mode.extent for digit in digits)
+        return partial_offsets(op.operands, size_of(tile) // shape_of(tile)[axis] * parts)[-1]
+    if reads_by_index(op) or shares_result(op):
+        return size_of(op.operands[0]) * bytes_of(op.result)
+    return 0
+
+
+def owned_bytes(module: ir.Module, op: ir.Operation) -> int:
+    if op.name == "tile.ring":
+        return int(attribute(op, "slots") * attribute(op, "slot_bytes"))
+    if op.name == "tile.to_shared":
+        return shared_layout_of(op.result).bytes
+    if op.name == "tile.tma_store":
+        warps = layout_of(op.operands[0]).thread_count // WARP_SIZE
+        return int(attribute(op, "buffers")) * warps * store_box(module, op).bytes
+    return scratch_bytes(op)

@@ -1,0 +1,110 @@
+"""Gives each fetch a ring, and spells out its life in program order: acquire, copy, publish, wait, read, release.
+
+Fetches that the same op is first to read share a slot. In a loop whose fetches may run ahead, the ring has
+`num_stages` slots. Nothing runs ahead yet: `specialize-warps` or `pipeline` moves the filling.
+"""
+
+from mlir import ir
+
+from tilec.ir import builder
+from tilec.ir.declare import attribute
+from tilec.ir.hardware import NUM_STAGES, PROGRAMS, accessors
+from tilec.ir.module import kernel_of, options_of, remark
+from tilec.ir.rewrite import has_effect, replace, sweep
+from tilec.ir.traverse import ancestor_in, body_of, constant_of, ops_in, walk
+from tilec.ir.types import named, shared_layout_of
+from tilec.passes.analysis.memory import Memory
+from tilec.passes.analysis.run_ahead import why_not_ahead
+from tilec.passes.analysis.shared_memory import BUFFER_ALIGNMENT, aligned
+from tilec.passes.registry import tile_pass
+
+
+@tile_pass
+def assign_rings(module: ir.Module) -> None:
+    """Replace fetches by ring buffers that are filled and read in program order."""
+    kernel, memory = kernel_of(module), Memory(module)
+    fetches = walk(kernel, "tile.fetch")
+    slots = {fetch: _slots(module, memory, fetch) for fetch in fetches}
+    groups: dict[tuple[ir.Operation, int], list[ir.Operation]] = {}
+    for fetch in fetches:
+        groups.setdefault((_deadline(fetch), slots[fetch]), []).append(fetch)
+    for (deadline, count), group in groups.items():
+        with group[0].location:
+            _build(kernel, group, deadline, count)
+    if fetches:
+        sweep(kernel)
+
+
+def _slots(module: ir.Module, memory: Memory, fetch: ir.Operation) -> int:
+    loop = fetch.parent.operation
+    if loop.name != "scf.for" or PROGRAMS in loop.attributes:
+        return 1
+    stages: int = attribute(loop, NUM_STAGES, options_of(module).num_stages)
+    if stages > 1 and (reason := why_not_ahead(memory, [fetch], loop)):
+        remark(module, fetch, f"load: not prefetched, as {reason}")
+        return 1
+    return max(stages, 1)
+
+
+def _readers(fetch: ir.Operation) -> list[ir.Operation]:
+    """The ops of the fetch's block that read its buffer, or hold one that does, in order."""
+    readers = {ancestor_in(fetch.block, op) for op in accessors(fetch.result)}
+    return [op for op in ops_in(fetch.block) if op in readers]
+
+
+def _deadline(fetch: ir.Operation) -> ir.Operation:
+    """The op before which the copy must have landed: its first reader, or one that might overwrite its source."""
+    ops, first_reader = ops_in(fetch.block), _readers(fetch)[0]
+    between = ops[ops.index(fetch) + 1 : ops.index(first_reader)]
+    writers = (op for op in between if any(has_effect(inner) for inner in (op, *walk(op))))
+    return next(writers, first_reader)
+
+
+def _build(kernel: ir.Operation, group: list[ir.Operation], deadline: ir.Operation, slots: int) -> None:
+    offsets = [0]
+    for fetch in group:
+        offsets.append(aligned(offsets[-1] + shared_layout_of(fetch.result).bytes, BUFFER_ALIGNMENT))
+    signal = "mbarriers" if any(attribute(fetch, "map") >= 0 for fetch in group) else "groups"
+    with ir.InsertionPoint.at_block_begin(body_of(kernel)):
+        ring = builder.value(
+            "tile.ring", [], named("!tile.ring_handle"), slots=slots, slot_bytes=offsets.pop(), signal=signal
+        )
+    ops = ops_in(deadline.block)
+    last_reader = max((_readers(fetch)[-1] for fetch in group), key=ops.index)
+
+    with ir.InsertionPoint(group[-1]):
+        slot = builder.value("tile.ring_acquire", [ring], named("i32"))
+        for fetch, offset in zip(group, offsets, strict=True):
+            with fetch.location:
+                _fill(fetch, builder.value("tile.ring_buffer", [ring, slot], fetch.result.type, offset=offset))
+        builder.create("tile.ring_publish", [ring])
+    with ir.InsertionPoint(deadline):
+        slot = builder.value("tile.ring_wait", [ring], named("i32"))
+        for fetch, offset in zip(group, offsets, strict=True):
+            buffer = builder.value("tile.ring_buffer", [ring, slot], fetch.result.type, offset=offset)
+            _sink_views(fetch.result, deadline)
+            replace(fetch, [buffer])
+    with ir.InsertionPoint.after(last_reader):
+        builder.create("tile.ring_release", [ring])
+
+
+def _sink_views(buffer: ir.Value, deadline: ir.Operation) -> None:
+    for use in list(buffer.uses):
+        if (view := use.owner.operation).name == "tile.transposed":
+            view.move_before(deadline)
+            _sink_views(view.result, deadline)
+
+
+def _fill(fetch: ir.Operation, buffer: ir.Value) -> None:
+    pointer, mask, other, is_view, *coordinates = fetch.operands
+
+    def by_threads() -> None:
+        builder.create("tile.copy", [pointer, mask, other, buffer])
+
+    def by_tma() -> None:
+        builder.create("tile.tma_load", [buffer, builder.constant(0, "i1"), *coordinates], map=attribute(fetch, "map"))
+
+    if (always := constant_of(is_view)) is None:
+        builder.if_else(is_view, by_tma, by_threads)
+    else:
+        (by_tma if always else by_threads)()

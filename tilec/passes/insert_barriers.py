@@ -1,0 +1,142 @@
+"""Puts a barrier between two accesses, by possibly different threads, to memory that one of them writes.
+
+It covers shared memory, by offsets, and global memory, by arguments, around the back edges of loops too.
+"""
+
+from typing import NamedTuple
+
+from mlir import ir
+
+from tilec.ir import builder, hardware
+from tilec.ir.declare import attribute
+from tilec.ir.hardware import blocks_per_program, storage_of
+from tilec.ir.module import kernel_of
+from tilec.ir.traverse import blocks_of, body_of, is_defined_in, ops_in, producer
+from tilec.ir.types import is_buffer, is_tile, layout_of
+from tilec.passes.analysis.memory import Access, Memory
+from tilec.passes.analysis.shared_memory import owned_bytes, scratch_bytes, shares_result
+from tilec.passes.registry import tile_pass
+
+
+class _Shared(NamedTuple):
+    owner: ir.Operation
+    writes: bool
+
+
+class _Global(NamedTuple):
+    access: Access
+    address: tuple[ir.Value, ir.Type] | None
+    """Two accesses with the same one touch each element from the same thread."""
+    is_tma_store: bool = False
+
+
+Pending = frozenset[_Shared | _Global]
+
+
+@tile_pass
+def insert_barriers(module: ir.Module) -> None:
+    """Order the accesses of a program's threads to shared and global memory."""
+    _Hazards(module).block(body_of(kernel_of(module)), frozenset())
+
+
+def _address(op: ir.Operation) -> tuple[ir.Value, ir.Type] | None:
+    if op.name not in ("tile.load", "tile.store", "tile.atomic"):
+        return None
+    pointer = op.operands[0]
+    # Every copy loads, but only the owner writes.
+    if op.name == "tile.load" and (not is_tile(pointer) or layout_of(pointer).is_replicated):
+        return None
+    conversion = producer(pointer, "tile.convert_layout")
+    return conversion.operands[0] if conversion else pointer, pointer.type
+
+
+class _Hazards:
+    def __init__(self, module: ir.Module) -> None:
+        self._module = module
+        self._memory = Memory(module)
+        self._is_cluster = blocks_per_program(module) > 1
+
+    def block(self, block: ir.Block, pending: Pending) -> Pending:
+        for op in ops_in(block):
+            pending = self._control(op, pending) if len(op.regions) else self._op(op, pending)
+        return pending
+
+    def _control(self, op: ir.Operation, pending: Pending) -> Pending:
+        blocks = blocks_of(op)
+        if op.name == "scf.if":
+            return frozenset().union(
+                *(self.block(block, pending) for block in blocks), pending if len(blocks) < 2 else ()
+            )
+        if hardware.ROLE in op.attributes:
+            self.block(blocks[0], frozenset())
+            return pending
+        while True:
+            state, seen = pending, pending
+            for block in blocks:
+                state = self.block(block, state)
+                seen |= state
+            carried = frozenset(filter(None, (self._next_trip(event, op) for event in state)))
+            if carried <= pending:
+                return seen
+            pending |= carried
+
+    def _next_trip(self, event: _Shared | _Global, loop: ir.Operation) -> _Shared | _Global | None:
+        if isinstance(event, _Shared):
+            return event
+        if hardware.PROGRAMS in loop.attributes:
+            return None
+        return event._replace(address=None) if event.address and is_defined_in(event.address[0], loop) else event
+
+    def _op(self, op: ir.Operation, pending: Pending) -> Pending:
+        before, synchronizes, after = self._events(op)
+        hazards = [old for old in pending if any(self._conflict(old, new, op) for new in before)]
+        with builder.before(op):
+            if any(isinstance(old, _Global) and old.is_tma_store for old in hazards):
+                builder.create("tile.tma_store_wait")
+                pending = frozenset()
+            if hazards:
+                builder.create("tile.barrier")
+        if op.name == "tile.tma_store_wait":
+            return frozenset(e._replace(is_tma_store=False) if isinstance(e, _Global) else e for e in pending)
+        if hazards or synchronizes:
+            pending = frozenset(old for old in pending if isinstance(old, _Global) and old.is_tma_store)
+        return pending | frozenset(after)
+
+    def _events(self, op: ir.Operation) -> tuple[list[_Shared | _Global], bool, list[_Shared | _Global]]:
+        """What an op does first, whether it then holds a barrier, and what it leaves unordered."""
+        name = op.name
+        if name in ("tile.barrier", "tile.take_turn"):
+            return [], True, []
+        if name.startswith("tile.ring_"):
+            ring = producer(op.operands[0])
+            assert ring is not None
+            by_groups = attribute(ring, "signal") == "groups"
+            # Between its wait and its release a slot is safe, so the release stands for every read of it.
+            acquired = [_Shared(ring, True)] if name == "tile.ring_acquire" and by_groups else []
+            released = [_Shared(ring, False)] if name == "tile.ring_release" else []
+            return [*acquired], name == "tile.ring_wait" and by_groups, [*released]
+        events: list[_Shared | _Global] = []
+        if access := self._memory.access(op):
+            events.append(_Global(access, _address(op), name == "tile.tma_store"))
+        if scratch_bytes(op):
+            assert not (self._is_cluster and shares_result(op))
+            return [*events, _Shared(op, True)], not self._is_cluster, [_Shared(op, False)]
+        if name in ("tile.to_shared", "tile.tma_store"):
+            events.append(_Shared(op, True))
+        elif name != "tile.transposed":
+            owners = (storage_of(operand) for operand in op.operands if is_buffer(operand))
+            events += [_Shared(owner, False) for owner in owners if owner.name != "tile.ring"]
+        # A copy has landed by its wait, and `assign-rings` puts that before any write that could disturb it.
+        return events, False, [] if name in ("tile.copy", "tile.tma_load") else events
+
+    def _conflict(self, old: _Shared | _Global, new: _Shared | _Global, op: ir.Operation) -> bool:
+        if isinstance(old, _Global) and isinstance(new, _Global):
+            same_thread = old.address is not None and old.address == new.address
+            return not same_thread and self._memory.conflict(old.access, new.access)
+        if isinstance(old, _Global) or isinstance(new, _Global) or not (old.writes or new.writes):
+            return False
+        if old.owner == new.owner:
+            return bool(op.name != "tile.tma_store")  # Each warp waits for its own staging boxes.
+        first, second = (attribute(event.owner, hardware.OFFSET) for event in (old, new))
+        sizes = [owned_bytes(self._module, event.owner) for event in (old, new)]
+        return bool(first < second + sizes[1] and second < first + sizes[0])

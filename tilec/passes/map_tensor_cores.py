@@ -1,0 +1,148 @@
+"""Chooses wgmma, `mma.sync` or FMA for each dot, tiles it over the warps, and puts its operands in shared memory.
+
+A stays in registers when it comes from another dot, as attention's weights do.
+"""
+
+import math
+
+from mlir import ir
+
+from tilec.ir import builder
+from tilec.ir.declare import attribute
+from tilec.ir.module import kernel_of, options_of, remark
+from tilec.ir.rewrite import after_definition, replace, sweep
+from tilec.ir.traverse import constant_of, is_elementwise, owner_of, producer, sources_of, walk
+from tilec.ir.types import buffer_type, bytes_of, element_name, element_of, named, shape_of, with_element
+from tilec.layout.registers import power_of_two_part
+from tilec.layout.shared import SharedLayout
+from tilec.layout.tiling import FMA, MMA_SYNC, WGMMA, Tiling, wgmma_width
+from tilec.options import Options
+from tilec.passes.analysis.contiguity import Contiguity
+from tilec.passes.registry import tile_pass
+from tilec.target import WARP_SIZE, WARPGROUP_WARPS
+
+
+@tile_pass
+def map_tensor_cores(module: ir.Module) -> None:
+    """Turn each dot into a `tile.mma` on the best unit that takes it."""
+    kernel, options = kernel_of(module), options_of(module)
+    dots = walk(kernel, "tile.dot")
+    if not dots:
+        return
+    facts = Contiguity(module)
+    chained = {dot for dot in dots if _comes_from_dot(dot.operands[0], dot.block)}
+    axes = {dot: [_memory_axis(operand, facts) for operand in list(dot.operands)[:2]] for dot in dots}
+    for dot in dots:
+        with builder.before(dot):
+            _map(module, options, dot, axes[dot], dot in chained, keep_rows=bool(chained))
+    sweep(kernel)
+
+
+def _comes_from_dot(tile: ir.Value, block: ir.Block) -> bool:
+    seen, work = set(), [tile]
+    while work:
+        if (value := work.pop()) in seen:
+            continue
+        seen.add(value)
+        op = owner_of(value)
+        if op.name == "tile.dot" and (op.block == block or value != tile):
+            return True
+        work += op.operands if is_elementwise(op) else sources_of(value)
+    return False
+
+
+def _memory_axis(tile: ir.Value, facts: Contiguity) -> int | None:
+    """The axis along which the data behind an operand is contiguous."""
+    op = producer(tile)
+    if op is None:
+        return None
+    if op.name == "tile.load":
+        return facts.memory_axis(op.operands[0])
+    if op.name == "tile.permute":
+        axis = _memory_axis(op.operands[0], facts)
+        return 0 if axis is None else 1 - axis
+    return _memory_axis(op.operands[op.name == "arith.select"], facts) if is_elementwise(op) and op.operands else None
+
+
+def _why_not_wgmma(options: Options, m: int, n: int, element: str) -> str | None:
+    if not options.is_hopper:
+        return f"{options.target} has no wgmma"
+    if element == "f64":
+        return "wgmma does not take fp64"
+    if options.num_warps % WARPGROUP_WARPS:
+        return "wgmma needs num_warps to be a multiple of 4"
+    if m % 64:
+        return f"wgmma needs a multiple of 64 rows, not {m}"
+    return None if wgmma_width(n) else f"no wgmma covers {n} columns"
+
+
+def _wgmma_grid(m: int, n: int, groups: int) -> tuple[int, int]:
+    down = math.gcd(groups, m // 64)
+    # A share of the columns must start where a panel of B does, or lie within one.
+    smallest = 16 if n == power_of_two_part(n) else 64
+    return down, math.gcd(groups // down, n // smallest) if n % smallest == 0 else 1
+
+
+def _square_grid(m: int, n: int, units: int, smallest: tuple[int, int], keep_rows: bool) -> tuple[int, int]:
+    """Each unit reads the least when its share is nearest to square. Whole rows spare a chain its conversions."""
+    down = math.gcd(units, m // smallest[0]) if keep_rows else 1
+    across = 1
+    while units % (2 * down * across) == 0:
+        splits_m, splits_n = m % (2 * down * smallest[0]) == 0, n % (2 * across * smallest[1]) == 0
+        if splits_m and (m // down >= n // across or not splits_n):
+            down *= 2
+        elif splits_n:
+            across *= 2
+        else:
+            break
+    return down, across
+
+
+def _to_shared(tile: ir.Value, axis: int) -> ir.Value:
+    shape, width = shape_of(tile), bytes_of(tile)
+    layout = SharedLayout.widest(shape, width, axis if SharedLayout.can_hold(shape, width, axis) else 1 - axis)
+    # Where the tile is made, so that one from outside a loop is stored once.
+    with after_definition(tile):
+        if permute := producer(tile, "tile.permute"):
+            source = _to_shared(permute.operands[0], 1 - layout.contiguous_axis)
+            return builder.value("tile.transposed", [source], buffer_type(element_of(tile), layout))
+        return builder.value("tile.to_shared", [tile], buffer_type(element_of(tile), layout))
+
+
+def _converted(tile: ir.Value, name: str, element: str) -> ir.Value:
+    return builder.value(name, [tile], with_element(tile, named(element)))
+
+
+def _map(
+    module: ir.Module, options: Options, dot: ir.Operation, axes: list[int | None], is_chained: bool, keep_rows: bool
+) -> None:
+    a, b, accumulator = dot.operands
+    (m, k), n, warps = shape_of(a), shape_of(b)[1], options.num_warps
+    refusal = _why_not_wgmma(options, m, n, element_name(a))
+    if element_name(a) == "f32" and attribute(dot, "precision") == "ieee":
+        unit, refusal = FMA, "the tensor cores have no ieee fp32"
+        grid = _square_grid(m, n, warps * WARP_SIZE, (1, 1), keep_rows=False)
+    elif refusal:
+        unit, grid = MMA_SYNC, _square_grid(m, n, warps, (16, 8), keep_rows)
+        if element_name(a).startswith("f8"):  # Every fp8 value is an fp16 value, and sm_80 has no fp8 instruction.
+            a, b = _converted(a, "arith.extf", "f16"), _converted(b, "arith.extf", "f16")
+    else:
+        unit, grid = WGMMA, _wgmma_grid(m, n, warps // WARPGROUP_WARPS)
+    # Only 16-bit operands can be transposed on their way out of shared memory.
+    must_follow_k = unit == WGMMA and bytes_of(a) != 2
+    a_axis = 1 if must_follow_k or axes[0] is None else axes[0]
+    b_axis = 0 if must_follow_k else 1 if axes[1] is None else axes[1]
+    in_registers = is_chained and grid[1] == 1 and unit != FMA
+    operands = [a if in_registers else _to_shared(a, a_axis), _to_shared(b, b_axis), accumulator]
+    if is_half := element_name(accumulator) == "f16":
+        zero = builder.constant(0, with_element(accumulator, named("f32")))
+        operands[2] = zero if constant_of(accumulator) == 0 else _converted(accumulator, "arith.extf", "f32")
+    product = builder.value("tile.mma", operands, operands[2].type, unit=unit, grid=grid)
+    replace(dot, [_converted(product, "arith.truncf", "f16") if is_half else product])
+
+    tiling = Tiling(unit, element_name(a), (m, n, k), grid, warps * WARP_SIZE)
+    shape = "" if unit == FMA else " m{}n{}k{}".format(*tiling.atom.shape)
+    details = [f"dot: {unit}{shape}", *["A from registers"] * in_registers]
+    if tiling.accumulator.is_replicated:
+        details.append("some warps repeat others' work, as the tile is too small for num_warps")
+    remark(module, dot, ", ".join(details) + (f"; {refusal}" if refusal else ""))

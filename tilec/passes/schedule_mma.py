@@ -1,0 +1,132 @@
+"""Leaves each wgmma in flight for as long as it can be: a wait goes just before the first op that needs it done.
+
+An accumulator that only passes from one trip's wgmma to the next stays in flight across the loop's back edge, and the
+slots that it reads are released one trip later.
+"""
+
+from mlir import ir
+
+from tilec.ir import builder
+from tilec.ir.declare import attribute
+from tilec.ir.hardware import is_wgmma, storage_of
+from tilec.ir.module import kernel_of
+from tilec.ir.rewrite import erase, inputs_of
+from tilec.ir.traverse import body_of, is_defined_in, ops_in, position_of, producer, terminator, uses, walk
+from tilec.ir.types import is_buffer
+from tilec.passes.registry import tile_pass
+
+
+@tile_pass
+def schedule_mma(module: ir.Module) -> None:
+    """Place the waits for wgmma, and release ring slots after them."""
+    blocks = [op.block for op in walk(kernel_of(module), "tile.mma") if is_wgmma(op)]
+    for block in dict.fromkeys(blocks):
+        _Schedule(block).run()
+
+
+def _buffers(mma: ir.Operation) -> list[ir.Value]:
+    return [operand for operand in mma.operands if is_buffer(operand)]
+
+
+def _continues(mma: ir.Operation, earlier: ir.Value) -> bool:
+    """Whether `mma` takes over an accumulator in place, which needs no wait between."""
+    return is_wgmma(mma) and uses(earlier) == [(mma, 2)]
+
+
+def _wait(accumulators: list[ir.Value], buffers: list[ir.Value], pending: int) -> None:
+    held = [buffer for buffer in dict.fromkeys(buffers) if storage_of(buffer).name != "tile.ring"]
+    earlier_uses = [uses(value) for value in accumulators]
+    wait = builder.create("tile.mma_wait", accumulators + held, [v.type for v in accumulators], pending=pending)
+    for result, found in zip(wait.results, earlier_uses, strict=True):
+        for user, index in found:
+            user.operands[index] = result
+
+
+class _Schedule:
+    _MOST_IN_FLIGHT = 4
+
+    def __init__(self, block: ir.Block) -> None:
+        self._block = block
+        self._flying: list[ir.Operation] = []
+        self._releases: list[ir.Operation] = []
+
+    def run(self) -> None:
+        *ops, end = ops_in(self._block)
+        for op in ops:
+            if op.name == "tile.ring_release":
+                self._releases += [op] * bool(self._readers(op))
+            elif self._flying:
+                self._land(self._needed_by(op), op)
+            if is_wgmma(op):
+                self._flying.append(op)
+        if not self._carry_over(end):
+            self._land(len(self._flying), end)
+
+    def _readers(self, release: ir.Operation) -> list[ir.Operation]:
+        ring = producer(release.operands[0])
+        return [mma for mma in self._flying if any(storage_of(buffer) == ring for buffer in _buffers(mma))]
+
+    def _needed_by(self, op: ir.Operation) -> int:
+        """How many of the oldest wgmmas in flight must land before an op."""
+        # ptxas cannot follow an accumulator in flight through a loop, or past another wait.
+        if walk(op, "scf.for", "scf.while", "tile.mma") or op.name in ("scf.for", "scf.while"):
+            return len(self._flying)
+        inputs = set(inputs_of(op))
+        needed = [mma for mma in self._flying if mma.result in inputs and not _continues(op, mma.result)]
+        if op.name in ("tile.ring_acquire", "tile.ring_wait"):
+            needed += [m for r in self._releases if r.operands[0] == op.operands[0] for m in self._readers(r)]
+        overflow = len(self._flying) + is_wgmma(op) - self._MOST_IN_FLIGHT
+        return max([overflow, 0, *(self._flying.index(mma) + 1 for mma in needed)])
+
+    def _land(self, count: int, point: ir.Operation) -> None:
+        if not count:
+            return
+        landed, self._flying = self._flying[:count], self._flying[count:]
+        issued = landed + self._flying
+        finished = [mma.result for mma in landed if not any(_continues(later, mma.result) for later in issued)]
+        with ir.InsertionPoint(point), landed[-1].location:
+            _wait(finished, [buffer for mma in landed for buffer in _buffers(mma)], len(self._flying))
+        for release in [release for release in self._releases if not self._readers(release)]:
+            release.move_before(point)
+            self._releases.remove(release)
+
+    def _carried_index(self, mma: ir.Operation, loop: ir.Operation) -> int | None:
+        """Which of the loop's carried values this wgmma is a link of, if nothing else touches that value."""
+        first = mma.operands[2]
+        while (earlier := producer(first)) and earlier in self._flying and len(uses(first)) == 1:
+            first = earlier.operands[2]
+        last = mma.result
+        while len(found := uses(last)) == 1 and _continues(found[0][0], last):
+            last = found[0][0].result
+        if producer(first) or first.owner != self._block or len(uses(first)) != 1:
+            return None
+        index = position_of(first) - 1
+        return index if uses(last) == [(terminator(body_of(loop)), index)] else None
+
+    def _carry_over(self, end: ir.Operation) -> bool:
+        loop = self._block.owner.operation
+        if loop.name != "scf.for" or not self._flying or len(self._flying) != sum(map(is_wgmma, walk(loop))):
+            return False
+        indices = [self._carried_index(mma, loop) for mma in self._flying]
+        buffers = [buffer for mma in self._flying for buffer in _buffers(mma)]
+        inner = [storage_of(buffer) for buffer in buffers if is_defined_in(buffer, loop)]
+        if None in indices or len(buffers) < 2 * len(self._flying):
+            return False
+        if not all(ring.name == "tile.ring" and attribute(ring, "slots") > 1 for ring in inner):
+            return False
+        rings = [release.operands[0] for release in self._releases]
+
+        def release_all() -> None:
+            for ring in rings:
+                builder.create("tile.ring_release", [ring])
+
+        with ir.InsertionPoint(end), self._flying[-1].location:
+            _wait([], [], len(self._flying))
+            builder.if_else(builder.compare("ne", self._block.arguments[0], loop.operands[0]), release_all)
+        with ir.InsertionPoint.after(loop), self._flying[-1].location:
+            outer = [buffer for buffer in buffers if not is_defined_in(buffer, loop)]
+            _wait([loop.results[index] for index in dict.fromkeys(indices)], outer, 0)
+            builder.if_else(builder.compare("slt", loop.operands[0], loop.operands[1]), release_all)
+        for release in self._releases:
+            erase(release)
+        return True

@@ -1,0 +1,66 @@
+"""Spreads tiles that would not fit a block's registers over more warps, or over a cluster of blocks.
+
+A cluster suits a program that works along one long row: its blocks only meet in reductions. Each then stays small
+enough for several to share a multiprocessor, so one can load while another computes.
+"""
+
+import dataclasses
+
+from mlir import ir
+
+from tilec.ir.declare import attribute, set_attribute
+from tilec.ir.hardware import BLOCKS_PER_PROGRAM
+from tilec.ir.module import kernel_of, options_of, remark, set_options
+from tilec.ir.traverse import is_elementwise, is_used, walk
+from tilec.ir.types import is_tile, shape_of, size_of
+from tilec.layout.registers import power_of_two_part
+from tilec.passes.analysis.memory import ATOMICS
+from tilec.passes.registry import tile_pass
+from tilec.target import MAX_WARPS, WARP_SIZE
+
+_MOST_VALUES = 128
+"""For each thread, past which a tile is sure to spill."""
+_ROW_VALUES = 64
+_ROW_WARPS = 8
+_LARGEST_CLUSTER = 16
+_ROW_OPS = ("tile.item", "tile.store", "tile.reduce", "tile.splat", "tile.arange", "tile.broadcast", "tile.reshape")
+
+
+@tile_pass
+def split_wide_tiles(module: ir.Module) -> None:
+    """Give very large tiles more warps, or a cluster of blocks."""
+    kernel, options = kernel_of(module), options_of(module)
+    makers = [op for op in walk(kernel) if any(map(is_tile, op.results))]
+    dots = [op for op in makers if op.name == "tile.dot"]
+    if not makers:
+        return
+    widest = max(dots or makers, key=lambda op: max(map(size_of, op.results)))
+    size = max(map(size_of, widest.results))
+    warps, blocks = options.num_warps, 1
+    row_block = _ROW_VALUES * _ROW_WARPS * WARP_SIZE
+    if options.is_hopper and size > row_block and all(_suits_cluster(op, size) for op in walk(kernel)):
+        warps = _ROW_WARPS
+        while size > row_block * blocks and blocks < min(_LARGEST_CLUSTER, power_of_two_part(size) // 1024):
+            blocks *= 2
+    # An accumulator may take most of a thread's registers, since little else lives beside it.
+    most = 2 * _MOST_VALUES - _ROW_VALUES if dots else _MOST_VALUES
+    while size > most * warps * blocks * WARP_SIZE and warps * 2 <= MAX_WARPS:
+        warps *= 2
+    if blocks > 1:
+        set_attribute(module.operation, BLOCKS_PER_PROGRAM, blocks)
+        remark(module, widest, f"a row of {size} is spread over a cluster of {blocks} blocks of {warps} warps")
+    elif warps != options.num_warps:
+        remark(module, widest, f"a tile of {size} elements does not fit {options.num_warps} warps, so it gets {warps}")
+    set_options(module, dataclasses.replace(options, num_warps=warps))
+
+
+def _suits_cluster(op: ir.Operation, size: int) -> bool:
+    """Nothing may need to move between threads, except to be reduced."""
+    tiles = [value for value in (*op.operands, *op.results) if is_tile(value)]
+    if any(size_of(tile) not in (1, size) or size_of(tile) != max(shape_of(tile)) for tile in tiles):
+        return False
+    if op.name in ATOMICS:
+        return not is_used(op.result)
+    if op.name == "tile.load":
+        return not attribute(op, "volatile")
+    return not tiles or op.name in _ROW_OPS or is_elementwise(op) or op.name.startswith("scf.")
