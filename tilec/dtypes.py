@@ -171,7 +171,7 @@ bfloat16 = DType("bf16")
 float32 = DType("fp32")
 float64 = DType("fp64")
 
-ALL = (int1, int8, int16, int32, int64, uint8, uint16, uint32, uint64, float8e4nv, float8e5, float16, bfloat16, float32, float64)  # fmt: skip
+ALL = tuple(DType(name) for name, described in _FORMATS.items() if described.mlir)
 """Every type that a value can have."""
 
 _BY_NUMPY_NAME = {_FORMATS[dtype.name].numpy: dtype for dtype in ALL}

@@ -68,7 +68,7 @@ Description = Scalar | Pointer | Constant | Tuple | Descriptor
 
 def constant_key(value: Any) -> Hashable:
     """A snapshot that is equal only for values that compile alike."""
-    kind = type(value)
+    kind: Any = type(value)
     if kind in (int, bool, str) or value is None:
         return kind, value
     if isinstance(value, float):

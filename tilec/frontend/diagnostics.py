@@ -34,7 +34,8 @@ _ELSEWHERE = {
     "astype": "x.to(dtype)", "float": "x.to(tl.float32)", "half": "x.to(tl.float16)", "long": "x.to(tl.int64)",
     "bool": "tl.int1", "matmul": "tl.dot", "transpose": "tl.trans", "concatenate": "tl.cat", "stack": "tl.join",
     "ones": "tl.full", "unsqueeze": "tl.expand_dims", "squeeze": "tl.reshape", "flatten": "tl.ravel",
-    "clip": "tl.clamp", "mean": "tl.sum(x) / n", "prod": "tl.reduce", "any": "tl.max", "all": "tl.min", "size": "x.shape",
+    "clip": "tl.clamp", "mean": "tl.sum(x) / n", "prod": "tl.reduce", "any": "tl.max", "all": "tl.min",
+    "size": "x.shape",
 }  # fmt: skip
 
 

@@ -102,14 +102,17 @@ class Emission:
         with self.position.location():
             return builder.constant(value.known, ir_type(value.dtype))
 
-    def create(
-        self, name: str, operands: Sequence[tensor], results: Sequence[ir.Type], regions: int = 0, /, **attributes: Any
-    ) -> ir.Operation:
+    def _count_op(self) -> None:
         self._ops += 1
         if self._ops > MAX_OPS:
             raise CompilationError(
                 f"the kernel has over {MAX_OPS:,} operations once it is unrolled; use range in place of tl.static_range"
             )
+
+    def create(
+        self, name: str, operands: Sequence[tensor], results: Sequence[ir.Type], regions: int = 0, /, **attributes: Any
+    ) -> ir.Operation:
+        self._count_op()
         draft = self._drafts[-1]
         draft.ops += 1
         draft.hazards += regions > 0
@@ -124,6 +127,7 @@ class Emission:
         self, name: str, operands: Sequence[tensor], results: Sequence[tuple[DType, Shape]], /, **attributes: Any
     ) -> list[tensor]:
         if len(results) == 1 and (folded := folding.fold(name, operands, results[0][0], attributes)) is not None:
+            self._count_op()
             return [folded]
         if max(len(operands), len(results)) > MAX_MIXED:
             raise CompilationError(f"one operation can take or give at most {MAX_MIXED} tiles")

@@ -58,7 +58,7 @@ _OPERATORS: dict[type, Callable[..., Any]] = {
 
 def _is_huge(op: ast.AST, left: Any, right: Any) -> bool:
     if isinstance(left, int) and isinstance(right, int):
-        sizes = {
+        sizes: dict[type, int] = {
             ast.Pow: (abs(left).bit_length() - 1) * right,
             ast.LShift: right,
             ast.Mult: left.bit_length() + right.bit_length(),
@@ -162,7 +162,7 @@ class Expressions:
         return frozenset(constant_of(item, "an item of a set") for item in self._each(node.elts))
 
     def _Dict(self, node: ast.Dict) -> Any:
-        entries = {}
+        entries: dict[Any, Any] = {}
         for key, value in zip(node.keys, node.values, strict=True):
             with blame_user():
                 entries.update(

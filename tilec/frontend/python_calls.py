@@ -12,6 +12,7 @@ from tilec.frontend.diagnostics import blame_user
 from tilec.frontend.expressions import attribute_of, items_of
 from tilec.frontend.scope import suggestion
 from tilec.frontend.structure import map_tensors, tensors_in
+from tilec.language.arithmetic import logical_and, logical_or
 from tilec.language.constants import unwrap
 from tilec.language.shapes import item
 from tilec.language.values import describe, tensor
@@ -74,12 +75,8 @@ _BUILTINS: dict[Any, Callable[..., Any]] = {
     list: _on_items(tuple),
     tuple: _on_items(tuple),
     sum: _on_items(sum),
-    any: _on_items(
-        lambda items: functools.reduce(tensor.logical_or, items, False) if tensors_in(items) else any(items)
-    ),
-    all: _on_items(
-        lambda items: functools.reduce(tensor.logical_and, items, True) if tensors_in(items) else all(items)
-    ),
+    any: _on_items(lambda items: functools.reduce(logical_or, items, False) if tensors_in(items) else any(items)),
+    all: _on_items(lambda items: functools.reduce(logical_and, items, True) if tensors_in(items) else all(items)),
     **{function: _eager(function) for function in (enumerate, zip, reversed)},
     **{function: function for function in (abs, len, hasattr, type, pow, slice, str, repr)},
 }

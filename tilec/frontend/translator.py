@@ -43,17 +43,17 @@ class Translator(Emission):
         self._steps += 1
         if self._steps > MAX_STEPS:
             raise CompilationError(
-                f"the kernel has over {MAX_STEPS:,} statements once it is unrolled; use range in place of tl.static_range"
+                f"the kernel has over {MAX_STEPS:,} statements once unrolled; use range in place of tl.static_range"
             )
 
-    def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def call(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         if not isinstance(function, TileFunction):
             if isinstance(getattr(function, "fn", None), TileFunction):
                 raise CompilationError("a helper takes only @tilec.jit; autotuning and heuristics belong to a launch")
             return call_python(function, args, kwargs)
         if self.position.scope.depth >= MAX_CALL_DEPTH:
             raise CompilationError(
-                f"calls nest more than {MAX_CALL_DEPTH} deep; helpers are inlined, so recursion must end at compile time"
+                f"calls nest more than {MAX_CALL_DEPTH} deep; helpers are inlined, so a constant must end recursion"
             )
         bound = bind(function.__name__, function.signature, args, kwargs)
         bound.apply_defaults()

@@ -134,8 +134,8 @@ from tilec.language.values import block_type, tensor, to_tensor
 dtype = dtypes.DType
 pointer_type = dtypes.PointerType
 pi32_t = pointer_type(int32)
-tuple = builtins.tuple
-slice = builtins.slice
+tuple: type = builtins.tuple
+slice: type = builtins.slice
 TRITON_MAX_TENSOR_NUMEL = values.MAX_TILE_ELEMENTS
 
 # Kernels also reach these names through Triton's inner modules, as in `tl.core.get_int_dtype`.
@@ -145,6 +145,11 @@ core = standard = sys.modules[__name__]
 def get_int_dtype(bitwidth: int, signed: bool) -> dtypes.DType:
     """The integer type of 1, 8, 16, 32 or 64 bits."""
     return dtypes.from_name(f"{'i' if signed else 'u'}{bitwidth}")
+
+
+def _log2(number: int) -> int:
+    """Private in Triton, but kernels call it as `tl.standard._log2`."""
+    return values.constant_int(number, "the operand of _log2").bit_length() - 1
 
 
 __all__ = [

@@ -186,11 +186,17 @@ def make_tensor_descriptor(
     return descriptor
 
 
+def _descriptor(desc: Any) -> tensor_descriptor:
+    if not isinstance(desc, tensor_descriptor):
+        raise CompilationError(f"expected a tensor descriptor, not {describe(desc)}")
+    return desc
+
+
 def load_tensor_descriptor(desc: tensor_descriptor, offsets: Any) -> tensor:
     """`desc.load(offsets)`."""
-    return desc.load(offsets)
+    return _descriptor(desc).load(offsets)
 
 
 def store_tensor_descriptor(desc: tensor_descriptor, offsets: Any, value: Operand) -> None:
     """`desc.store(offsets, value)`."""
-    desc.store(offsets, value)
+    _descriptor(desc).store(offsets, value)

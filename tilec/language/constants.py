@@ -12,7 +12,7 @@ class constexpr:
     """
 
     def __init__(self, value: Any) -> None:
-        self.value = unwrap(value)
+        self.value: Any = value.value if isinstance(value, constexpr) else value
 
     def __class_getitem__(cls, _: object) -> type:
         return cls
@@ -34,7 +34,7 @@ class const:
 def unwrap(value: Any) -> Any:
     """The plain Python value behind a `constexpr` or a NumPy scalar. Lists become tuples."""
     if isinstance(value, constexpr):
-        return value.value
+        return unwrap(value.value)
     if type(value) in (tuple, list):
         return tuple(map(unwrap, value))
     if type(value).__module__ in ("numpy", "ml_dtypes") and getattr(value, "shape", None) == ():
@@ -43,7 +43,11 @@ def unwrap(value: Any) -> Any:
 
 
 def _forward(function: Callable[..., Any], reflected: bool = False) -> Callable[..., Any]:
-    return lambda *operands: function(*map(unwrap, operands[::-1] if reflected else operands))
+    def forwarded(*operands: Any) -> Any:
+        values = [each.value if isinstance(each, constexpr) else each for each in operands]
+        return function(*(values[::-1] if reflected else values))
+
+    return forwarded
 
 
 for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift"):

@@ -13,10 +13,13 @@ from collections.abc import Callable, Hashable, Iterator
 from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 
+from tilec.dtypes import DType
+from tilec.language.constants import constexpr
 from tilec.signature import constant_key
 
 MISSING = object()
 _MUTABLE = (list, dict, set)
+_CLASS_CONSTANTS = (int, float, str, tuple, enum.Enum, DType, constexpr)
 
 
 def cell_value(cell: CellType) -> Any:
@@ -112,6 +115,9 @@ class Dependencies:
                     value = self._watch(functools.partial(getattr, value, attribute, MISSING))
             self._text.append(name)
             self._describe(value)
+        for name in fn.__code__.co_varnames[fn.__code__.co_argcount :]:
+            if isinstance(fn.__globals__.get(name), constexpr):  # A local may start from it.
+                self._describe(self._watch_name(fn.__globals__, name))
         self._describe((fn.__defaults__, fn.__kwdefaults__ and tuple(fn.__kwdefaults__.items())))
 
     def _describe(self, value: Any) -> None:
@@ -138,6 +144,12 @@ class Dependencies:
         elif isinstance(value, FunctionType) and not _is_fixed(value.__module__):
             self._text += _code_text(value.__code__)
             self._follow(value)
+        elif isinstance(value, constexpr):
+            self._describe(value.value)
+        elif isinstance(value, type) and not _is_fixed(value.__module__):
+            write(f"{value.__module__}.{value.__qualname__}")
+            for base in value.__mro__:
+                self._describe(tuple(item for item in vars(base).items() if isinstance(item[1], _CLASS_CONSTANTS)))
         elif isinstance(value, ModuleType | type) or inspect.isroutine(value):
             write(f"{getattr(value, '__module__', '')}.{value.__name__}")
         elif isinstance(value, list | dict):
@@ -148,6 +160,8 @@ class Dependencies:
             self._describe(tuple(getattr(value, field.name) for field in dataclasses.fields(value)))
         elif hasattr(value, "tobytes"):
             write(repr(constant_key(value)))
+        elif hasattr(value, "__dict__") and repr(value) == object.__repr__(value):
+            self._describe((type(value), vars(value)))  # Its repr is only an address.
         elif value is not MISSING:
             write(repr(value))
         return None

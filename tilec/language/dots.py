@@ -13,7 +13,13 @@ from tilec.language.shapes import expand_dims, interleave, trans, with_shape, ze
 from tilec.language.values import Operand, choice, describe, element_type, tensor, to_tensor
 
 _PRECISIONS = ("tf32", "tf32x3", "ieee", "bf16x3", "bf16x6")
-_FORMATS = {"e2m1": dtypes.uint8, "e4m3": dtypes.float8e4nv, "e5m2": dtypes.float8e5, "bf16": dtypes.bfloat16, "fp16": dtypes.float16}  # fmt: skip
+_FORMATS = {
+    "e2m1": dtypes.uint8,
+    "e4m3": dtypes.float8e4nv,
+    "e5m2": dtypes.float8e5,
+    "bf16": dtypes.bfloat16,
+    "fp16": dtypes.float16,
+}
 
 
 def _product_shape(a: tensor, b: tensor) -> Shape:

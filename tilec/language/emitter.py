@@ -27,7 +27,7 @@ class Emitter(Protocol):
     ) -> list[tensor]:
         """Adds one op to the IR, unless its result is known already."""
 
-    def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
+    def call(self, function: Any, /, *arguments: Any) -> Any:
         """Calls a function as a kernel would."""
 
     def combiner(self, function: Callable[..., Any], dtypes: Sequence[DType]) -> object:

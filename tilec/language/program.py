@@ -52,7 +52,7 @@ def _promise(kind: str, x: Operand, values: Any) -> Any:
 
 
 def multiple_of(input: Operand, values: Any) -> Any:
-    """Promises that each run of consecutive values starts at a multiple of `values`: one per axis; bytes for pointers."""
+    """Promises that, along each axis, each consecutive run starts at a multiple of `values`; bytes for pointers."""
     return _promise("multiple_of", input, values)
 
 

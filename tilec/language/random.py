@@ -14,8 +14,8 @@ from tilec.language.values import Operand, constant_int, describe, tensor, to_te
 ROUNDS = 10
 _MULTIPLIERS = {32: (0xD2511F53, 0xCD9E8D57), 64: (0xD2E7470EE14C6C93, 0xCA5A826395121157)}
 _KEY_STEPS = {32: (0x9E3779B9, 0xBB67AE85), 64: (0x9E3779B97F4A7C15, 0xBB67AE8584CAA73B)}
-# The largest fp32 factors that keep every product below 1.
-_UNIT_SCALES = {32: (1 - 2.0**-24) * 2.0**-31, 64: (1 - 2.0**-24) * 2.0**-63}
+# Just under 2**-31 and 2**-63, so that no product rounds up to 1.
+_UNIT_SCALES = {32: (1 - 2.0**-24) * 2.0**-31, 64: (1 - 2.0**-23) * 2.0**-63}
 Words = tuple[tensor, ...]
 
 

@@ -128,7 +128,7 @@ def max(
     return_indices_tie_break_left: bool = True,
     keep_dims: bool = False,
 ) -> Any:
-    """The largest element, ignoring NaN; narrow types widen to 32 bits. With `return_indices`, also its first index."""
+    """The largest element, ignoring NaN; narrow types widen to 32 bits. `return_indices` adds its first index."""
     return (
         _extreme_at(input, axis, _larger_at, keep_dims) if return_indices else _extreme(input, axis, _larger, keep_dims)
     )
@@ -142,7 +142,7 @@ def min(
     return_indices_tie_break_left: bool = True,
     keep_dims: bool = False,
 ) -> Any:
-    """The smallest element, ignoring NaN; narrow types widen to 32 bits. With `return_indices`, also its first index."""
+    """The smallest element, ignoring NaN; narrow types widen to 32 bits. `return_indices` adds its first index."""
     return (
         _extreme_at(input, axis, _smaller_at, keep_dims)
         if return_indices

@@ -42,7 +42,7 @@ def _definitions(text: str) -> dict[tuple[str, int], ast.FunctionDef]:
         node = pending.pop()
         pending += [child for child in ast.iter_child_nodes(node) if not isinstance(child, ast.expr)]
         if isinstance(node, ast.FunctionDef):
-            found[node.name, min(part.lineno for part in (node, *node.decorator_list))] = node
+            found[node.name, node.decorator_list[0].lineno if node.decorator_list else node.lineno] = node
     return found
 
 

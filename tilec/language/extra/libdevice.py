@@ -15,7 +15,7 @@ from tilec.language.promotion import common_type, kind
 from tilec.language.shapes import stretch_all
 from tilec.language.values import Operand, tensor, to_tensor
 
-_TYPES = {"f": dtypes.float32, "d": dtypes.float64, "i": dtypes.int32, "u": dtypes.uint32, "l": dtypes.int64, "L": dtypes.uint64}  # fmt: skip
+_TYPES = dict(zip("fdiulL", map(dtypes.from_name, ("fp32", "fp64", "i32", "u32", "i64", "u64")), strict=True))
 _ROUNDINGS = ("rn", "rz", "rd", "ru")
 _PREDICATES = ("isnan", "isinf", "finitef", "isfinited")
 
