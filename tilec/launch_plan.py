@@ -15,6 +15,8 @@ Formula: TypeAlias = int | Sequence[Any]
 
 _OPERATORS: dict[str, Callable[[int, int], int]] = {
     "add": operator.add,
+    "sub": operator.sub,
+    "and": operator.and_,
     "mul": operator.mul,
     "div": lambda a, b: abs(a) // abs(b) * (1 if (a < 0) == (b < 0) else -1),
     "min": min,
@@ -22,6 +24,8 @@ _OPERATORS: dict[str, Callable[[int, int], int]] = {
 }
 MAX_MAP_EXTENT = 2**31 - 1
 _MAX_MAP_STRIDE = 2**40
+_MAX_TILE_SPAN = 2**30
+"""In bytes. A box slides back by up to a tile, and the slide has a range."""
 
 
 def evaluate(formula: Formula, arguments: Sequence[Any]) -> int:
@@ -50,6 +54,7 @@ class TensorMap:
             and self.address % 16 == 0
             and all(0 < extent <= MAX_MAP_EXTENT for extent in self.extents)
             and all(0 < stride < _MAX_MAP_STRIDE and stride % 16 == 0 for stride in self.strides)
+            and self.extents[1] * self.strides[0] < _MAX_TILE_SPAN
         )
 
 
@@ -82,6 +87,8 @@ class LaunchPlan:
     """Blocks in a cluster, along x."""
     blocks_per_program: int = 1
     persistent: bool = False
+    grid_rank: int = 3
+    """A persistent kernel takes the grid's later axes to have extent 1."""
     tensor_maps: Sequence[TensorMapPlan] = ()
     not_negative: Sequence[int] = ()
     """The arguments that were assumed so."""
@@ -95,7 +102,7 @@ class LaunchPlan:
                 return "tma"
         except ZeroDivisionError:
             return "tma"
-        if self.persistent and math.prod(grid) >= 2**30:
+        if self.persistent and (math.prod(grid) >= 2**30 or math.prod(grid[self.grid_rank :]) > 1):
             return "persistent"
         if self.persistent and math.prod(grid) % self.cluster:
             return "multicast"

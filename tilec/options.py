@@ -22,6 +22,7 @@ class Options:
     persistent: bool | None = None
     multicast: bool | None = None
     ping_pong: bool | None = None
+    overlap: bool | None = None
 
     # The launch finds these out; a user does not pass them.
     target: str = DEFAULT_TARGET
@@ -55,7 +56,7 @@ class Options:
         return target_named(self.target).is_hopper
 
 
-FEATURES = ("tma", "warp_specialize", "persistent", "multicast", "ping_pong")
+FEATURES = ("tma", "warp_specialize", "persistent", "multicast", "ping_pong", "overlap")
 LAUNCH_OPTIONS = ("num_warps", "num_stages", "maxnreg", "enable_fp_fusion", "debug", *FEATURES)
 
 

@@ -10,13 +10,13 @@ import itertools
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from tilec import config
 from tilec.backend import toolkit
 from tilec.backend.faults import our_fault
-from tilec.errors import CompilationError, Error, InternalError
+from tilec.errors import CompilationError, Error, InternalError, OutOfResources
 from tilec.launch_plan import LaunchPlan
 from tilec.options import Options
 
@@ -24,6 +24,10 @@ if TYPE_CHECKING:
     from mlir import ir
 
 STAGES = ("tile", "nvvm", "llvm", "ptx", "cubin", "sass")
+_THRIFTIER: list[dict[str, Any]] = [
+    {"persistent": False},
+    {"persistent": False, "warp_specialize": False, "tma": False},
+]
 _SUFFIXES = {"tile": "tile.mlir", "nvvm": "nvvm.mlir", "llvm": "ll", "ptx": "ptx", "cubin": "cubin", "sass": "sass"}
 
 
@@ -151,7 +155,7 @@ class CompiledKernel:
         from tilec.ir.verify import is_lowered
 
         if not is_lowered(module):
-            self._run_pipeline(module)
+            module = self._run_fitting_pipeline(module)
         if through == "nvvm" or config.dump_dir():
             with self._step("printing the lowered IR", "nvvm"):
                 module.operation.verify()
@@ -161,6 +165,22 @@ class CompiledKernel:
 
             with self._step("translating to LLVM IR", "llvm"):
                 self._keep("llvm", llvm.translate(module, self.options))
+
+    def _run_fitting_pipeline(self, module: ir.Module) -> ir.Module:
+        """Hopper's features cost shared memory, so a kernel that does not fit with them goes without."""
+        from mlir import ir
+
+        from tilec.ir.module import set_options
+
+        for dropped in _THRIFTIER if self.options.is_hopper else ():
+            try:
+                self._run_pipeline(module)
+                return module
+            except OutOfResources:
+                module = ir.Module.parse(self.asm["tile"])
+                set_options(module, replace(self.options, **dropped))
+        self._run_pipeline(module)
+        return module
 
     def _run_pipeline(self, module: ir.Module) -> None:
         from tilec.backend.pass_manager import print_module, run_passes

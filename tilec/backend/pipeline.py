@@ -10,14 +10,19 @@ from tilec.passes.allocate_shared import allocate_shared
 from tilec.passes.assign_layouts import assign_layouts
 from tilec.passes.assign_rings import assign_rings
 from tilec.passes.insert_barriers import insert_barriers
+from tilec.passes.make_persistent import make_persistent
 from tilec.passes.map_tensor_cores import map_tensor_cores
+from tilec.passes.multicast import multicast
 from tilec.passes.normalize_loops import normalize_loops
+from tilec.passes.overlap_dots import overlap_dots
 from tilec.passes.pad_tiles import pad_tiles
 from tilec.passes.pipeline import pipeline as prefetch
 from tilec.passes.promote_to_shared import promote_to_shared
+from tilec.passes.recognize_views import recognize_views
 from tilec.passes.registry import name_of
 from tilec.passes.schedule_mma import schedule_mma
 from tilec.passes.simplify import simplify
+from tilec.passes.specialize_warps import specialize_warps
 from tilec.passes.split_batched_dots import split_batched_dots
 from tilec.passes.split_wide_tiles import split_wide_tiles
 from tilec.passes.widen_offsets import widen_offsets
@@ -37,7 +42,10 @@ def pipeline(options: Options) -> list[str]:
         split_wide_tiles,
         map_tensor_cores,
         promote_to_shared,
+        *on_hopper(recognize_views, simplify),
         assign_rings,
+        make_persistent,
+        *on_hopper(specialize_warps, multicast, overlap_dots),
         assign_layouts,
         *on_hopper(schedule_mma),
         prefetch,

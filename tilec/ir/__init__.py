@@ -1,6 +1,8 @@
 """The `tile` dialect: its declarations, verifier, builders and rewriting helpers."""
 
 import ctypes
+import sys
+from types import ModuleType
 
 from mlir import ir
 
@@ -15,3 +17,6 @@ def _hash_by_identity(op: ir.Operation) -> int:
 
 # MLIR 22 compares ops by identity but hashes them by content, so a set would lose an op as soon as it was edited.
 ir.Operation.__hash__ = ir.OpView.__hash__ = _hash_by_identity
+
+# The bindings try to import this at every sight of a tile op, until they succeed.
+sys.modules.setdefault("mlir.dialects.tile", ModuleType("mlir.dialects.tile"))

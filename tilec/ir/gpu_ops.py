@@ -151,11 +151,11 @@ def consumer_id(op: Op, result: Value) -> None:
     """Which of two consumers that take turns runs this code."""
 
 
-@declare("", "", Effect.ORDERED)
-def take_turn(op: Op) -> None:
-    """Waits for the other consumer's `tile.pass_turn`, and takes over its place in the rings."""
+@declare("is_shared: i1", "", Effect.ORDERED)
+def take_turn(op: Op, is_shared: Value) -> None:
+    """If a program came before, waits for the other consumer's `tile.pass_turn`, and takes over its place in the rings."""
 
 
-@declare("", "", Effect.ORDERED)
-def pass_turn(op: Op) -> None:
-    """Hands the rings to the other consumer. Slots that are held must still be released."""
+@declare("is_shared: i1", "", Effect.ORDERED)
+def pass_turn(op: Op, is_shared: Value) -> None:
+    """If a program comes after, hands the rings to the other consumer. Slots that are held must still be released."""

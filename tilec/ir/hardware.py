@@ -16,6 +16,7 @@ PRODUCER, CONSUMER = "producer", "consumer"
 
 # On the module.
 PERSISTENT = "tile.persistent"
+GRID_RANK = "tile.grid_rank"
 MULTICAST = "tile.multicast"
 BLOCKS_PER_PROGRAM = "tile.blocks_per_program"
 SHARED_BYTES = "tile.shared_bytes"

@@ -104,6 +104,12 @@ def constant_of(value: ir.Value) -> int | float | None:
     return int(number) if isinstance(number, bool) else number if isinstance(number, int | float) else None
 
 
+def is_zero(value: ir.Value) -> bool:
+    """Whether all its bits are known to be zero, which those of -0.0 are not."""
+    conversion = producer(value, "tile.convert_layout")
+    return str(constant_of(conversion.operands[0] if conversion else value)) in ("0", "0.0")
+
+
 def effect_of(op: ir.Operation) -> Effect:
     """Of the op itself, not of what its regions hold."""
     name = op.name

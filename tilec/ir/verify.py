@@ -19,6 +19,7 @@ from tilec.ir.declare import (
     is_mixed,
     require,
 )
+from tilec.ir.hardware import ROLE, WARPS
 from tilec.ir.locations import source_location
 from tilec.ir.module import FORMAT_VERSION, kernel_of, options_of, parameters_of
 from tilec.ir.parse import located_error, parse_module
@@ -26,7 +27,14 @@ from tilec.ir.traverse import TERMINATORS, blocks_of, constant_of, effect_of, op
 
 __all__ = ["UPSTREAM_OPS", "is_lowered", "parse_module", "verify"]
 
-UPSTREAM_OPS = semantics.SUPPORTED | {"arith.constant", "scf.for", "scf.if", "scf.while", *TERMINATORS}
+UPSTREAM_OPS = semantics.SUPPORTED | {
+    "arith.constant",
+    "scf.for",
+    "scf.if",
+    "scf.while",
+    "scf.execute_region",
+    *TERMINATORS,
+}
 _SEGMENT_SIZES = ("operandSegmentSizes", "resultSegmentSizes")
 _ATTRIBUTE_KINDS = {
     int: "an integer",
@@ -148,6 +156,8 @@ def _check_op(op: ir.Operation) -> None:
         step = constant_of(op.operands[2])
         require(step is None or step > 0, f"the step must be positive, not {step}")
         require("unsignedCmp" not in op.attributes, "the bounds must be signed")
+    elif name == "scf.execute_region":
+        require(ROLE in op.attributes and WARPS in op.attributes, "it is only for the roles of warps")
     elif name == "arith.truncf":
         require(not attribute(op, "roundingmode"), "the only rounding is to nearest even")
 

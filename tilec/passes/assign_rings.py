@@ -8,7 +8,7 @@ from mlir import ir
 
 from tilec.ir import builder
 from tilec.ir.declare import attribute
-from tilec.ir.hardware import NUM_STAGES, PROGRAMS, accessors
+from tilec.ir.hardware import NUM_STAGES, accessors
 from tilec.ir.module import kernel_of, options_of, remark
 from tilec.ir.rewrite import has_effect, replace, sweep
 from tilec.ir.traverse import ancestor_in, body_of, constant_of, ops_in, walk
@@ -37,7 +37,7 @@ def assign_rings(module: ir.Module) -> None:
 
 def _slots(module: ir.Module, memory: Memory, fetch: ir.Operation) -> int:
     loop = fetch.parent.operation
-    if loop.name != "scf.for" or PROGRAMS in loop.attributes:
+    if loop.name != "scf.for":
         return 1
     stages: int = attribute(loop, NUM_STAGES, options_of(module).num_stages)
     if stages > 1 and (reason := why_not_ahead(memory, [fetch], loop)):

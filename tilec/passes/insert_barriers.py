@@ -105,7 +105,7 @@ class _Hazards:
     def _events(self, op: ir.Operation) -> tuple[list[_Shared | _Global], bool, list[_Shared | _Global]]:
         """What an op does first, whether it then holds a barrier, and what it leaves unordered."""
         name = op.name
-        if name in ("tile.barrier", "tile.take_turn"):
+        if name == "tile.barrier":
             return [], True, []
         if name.startswith("tile.ring_"):
             ring = producer(op.operands[0])

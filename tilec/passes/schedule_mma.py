@@ -11,7 +11,7 @@ from tilec.ir.declare import attribute
 from tilec.ir.hardware import is_wgmma, storage_of
 from tilec.ir.module import kernel_of
 from tilec.ir.rewrite import erase, inputs_of
-from tilec.ir.traverse import body_of, is_defined_in, ops_in, position_of, producer, terminator, uses, walk
+from tilec.ir.traverse import body_of, is_defined_in, ops_in, position_of, producer, targets_of, terminator, uses, walk
 from tilec.ir.types import is_buffer
 from tilec.passes.registry import tile_pass
 
@@ -75,8 +75,15 @@ class _Schedule:
         needed = [mma for mma in self._flying if mma.result in inputs and not _continues(op, mma.result)]
         if op.name in ("tile.ring_acquire", "tile.ring_wait"):
             needed += [m for r in self._releases if r.operands[0] == op.operands[0] for m in self._readers(r)]
+        needed += [mma for mma in self._flying if self._replaces_operand(op, mma)]
         overflow = len(self._flying) + is_wgmma(op) - self._MOST_IN_FLIGHT
         return max([overflow, 0, *(self._flying.index(mma) + 1 for mma in needed)])
+
+    def _replaces_operand(self, op: ir.Operation, mma: ir.Operation) -> bool:
+        """Whether an op makes the next trip's A, which would otherwise need a second set of registers."""
+        end = terminator(self._block)
+        slots = [index for result in op.results for user, index in uses(result) if user == end]
+        return any(mma.operands[0] in targets_of(end, index) for index in slots)
 
     def _land(self, count: int, point: ir.Operation) -> None:
         if not count:
@@ -123,7 +130,12 @@ class _Schedule:
         with ir.InsertionPoint(end), self._flying[-1].location:
             _wait([], [], len(self._flying))
             builder.if_else(builder.compare("ne", self._block.arguments[0], loop.operands[0]), release_all)
-        with ir.InsertionPoint.after(loop), self._flying[-1].location:
+        following = ops_in(loop.block)[ops_in(loop.block).index(loop) + 1]
+        # The other consumer starts at once, so that the tensor cores never drain.
+        with (
+            ir.InsertionPoint.after(following if following.name == "tile.pass_turn" else loop),
+            self._flying[-1].location,
+        ):
             outer = [buffer for buffer in buffers if not is_defined_in(buffer, loop)]
             _wait([loop.results[index] for index in dict.fromkeys(indices)], outer, 0)
             builder.if_else(builder.compare("slt", loop.operands[0], loop.operands[1]), release_all)

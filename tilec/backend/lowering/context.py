@@ -175,14 +175,16 @@ class Context:
         self.emit.build(nvvm.cluster_arrive)
         self.emit.build(nvvm.cluster_wait)
 
+    def sync_named(self, barrier: Index, threads: int) -> None:
+        # Not `nvvm.barrier`, whose printed form MLIR cannot read back once it has a location.
+        self.emit.ptx(f"bar.sync $0, {threads};", ["r"], [self.emit.value(barrier)])
+
     def sync(self) -> None:
         emit, team = self.emit, self.team
         if team.is_one_thread:
             return
         if team.barrier is not None:
-            emit.build(
-                nvvm.barrier, None, barrier_id=emit.value(team.barrier), number_of_threads=emit.value(team.threads)
-            )
+            self.sync_named(team.barrier, team.threads)
         elif self.blocks_per_program > 1:
             self.sync_cluster()
         else:

@@ -11,7 +11,7 @@ from tilec.backend.lowering.packing import register_type
 from tilec.errors import CompilationError
 from tilec.ir.locations import source_location
 from tilec.ir.traverse import blocks_of, is_elementwise, ops_in, terminator
-from tilec.ir.types import has_layout, is_tile
+from tilec.ir.types import bits_of, has_layout, is_tile, named
 
 
 def lower_block(lower: Context, block: ir.Block, may_fuse: bool = True) -> list[ir.Value]:
@@ -32,18 +32,31 @@ def lower_block(lower: Context, block: ir.Block, may_fuse: bool = True) -> list[
     return _flatten(lower, end.operands)
 
 
+def _is_paired(value: ir.Value) -> bool:
+    """Halves travel two to a register, as tensor cores and conversions have them."""
+    return is_tile(value) and bits_of(value) == 16 and len(points_of(value)) % 2 == 0
+
+
 def _flatten(lower: Context, values: Iterable[ir.Value]) -> list[ir.Value]:
-    return [element for value in values for element in lower[value].elements]
+    registers = []
+    for value in values:
+        registers += lower.pack.words(lower[value].elements) if _is_paired(value) else lower[value].elements
+    return registers
 
 
 def _types(values: Iterable[ir.Value]) -> list[ir.Type]:
-    return [type_ for value in values for type_ in [register_type(value)] * len(points_of(value))]
-
-
-def _bind(lower: Context, values: Iterable[ir.Value], elements: Sequence[ir.Value]) -> None:
-    remaining = iter(elements)
+    types = []
     for value in values:
-        lower.define_by(value, lambda _: next(remaining))
+        count = len(points_of(value))
+        types += [named("i32")] * (count // 2) if _is_paired(value) else [register_type(value)] * count
+    return types
+
+
+def _bind(lower: Context, values: Iterable[ir.Value], registers: Sequence[ir.Value]) -> None:
+    remaining = iter(registers)
+    for value in values:
+        own = [next(remaining) for _ in _types([value])]
+        lower.define(value, lower.pack.unpack(own, register_type(value)) if _is_paired(value) else own)
 
 
 @lowers("scf.for", "scf.while", "scf.if")

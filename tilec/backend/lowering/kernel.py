@@ -83,6 +83,7 @@ def _plan(module: ir.Module, kernel: ir.Operation, copies: list[ir.Operation]) -
         cluster=PAIR if attribute(module.operation, hardware.MULTICAST, False) else blocks,
         blocks_per_program=blocks,
         persistent=attribute(module.operation, hardware.PERSISTENT, False),
+        grid_rank=attribute(module.operation, hardware.GRID_RANK, 3),
         tensor_maps=[plan_tensor_map(module, op) for op in copies],
         not_negative=recorded(module, hardware.NOT_NEGATIVE),
     )

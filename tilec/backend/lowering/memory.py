@@ -12,7 +12,7 @@ from tilec.backend.lowering.packing import constraint_of, register_type, width_o
 from tilec.backend.lowering.shapes import buffer_tile
 from tilec.backend.lowering.shared import SharedTile
 from tilec.ir.declare import attribute
-from tilec.ir.traverse import constant_of, is_used, producer
+from tilec.ir.traverse import is_used, is_zero
 from tilec.ir.types import bytes_of, element_name, is_tile, layout_of, named
 from tilec.layout.registers import Mode, Point, RegisterLayout, moved
 from tilec.layout.shared import dense_mapping
@@ -114,17 +114,12 @@ def _store(lower: Context, op: ir.Operation) -> None:
         _guarded(lower, lower.emit.both(owns, mask[run[0]]), text, inputs)
 
 
-def _is_zero(tile: ir.Value) -> bool:
-    conversion = producer(tile, "tile.convert_layout")
-    return str(constant_of(conversion.operands[0] if conversion else tile)) in ("0", "0.0")
-
-
 @lowers("tile.copy")
 def _copy(lower: Context, op: ir.Operation) -> None:
     emit, layout = lower.emit, layout_of(op.operands[0])
     pointer, mask = lower[op.operands[0]], lower[op.operands[1]]
     buffer, size = buffer_tile(lower, op.operands[3]), attribute(op, "vector") * bytes_of(op.operands[3])
-    if size < SMALLEST_ASYNC_BYTES or not _is_zero(op.operands[2]):
+    if size < SMALLEST_ASYNC_BYTES or not is_zero(op.operands[2]):
         buffer.write(layout, _loaded(lower, op).__getitem__)
         return
     policy = nvvm.LoadCacheModifierKind.CG if size == 16 else nvvm.LoadCacheModifierKind.CA

@@ -11,7 +11,7 @@ from tilec.backend.lowering.packing import constraint_of
 from tilec.backend.lowering.shapes import buffer_tile
 from tilec.ir.declare import attribute
 from tilec.ir.hardware import is_wgmma, tiling_of
-from tilec.ir.traverse import constant_of, producer
+from tilec.ir.traverse import is_zero, producer
 from tilec.ir.types import bytes_of, element_name, is_buffer, is_tile
 from tilec.layout.core import Layout
 from tilec.layout.registers import Digit, Mode, Point, moved
@@ -129,10 +129,8 @@ def _wgmma(lower: Context, op: ir.Operation, tiling: Tiling, sums: dict[Point, i
         fragments = {key: _in_place(lower, "", registers) for key, registers in words.items()}
     else:
         a_at = _descriptors(lower, lower[a], 1, top)
-    source = producer(accumulator, "tile.convert_layout")
-    is_zero = source is not None and constant_of(source.operands[0]) == 0
-    earlier = producer(accumulator)
-    if not is_zero and earlier and not is_wgmma(earlier):
+    starts_afresh, earlier = is_zero(accumulator), producer(accumulator)
+    if not starts_afresh and earlier and not is_wgmma(earlier):
         sums.update(zip(sums, _in_place(lower, "", list(sums.values())), strict=True))
 
     kinds = ".".join(PTX_OPERANDS[element_name(operand)] for operand in (a, b))
@@ -142,7 +140,7 @@ def _wgmma(lower: Context, op: ir.Operation, tiling: Tiling, sums: dict[Point, i
     emit.build(nvvm.wgmma_fence_aligned)
     for k in steps:
         for row, column in corners:
-            points, is_first = _fragment(atom.c, rows, (row, column)), is_zero and k == 0
+            points, is_first = _fragment(atom.c, rows, (row, column)), starts_afresh and k == 0
             inputs = [*(fragments[row, k] if is_tile(a) else [a_at(row, k)]), b_at(column, k)]
             count = len(points)
             operands = [_list(0, count), _list(count, 4) if is_tile(a) else f"${count}", f"${count + len(inputs) - 1}"]

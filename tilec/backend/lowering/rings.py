@@ -165,21 +165,22 @@ def _shared_rings(lower: Context) -> list[Ring]:
 @lowers("tile.pass_turn")
 def _pass_turn(lower: Context, op: ir.Operation) -> None:
     emit, team = lower.emit, lower.team
-    with emit.when(emit.compare("eq", team.thread, 0)):
-        for ring in _shared_rings(lower):
-            for pointer, value in zip(ring.mailbox(team.copy), ring.tail.get(), strict=True):
-                emit.store(pointer, value)
-    barrier = emit.value(emit.add(emit.xor(team.copy, 1), _FIRST_TURN_BARRIER))
-    emit.build(nvvm.barrier_arrive, emit.value(2 * team.threads), barrier_id=barrier)
+    with emit.when(lower.scalar(op.operands[0])):
+        with emit.when(emit.compare("eq", team.thread, 0)):
+            for ring in _shared_rings(lower):
+                for pointer, value in zip(ring.mailbox(team.copy), ring.tail.get(), strict=True):
+                    emit.store(pointer, value)
+        barrier = emit.value(emit.add(emit.xor(team.copy, 1), _FIRST_TURN_BARRIER))
+        emit.build(nvvm.barrier_arrive, emit.value(2 * team.threads), barrier_id=barrier)
 
 
 @lowers("tile.take_turn")
 def _take_turn(lower: Context, op: ir.Operation) -> None:
     emit, team = lower.emit, lower.team
-    barrier = emit.value(emit.add(team.copy, _FIRST_TURN_BARRIER))
-    emit.build(nvvm.barrier, None, barrier_id=barrier, number_of_threads=emit.value(2 * team.threads))
-    for ring in _shared_rings(lower):
-        words = (emit.load(pointer, emit.i32) for pointer in ring.mailbox(emit.xor(team.copy, 1)))
-        slot, parity = (lower.shuffle_word(word, 0, "idx") for word in words)
-        ring.tail.set(slot, parity)
-        ring.held.set(slot, parity)
+    with emit.when(lower.scalar(op.operands[0])):
+        lower.sync_named(emit.add(team.copy, _FIRST_TURN_BARRIER), 2 * team.threads)
+        for ring in _shared_rings(lower):
+            words = (emit.load(pointer, emit.i32) for pointer in ring.mailbox(emit.xor(team.copy, 1)))
+            slot, parity = (lower.shuffle_word(word, 0, "idx") for word in words)
+            ring.tail.set(slot, parity)
+            ring.held.set(slot, parity)

@@ -62,10 +62,10 @@ def _tma_load(lower: Context, op: ir.Operation) -> None:
     count = layout.bytes // (rows * layout.swizzle_bytes)
 
     def load(box: Index, **options: ir.Value) -> None:
-        target = lower.shared(emit.add(buffer.offset, emit.mul(box, rows * layout.swizzle_bytes)))
+        target = lower.shared_address(emit.add(buffer.offset, emit.mul(box, rows * layout.swizzle_bytes)))
         along, across = emit.mul(emit.div(box, per_panel), layout.panel_width), emit.mul(emit.rem(box, per_panel), rows)
         emit.build(
-            nvvm.cp_async_bulk_tensor_shared_cluster_global, emit.pure("llvm.addrspacecast", [target], named(CLUSTER_POINTER)),
+            nvvm.cp_async_bulk_tensor_shared_cluster_global, emit.pure("llvm.inttoptr", [target], named(CLUSTER_POINTER)),
             lower.tensor_maps[attribute(op, "map")], _shifted(lower, coordinates, along, across), full.pointer, [], **options,
         )  # fmt: skip
 

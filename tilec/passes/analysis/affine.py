@@ -1,0 +1,189 @@
+"""Reads a matrix of pointers as base + offset + stride x index, and its mask as bounds on those indices."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import NamedTuple, TypeAlias
+
+from mlir import ir
+
+from tilec.ir.builder import INTEGER_PREDICATES
+from tilec.ir.declare import attribute
+from tilec.ir.traverse import constant_of, producer
+from tilec.ir.types import bits_of, is_tile, shape_of
+from tilec.passes.analysis.signs import is_not_negative
+
+Axes: TypeAlias = tuple[int | None, ...]
+"""For each axis of a tile, the axis of the accessed matrix that it runs along."""
+
+_DEEPEST = 100
+_MOST_TERMS = 64
+
+
+class NotAffine(Exception):
+    """Says why, in the user's terms."""
+
+
+class Term(NamedTuple):
+    """A product of scalars, and of the index along `axis` if there is one."""
+
+    axis: int | None
+    factors: tuple[ir.Value, ...]
+
+
+@dataclass(frozen=True)
+class Sum:
+    terms: dict[Term, int] = field(default_factory=dict)
+
+    @staticmethod
+    def of(number: int, axis: int | None = None, *factors: ir.Value) -> Sum:
+        return Sum({Term(axis, factors): number} if number else {})
+
+    def __add__(self, other: Sum) -> Sum:
+        terms = {term: self.terms.get(term, 0) + other.terms.get(term, 0) for term in (*self.terms, *other.terms)}
+        if len(terms) > _MOST_TERMS:
+            raise NotAffine("its address has too many terms")
+        return Sum({term: count for term, count in terms.items() if count})
+
+    def __sub__(self, other: Sum) -> Sum:
+        return self + other * Sum.of(-1)
+
+    def __mul__(self, other: Sum) -> Sum:
+        product = Sum()
+        for left, a in self.terms.items():
+            for right, b in other.terms.items():
+                if left.axis is not None and right.axis is not None:
+                    raise NotAffine("its address multiplies two indices")
+                product += Sum.of(a * b, right.axis if left.axis is None else left.axis, *left.factors, *right.factors)
+        return product
+
+    def along(self, axis: int | None) -> Sum:
+        """The coefficient of an index; for None, what does not depend on any."""
+        return Sum({Term(None, term.factors): count for term, count in self.terms.items() if term.axis == axis})
+
+    @property
+    def axes(self) -> set[int]:
+        return {term.axis for term in self.terms if term.axis is not None}
+
+
+class Bound(NamedTuple):
+    """Holds where the index along `axis` is below `remaining`."""
+
+    axis: int
+    remaining: Sum
+
+
+@dataclass
+class Conditions:
+    bounds: list[Bound] = field(default_factory=list)
+    not_negative: list[Sum] = field(default_factory=list)
+    """From lower bounds: each holds for the whole tile if this is not negative."""
+    uniform: list[ir.Value] = field(default_factory=list)
+
+
+def _source_axes(op: ir.Operation, axes: Axes) -> Axes | None:
+    """For an op that only moves elements."""
+    if op.name in ("tile.hint", "arith.extsi"):
+        return axes if bits_of(op.operands[0]) >= 32 else None
+    before = shape_of(op.operands[0]) if op.operands else ()
+    if op.name == "tile.broadcast":
+        return tuple(axis if extent > 1 else None for axis, extent in zip(axes, before, strict=True))
+    if op.name == "tile.permute":
+        return tuple(axes[attribute(op, "order").index(axis)] for axis in range(len(axes)))
+    if op.name == "tile.reshape":
+        kept = [(extent, axis) for extent, axis in zip(shape_of(op.result), axes, strict=True) if extent > 1]
+        if [extent for extent, _ in kept] == [extent for extent in before if extent > 1]:
+            return tuple(kept.pop(0)[1] if extent > 1 else None for extent in before)
+    return () if op.name == "tile.splat" else None
+
+
+class Reader:
+    """An index that wraps or is clamped reads as if it did neither, and `assumed` gains the conditions for that."""
+
+    def __init__(self, module: ir.Module) -> None:
+        self._module = module
+        self._known: dict[tuple[ir.Value, Axes], Sum] = {}
+        self.assumed = Conditions()
+
+    def address(self, pointer: ir.Value) -> tuple[ir.Value, Sum]:
+        """A scalar pointer, and the offset in elements from it."""
+        offset, axes = Sum(), tuple[int | None, ...]((0, 1))
+        while is_tile(pointer):
+            op = producer(pointer)
+            if op and op.name == "tile.addptr":
+                offset += self._sum(op.operands[1], axes, 0)
+            elif op and (inner := _source_axes(op, axes)) is not None:
+                axes = inner
+            else:
+                raise NotAffine("its pointers are not one base plus offsets")
+            pointer = op.operands[0]
+        return pointer, offset
+
+    def mask(self, mask: ir.Value, found: Conditions, axes: Axes = (0, 1), depth: int = 0) -> Conditions:
+        op = producer(mask)
+        if constant_of(mask) == 1:
+            pass
+        elif not is_tile(mask):
+            found.uniform.append(mask)
+        elif op is None or depth > _DEEPEST:
+            raise NotAffine("its mask is not a set of bounds")
+        elif (inner := _source_axes(op, axes)) is not None:
+            self.mask(op.operands[0], found, inner, depth + 1)
+        elif op.name == "arith.andi":
+            for operand in op.operands:
+                self.mask(operand, found, axes, depth + 1)
+        elif op.name == "arith.cmpi" and (predicate := INTEGER_PREDICATES[attribute(op, "predicate")])[0] == "s":
+            low, high = op.operands if predicate[1] == "l" else list(op.operands)[::-1]
+            if not (predicate[2] == "e" and constant_of(low) == 0 and is_not_negative(self._module, high)):
+                slack = self._sum(high, axes, depth) - self._sum(low, axes, depth) + Sum.of(predicate[2] == "e")
+                _add_bound(slack, found)
+        else:
+            raise NotAffine("its mask is not a set of bounds")
+        return found
+
+    def _sum(self, value: ir.Value, axes: Axes, depth: int) -> Sum:
+        if (value, axes) not in self._known:
+            self._known[value, axes] = self._derive(value, axes, depth + 1)
+        return self._known[value, axes]
+
+    def _derive(self, value: ir.Value, axes: Axes, depth: int) -> Sum:
+        if (number := constant_of(value)) is not None:
+            return Sum.of(int(number))
+        op = producer(value)
+        name = op.name if op and depth < _DEEPEST and bits_of(value) >= 32 else ""
+
+        def operand(index: int) -> Sum:
+            assert op is not None
+            return self._sum(op.operands[index], axes, depth)
+
+        if op and name and (inner := _source_axes(op, axes)) is not None:
+            return self._sum(op.operands[0], inner, depth)
+        if name in ("arith.addi", "arith.subi"):
+            return operand(0) + operand(1) if name == "arith.addi" else operand(0) - operand(1)
+        if op and name == "arith.muli" and (is_tile(value) or constant_of(op.operands[1]) is not None):
+            return operand(0) * operand(1)
+        if op and name == "arith.shli" and 0 <= (shift := constant_of(op.operands[1]) or -1) < 32:
+            return operand(0) * Sum.of(1 << int(shift))
+        if not is_tile(value):
+            return Sum.of(1, None, value)
+        if op and name == "tile.arange":
+            return Sum.of(attribute(op, "start")) + Sum.of(axes[0] is not None, axes[0])
+        if op and name == "arith.select":
+            self.mask(op.operands[0], self.assumed, axes, depth)
+            return operand(1)
+        if op and name in ("arith.remsi", "arith.minsi") and not operand(1).axes:
+            _add_bound(operand(1) - operand(0) + Sum.of(name == "arith.minsi"), self.assumed)
+            if name == "arith.remsi" and not is_not_negative(self._module, op.operands[0]):
+                self.assumed.not_negative.append(operand(0).along(None))
+            return operand(0)
+        raise NotAffine("its address is not a sum of strides times indices")
+
+
+def _add_bound(slack: Sum, found: Conditions) -> None:
+    """For the condition `slack > 0`."""
+    if len(slack.axes) != 1 or slack.along(axis := min(slack.axes)) not in (Sum.of(-1), Sum.of(1)):
+        raise NotAffine("its mask or its wrapping is not a bound on one index")
+    if slack.along(axis) == Sum.of(-1):
+        found.bounds.append(Bound(axis, slack.along(None)))
+    else:
+        found.not_negative.append(slack.along(None) - Sum.of(1))

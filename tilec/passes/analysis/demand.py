@@ -1,0 +1,44 @@
+"""Whether the rows or columns of a matrix past a bound can reach memory."""
+
+from mlir import ir
+
+from tilec.ir.declare import attribute
+from tilec.ir.traverse import is_defined_in, is_elementwise, is_pure, targets_of, uses
+from tilec.passes.analysis.affine import Bound, Conditions, NotAffine, Reader
+
+_SAME_PLACES = ("tile.to_shared", "tile.from_shared")
+
+
+def is_dead_past(module: ir.Module, matrix: ir.Value, bound: Bound) -> bool:
+    """True if they only flow into the same rows or columns of others, and every store of those has the bound too."""
+    factors = [factor for term in bound.remaining.terms for factor in term.factors]
+    seen, work = set(), [(matrix, bound.axis)]
+    while work:
+        if (item := work.pop()) in seen:
+            continue
+        seen.add(item)
+        value, axis = item
+        for op, index in uses(value):
+            if op.name == "tile.store" and index == 2:
+                if not _has_bound(module, op.operands[1], Bound(axis, bound.remaining)):
+                    return False
+            elif targets := targets_of(op, index):
+                control = op if len(op.regions) else op.parent.operation
+                if any(is_defined_in(factor, control) for factor in factors):
+                    return False
+                work += [(target, axis) for target in targets]
+            elif op.name in ("tile.transposed", "tile.permute"):
+                work.append((op.result, attribute(op, "order", (1, 0)).index(axis)))
+            elif (op.name == "tile.mma" and index in (axis, 2)) or op.name in _SAME_PLACES or (is_elementwise(op) and is_pure(op) and op.name != "tile.inline_ptx"):
+                work.append((op.result, axis))
+            else:
+                return False
+    return True
+
+
+def _has_bound(module: ir.Module, mask: ir.Value, bound: Bound) -> bool:
+    reader = Reader(module)
+    try:
+        return bound in reader.mask(mask, Conditions()).bounds and reader.assumed == Conditions()
+    except NotAffine:
+        return False

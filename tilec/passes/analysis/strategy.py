@@ -1,0 +1,52 @@
+"""Which of Hopper's features a kernel gets when its options leave the choice to the compiler."""
+
+from mlir import ir
+
+from tilec.ir.declare import attribute
+from tilec.ir.hardware import PROGRAMS, is_wgmma
+from tilec.ir.module import kernel_of, options_of
+from tilec.ir.rewrite import Liveness
+from tilec.ir.traverse import ancestors, body_of, walk
+from tilec.ir.types import is_tile
+from tilec.passes.analysis.memory import Memory
+from tilec.passes.analysis.run_ahead import fillers_of, why_not_ahead
+from tilec.target import WARPGROUP_WARPS
+
+_MOST_CONSUMER_WARPS = 16
+
+
+def has_chained_dots(kernel: ir.Operation) -> bool:
+    return any(is_tile(mma.operands[0]) for mma in walk(kernel, "tile.mma"))
+
+
+def rings_for_producer(module: ir.Module) -> list[ir.Operation]:
+    """The rings that producer warps should fill; none if the kernel should not be specialised."""
+    kernel, options, memory = kernel_of(module), options_of(module), Memory(module)
+    if options.warp_specialize is False or not options.is_hopper:
+        return []
+    if options.num_warps % WARPGROUP_WARPS or options.num_warps > _MOST_CONSUMER_WARPS:
+        return []
+    rings = [ring for ring in walk(kernel, "tile.ring") if not why_not_ahead(memory, fillers_of(ring), kernel)]
+    if options.warp_specialize:
+        return rings
+    by_tma = [ring for ring in rings if attribute(ring, "signal") == "mbarriers"]
+    if not any(attribute(ring, "slots") > 1 for ring in by_tma) or not any(map(is_wgmma, walk(kernel))):
+        return []
+    # One warpgroup leaves the tensor cores idle between its chained dots; it needs other blocks beside it instead.
+    if options.num_warps == WARPGROUP_WARPS and has_chained_dots(kernel):
+        return []
+    return [ring for ring in rings if ring in by_tma or attribute(ring, "slots") > 1]
+
+
+def control_around(ops: list[ir.Operation], *names: str) -> Liveness:
+    """What decides how often these ops run, as far as loops or branches with these names do."""
+    controls = {outer for op in ops for outer in ancestors(op) if outer.name in names}
+    return Liveness(controls)
+
+
+def depends_on(needed: Liveness, name: str) -> list[ir.Operation]:
+    return [op for op in needed.ops if op.name == name]
+
+
+def program_loop(role_or_kernel: ir.Operation) -> ir.Operation | None:
+    return next((op.operation for op in body_of(role_or_kernel) if PROGRAMS in op.attributes), None)

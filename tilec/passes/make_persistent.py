@@ -1,0 +1,101 @@
+"""Launches only as many blocks as the GPU holds at once, and has each loop over programs.
+
+The order of programs is the compiler's to choose. Where loads follow two axes of the grid apart, as a matmul's do,
+neighbours in the order form a patch and share operands in L2. Where later programs loop for longer, as under a causal
+mask, they go first, and every other round is dealt backwards so that the blocks finish together.
+"""
+
+from functools import partial, reduce
+
+from mlir import ir
+
+from tilec.ir import builder
+from tilec.ir.declare import attribute, set_attribute
+from tilec.ir.hardware import GRID_RANK, PERSISTENT, PROGRAMS, blocks_per_program
+from tilec.ir.module import kernel_of, options_of, remark
+from tilec.ir.rewrite import Liveness, replace, sweep
+from tilec.ir.traverse import body_of, ops_in, terminator, walk
+from tilec.ir.types import named
+from tilec.passes.analysis.memory import ATOMICS, is_synchronizing
+from tilec.passes.analysis.strategy import control_around, depends_on, rings_for_producer
+from tilec.passes.registry import tile_pass
+
+_PATCH_HEIGHT = 16
+
+
+@tile_pass
+def make_persistent(module: ir.Module) -> None:
+    """Loop over program ids in as many blocks as run at once."""
+    kernel, wanted = kernel_of(module), options_of(module).persistent
+    if wanted is False or blocks_per_program(module) > 1 or not (wanted or rings_for_producer(module)):
+        return
+    trips = control_around(walk(kernel, "tile.mma"), "scf.for", "scf.while")
+    if reason := _why_not(kernel, trips, bool(wanted)):
+        remark(module, kernel, f"not persistent, as {reason}")
+        return
+    uneven_axes = _axes(trips)
+    followed = [_axes(Liveness([op])) - {2} for op in walk(kernel, "tile.tma_load", "tile.copy")]
+    in_patches = {0} in followed and {1} in followed and not uneven_axes
+    body = body_of(kernel)
+    ops, ids = [op for op in ops_in(body)[:-1] if op.name != "tile.ring"], walk(kernel, "tile.program_id")
+    rank = 1 + max((attribute(op, "axis") for op in ids), default=0)
+    with ir.InsertionPoint(terminator(body)), kernel.location:
+        grid = [builder.value("tile.num_programs", [], named("i32"), axis=axis) for axis in range(rank)]
+        total = _product(grid)
+        block, blocks = (builder.value(name, [], named("i32")) for name in ("tile.block_id", "tile.num_blocks"))
+        loop = builder.for_loop(block, total, blocks, [], lambda _: [])
+    set_attribute(loop, PROGRAMS, True)
+    set_attribute(module.operation, PERSISTENT, True)
+    set_attribute(module.operation, GRID_RANK, rank)
+    with builder.before(end := terminator(body_of(loop))):
+        index = body_of(loop).arguments[0]
+        position = _position(_dealt_to_and_fro(index, block, blocks, total) if uneven_axes else index, grid, in_patches)
+        for axis in uneven_axes:
+            position[axis] = builder.arith("subi", builder.arith("subi", grid[axis], 1), position[axis])
+    for op in ops:
+        op.move_before(end)
+    for op in ids:
+        replace(op, [position[attribute(op, "axis")]])
+    remark(module, kernel, "persistent")
+    sweep(kernel)
+
+
+def _axes(needed: Liveness) -> set[int]:
+    return {attribute(op, "axis") for op in depends_on(needed, "tile.program_id")}
+
+
+def _why_not(kernel: ir.Operation, trips: Liveness, is_forced: bool) -> str | None:
+    if any(map(is_synchronizing, walk(kernel))) or any(walk(loop, *ATOMICS) for loop in walk(kernel, "scf.while")):
+        return "its programs may wait for one another"
+    if walk(kernel, "tile.print"):
+        return "it prints"
+    if depends_on(trips, "tile.load") and not is_forced:
+        return "the length of its loops comes from memory, so the hardware balances them better"
+    return None
+
+
+def _dealt_to_and_fro(index: ir.Value, block: ir.Value, blocks: ir.Value, total: ir.Value) -> ir.Value:
+    end = builder.arith("addi", builder.arith("subi", index, block), blocks)
+    is_odd = builder.compare("ne", builder.arith("andi", builder.arith("divui", index, blocks), 1), 0)
+    backwards = builder.arith("subi", builder.arith("subi", end, 1), block)
+    return builder.select(builder.arith("andi", is_odd, builder.compare("sle", end, total)), backwards, index)
+
+
+def _product(extents: list[ir.Value]) -> ir.Value:
+    return reduce(partial(builder.arith, "muli"), extents)
+
+
+def _split(index: ir.Value, extent: ir.Value) -> tuple[ir.Value, ir.Value]:
+    return builder.arith("divui", index, extent), builder.arith("remui", index, extent)
+
+
+def _position(index: ir.Value, grid: list[ir.Value], in_patches: bool) -> list[ir.Value]:
+    if len(grid) == 1:
+        return [index]
+    if len(grid) == 3 or not in_patches:
+        last, index = _split(index, _product(grid[:-1]))
+        return [*_position(index, grid[:-1], in_patches), last]
+    band, index = _split(index, builder.arith("muli", grid[1], _PATCH_HEIGHT))
+    top = builder.arith("muli", band, _PATCH_HEIGHT)
+    y, x = _split(index, builder.arith("minui", builder.arith("subi", grid[0], top), _PATCH_HEIGHT))
+    return [builder.arith("addi", top, x), y]

@@ -1,0 +1,230 @@
+"""Finds the fetches and stores that are windows on a strided array, and gives them tensor maps.
+
+The map does not describe the array, whose bounds may only be known inside the kernel. It describes one tile, with a
+last dimension of stride 16 bytes that slides it anywhere. Where a mask leaves `r` of `n` rows, the box starts at row
+`n - r` of the map, so that the rest falls outside and reads as zero, and the slide makes up for that start. Columns
+work alike. So a map depends only on a pointer and a stride, and any upper bound is exact.
+
+An index that wraps or is clamped is a view in the tiles where it does neither, and in all of them if what it would
+have read is never stored.
+"""
+
+from functools import reduce
+
+from mlir import ir
+
+from tilec.ir import builder
+from tilec.ir.declare import attribute
+from tilec.ir.hardware import View, add_view, is_wgmma
+from tilec.ir.module import kernel_of, options_of, remark
+from tilec.ir.rewrite import erase, replace, sweep
+from tilec.ir.traverse import body_of, constant_of, is_elementwise, is_zero, owner_of, position_of, sources_of, walk
+from tilec.ir.types import bits_of, bytes_of, is_pointer, named, pointee_of, shape_of, shared_layout_of
+from tilec.launch_plan import MAX_MAP_EXTENT, Formula
+from tilec.layout.registers import power_of_two_part
+from tilec.layout.shared import CHUNK_BYTES
+from tilec.passes.analysis.affine import Bound, Conditions, NotAffine, Reader, Sum
+from tilec.passes.analysis.contiguity import Contiguity
+from tilec.passes.analysis.demand import is_dead_past
+from tilec.passes.analysis.memory import Memory, parameters_behind
+from tilec.passes.registry import tile_pass
+
+_ROW_ELEMENTS = 2**16
+"""A map's rows are longer than any tile's, so that L2 may fetch ahead along them."""
+_SLIDE_BITS = 30
+_WIDE_SLIDES = 64
+_HOST_OPERATORS = {"addi": "add", "subi": "sub", "muli": "mul", "divsi": "div", "minsi": "min", "maxsi": "max"}
+
+
+@tile_pass
+def recognize_views(module: ir.Module) -> None:
+    """Move strided tiles with TMA."""
+    kernel, options = kernel_of(module), options_of(module)
+    fetches = walk(kernel, "tile.fetch")
+    # Elsewhere a tensor map costs more, at launch and on first use, than it saves.
+    streams = any(fetch.parent.name == "scf.for" for fetch in fetches) and any(map(is_wgmma, walk(kernel)))
+    if not options.is_hopper or options.tma is False or not (options.tma or streams):
+        return
+    facts, memory = Contiguity(module), Memory(module)
+    writes = memory.writes_in(kernel)
+    stores = {store: mma for store in walk(kernel, "tile.store") if (mma := _wgmma_behind(store.operands[2]))}
+    rivals = {store: _has_rival(memory, kernel, store) for store in stores}
+    found = []
+    for op in [*fetches, *stores]:
+        try:
+            if rivals[op] if op in stores else memory.is_clobbered(op, writes):
+                raise NotAffine("another store or an atomic may touch the same memory")
+            found.append(_Window(module, facts, op, stores.get(op)))
+        except NotAffine as reason:
+            remark(module, op, f"{'store' if op in stores else 'load'}: no TMA, as {reason}")
+    for window in found:
+        with builder.before(window.op):
+            window.rewrite()
+    sweep(kernel)
+
+
+def _wgmma_behind(tile: ir.Value) -> ir.Operation | None:
+    seen, work = set(), [tile]
+    while work:
+        if (value := work.pop()) not in seen:
+            seen.add(value)
+            if is_wgmma(op := owner_of(value)):
+                return op
+            work += op.operands if is_elementwise(op) else sources_of(value)
+    return None
+
+
+def _has_rival(memory: Memory, kernel: ir.Operation, store: ir.Operation) -> bool:
+    """TMA's writes are not ordered after those of threads."""
+    others = {access for op in walk(kernel) if op != store and (access := memory.access(op)) and access.writes}
+    return memory.is_clobbered(store, others)
+
+
+def _on_host(value: ir.Value, depth: int = 0) -> Formula:
+    op = owner_of(value)
+    name = op.name.removeprefix("arith.")
+    if (number := constant_of(value)) is not None:
+        return int(number)
+    if name == "func.func":
+        return "argument", position_of(value)
+    if name in ("extsi", "tile.hint"):
+        return _on_host(op.operands[0], depth)
+    if name not in _HOST_OPERATORS or depth > 8:
+        raise NotAffine("its stride or its unaligned bound does not follow from the arguments alone")
+    return _HOST_OPERATORS[name], *(_on_host(operand, depth + 1) for operand in op.operands)
+
+
+def _formula(total: Sum) -> Formula:
+    def product(count: int, factors: tuple[ir.Value, ...]) -> Formula:
+        return reduce(lambda a, b: ("mul", a, b), map(_on_host, factors), count)  # type: ignore[arg-type,return-value]
+
+    parts = [product(count, term.factors) for term, count in total.terms.items()] or [0]
+    return reduce(lambda a, b: ("add", a, b), parts)
+
+
+def _emit(total: Sum, width: str | None = None) -> ir.Value:
+    """In 32 bits unless a part of it has more."""
+    is_wide = any(abs(n) >= 2**31 or any(bits_of(f) > 32 for f in term.factors) for term, n in total.terms.items())
+    value = builder.constant(0, width or ("i64" if is_wide else "i32"))
+    for term, count in total.terms.items():
+        product = builder.constant(count, value.type)
+        for factor in term.factors:
+            product = builder.arith("muli", builder.resize(factor, product.type), product)
+        value = builder.arith("addi", value, product)
+    return value
+
+
+class _Window:
+    """One access, read as a view. Making one raises NotAffine if TMA cannot take it."""
+
+    def __init__(self, module: ir.Module, facts: Contiguity, op: ir.Operation, mma: ir.Operation | None) -> None:
+        self._module, self._facts, self.op, self._mma = module, facts, op, mma
+        pointer, mask, data = list(op.operands)[:3]
+        self._shape, self._width = shape_of(pointer), bytes_of(pointee_of(pointer))
+        self._unit = CHUNK_BYTES // self._width
+        reader = Reader(module)
+        self._base, offset = reader.address(pointer)
+        self._mask, self._guard = reader.mask(mask, Conditions()), reader.assumed
+        self._guard.not_negative += self._mask.not_negative
+        dense = [axis for axis in (1, 0) if offset.along(axis) == Sum.of(1)]
+        if not dense or (mma is None and shared_layout_of(op.result).contiguous_axis not in dense):
+            raise NotAffine(
+                "its stride is not 1 along the axis that the tensor cores need" if dense else "neither stride is 1"
+            )
+        self._inner = dense[0] if mma else shared_layout_of(op.result).contiguous_axis
+        self._start, self._stride = offset.along(None), offset.along(1 - self._inner)
+        if len(parameters := parameters_behind(self._base) or ()) != 1 or is_pointer(data):
+            raise NotAffine("its pointer is not into one argument")
+        (self._parameter,) = parameters
+        self._origin = body_of(kernel_of(module)).arguments[self._parameter]
+        is_aligned = min(facts[self._base].divides_all, facts[self._origin].divides_all) >= CHUNK_BYTES
+        if not is_aligned or self._unaligned(self._start).terms or self._unaligned(self._stride).terms:
+            raise NotAffine("its rows do not all start on a multiple of 16 bytes")
+        if mma is None and constant_of(mask) != 1 and not is_zero(data):
+            raise NotAffine("TMA fills with zeros, and `other` is not zero")
+        for bound in list(self._guard.bounds):
+            if bound in self._mask.bounds or (mma is None and is_dead_past(module, op.result, bound)):
+                self._guard.bounds.remove(bound)
+                self._mask.bounds += [bound] * (bound not in self._mask.bounds)
+        self._view = self._describe()
+
+    def _unaligned(self, total: Sum) -> Sum:
+        def divisor(count: int, factors: tuple[ir.Value, ...]) -> int:
+            return reduce(
+                int.__mul__, (self._facts[factor].divides_all for factor in factors), power_of_two_part(count)
+            )
+
+        return Sum({term: count for term, count in total.terms.items() if divisor(count, term.factors) < self._unit})
+
+    def _bounds(self, axis: int) -> list[Bound]:
+        return [bound for bound in self._mask.bounds if bound.axis == axis]
+
+    def _describe(self) -> View:
+        ragged = [rest for bound in self._bounds(self._inner) if (rest := self._unaligned(bound.remaining)).terms]
+        if ragged and (self._mma or len(self._bounds(self._inner)) > 1):
+            raise NotAffine("its rows do not end on a multiple of 16 bytes")
+        if self._mma and self._guard != Conditions():
+            raise NotAffine("its indices wrap or have a lower bound")
+        if self._mma and self._shape[1] // attribute(self._mma, "grid")[1] % self._unit:
+            raise NotAffine("a warp's rows are not a multiple of 16 bytes long")
+        row: Formula = ("add", _ROW_ELEMENTS, ("and", _formula(ragged[0]), self._unit - 1)) if ragged else _ROW_ELEMENTS
+        extents: list[Formula] = [row, self._shape[1 - self._inner], MAX_MAP_EXTENT]
+        strides: list[Formula] = [("mul", _formula(self._stride), self._width), CHUNK_BYTES]
+        if options_of(self._module).wide_offsets:
+            extents, strides = [*extents, _WIDE_SLIDES], [*strides, CHUNK_BYTES << _SLIDE_BITS]
+        address = ("sub", ("argument", self._parameter), self._lead * CHUNK_BYTES)
+        return View(self._parameter, self._inner, address, extents, strides)
+
+    @property
+    def _lead(self) -> int:
+        """How many slides before the argument the map begins, since a slide cannot be negative."""
+        return (_WIDE_SLIDES // 2 if options_of(self._module).wide_offsets else 1) << _SLIDE_BITS
+
+    def _first(self, axis: int, extent: int, unit: int) -> ir.Value:
+        """Where the box starts along an axis of the map, for as many to lie inside as the bounds leave."""
+        left = builder.constant(extent)
+        for bound in self._bounds(axis):
+            remaining = _emit(bound.remaining)
+            clamped = builder.arith("maxsi", builder.arith("minsi", remaining, extent), -unit)
+            whole = builder.arith("andi", builder.resize(clamped, left.type), -unit)
+            left = whole if constant_of(left) else builder.arith("minsi", left, whole)
+        for condition in self._mask.uniform if axis != self._inner else ():
+            left = builder.select(condition, left, 0)
+        return builder.arith("subi", builder.constant(extent), left)
+
+    def _coordinates(self) -> list[ir.Value]:
+        along = self._first(self._inner, _ROW_ELEMENTS, self._unit)
+        across = self._first(1 - self._inner, self._shape[1 - self._inner], 1)
+        is_wide = options_of(self._module).wide_offsets
+        start = self._start - Sum.of(1, None, along) - Sum.of(1, None, across) * self._stride
+        slide = builder.arith("shrsi", _emit(start, "i64" if is_wide else "i32"), self._unit.bit_length() - 1)
+        if self._base != self._origin:
+            base, origin = (builder.value("tile.ptr_cast", [p], named("i64")) for p in (self._base, self._origin))
+            distance = builder.arith("shrsi", builder.arith("subi", base, origin), CHUNK_BYTES.bit_length() - 1)
+            slide = builder.arith("addi", slide, builder.resize(distance, slide.type))
+        slide = builder.arith("addi", slide, self._lead)
+        if not is_wide:
+            return [along, across, slide]
+        low, high = builder.arith("andi", slide, 2**_SLIDE_BITS - 1), builder.arith("shrsi", slide, _SLIDE_BITS)
+        return [along, across, builder.resize(low, along.type), builder.resize(high, along.type)]
+
+    def rewrite(self) -> None:
+        op, number = self.op, add_view(self._module, self._view)
+        if self._mma:
+            remark(self._module, op, "store: TMA")
+            builder.create(
+                "tile.tma_store", [op.operands[2], *self._coordinates()], map=number, grid=attribute(self._mma, "grid")
+            )
+            erase(op)
+            return
+        guard = self._guard
+        tests = [*guard.uniform, *(builder.compare("sge", _emit(total), 0) for total in guard.not_negative)]
+        tests += [builder.compare("sge", _emit(bound.remaining), self._shape[bound.axis]) for bound in guard.bounds]
+        remark(
+            self._module,
+            op,
+            "load: TMA" + (", except in tiles that wrap, clamp or cross a lower bound" if tests else ""),
+        )
+        is_view = reduce(lambda a, b: builder.arith("andi", a, b), tests, builder.constant(1, "i1"))
+        operands = [*list(op.operands)[:3], is_view, *self._coordinates()]
+        replace(op, [builder.value("tile.fetch", operands, op.result.type, map=number)])
