@@ -22,6 +22,7 @@ from tilec.passes.recognize_views import recognize_views
 from tilec.passes.registry import name_of
 from tilec.passes.schedule_mma import schedule_mma
 from tilec.passes.simplify import simplify
+from tilec.passes.skip_masks import skip_masks
 from tilec.passes.specialize_warps import specialize_warps
 from tilec.passes.split_batched_dots import split_batched_dots
 from tilec.passes.split_wide_tiles import split_wide_tiles
@@ -42,6 +43,7 @@ def pipeline(options: Options) -> list[str]:
         split_wide_tiles,
         map_tensor_cores,
         promote_to_shared,
+        skip_masks,
         *on_hopper(recognize_views, simplify),
         assign_rings,
         make_persistent,

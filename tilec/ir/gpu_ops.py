@@ -5,6 +5,8 @@ wait for the oldest slot that they have not seen, and release the oldest that th
 so it runs on across loops.
 """
 
+from typing import TypeAlias
+
 from mlir import ir
 
 from tilec.ir.declare import Attribute, Effect, attribute, declare, one_of, require
@@ -12,7 +14,8 @@ from tilec.ir.ops import ALONG, VECTOR, check_access, check_product, same_elemen
 from tilec.ir.types import element_name, is_buffer, is_tile, shape_of, shared_layout_of
 from tilec.layout.tiling import FMA, MMA_SYNC, WGMMA
 
-Op, Value = ir.Operation, ir.Value
+Op: TypeAlias = ir.Operation
+Value: TypeAlias = ir.Value
 
 _MAP = Attribute(int)
 _GRID = Attribute(tuple)
@@ -153,7 +156,7 @@ def consumer_id(op: Op, result: Value) -> None:
 
 @declare("is_shared: i1", "", Effect.ORDERED)
 def take_turn(op: Op, is_shared: Value) -> None:
-    """If a program came before, waits for the other consumer's `tile.pass_turn`, and takes over its place in the rings."""
+    """If a program came before, waits for the other consumer's `tile.pass_turn`, and takes its place in the rings."""
 
 
 @declare("is_shared: i1", "", Effect.ORDERED)

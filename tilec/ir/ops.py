@@ -3,12 +3,15 @@
 Nothing broadcasts implicitly, and a constant tile is a `tile.splat` of a scalar constant.
 """
 
+from typing import TypeAlias
+
 from mlir import ir
 
 from tilec.ir.declare import Attribute, Effect, attribute, declare, one_of, require
 from tilec.ir.types import element_name, element_of, is_integer, is_pointer, is_tile, pointee_of, shape_of, size_of
 
-Op, Value = ir.Operation, ir.Value
+Op: TypeAlias = ir.Operation
+Value: TypeAlias = ir.Value
 
 _AXIS = Attribute(int)
 _COMBINER = Attribute(ir.FlatSymbolRefAttr)
@@ -187,7 +190,8 @@ def hint(op: Op, source: Value, result: Value) -> None:
 
 @declare(
     "pointer: any, mask: any, other: any", "result: any", Effect.READ,
-    cache=one_of("", "ca", "cg", "cs", "cv", default=""), evict=_EVICT, volatile=Attribute(bool, False), vector=VECTOR, along=ALONG,
+    cache=one_of("", "ca", "cg", "cs", "cv", default=""), evict=_EVICT, volatile=Attribute(bool, False),
+    vector=VECTOR, along=ALONG,
 )  # fmt: skip
 def load(op: Op, pointer: Value, mask: Value, other: Value, result: Value) -> None:
     """Reads global memory where the mask holds, else gives `other`. `vector` elements `along` an axis move at once."""

@@ -128,7 +128,7 @@ def is_pure(op: ir.Operation) -> bool:
 
 
 def is_elementwise(op: ir.Operation) -> bool:
-    name = op.name
+    name: str = op.name
     if name.startswith("tile."):
         return name in ("tile.addptr", "tile.ptr_cast", "tile.extern", "tile.inline_ptx", "tile.hint")
     return name.startswith(("arith.", "math.")) and name != "arith.constant"

@@ -20,6 +20,7 @@ from tilec.passes.analysis.shared_memory import BUFFER_ALIGNMENT, MBARRIER_BYTES
 from tilec.passes.registry import tile_pass
 
 _DEEPEST_RING = 8
+_TOO_SMALL_TO_SHARE = 128
 _SWIZZLED = ("tile.ring", "tile.to_shared", "tile.tma_store")
 
 
@@ -86,7 +87,8 @@ def _lifetime(module: ir.Module, op: ir.Operation, position: dict[ir.Operation, 
         touching = [op] * from_start + accessors(op.result)
     else:
         touching = [op, *(accessors(op.result) if op.name == "tile.to_shared" else ())]
-    if is_concurrent or blocks_per_program(module) > 1:
+    # Sharing a few bytes would cost a barrier.
+    if is_concurrent or blocks_per_program(module) > 1 or owned_bytes(module, op) <= _TOO_SMALL_TO_SHARE:
         return _Buffer(op, 0, len(position), copies)
     if op.name == "tile.tma_store":
         loops = [outer for outer in ancestors(op) if outer.name in ("scf.for", "scf.while")]

@@ -67,6 +67,10 @@ def assign_layouts(module: ir.Module) -> None:
         sweep(kernel)
 
 
+def _is_formula(op: ir.Operation) -> bool:
+    return op.name in _FROM_COORDINATES or (is_elementwise(op) and op.name != "tile.inline_ptx")
+
+
 def _try(rule: Rule, layout: RegisterLayout) -> RegisterLayout | None:
     try:
         return rule(layout)
@@ -84,9 +88,8 @@ class _Assignment:
         self._free: set[ir.Value] = set()
         for tile in tiles:
             op = producer(tile)
-            if op and (op.name in _FROM_COORDINATES or (is_elementwise(op) and op.name != "tile.inline_ptx")):
-                if all(operand in self._free for operand in op.operands if is_tile(operand)):
-                    self._free.add(tile)
+            if op and _is_formula(op) and all(operand in self._free for operand in op.operands if is_tile(operand)):
+                self._free.add(tile)
         self._tiles = [tile for tile in tiles if tile not in self._free]
         self._ops = [op for op in ops if self._handles_tiles(op)]
         self._parent: dict[Node, Node] = {}

@@ -1,4 +1,4 @@
-"""Delays the last dot of a consumer's loop by one trip, so that the tensor cores run it under the next trip's arithmetic.
+"""Delays the last dot of a consumer's loop by one trip, so that it runs under the next trip's arithmetic.
 
 In a loop of the form `s = dot(..); p = f(s); acc = dot(p, .., g(acc))`, nothing in the next trip but that last dot
 needs `acc`. The *tail* is that dot, with what depends on `acc` and its use of its ring; the *head* is the rest. The new

@@ -19,11 +19,11 @@ from tilec.ir.hardware import View, add_view, is_wgmma
 from tilec.ir.module import kernel_of, options_of, remark
 from tilec.ir.rewrite import erase, replace, sweep
 from tilec.ir.traverse import body_of, constant_of, is_elementwise, is_zero, owner_of, position_of, sources_of, walk
-from tilec.ir.types import bits_of, bytes_of, is_pointer, named, pointee_of, shape_of, shared_layout_of
+from tilec.ir.types import bytes_of, is_pointer, named, pointee_of, shape_of, shared_layout_of
 from tilec.launch_plan import MAX_MAP_EXTENT, Formula
 from tilec.layout.registers import power_of_two_part
 from tilec.layout.shared import CHUNK_BYTES
-from tilec.passes.analysis.affine import Bound, Conditions, NotAffine, Reader, Sum
+from tilec.passes.analysis.affine import Bound, Bounds, Conditions, NotAffine, Reader, Sum
 from tilec.passes.analysis.contiguity import Contiguity
 from tilec.passes.analysis.demand import is_dead_past
 from tilec.passes.analysis.memory import Memory, parameters_behind
@@ -102,18 +102,6 @@ def _formula(total: Sum) -> Formula:
     return reduce(lambda a, b: ("add", a, b), parts)
 
 
-def _emit(total: Sum, width: str | None = None) -> ir.Value:
-    """In 32 bits unless a part of it has more."""
-    is_wide = any(abs(n) >= 2**31 or any(bits_of(f) > 32 for f in term.factors) for term, n in total.terms.items())
-    value = builder.constant(0, width or ("i64" if is_wide else "i32"))
-    for term, count in total.terms.items():
-        product = builder.constant(count, value.type)
-        for factor in term.factors:
-            product = builder.arith("muli", builder.resize(factor, product.type), product)
-        value = builder.arith("addi", value, product)
-    return value
-
-
 class _Window:
     """One access, read as a view. Making one raises NotAffine if TMA cannot take it."""
 
@@ -124,7 +112,7 @@ class _Window:
         self._unit = CHUNK_BYTES // self._width
         reader = Reader(module)
         self._base, offset = reader.address(pointer)
-        self._mask, self._guard = reader.mask(mask, Conditions()), reader.assumed
+        self._mask, self._guard = reader.mask(mask, Conditions()).by_axis(), reader.assumed.by_axis()
         self._guard.not_negative += self._mask.not_negative
         dense = [axis for axis in (1, 0) if offset.along(axis) == Sum.of(1)]
         if not dense or (mma is None and shared_layout_of(op.result).contiguous_axis not in dense):
@@ -135,7 +123,7 @@ class _Window:
         self._start, self._stride = offset.along(None), offset.along(1 - self._inner)
         if len(parameters := parameters_behind(self._base) or ()) != 1 or is_pointer(data):
             raise NotAffine("its pointer is not into one argument")
-        (self._parameter,) = parameters
+        self._parameter = min(parameters)
         self._origin = body_of(kernel_of(module)).arguments[self._parameter]
         is_aligned = min(facts[self._base].divides_all, facts[self._origin].divides_all) >= CHUNK_BYTES
         if not is_aligned or self._unaligned(self._start).terms or self._unaligned(self._stride).terms:
@@ -163,7 +151,7 @@ class _Window:
         ragged = [rest for bound in self._bounds(self._inner) if (rest := self._unaligned(bound.remaining)).terms]
         if ragged and (self._mma or len(self._bounds(self._inner)) > 1):
             raise NotAffine("its rows do not end on a multiple of 16 bytes")
-        if self._mma and self._guard != Conditions():
+        if self._mma and self._guard != Bounds():
             raise NotAffine("its indices wrap or have a lower bound")
         if self._mma and self._shape[1] // attribute(self._mma, "grid")[1] % self._unit:
             raise NotAffine("a warp's rows are not a multiple of 16 bytes long")
@@ -184,7 +172,7 @@ class _Window:
         """Where the box starts along an axis of the map, for as many to lie inside as the bounds leave."""
         left = builder.constant(extent)
         for bound in self._bounds(axis):
-            remaining = _emit(bound.remaining)
+            remaining = bound.remaining.emit()
             clamped = builder.arith("maxsi", builder.arith("minsi", remaining, extent), -unit)
             whole = builder.arith("andi", builder.resize(clamped, left.type), -unit)
             left = whole if constant_of(left) else builder.arith("minsi", left, whole)
@@ -197,7 +185,7 @@ class _Window:
         across = self._first(1 - self._inner, self._shape[1 - self._inner], 1)
         is_wide = options_of(self._module).wide_offsets
         start = self._start - Sum.of(1, None, along) - Sum.of(1, None, across) * self._stride
-        slide = builder.arith("shrsi", _emit(start, "i64" if is_wide else "i32"), self._unit.bit_length() - 1)
+        slide = builder.arith("shrsi", start.emit("i64" if is_wide else "i32"), self._unit.bit_length() - 1)
         if self._base != self._origin:
             base, origin = (builder.value("tile.ptr_cast", [p], named("i64")) for p in (self._base, self._origin))
             distance = builder.arith("shrsi", builder.arith("subi", base, origin), CHUNK_BYTES.bit_length() - 1)
@@ -218,8 +206,8 @@ class _Window:
             erase(op)
             return
         guard = self._guard
-        tests = [*guard.uniform, *(builder.compare("sge", _emit(total), 0) for total in guard.not_negative)]
-        tests += [builder.compare("sge", _emit(bound.remaining), self._shape[bound.axis]) for bound in guard.bounds]
+        tests = [*guard.uniform, *(builder.compare("sge", total.emit(), 0) for total in guard.not_negative)]
+        tests += [builder.compare("sge", bound.remaining.emit(), self._shape[bound.axis]) for bound in guard.bounds]
         remark(
             self._module,
             op,

@@ -7,7 +7,7 @@ from typing import TypeAlias
 import numpy as np
 from mlir import ir
 
-from tilec.backend.lowering.context import Context, lowers
+from tilec.backend.lowering.context import Context, lowers, points_of
 from tilec.backend.lowering.emitter import parsed
 from tilec.backend.lowering.packing import register_type, vector_of, width_of
 from tilec.errors import CompilationError
@@ -43,9 +43,11 @@ def _constant(lower: Context, op: ir.Operation) -> None:
 
 def lower_elementwise(lower: Context, op: ir.Operation, may_fuse: bool = True) -> None:
     columns = [lower[operand].elements for operand in op.operands]
+    pairs = (columns[0][i : i + 2] for i in range(0, len(points_of(op.result)), 2))
     if op.name == "arith.truncf" and len(columns[0]) % 2 == 0 and _narrows_in_pairs(op):
-        pairs = zip(columns[0][::2], columns[0][1::2], strict=True)
         lower.define(op.result, (value for pair in pairs for value in _narrow_pair(lower, op.result, pair)))
+    elif (op.name, *map(element_name, (*op.operands, op.result))) == ("arith.extf", "bf16", "f32"):
+        lower.define(op.result, (value for pair in pairs for value in _widen_pair(lower, pair)))
     else:
         lower.define(op.result, map(operator_for(lower, op, may_fuse), *columns))
 
@@ -110,6 +112,15 @@ def _resize(lower: Context, half: ir.Value, type_: ir.Type) -> ir.Value:
     if width_of(type_) > 2:
         return lower.emit.pure("arith.extf", [half], type_)
     return lower.emit.pure("arith.truncf", [_to_f32(lower, half)], type_)
+
+
+def _widen_pair(lower: Context, pair: Sequence[ir.Value]) -> list[ir.Value]:
+    """A bf16 is the top half of its f32, so the upper of two in a register needs only a mask."""
+    emit, pack = lower.emit, lower.pack
+    if not pack.is_packed(pair):
+        return [_to_f32(lower, value) for value in pair]
+    (word,) = pack.words(pair)
+    return [pack.bitcast(bits, emit.f32) for bits in (emit.arith("shli", word, 16), emit.arith("andi", word, -(2**16)))]
 
 
 def _narrows_in_pairs(op: ir.Operation) -> bool:

@@ -38,7 +38,7 @@ def _is_paired(value: ir.Value) -> bool:
 
 
 def _flatten(lower: Context, values: Iterable[ir.Value]) -> list[ir.Value]:
-    registers = []
+    registers: list[ir.Value] = []
     for value in values:
         registers += lower.pack.words(lower[value].elements) if _is_paired(value) else lower[value].elements
     return registers

@@ -77,9 +77,10 @@ class Emitter:
         if condition is True:
             return compute()
         branch = self.op("scf.if", [self.value(condition, self.i1)], [otherwise.type], regions=2)
-        for region, arm in enumerate((compute, lambda: otherwise)):
-            with self.inside(branch, region):
-                self.op("scf.yield", [arm()])
+        with self.inside(branch, 0):
+            self.op("scf.yield", [compute()])
+        with self.inside(branch, 1):
+            self.op("scf.yield", [otherwise])
         return branch.result
 
     def recall(self, key: Hashable) -> Any:

@@ -8,7 +8,8 @@ from tilec.backend.lowering.emitter import Index
 from tilec.ir.types import named
 
 CLUSTER_POINTER = "!llvm.ptr<7>"
-_SUSPEND_TICKS = 10_000_000
+# NVVM's op loops with a plain branch, after which ptxas no longer trusts the warp to keep uniform registers.
+_WAIT = "{ .reg .pred p; WAIT: mbarrier.try_wait.parity.shared::cta.b64 p, [$0], $1; @!p bra.uni WAIT; }"
 
 
 class Mbarrier:
@@ -20,8 +21,7 @@ class Mbarrier:
         self._emit.build(nvvm.mbarrier_init, self.pointer, self._emit.value(arrivals))
 
     def wait(self, parity: Index) -> None:
-        emit = self._emit
-        emit.build(nvvm.mbarrier_try_wait_parity, self.pointer, emit.value(parity), emit.value(_SUSPEND_TICKS))
+        self._emit.ptx(_WAIT, "rr", [self._lower.shared_address(self._offset), self._emit.value(parity)])
 
     def arrive(self) -> None:
         self._emit.build(nvvm.mbarrier_arrive, None, self.pointer)

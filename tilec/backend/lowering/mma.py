@@ -81,7 +81,8 @@ def _sync_step(
         right = _registers(lower, map(b.__getitem__, _fragment(atom.b, columns, (0, column), transposed=True)))
         points = _fragment(atom.c, rows, (row, column))
         total = _list(0, len(points))
-        text = f"{atom.instruction} {total}, {_list(len(points), len(left))}, {_list(len(points) + len(left), len(right))}, {total};"
+        factors = f"{_list(len(points), len(left))}, {_list(len(points) + len(left), len(right))}"
+        text = f"{atom.instruction} {total}, {factors}, {total};"
         sums.update(zip(points, _in_place(lower, text, [sums[point] for point in points], left + right), strict=True))
 
 

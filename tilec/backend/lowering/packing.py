@@ -40,6 +40,9 @@ class Packer:
         self._emit = emitter
         self._origins: dict[tuple[ir.Value, ...], ir.Value] = {}
 
+    def is_packed(self, values: Sequence[ir.Value]) -> bool:
+        return tuple(values) in self._origins
+
     def vector(self, values: Sequence[ir.Value]) -> ir.Value:
         if len(values) == 1:
             return values[0]

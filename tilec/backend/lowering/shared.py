@@ -39,7 +39,7 @@ def _split_offset(mapping: SwizzledLayout, digits: tuple[Digit, ...], point: Poi
 
     def offsets(point: Sequence[int]) -> NDArray[np.int64]:
         parts = [table[origin + at] for table, origin, at in zip(tables, origins, point, strict=True)]
-        return mapping.swizzle(np.sum(parts, axis=0))
+        return mapping.swizzle(np.asarray(sum(parts), np.int64))
 
     first, wanted = offsets([0] * len(point)), offsets(point)
     for flipped in (0, int(wanted[0]) & (mapping.swizzle.mask >> mapping.swizzle.shift)):

@@ -17,7 +17,7 @@ from tilec.ir.hardware import storage_of, view_of
 from tilec.ir.traverse import constant_of
 from tilec.ir.types import layout_of, named, shared_layout_of
 from tilec.launch_plan import TensorMapPlan
-from tilec.layout.registers import RegisterLayout
+from tilec.layout.registers import Point, RegisterLayout
 from tilec.layout.shared import CHUNK_BYTES, SWIZZLE_ROWS, SharedLayout
 from tilec.passes.analysis.shared_memory import store_box
 
@@ -64,10 +64,9 @@ def _tma_load(lower: Context, op: ir.Operation) -> None:
     def load(box: Index, **options: ir.Value) -> None:
         target = lower.shared_address(emit.add(buffer.offset, emit.mul(box, rows * layout.swizzle_bytes)))
         along, across = emit.mul(emit.div(box, per_panel), layout.panel_width), emit.mul(emit.rem(box, per_panel), rows)
-        emit.build(
-            nvvm.cp_async_bulk_tensor_shared_cluster_global, emit.pure("llvm.inttoptr", [target], named(CLUSTER_POINTER)),
-            lower.tensor_maps[attribute(op, "map")], _shifted(lower, coordinates, along, across), full.pointer, [], **options,
-        )  # fmt: skip
+        pointer = emit.pure("llvm.inttoptr", [target], named(CLUSTER_POINTER))
+        operands = pointer, lower.tensor_maps[attribute(op, "map")], _shifted(lower, coordinates, along, across)
+        emit.build(nvvm.cp_async_bulk_tensor_shared_cluster_global, *operands, full.pointer, [], **options)
 
     ring.expected_bytes += layout.bytes
     with emit.when(lower.leads()):
@@ -100,7 +99,9 @@ def _tma_store(lower: Context, op: ir.Operation) -> None:
                     emit.build(nvvm.cp_async_bulk_wait_group, buffers - 1 if index else 0, read=True)
                 lower.sync_warp()
             offset = emit.add(mine, index % buffers * box.bytes)
-            elements = {(row, column): tile[top + row, left + column] for row, column in in_box.values}
+            elements: dict[Point, ir.Value] = {
+                (row, column): tile[top + row, left + column] for row, column in in_box.values
+            }
             SharedTile(lower, offset, box.mapping, register_type(op.operands[0])).write(in_box, elements.__getitem__)
             lower.fence_for_async_reads()
             lower.sync_warp()

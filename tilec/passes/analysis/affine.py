@@ -7,6 +7,7 @@ from typing import NamedTuple, TypeAlias
 
 from mlir import ir
 
+from tilec.ir import builder
 from tilec.ir.builder import INTEGER_PREDICATES
 from tilec.ir.declare import attribute
 from tilec.ir.traverse import constant_of, producer
@@ -65,6 +66,21 @@ class Sum:
     def axes(self) -> set[int]:
         return {term.axis for term in self.terms if term.axis is not None}
 
+    @property
+    def number(self) -> int | None:
+        return sum(self.terms.values()) if self.terms.keys() <= {Term(None, ())} else None
+
+    def emit(self, width: str | None = None) -> ir.Value:
+        """Of a sum without indices. By default in 32 bits, unless a part of it has more."""
+        is_wide = any(abs(n) >= 2**31 or any(bits_of(f) > 32 for f in term.factors) for term, n in self.terms.items())
+        total = builder.constant(0, width or ("i64" if is_wide else "i32"))
+        for term, count in self.terms.items():
+            product = builder.constant(count, total.type)
+            for factor in term.factors:
+                product = builder.arith("muli", builder.resize(factor, total.type), product)
+            total = builder.arith("addi", total, product)
+        return total
+
 
 class Bound(NamedTuple):
     """Holds where the index along `axis` is below `remaining`."""
@@ -74,11 +90,30 @@ class Bound(NamedTuple):
 
 
 @dataclass
-class Conditions:
+class Bounds:
     bounds: list[Bound] = field(default_factory=list)
     not_negative: list[Sum] = field(default_factory=list)
     """From lower bounds: each holds for the whole tile if this is not negative."""
     uniform: list[ir.Value] = field(default_factory=list)
+
+
+@dataclass
+class Conditions:
+    """They hold where each of `slacks` is positive, and each scalar of `uniform` true."""
+
+    slacks: list[Sum] = field(default_factory=list)
+    uniform: list[ir.Value] = field(default_factory=list)
+
+    def by_axis(self) -> Bounds:
+        found = Bounds(uniform=self.uniform)
+        for slack in self.slacks:
+            if len(slack.axes) != 1 or (slope := slack.along(axis := min(slack.axes)).number) not in (-1, 1):
+                raise NotAffine("its mask or its wrapping is not a bound on one index")
+            if slope == -1:
+                found.bounds.append(Bound(axis, slack.along(None)))
+            else:
+                found.not_negative.append(slack.along(None) - Sum.of(1))
+        return found
 
 
 def _source_axes(op: ir.Operation, axes: Axes) -> Axes | None:
@@ -136,7 +171,7 @@ class Reader:
             low, high = op.operands if predicate[1] == "l" else list(op.operands)[::-1]
             if not (predicate[2] == "e" and constant_of(low) == 0 and is_not_negative(self._module, high)):
                 slack = self._sum(high, axes, depth) - self._sum(low, axes, depth) + Sum.of(predicate[2] == "e")
-                _add_bound(slack, found)
+                found.slacks.append(slack)
         else:
             raise NotAffine("its mask is not a set of bounds")
         return found
@@ -172,18 +207,8 @@ class Reader:
             self.mask(op.operands[0], self.assumed, axes, depth)
             return operand(1)
         if op and name in ("arith.remsi", "arith.minsi") and not operand(1).axes:
-            _add_bound(operand(1) - operand(0) + Sum.of(name == "arith.minsi"), self.assumed)
+            self.assumed.slacks.append(operand(1) - operand(0) + Sum.of(name == "arith.minsi"))
             if name == "arith.remsi" and not is_not_negative(self._module, op.operands[0]):
-                self.assumed.not_negative.append(operand(0).along(None))
+                self.assumed.slacks.append(operand(0) + Sum.of(1))
             return operand(0)
         raise NotAffine("its address is not a sum of strides times indices")
-
-
-def _add_bound(slack: Sum, found: Conditions) -> None:
-    """For the condition `slack > 0`."""
-    if len(slack.axes) != 1 or slack.along(axis := min(slack.axes)) not in (Sum.of(-1), Sum.of(1)):
-        raise NotAffine("its mask or its wrapping is not a bound on one index")
-    if slack.along(axis) == Sum.of(-1):
-        found.bounds.append(Bound(axis, slack.along(None)))
-    else:
-        found.not_negative.append(slack.along(None) - Sum.of(1))

@@ -12,7 +12,7 @@ from tilec.ir.builder import INTEGER_PREDICATES
 from tilec.ir.declare import attribute
 from tilec.ir.module import kernel_of, parameters_of
 from tilec.ir.traverse import constant_of, is_elementwise, owner_of, position_of, sources_of, values_in
-from tilec.ir.types import bits_of, bytes_of, is_buffer, is_integer, is_pointer, pointee_of, shape_of
+from tilec.ir.types import bits_of, bytes_of, is_integer, is_pointer, pointee_of, shape_of
 from tilec.layout.registers import power_of_two_part
 from tilec.passes.analysis.signs import is_not_negative
 
@@ -145,14 +145,14 @@ class Contiguity:
         kernel = kernel_of(module)
         self._parameters = parameters_of(kernel)
         self._known: dict[ir.Value, Facts] = {}
-        values = [value for value in values_in(kernel) if not is_buffer(value) and owner_of(value).name != "tile.ring"]
+        values = [value for value in values_in(kernel) if is_integer(value) or is_pointer(value)]
         is_cyclic = any(isinstance(value.owner, ir.Block) and sources_of(value) for value in values)
         # A carried value starts with the facts of its first trip, and loses some in each round.
         while self._update(values) and is_cyclic:
             pass
 
     def __getitem__(self, value: ir.Value) -> Facts:
-        return self._known[value]
+        return self._known.get(value) or _scattered(value, [])
 
     def _update(self, values: list[ir.Value]) -> bool:
         changed = False
@@ -160,7 +160,7 @@ class Contiguity:
             old = self._known.get(value)
             if sources := sources_of(value):
                 inputs = [self._known[source] for source in sources if source in self._known]
-                new = _either(value, inputs + [old] if old else inputs)
+                new = _either(value, [*inputs, old] if old else inputs)
                 changed |= new != old
             else:
                 new = self._derive(value)

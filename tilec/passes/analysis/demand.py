@@ -3,10 +3,8 @@
 from mlir import ir
 
 from tilec.ir.declare import attribute
-from tilec.ir.traverse import is_defined_in, is_elementwise, is_pure, targets_of, uses
+from tilec.ir.traverse import is_defined_in, is_elementwise, targets_of, uses
 from tilec.passes.analysis.affine import Bound, Conditions, NotAffine, Reader
-
-_SAME_PLACES = ("tile.to_shared", "tile.from_shared")
 
 
 def is_dead_past(module: ir.Module, matrix: ir.Value, bound: Bound) -> bool:
@@ -29,16 +27,20 @@ def is_dead_past(module: ir.Module, matrix: ir.Value, bound: Bound) -> bool:
                 work += [(target, axis) for target in targets]
             elif op.name in ("tile.transposed", "tile.permute"):
                 work.append((op.result, attribute(op, "order", (1, 0)).index(axis)))
-            elif (op.name == "tile.mma" and index in (axis, 2)) or op.name in _SAME_PLACES or (is_elementwise(op) and is_pure(op) and op.name != "tile.inline_ptx"):
+            elif (op.name == "tile.mma" and index in (axis, 2)) or _keeps_places(op):
                 work.append((op.result, axis))
             else:
                 return False
     return True
 
 
+def _keeps_places(op: ir.Operation) -> bool:
+    return op.name in ("tile.to_shared", "tile.from_shared") or (is_elementwise(op) and op.name != "tile.inline_ptx")
+
+
 def _has_bound(module: ir.Module, mask: ir.Value, bound: Bound) -> bool:
     reader = Reader(module)
     try:
-        return bound in reader.mask(mask, Conditions()).bounds and reader.assumed == Conditions()
+        return bound in reader.mask(mask, Conditions()).by_axis().bounds and reader.assumed == Conditions()
     except NotAffine:
         return False
