@@ -13,6 +13,7 @@ from tilec.ir.hardware import blocks_per_program, storage_of
 from tilec.ir.module import kernel_of
 from tilec.ir.traverse import blocks_of, body_of, is_defined_in, ops_in, producer
 from tilec.ir.types import is_buffer, is_tile, layout_of
+from tilec.passes.analysis.affine import are_distinct
 from tilec.passes.analysis.memory import Access, Memory
 from tilec.passes.analysis.shared_memory import owned_bytes, scratch_bytes, shares_result
 from tilec.passes.registry import tile_pass
@@ -26,7 +27,7 @@ class _Shared(NamedTuple):
 class _Global(NamedTuple):
     access: Access
     address: tuple[ir.Value, ir.Type] | None
-    """Two accesses with the same one touch each element from the same thread."""
+    """Two accesses with the same one, if its pointers are distinct, touch each element from the same thread."""
     is_tma_store: bool = False
 
 
@@ -131,7 +132,7 @@ class _Hazards:
 
     def _conflict(self, old: _Shared | _Global, new: _Shared | _Global, op: ir.Operation) -> bool:
         if isinstance(old, _Global) and isinstance(new, _Global):
-            same_thread = old.address is not None and old.address == new.address
+            same_thread = old.address and old.address == new.address and are_distinct(self._module, old.address[0])
             return not same_thread and self._memory.conflict(old.access, new.access)
         if isinstance(old, _Global) or isinstance(new, _Global) or not (old.writes or new.writes):
             return False

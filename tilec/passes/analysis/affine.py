@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from itertools import combinations, pairwise
 from typing import NamedTuple, TypeAlias
 
 from mlir import ir
@@ -142,7 +143,7 @@ class Reader:
 
     def address(self, pointer: ir.Value) -> tuple[ir.Value, Sum]:
         """A scalar pointer, and the offset in elements from it."""
-        offset, axes = Sum(), tuple[int | None, ...]((0, 1))
+        offset, axes = Sum(), tuple[int | None, ...](range(len(shape_of(pointer))))
         while is_tile(pointer):
             op = producer(pointer)
             if op and op.name == "tile.addptr":
@@ -212,3 +213,17 @@ class Reader:
                 self.assumed.slacks.append(operand(0) + Sum.of(1))
             return operand(0)
         raise NotAffine("its address is not a sum of strides times indices")
+
+
+def are_distinct(module: ir.Module, pointers: ir.Value) -> bool:
+    """Whether no two of a tile's pointers are equal, given that a stride known only at run time clears the others."""
+    reader = Reader(module)
+    try:
+        _, offset = reader.address(pointers)
+    except NotAffine:
+        return False
+    steps = [(offset.along(axis), extent) for axis, extent in enumerate(shape_of(pointers)) if extent > 1]
+    if reader.assumed != Conditions() or any(a == b for (a, _), (b, _) in combinations(steps, 2)):
+        return False
+    known = sorted((abs(stride.number), extent) for stride, extent in steps if stride.number is not None)
+    return all(later >= stride * extent for (stride, extent), (later, _) in pairwise([(1, 1), *known]))
