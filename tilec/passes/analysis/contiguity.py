@@ -133,6 +133,9 @@ def _hinted(value: ir.Value, op: ir.Operation, facts: Facts) -> Facts:
         elif run > axis.contiguous:
             axis = axis._replace(contiguous=run)
         axes.append(axis)
+    if any(new.contiguous > old.contiguous for new, old in zip(axes, facts.axes, strict=True)):
+        # What seemed to divide every value only divides the first of each run.
+        axes = [axis if axis.contiguous > 1 else axis._replace(divisible=facts.unit) for axis in axes]
     # Not through `_facts`: `multiple_of` speaks of runs that a later `max_contiguous` may be first to reveal.
     return Facts(tuple(axes), facts.unit)
 
