@@ -6,16 +6,17 @@ from functools import partial
 from mlir import ir
 from mlir.dialects import llvm, nvvm
 
-from tilec.backend.lowering.context import Context, lowers, points_of
+from tilec.backend.lowering.context import Context, Tile, lowers, points_of
 from tilec.backend.lowering.emitter import Condition
 from tilec.backend.lowering.packing import constraint_of, register_type, width_of
 from tilec.backend.lowering.shapes import buffer_tile
 from tilec.backend.lowering.shared import SharedTile
 from tilec.ir.declare import attribute
+from tilec.ir.module import remark
 from tilec.ir.traverse import is_used, is_zero
-from tilec.ir.types import bytes_of, element_name, is_tile, layout_of, named
+from tilec.ir.types import bytes_of, element_name, is_tile, layout_of, named, pointee_of
 from tilec.layout.registers import Mode, Point, RegisterLayout, moved
-from tilec.layout.shared import dense_mapping
+from tilec.layout.shared import CHUNK_BYTES, dense_mapping
 from tilec.passes.analysis.shared_memory import shares_result
 from tilec.passes.promote_to_shared import SMALLEST_ASYNC_BYTES
 
@@ -31,6 +32,19 @@ def _runs(op: ir.Operation, longest: int = 16) -> Iterator[list[Point]]:
             yield [point]
         elif point[axis] % count == 0:
             yield [moved(point, axis, i) for i in range(count)]
+
+
+def _addresses(lower: Context, op: ir.Operation) -> Tile:
+    """Within a contiguous run, an element is a constant on from the thread's first, which costs no instruction."""
+    pointers: Tile = lower[op.operands[0]]
+    run, axis, width = attribute(op, "contiguous", 1), attribute(op, "along", 0), bytes_of(pointee_of(op.operands[0]))
+    if run == 1 or run % layout_of(op.operands[0]).span(axis):
+        return pointers
+
+    def address(point: Point) -> ir.Value:
+        return lower.emit.offset(pointers[moved(point, axis, -(point[axis] % run))], point[axis] % run * width)
+
+    return Tile(pointers.points, address)
 
 
 def _registers(first: int, count: int) -> str:
@@ -68,10 +82,20 @@ def _guarded(
     return lower.emit.ptx(text, constraints, inputs, results)
 
 
+def _describe_width(op: ir.Operation) -> str:
+    count = attribute(op, "vector", 1)
+    size = count * bytes_of(op.operands[2])
+    text = f"{size} byte{'s' * (size > 1)} at a time"
+    if size == CHUNK_BYTES or len(points_of(op.operands[0])) == count:
+        return text
+    return f"{text}, as no longer run in a thread is known to be consecutive, aligned and masked alike"
+
+
 def _loaded(lower: Context, op: ir.Operation, guard: Condition = True) -> dict[Point, ir.Value]:
     emit, pack = lower.emit, lower.pack
-    pointer, mask, other = (lower[operand] for operand in list(op.operands)[:3])
+    pointer, mask, other = _addresses(lower, op), lower[op.operands[1]], lower[op.operands[2]]
     element = register_type(op.operands[2])
+    remark(lower.module, op, f"load: into registers, {_describe_width(op)}")
     values: dict[Point, ir.Value] = {}
     for run in _runs(op):
         types, condition = pack.word_types(element, len(run)), emit.both(guard, mask[run[0]])
@@ -105,7 +129,7 @@ def _load(lower: Context, op: ir.Operation) -> None:
 
 @lowers("tile.store")
 def _store(lower: Context, op: ir.Operation) -> None:
-    pointer, mask, value = (lower[operand] for operand in op.operands)
+    pointer, mask, value = _addresses(lower, op), lower[op.operands[1]], lower[op.operands[2]]
     owns = lower.owns(op.operands[0])
     for run in _runs(op):
         words = lower.pack.words([value[point] for point in run])
@@ -117,11 +141,12 @@ def _store(lower: Context, op: ir.Operation) -> None:
 @lowers("tile.copy")
 def _copy(lower: Context, op: ir.Operation) -> None:
     emit, layout = lower.emit, layout_of(op.operands[0])
-    pointer, mask = lower[op.operands[0]], lower[op.operands[1]]
+    pointer, mask = _addresses(lower, op), lower[op.operands[1]]
     buffer, size = buffer_tile(lower, op.operands[3]), attribute(op, "vector") * bytes_of(op.operands[3])
     if size < SMALLEST_ASYNC_BYTES or not is_zero(op.operands[2]):
         buffer.write(layout, _loaded(lower, op).__getitem__)
         return
+    remark(lower.module, op, f"load: cp.async, {_describe_width(op)}")
     policy = nvvm.LoadCacheModifierKind.CG if size == 16 else nvvm.LoadCacheModifierKind.CA
     with emit.when(lower.owns(op.operands[0])):
         for point, *_ in _runs(op):
@@ -148,7 +173,7 @@ def _adds_vectors(lower: Context, op: ir.Operation) -> bool:
 
 
 def _add_vectors(lower: Context, op: ir.Operation) -> None:
-    pointer, mask, value = (lower[operand] for operand in op.operands)
+    pointer, mask, value = _addresses(lower, op), lower[op.operands[1]], lower[op.operands[2]]
     name = element_name(op.result)
     for run in _runs(op, 16 if lower.options.is_hopper else 2):
         values = [value[point] for point in run]
