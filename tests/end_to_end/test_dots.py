@@ -1,0 +1,175 @@
+"""Products of small integers are exact on every unit, so each layout of each instruction is compared bit for bit."""
+
+import re
+
+import numpy as np
+import pytest
+
+import tilec
+import tilec.language as tl
+from tests.end_to_end.support import (
+    BF16,
+    E4M3,
+    E5M2,
+    assert_equal,
+    case_id,
+    element_strides,
+    on_hopper,
+    product,
+    small_integers,
+)
+
+
+@tilec.jit
+def window(base, strides, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+    return base + tl.arange(0, ROWS)[:, None] * strides[0] + tl.arange(0, COLUMNS)[None, :] * strides[1]
+
+
+@tilec.jit
+def multiply_add(a, b, c, strides, M: tl.constexpr, N: tl.constexpr, K: tl.constexpr, PRECISION: tl.constexpr):
+    left, right = tl.load(window(a, strides[0], M, K)), tl.load(window(b, strides[1], K, N))
+    place = window(c, strides[2], M, N)
+    tl.store(place, tl.dot(left, right, tl.load(place), input_precision=PRECISION))
+
+
+def check(rng, shape, dtype, orders, precision="tf32", b_dtype=None, c_dtype=None, **options):
+    """`orders` has NumPy's letter for each of A, B and C."""
+    m, n, k = shape
+    c_dtype = c_dtype or {np.int8: np.int32, np.float64: np.float64}.get(dtype, np.float32)
+    a, b, c = (
+        np.asarray(small_integers(rng, extents, type_), order=order)
+        for extents, type_, order in zip([(m, k), (k, n), (m, n)], [dtype, b_dtype or dtype, c_dtype], orders)
+    )
+    expected = product(a, b) + c
+    compiled = multiply_add[(1,)](a, b, c, tuple(map(element_strides, (a, b, c))), m, n, k, precision, **options)
+    assert_equal(c, expected)
+    return compiled
+
+
+@pytest.mark.parametrize(
+    ("dtype", "shape", "orders", "on_sm_90a", "on_sm_80"),
+    [
+        (np.float16, (64, 32, 32), "CCC", "m64n32k16.f32.f16.f16", "m16n8k16.row.col.f32.f16.f16"),
+        (BF16, (64, 32, 32), "FFF", "m64n32k16.f32.bf16.bf16", "m16n8k16.row.col.f32.bf16.bf16"),
+        (np.float32, (64, 16, 16), "CFC", "m64n16k8.f32.tf32.tf32", "m16n8k8.row.col.f32.tf32.tf32"),
+        (np.float32, (64, 16, 32), "FCF", "m64n16k8.f32.tf32.tf32", "m16n8k8.row.col.f32.tf32.tf32"),
+        (np.int8, (64, 16, 64), "CFC", "m64n16k32.s32.s8.s8", "m16n8k32.row.col.s32.s8.s8"),
+        (np.int8, (64, 32, 32), "FCC", "m64n32k32.s32.s8.s8", "m16n8k32.row.col.s32.s8.s8"),
+        (E4M3, (64, 16, 128), "CFC", "m64n16k32.f32.e4m3.e4m3", "m16n8k16.row.col.f32.f16.f16"),
+        (E5M2, (64, 16, 32), "CCC", "m64n16k32.f32.e5m2.e5m2", "m16n8k16.row.col.f32.f16.f16"),
+        (np.float64, (32, 16, 16), "CCC", "row.col.f64.f64.f64.f64", "row.col.f64.f64.f64.f64"),
+    ],
+    ids=case_id,
+)
+def test_each_type_reaches_its_instruction(backend, rng, dtype, shape, orders, on_sm_90a, on_sm_80):
+    compiled = check(rng, shape, dtype, orders)
+    if backend != "interp":
+        assert (on_sm_90a if backend.endswith("sm_90a") else on_sm_80) in compiled.asm["ptx"]
+
+
+@on_hopper
+@pytest.mark.parametrize("tma", [False, True])
+@pytest.mark.parametrize(
+    ("shape", "orders", "warps"),
+    [
+        # K-major, in swizzles of 32 and 64 bytes, and of 128 in two panels.
+        ((64, 8, 16), "CFC", 4),
+        ((128, 16, 32), "CFC", 4),
+        ((64, 32, 128), "CFC", 8),
+        # MN-major, in three panels of 16, 32 and 64 bytes, and in panels of 128 that two warpgroups share.
+        ((64, 24, 32), "FCC", 4),
+        ((64, 48, 32), "FCF", 4),
+        ((128, 96, 32), "FCC", 8),
+        ((64, 128, 32), "CCF", 8),
+    ],
+    ids=case_id,
+)
+def test_wgmma_descriptors(backend, rng, shape, orders, warps, tma):
+    ptx = check(rng, shape, np.float16, orders, num_warps=warps, tma=tma).asm["ptx"]
+    assert "wgmma.mma_async" in ptx
+    assert ("cp.async.bulk.tensor" in ptx) == tma
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "orders", "warps"),
+    [
+        ((16, 8, 16), np.float16, "CFC", 8),
+        ((56, 112, 40), BF16, "CCC", 4),
+        ((192, 24, 16), np.float16, "CCC", 12),
+        ((3, 5, 7), np.float16, "CFF", 2),
+        ((1, 20, 1), np.float32, "CCC", 1),
+        ((20, 1, 20), np.int8, "CCC", 4),
+    ],
+    ids=case_id,
+)
+def test_awkward_extents(backend, rng, shape, dtype, orders, warps):
+    check(rng, shape, dtype, orders, num_warps=warps)
+
+
+@on_hopper
+@pytest.mark.parametrize(
+    ("shape", "warps"), [((64, 320, 16), 4), ((64, 32, 16), 12), ((64, 64, 16), 16), ((64, 40, 16), 8)], ids=case_id
+)
+def test_wgmma_wider_than_an_instruction_or_narrower_than_its_warps(backend, rng, shape, warps):
+    check(rng, shape, np.float16, "CCC", num_warps=warps, tma=True)
+
+
+@on_hopper
+@pytest.mark.parametrize(
+    ("dtype", "b_dtype", "c_dtype"), [(E4M3, E5M2, np.float32), (np.float16, np.float16, np.float16)], ids=case_id
+)
+def test_mixed_types(backend, rng, dtype, b_dtype, c_dtype):
+    check(rng, (64, 16, 32), dtype, "CFC", b_dtype=b_dtype, c_dtype=c_dtype)
+
+
+@pytest.mark.parametrize(("shape", "orders"), [((32, 16, 8), "CCC"), ((5, 24, 3), "FFC")], ids=case_id)
+def test_ieee_keeps_the_bits_that_tf32_drops(backend, rng, shape, orders):
+    m, n, k = shape
+    a = np.asarray(rng.integers(2**15, 2**16, (m, k)), np.float32, order=orders[0])
+    b, c = np.asarray(small_integers(rng, (k, n), np.float32), order=orders[1]), np.zeros((m, n), np.float32)
+    multiply_add[(1,)](a, b, c, tuple(map(element_strides, (a, b, c))), m, n, k, "ieee")
+    assert_equal(c, product(a, b))
+
+
+def test_batched(backend, rng):
+    @tilec.jit
+    def batched(a, b, c):
+        at = tl.reshape(tl.arange(0, 3 * 16 * 16), (3, 16, 16))
+        tl.store(c + at, tl.dot(tl.load(a + at), tl.permute(tl.load(b + at), (0, 2, 1))))
+
+    a, b = small_integers(rng, (2, 3, 16, 16), np.float16)
+    c = np.zeros((3, 16, 16), np.float32)
+    batched[(1,)](a, b, c)
+    assert_equal(c, product(a, b.transpose(0, 2, 1)))
+
+
+@tilec.jit
+def chain(a, b, c, out, N: tl.constexpr):
+    first = tl.dot(tl.load(window(a, (32, 1), 64, 32)), tl.load(window(b, (1, 32), 32, N)))
+    kept = tl.minimum(tl.maximum(first, -4), 4).to(a.dtype.element_ty)
+    tl.store(window(out, (16, 1), 64, 16), tl.dot(kept, tl.load(window(c, (1, N), N, 16))))
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.int8, E4M3], ids=case_id)
+def test_a_dot_takes_another_dots_result_from_registers(backend, rng, dtype):
+    a, b, c = (small_integers(rng, shape, dtype) for shape in [(64, 32), (32, 32), (16, 32)])
+    out = np.zeros((64, 16), np.float32)
+    compiled = chain[(1,)](a, b, c, out, 32)
+    assert_equal(out, product(product(a, b.T).clip(-4, 4), c.T))
+    assert backend == "interp" or any("A from registers" in remark for remark in compiled.remarks)
+
+
+@on_hopper
+def test_a_result_is_transposed_through_matrix_loads_and_stores(backend, rng):
+    @tilec.jit
+    def both_ways(a, out):
+        x = tl.load(window(a, (32, 1), 32, 32))
+        square = tl.dot(x, x).to(tl.float16)
+        first = tl.dot(x, square)
+        tl.store(window(out, (32, 1), 32, 32), (first + tl.trans(square)).to(tl.float16))
+
+    a, out = rng.integers(-1, 2, (32, 32)).astype(np.float16), np.zeros((32, 32), np.float16)
+    ptx = both_ways[(1,)](a, out, num_warps=2).asm["ptx"]
+    assert_equal(out, product(a, product(a, a)) + product(a, a).T)
+    forms = {(name, ".trans" in rest) for name, rest in re.findall(r"(ld|st)matrix(\S*)", ptx)}
+    assert forms == {("ld", False), ("ld", True), ("st", False), ("st", True)}

@@ -1,0 +1,154 @@
+"""Tiles that hold their own index go through every change of shape, so a misplaced element names itself."""
+
+import numpy as np
+import pytest
+
+import tilec
+import tilec.language as tl
+from tests.end_to_end.support import assert_equal, case_id, on_hopper
+
+
+def indices(shape, dtype):
+    """Narrow types count modulo a prime, which no stride of a layout divides."""
+    counted = np.arange(np.prod(shape)).reshape(shape)
+    if dtype is np.bool_:
+        return counted * counted % 251 % 2 == 1
+    return (counted % {1: 251, 2: 2039}.get(np.dtype(dtype).itemsize, 2**23)).astype(dtype)
+
+
+@tilec.jit
+def places(shape: tl.constexpr):
+    return tl.reshape(tl.arange(0, np.prod(shape).item()), shape)
+
+
+@tilec.jit
+def put(out, tile):
+    tl.store(out + places(tile.shape), tile)
+
+
+def check(kernel, x, expected, *arguments, **options):
+    outputs = tuple(np.zeros(item.shape, x.dtype) for item in expected)
+    kernel[(1,)](outputs, x, x.shape, *arguments, **options)
+    for number, (found, wanted) in enumerate(zip(outputs, expected, strict=True)):
+        assert_equal(found, wanted, f"output {number}")
+
+
+@tilec.jit
+def transpose(out, x, SHAPE: tl.constexpr):
+    rows, columns = tl.arange(0, SHAPE[0]), tl.arange(0, SHAPE[1])
+    tile = tl.load(x + rows[:, None] * SHAPE[1] + columns[None, :])
+    tl.store(out[0] + columns[:, None] * SHAPE[0] + rows[None, :], tl.trans(tile))
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "warps"),
+    [
+        ((64, 64), np.uint8, 4),
+        ((32, 64), np.bool_, 2),
+        ((56, 96), np.float16, 12),
+        ((112, 32), np.float32, 8),
+        ((16, 32), np.int64, 1),
+        ((2, 4), np.int16, 4),
+        ((3, 931), np.int32, 8),
+        ((128, 128), np.float32, 16),
+    ],
+    ids=case_id,
+)
+def test_transpose(backend, shape, dtype, warps):
+    x = indices(shape, dtype)
+    check(transpose, x, [x.T], num_warps=warps)
+
+
+@tilec.jit
+def reshape_and_permute(out, x, SHAPE: tl.constexpr, MIDDLE: tl.constexpr, ORDER: tl.constexpr):
+    tile = tl.permute(tl.reshape(tl.load(x + places(SHAPE)), MIDDLE), ORDER)
+    put(out[0], tile)
+    put(out[1], tl.trans(tl.reshape(tile, SHAPE)))
+
+
+@pytest.mark.parametrize(
+    ("shape", "middle", "order", "dtype", "warps"),
+    [
+        ((16, 32), (4, 8, 16), (2, 0, 1), np.float16, 4),
+        ((6, 56), (7, 4, 12), (1, 2, 0), np.int32, 2),
+        ((9, 22), (11, 2, 9), (2, 1, 0), np.uint8, 4),
+        ((96, 8), (2, 3, 4, 32), (3, 1, 0, 2), np.int64, 12),
+    ],
+    ids=case_id,
+)
+def test_reshape_and_permute(backend, shape, middle, order, dtype, warps):
+    x = indices(shape, dtype)
+    moved = x.reshape(middle).transpose(order)
+    check(reshape_and_permute, x, [moved, moved.reshape(shape).T], middle, order, num_warps=warps)
+
+
+@tilec.jit
+def cut_and_join(out, x, SHAPE: tl.constexpr, CUT: tl.constexpr):
+    tile = tl.load(x + places(SHAPE))
+    put(out[0], tl.cat(tile[:, CUT:], tile[:, :CUT], dim=1))
+    put(out[1], tl.cat(tile[1::2, :], tile[:1, :], dim=0))
+    put(out[2], tile[:, ::-1])
+    even, odd = tl.split(tl.reshape(tile, (SHAPE[0], SHAPE[1] // 2, 2)))
+    put(out[3], tl.interleave(odd, even))
+
+
+@pytest.mark.parametrize(
+    ("shape", "cut", "dtype", "warps"),
+    [
+        ((16, 64), 32, np.float16, 4),
+        ((4, 112), 96, np.uint8, 1),
+        ((3, 22), 9, np.float32, 12),
+        ((2, 4), 1, np.int64, 8),
+    ],
+    ids=case_id,
+)
+def test_slices_and_concatenation(backend, shape, cut, dtype, warps):
+    x = indices(shape, dtype)
+    swapped = x.reshape(shape[0], -1, 2)[:, :, ::-1].reshape(shape)
+    expected = [np.roll(x, -cut, 1), np.concatenate([x[1::2], x[:1]]), x[:, ::-1], swapped]
+    check(cut_and_join, x, expected, cut, num_warps=warps)
+
+
+@tilec.jit
+def gather(out, x, SHAPE: tl.constexpr, index):
+    tile, at = tl.load(x + places(SHAPE)), tl.load(index + places(SHAPE))
+    put(out[0], tl.gather(tile, at[:2, :], 0))
+    put(out[1], tl.gather(tile, at, 1))
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "warps"), [((8, 32), np.uint8, 4), ((3, 931), np.float16, 8), ((9, 2), np.int64, 2)], ids=case_id
+)
+def test_gather_clamps_to_the_tile_and_not_to_its_padding(backend, rng, shape, dtype, warps):
+    x, index = indices(shape, dtype), rng.integers(-2, max(shape) + 4, shape).astype(np.int32)
+    down = np.take_along_axis(x, index[:2].clip(0, shape[0] - 1), 0)
+    check(gather, x, [down, np.take_along_axis(x, index.clip(0, shape[1] - 1), 1)], index, num_warps=warps)
+
+
+@on_hopper
+def test_a_tile_that_a_loop_and_a_branch_carry_changes_layout_in_each_trip(backend):
+    @tilec.jit(do_not_specialize=["trips"])
+    def turn(out, x, SHAPE: tl.constexpr, trips):
+        tile = tl.load(x + places(SHAPE))
+        for trip in range(trips):
+            if trip % 2 == 0:
+                tile = tl.trans(tile)
+            else:
+                tile = tl.flip(tile, 0) + 1
+        put(out[0], tile)
+
+    x = expected = indices((24, 24), np.int16)
+    for trips in range(5):
+        check(turn, x, [expected], trips)
+        expected = expected[::-1] + 1 if trips % 2 else expected.T
+
+
+@on_hopper
+def test_a_tile_of_pointers_changes_layout(backend, rng):
+    @tilec.jit
+    def follow(out, x, SHAPE: tl.constexpr, index):
+        pointers = x + tl.load(index + places(SHAPE))
+        put(out[0], tl.load(tl.trans(tl.cat(pointers[3:, :], pointers[:3, :], dim=0))))
+
+    x, index = indices((16, 16), np.float32), rng.permutation(256).astype(np.int32).reshape(16, 16)
+    check(follow, x, [np.roll(x.ravel()[index], -3, 0).T], index)

@@ -1,0 +1,155 @@
+"""An operator has one meaning: NumPy's, whether the compiler folds it or a thread computes it."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+import tilec
+import tilec.language as tl
+from tests.end_to_end.support import BF16, E4M3, E5M2, assert_equal, case_id, on_hopper
+
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
+FLOAT_EDGES = (0.0, -0.0, 1.0, -1.5, 2.5, 6e-8, 1e-40, 65504.0, -3e38, np.inf, -np.inf, np.nan)
+
+
+def assert_same_bits(found, expected, context=""):
+    """Any NaN does for any other."""
+    assert_equal(found, expected, context)
+    is_number = found == found
+    assert_equal(np.signbit(found.astype(np.float64))[is_number], np.signbit(expected.astype(np.float64))[is_number])
+
+
+@tilec.jit
+def integer_results(a, b):
+    divisor, shift = tl.where((b == 0) | (b + 1 == 0), 3, b), b & 7
+    return (
+        *(a + b, a - b, a * b, a // divisor, a % divisor, a << shift, a >> shift, a & b, a | b, a ^ b, ~a),
+        *(tl.abs(a), tl.minimum(a, b), tl.maximum(a, b), a < b, a >= b, a == b),
+    )
+
+
+def integer_reference(a, b):
+    divisor, shift = np.where((b == 0) | (~b == 0), 3, b), b & 7
+    remainder = np.fmod(a, divisor)
+    return [
+        *(a + b, a - b, a * b, (a - remainder) // divisor, remainder, a << shift, a >> shift, a & b, a | b, a ^ b, ~a),
+        *(np.abs(a), np.minimum(a, b), np.maximum(a, b), a < b, a >= b, a == b),
+    ]
+
+
+@tilec.jit
+def float_results(a, b):
+    # Adding one hides which zero a minimum or a maximum picks.
+    extremes = tl.minimum(a, b).to(a.dtype) + 1, tl.maximum(a, b, tl.PropagateNan.ALL).to(a.dtype) + 1
+    return a + b, a - b, a * b, tl.abs(a), *extremes, tl.where(a < b, a, b), a >= b, a == b, a != b
+
+
+def float_reference(a, b):
+    extremes = np.fmin(a, b) + a.dtype.type(1), np.maximum(a, b) + a.dtype.type(1)
+    return [a + b, a - b, a * b, np.abs(a), *extremes, np.where(a < b, a, b), a >= b, a == b, a != b]
+
+
+@tilec.jit
+def apply(out, a, b, N: tl.constexpr, RESULTS: tl.constexpr, CONSTANTS: tl.constexpr):
+    """To tiles from memory, and then to constants, whose results go after the tiles' in each row."""
+    at, pitch = tl.arange(0, N), N + len(CONSTANTS)
+    for row, result in enumerate(RESULTS(tl.load(a + at), tl.load(b + at))):
+        tl.store(out + row * pitch + at, result)
+    for column, (x, y) in enumerate(CONSTANTS):
+        for row, result in enumerate(RESULTS(tl.full((), x, a.dtype.element_ty), tl.full((), y, a.dtype.element_ty))):
+            tl.store(out + row * pitch + N + column, result)
+
+
+def check(results, reference, edges, folded):
+    pairs = np.array([*itertools.product(edges, edges), *((edges[i], edges[j]) for i, j in folded)], edges.dtype)
+    a, b = pairs.T.copy()
+    expected = np.array([result.astype(edges.dtype) for result in reference(a, b)])
+    out, constants = np.zeros_like(expected), tuple((edges[i].item(), edges[j].item()) for i, j in folded)
+    apply[(1,)](out, a, b, len(edges) ** 2, results, constants, num_warps=8)
+    assert_same_bits(out, expected)
+
+
+def check_integers(dtype):
+    low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
+    edges = np.array([low, high, high // 2 + 1, 7, 0, 1, low + 2 if low else 2, -7 if low else high - 6], dtype)
+    check(integer_results, integer_reference, edges, [(0, 3), (7, 1)])
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.uint32], ids=case_id)
+def test_integers(backend, dtype):
+    check_integers(dtype)
+
+
+@on_hopper
+@pytest.mark.parametrize("dtype", [np.uint8, np.int16, np.int32, np.int64, np.uint64], ids=case_id)
+def test_integers_of_the_other_widths(backend, dtype):
+    check_integers(dtype)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, BF16, np.float32, np.float64], ids=case_id)
+def test_floats(backend, dtype):
+    check(float_results, float_reference, np.array(FLOAT_EDGES).astype(dtype), [(1, 0), (7, 7), (11, 3)])
+
+
+@tilec.jit
+def convert(targets, sources, N: tl.constexpr):
+    at = tl.arange(0, N)
+    for target, source in zip(targets, sources):
+        tl.store(target + at, tl.load(source + at).to(target.dtype.element_ty))
+
+
+def converted(*conversions):
+    sources, targets = zip(*((source, np.zeros(len(source), dtype)) for source, dtype in conversions))
+    convert[(1,)](targets, sources, len(sources[0]), num_warps=16)
+    return targets
+
+
+def test_floats_saturate_as_integers(backend):
+    x = np.array([*FLOAT_EDGES, 127.9, -128.9, 255.5, 2.0**31, -(2.0**31) - 512, 2.0**32, 2.0**63, 2.0**64])
+    pairs = [(np.float32, np.int8), (np.float16, np.uint8), (BF16, np.int32), (np.float64, np.uint32)]
+    pairs += [(np.float32, np.int64), (np.float64, np.uint64), (np.float16, np.int16)]
+    for (source, dtype), found in zip(pairs, converted(*((x.astype(source), dtype) for source, dtype in pairs))):
+        limits, numbers = np.iinfo(dtype), np.nan_to_num(x.astype(source).astype(np.float64))
+        assert found.tolist() == [min(max(int(number), limits.min), limits.max) for number in numbers], (source, dtype)
+
+
+def test_narrowing_rounds_once(backend):
+    """Each lies just past a tie, which a first rounding to fp32 would turn into the tie."""
+    wide = np.array([1 + 2.0**-11 + 2.0**-40, 1 + 2.0**-8 + 2.0**-40])
+    whole = np.array([2**30 + 2**22 + 1, -(2**30 + 2**22 + 1)], np.int32)
+    found = converted((wide, np.float16), (wide, BF16), (whole, BF16), (whole.astype(np.int64) << 20, BF16))
+    assert_equal(found[0], [1 + 2.0**-10, 1 + 2.0**-8])
+    assert_equal(found[1], [1, 1 + 2.0**-7])
+    assert_equal(found[2], [2**30 + 2**23, -(2**30 + 2**23)])
+    assert_equal(found[3], [2**50 + 2**43, -(2**50 + 2**43)])
+
+
+@pytest.mark.parametrize("fp8", [E4M3, E5M2], ids=case_id)
+def test_fp8_widens_exactly_and_narrows_to_nearest_even(backend, fp8):
+    every = np.arange(256, dtype=np.uint8).view(fp8).repeat(4)
+    finite = np.unique(every[np.isfinite(every)].astype(np.float32))
+    ties, largest = (finite[1:] + finite[:-1]) / 2, finite[-1]
+    near = np.concatenate([finite, ties, np.nextafter(ties, np.inf), np.nextafter(ties, -np.inf)])
+    near = np.resize(np.append(np.float32([np.inf, -np.inf, np.nan, -0.0, 1e-30, largest * 1.2]), near), 1024)
+    found = converted((every, np.float16), (every, BF16), (every, np.float32), (near, fp8), (near.astype(BF16), fp8))
+    for widened in found[:3]:
+        assert_same_bits(widened, every.astype(np.float32), widened.dtype)
+    assert_same_bits(found[3], near.clip(-largest, largest).astype(fp8))
+    assert_same_bits(found[4], near.astype(BF16).astype(np.float32).clip(-largest, largest).astype(fp8))
+
+
+def test_functions(backend):
+    @tilec.jit
+    def functions(out, x):
+        at = tl.arange(0, 32)
+        a = tl.load(x + at)
+        results = tl.exp(a), tl.exp2(a), tl.log(a), tl.sqrt(a), tl.rsqrt(a), tl.floor(a), tl.ceil(a), 3 / a, a % 1.5
+        for row, result in enumerate(results):
+            tl.store(out + row * 32 + at, result)
+
+    x = np.append([0.0, -0.0, np.inf, -np.inf, np.nan], np.linspace(-4, 4, 27)).astype(np.float32)
+    out, a = np.zeros((9, 32), np.float32), x.astype(np.float64)
+    functions[(1,)](out, x, num_warps=1)
+    expected = [np.exp(a), np.exp2(a), np.log(a), np.sqrt(a), 1 / np.sqrt(a), np.floor(a), np.ceil(a), 3 / a]
+    np.testing.assert_allclose(out, [*expected, np.fmod(a, 1.5)], rtol=1e-6)

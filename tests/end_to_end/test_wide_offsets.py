@@ -1,0 +1,85 @@
+"""Arrays of 2**31 elements and more, under kernels whose indices are of 32 bits."""
+
+import numpy as np
+import pytest
+
+import tilec
+import tilec.language as tl
+from tests.end_to_end.support import assert_equal, on_hopper, product, small_integers
+
+
+@pytest.fixture
+def sparse_bytes(tmp_path):
+    """Only the pages that a test touches take any room."""
+    path = tmp_path / "sparse"
+    yield lambda count: np.asarray(np.memmap(path, np.int8, "w+", shape=count))
+    path.unlink()
+
+
+def spaced_rows(whole, rows, columns, pitch):
+    return np.lib.stride_tricks.as_strided(whole, (rows, columns), (pitch, 1))
+
+
+def test_a_product_of_index_and_stride_passes_two_to_the_32(backend, rng, sparse_bytes):
+    @tilec.jit
+    def read_three_ways(out, x, pitch):
+        row, column = tl.program_id(0), tl.arange(0, 64)
+        by_product = tl.load(x + row * pitch + column)
+        offset, pointer = 0, x
+        for _ in range(row):
+            offset += pitch
+            pointer += pitch
+        tl.store(out[0] + row * 64 + column, by_product)
+        tl.store(out[1] + row * 64 + column, tl.load(x + (offset + column)))
+        tl.store(out[2] + row * 64 + column, tl.load(pointer + column))
+
+    pitch = 2**30 - 4
+    x = spaced_rows(sparse_bytes(4 * pitch + 64), 5, 64, pitch)
+    x[:] = rng.integers(1, 100, x.shape)
+    outputs = tuple(np.zeros(x.shape, np.int8) for _ in range(3))
+    read_three_ways[(5,)](outputs, x, pitch)
+    assert_equal(outputs, [x] * 3)
+
+
+def test_a_mask_and_a_division_see_the_whole_offset(backend, sparse_bytes):
+    @tilec.jit
+    def mark_the_end(x, first_block, count):
+        at = (first_block + tl.program_id(0)) * 128 + tl.arange(0, 128)
+        tl.store(x + at, at // 3 % 100 + 1, mask=at < count)
+
+    whole, count = sparse_bytes(2**31 + 256), 2**31 + 100
+    mark_the_end[(3,)](whole, 2**24 - 1, count)
+    at = np.arange(2**31 - 256, 2**31 + 256)
+    assert_equal(whole[-512:], np.where((at >= 2**31 - 128) & (at < count), at // 3 % 100 + 1, 0))
+
+
+@on_hopper
+def test_a_tensor_map_slides_past_two_to_the_32(backend, rng, sparse_bytes):
+    @tilec.jit
+    def batched(a, b, c, batch_stride):
+        i, total = tl.arange(0, 64), tl.zeros((64, 64), tl.int32)
+        for k in range(0, 128, 64):
+            x = tl.load(a + tl.program_id(0) * batch_stride + i[:, None] * 128 + k + i[None, :])
+            total = tl.dot(x, tl.load(b + i[None, :] * 128 + k + i[:, None]), total)
+        tl.store(c + (tl.program_id(0) * 64 + i[:, None]) * 64 + i[None, :], total)
+
+    stride = 3 * 2**29
+    a = spaced_rows(sparse_bytes(3 * stride + 8192), 4, 8192, stride)
+    a[:], b, c = (
+        small_integers(rng, a.shape, np.int8),
+        small_integers(rng, (64, 128), np.int8),
+        np.zeros((256, 64), "i4"),
+    )
+    assert batched[(4,)](a, b, c, stride).plan.tensor_maps
+    assert_equal(c, product(a.reshape(256, 128), b.T))
+
+
+def test_an_empty_grid_runs_nothing(backend):
+    @tilec.jit
+    def mark(x):
+        tl.store(x, 1)
+
+    x = np.zeros(1, np.int32)
+    for grid in [(0, 2, 2), (2, 0, 2), (2, 2, 0)]:
+        mark[grid](x)
+    assert x[0] == 0
