@@ -2,38 +2,63 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, TypeAlias
 
+import numpy as np
+
 Grid: TypeAlias = tuple[int, int, int]
 Formula: TypeAlias = int | Sequence[Any]
-"""An integer, `("argument", index)`, or `(operator, formula, formula)`."""
+"""An integer, `("argument", index)`, `("program", axis)`, or `(operator, formula, formula)`."""
 
-_OPERATORS: dict[str, Callable[[int, int], int]] = {
+_OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
     "add": operator.add,
     "sub": operator.sub,
     "and": operator.and_,
     "mul": operator.mul,
-    "div": lambda a, b: abs(a) // abs(b) * (1 if (a < 0) == (b < 0) else -1),
-    "min": min,
-    "max": max,
+    "div": lambda a, b: abs(a) // abs(b) * (1 - 2 * ((a < 0) != (b < 0))),
+    "min": lambda a, b: (a + b - abs(a - b)) // 2,
+    "max": lambda a, b: (a + b + abs(a - b)) // 2,
 }
+_MOST_CHECKED_PROGRAMS = 2**22
 MAX_MAP_EXTENT = 2**31 - 1
 _MAX_MAP_STRIDE = 2**40
 _MAX_TILE_SPAN = 2**30
 """In bytes. A box slides back by up to a tile, and the slide has a range."""
 
 
-def evaluate(formula: Formula, arguments: Sequence[Any]) -> int:
+def evaluate(formula: Formula, arguments: Sequence[Any] | Mapping[int, int], programs: Sequence[Any] = ()) -> Any:
+    """An integer, or an array of them if `programs` are arrays."""
     if isinstance(formula, int):
         return formula
-    if formula[0] == "argument":
-        return int(arguments[formula[1]])
-    return _OPERATORS[formula[0]](evaluate(formula[1], arguments), evaluate(formula[2], arguments))
+    if formula[0] in ("argument", "program"):
+        return int(arguments[formula[1]]) if formula[0] == "argument" else programs[formula[1]]
+    return _OPERATORS[formula[0]](evaluate(formula[1], arguments, programs), evaluate(formula[2], arguments, programs))
+
+
+def _leaves(formulas: Sequence[Formula], kind: str) -> set[int]:
+    nested = [formula for formula in formulas if not isinstance(formula, int)]
+    return set().union(*({formula[1]} if formula[0] == kind else _leaves(formula[1:], kind) for formula in nested))
+
+
+@functools.lru_cache(maxsize=1024)
+def _none_is_negative(formulas_json: str, arguments: tuple[tuple[int, int], ...], grid: Grid) -> bool:
+    formulas = json.loads(formulas_json)
+    read = _leaves(formulas, "program")
+    extents = [extent if axis in read else 1 for axis, extent in enumerate(grid)]
+    if math.prod(extents) > _MOST_CHECKED_PROGRAMS:
+        return False
+    programs = np.indices(extents, sparse=True)
+    try:
+        with np.errstate(all="raise"):
+            return all(np.all(evaluate(formula, dict(arguments), programs) >= 0) for formula in formulas)
+    except ArithmeticError:
+        return False
 
 
 @dataclass(frozen=True)
@@ -90,12 +115,20 @@ class LaunchPlan:
     grid_rank: int = 3
     """A persistent kernel takes the grid's later axes to have extent 1."""
     tensor_maps: Sequence[TensorMapPlan] = ()
-    not_negative: Sequence[int] = ()
-    """The arguments that were assumed so."""
+    not_negative: Sequence[Formula] = ()
+    """What the compiler assumed to be so, in every program."""
+
+    @functools.cached_property
+    def _assumptions(self) -> tuple[str, list[int]]:
+        return json.dumps(self.not_negative), sorted(_leaves(self.not_negative, "argument"))
+
+    def assumptions_hold(self, arguments: Sequence[Any], grid: Grid) -> bool:
+        formulas, read = self._assumptions
+        return _none_is_negative(formulas, tuple([(index, arguments[index]) for index in read]), grid)
 
     def refused_feature(self, arguments: Sequence[Any], grid: Grid) -> str | None:
         """The option to turn off, and compile again without, if this variant cannot serve the launch."""
-        if any(arguments[index] < 0 for index in self.not_negative):
+        if not self.assumptions_hold(arguments, grid):
             return "natural_arguments"
         try:
             if not all(plan.bind(arguments).is_encodable for plan in self.tensor_maps):

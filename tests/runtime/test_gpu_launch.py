@@ -188,7 +188,10 @@ def test_tensor_maps_are_encoded_once_for_each_set_of_values(fake_gpu, scale):
 
 def test_values_that_a_feature_cannot_take_get_a_variant_without_it(fake_gpu, scale):
     rows = TensorMapPlan(("argument", 0), 4, [("argument", 2)], [], [32], 0)
-    x, kernel = fake_gpu.array(np.ones(64, np.float32)), with_plan(scale, tensor_maps=[rows], not_negative=[2])
+    x, kernel = (
+        fake_gpu.array(np.ones(64, np.float32)),
+        with_plan(scale, tensor_maps=[rows], not_negative=[("argument", 2)]),
+    )
     options = [kernel[(1,)](x, x, count, 0.5).options for count in (16, 0, -16, 32)]
     assert [(each.tma, each.natural_arguments) for each in options] == [
         (None, True),
@@ -199,7 +202,7 @@ def test_values_that_a_feature_cannot_take_get_a_variant_without_it(fake_gpu, sc
 
 
 def test_a_warm_launch_still_checks_signs(fake_gpu, scale):
-    x, kernel = fake_gpu.array(np.ones(64, np.float32)), with_plan(scale, not_negative=[2])
+    x, kernel = fake_gpu.array(np.ones(64, np.float32)), with_plan(scale, not_negative=[("argument", 2)])
     assert [kernel[(1,)](x, x, n, 0.5).options.natural_arguments for n in (3, 5, -3, 7)] == [True, True, False, True]
 
 

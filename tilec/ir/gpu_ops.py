@@ -10,7 +10,7 @@ from typing import TypeAlias
 from mlir import ir
 
 from tilec.ir.declare import Attribute, Effect, attribute, declare, one_of, require
-from tilec.ir.ops import ALONG, VECTOR, check_access, check_product, same_element, same_shape
+from tilec.ir.ops import ALONG, CONTIGUOUS, VECTOR, check_access, check_product, same_element, same_shape
 from tilec.ir.types import element_name, is_buffer, is_tile, shape_of, shared_layout_of
 from tilec.layout.tiling import FMA, MMA_SYNC, WGMMA
 
@@ -125,7 +125,14 @@ def ring_release(op: Op, ring: Value) -> None:
     """Gives back the oldest slot that the readers hold."""
 
 
-@declare("pointer: tile, mask: tile, other: tile, buffer: buffer", "", Effect.ORDERED, vector=VECTOR, along=ALONG)
+@declare(
+    "pointer: tile, mask: tile, other: tile, buffer: buffer",
+    "",
+    Effect.ORDERED,
+    vector=VECTOR,
+    along=ALONG,
+    contiguous=CONTIGUOUS,
+)
 def copy(op: Op, pointer: Value, mask: Value, other: Value, buffer: Value) -> None:
     """Loads into an acquired buffer: with `cp.async` where `other` is zero and 4 bytes or more move at once."""
     check_access(pointer, mask, other, buffer)

@@ -20,6 +20,7 @@ _ORDER = one_of("relaxed", "acquire", "release", "acq_rel", default="acq_rel")
 _SCOPE = one_of("cta", "gpu", "sys", default="gpu")
 VECTOR = Attribute(int, 1)
 ALONG = Attribute(int, 0)
+CONTIGUOUS = Attribute(int, 1)
 
 DOT_ACCUMULATORS = {
     "f16": ("f32", "f16"),
@@ -191,7 +192,7 @@ def hint(op: Op, source: Value, result: Value) -> None:
 @declare(
     "pointer: any, mask: any, other: any", "result: any", Effect.READ,
     cache=one_of("", "ca", "cg", "cs", "cv", default=""), evict=_EVICT, volatile=Attribute(bool, False),
-    vector=VECTOR, along=ALONG,
+    vector=VECTOR, along=ALONG, contiguous=CONTIGUOUS,
 )  # fmt: skip
 def load(op: Op, pointer: Value, mask: Value, other: Value, result: Value) -> None:
     """Reads global memory where the mask holds, else gives `other`. `vector` elements `along` an axis move at once."""
@@ -200,7 +201,7 @@ def load(op: Op, pointer: Value, mask: Value, other: Value, result: Value) -> No
 
 @declare(
     "pointer: any, mask: any, value: any", "", Effect.WRITE,
-    cache=one_of("", "wb", "cg", "cs", "wt", default=""), evict=_EVICT, vector=VECTOR, along=ALONG,
+    cache=one_of("", "wb", "cg", "cs", "wt", default=""), evict=_EVICT, vector=VECTOR, along=ALONG, contiguous=CONTIGUOUS,
 )  # fmt: skip
 def store(op: Op, pointer: Value, mask: Value, value: Value) -> None:
     """Writes global memory where the mask holds."""
@@ -210,7 +211,7 @@ def store(op: Op, pointer: Value, mask: Value, value: Value) -> None:
 @declare(
     "pointer: any, mask: any, value: any", "old: any", Effect.WRITE,
     kind=one_of("add", "fadd", "max", "min", "umax", "umin", "fmax", "fmin", "and", "or", "xor", "xchg"),
-    order=_ORDER, scope=_SCOPE, vector=VECTOR, along=ALONG,
+    order=_ORDER, scope=_SCOPE, vector=VECTOR, along=ALONG, contiguous=CONTIGUOUS,
 )  # fmt: skip
 def atomic(op: Op, pointer: Value, mask: Value, value: Value, old: Value) -> None:
     """Updates each element once, indivisibly, and gives what it held; zero where the mask is off."""

@@ -54,7 +54,7 @@ class _Access(NamedTuple):
     axis: int | None
     vectors: list[int]
     """Along each axis."""
-    contiguous_bytes: int
+    contiguous: int
 
 
 @tile_pass
@@ -214,7 +214,7 @@ class _Assignment:
                 covered *= digit.mode.extent
         # The other half of a sector that is read waits in L1; one that is written costs a second request.
         enough = _SECTOR_BYTES // 2 if access.op.name == "tile.load" else _SECTOR_BYTES
-        if covered * bytes_of(pointee_of(pointer)) >= min(enough, access.contiguous_bytes):
+        if covered >= min(enough // bytes_of(pointee_of(pointer)), access.contiguous):
             return layout
         return self._coalescing(pointer, [access], MAX_SWIZZLE_BYTES)
 
@@ -310,15 +310,16 @@ def _describe(op: ir.Operation, facts: Contiguity) -> _Access:
         inner = shared_layout_of(op.operands[3]).contiguous_axis
         vectors = [vector if along == inner else 1 for along, vector in enumerate(vectors)]
     contiguous = 1 if axis is None else facts[pointer].axes[axis].contiguous
-    return _Access(op, axis, vectors, contiguous * bytes_of(pointee_of(pointer)))
+    return _Access(op, axis, vectors, contiguous)
 
 
 def _set_vector(access: _Access) -> None:
     layout = layout_of(access.op.operands[0])
     vectors = [min(vector, power_of_two_part(layout.run(axis))) for axis, vector in enumerate(access.vectors)]
-    if max(vectors) > 1:
-        set_attribute(access.op, "vector", max(vectors))
-        set_attribute(access.op, "along", vectors.index(max(vectors)))
+    if access.axis is not None:
+        set_attribute(access.op, "along", access.axis)
+        set_attribute(access.op, "vector", vectors[access.axis])
+        set_attribute(access.op, "contiguous", access.contiguous)
 
 
 def _for_concat(op: ir.Operation) -> RegisterLayout:

@@ -1,7 +1,8 @@
 """Gives each fetch a ring, and spells out its life in program order: acquire, copy, publish, wait, read, release.
 
 Fetches that the same op is first to read share a slot. In a loop whose fetches may run ahead, the ring has
-`num_stages` slots. Nothing runs ahead yet: `specialize-warps` or `pipeline` moves the filling.
+`num_stages` slots, and TMA's rings run on from one such loop into the next. Nothing runs ahead yet: `specialize-warps`
+or `pipeline` moves the filling.
 """
 
 from mlir import ir
@@ -11,7 +12,7 @@ from tilec.ir.declare import attribute
 from tilec.ir.hardware import NUM_STAGES, accessors
 from tilec.ir.module import kernel_of, options_of, remark
 from tilec.ir.rewrite import has_effect, replace, sweep
-from tilec.ir.traverse import ancestor_in, body_of, constant_of, ops_in, walk
+from tilec.ir.traverse import ancestor_in, body_of, constant_of, ops_in, users, walk
 from tilec.ir.types import named, shared_layout_of
 from tilec.passes.analysis.memory import Memory
 from tilec.passes.analysis.run_ahead import why_not_ahead
@@ -30,7 +31,8 @@ def assign_rings(module: ir.Module) -> None:
         groups.setdefault((_deadline(fetch), slots[fetch]), []).append(fetch)
     for (deadline, count), group in groups.items():
         with group[0].location:
-            _build(kernel, group, deadline, count)
+            offsets = _offsets(group)
+            _build(_ring_for(kernel, group, count, offsets.pop()), group, offsets, deadline)
     if fetches:
         sweep(kernel)
 
@@ -60,15 +62,28 @@ def _deadline(fetch: ir.Operation) -> ir.Operation:
     return next(writers, first_reader)
 
 
-def _build(kernel: ir.Operation, group: list[ir.Operation], deadline: ir.Operation, slots: int) -> None:
+def _offsets(group: list[ir.Operation]) -> list[int]:
+    """Of each buffer in a slot, then of the slot's end."""
     offsets = [0]
     for fetch in group:
         offsets.append(aligned(offsets[-1] + shared_layout_of(fetch.result).bytes, BUFFER_ALIGNMENT))
+    return offsets
+
+
+def _ring_for(kernel: ir.Operation, group: list[ir.Operation], slots: int, slot_bytes: int) -> ir.Value:
     signal = "mbarriers" if any(attribute(fetch, "map") >= 0 for fetch in group) else "groups"
+    wanted = {"slots": slots, "slot_bytes": slot_bytes, "signal": signal}
+    # Rings that signal by groups can share bytes instead, as they are only live within their loops.
+    for ring in reversed(walk(kernel, "tile.ring")) if slots > 1 and signal == "mbarriers" else ():
+        acquires = [op for op in users(ring.result) if op.name == "tile.ring_acquire"]
+        overlaps = any(ancestor_in(op.block, group[0]) or ancestor_in(group[0].block, op) for op in acquires)
+        if not overlaps and all(attribute(ring, name) == value for name, value in wanted.items()):
+            return ring.result
     with ir.InsertionPoint.at_block_begin(body_of(kernel)):
-        ring = builder.value(
-            "tile.ring", [], named("!tile.ring_handle"), slots=slots, slot_bytes=offsets.pop(), signal=signal
-        )
+        return builder.value("tile.ring", [], named("!tile.ring_handle"), **wanted)
+
+
+def _build(ring: ir.Value, group: list[ir.Operation], offsets: list[int], deadline: ir.Operation) -> None:
     ops = ops_in(deadline.block)
     last_reader = max((_readers(fetch)[-1] for fetch in group), key=ops.index)
 

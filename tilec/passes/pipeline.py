@@ -13,7 +13,7 @@ from tilec.ir.declare import attribute, set_attribute
 from tilec.ir.hardware import is_specialized, is_wgmma
 from tilec.ir.module import kernel_of, remark
 from tilec.ir.rewrite import Liveness, add_carried, clone, has_effect, sweep
-from tilec.ir.traverse import body_of, ops_in, producer, terminator, users, walk
+from tilec.ir.traverse import ancestor_in, body_of, ops_in, producer, terminator, users, walk
 from tilec.passes.analysis.run_ahead import fillers_of
 from tilec.passes.registry import tile_pass
 
@@ -30,7 +30,7 @@ def pipeline(module: ir.Module) -> None:
     order = walk(kernel, "scf.for")
     unwanted: set[ir.Operation] = set()
     for loop in sorted(loops, key=order.index, reverse=True):
-        fillers = [op for ring in loops[loop] for op in fillers_of(ring)]
+        fillers = [op for ring in loops[loop] for op in fillers_of(ring) if ancestor_in(body_of(loop), op)]
         for op in fillers:
             if op.name in ("tile.copy", "tile.tma_load"):
                 remark(module, op, f"load: prefetched through {attribute(loops[loop][0], 'slots')} stages")
@@ -42,7 +42,7 @@ def pipeline(module: ir.Module) -> None:
 def _fill_point(body: ir.Block, rings: list[ir.Operation]) -> ir.Operation:
     """The op before which the body fills: as early as the slots of the trip before are sure to be free."""
     ops, handles = ops_in(body), [ring.result for ring in rings]
-    if any(op.name == "tile.ring_release" and op.block != body for ring in handles for op in users(ring)):
+    if sum(op.name == "tile.ring_release" and op.operands[0] in handles for op in ops) < len(handles):
         return ops[-1]
     index = next(i for i, op in enumerate(ops) if op.name == "tile.ring_wait" and op.operands[0] in handles) + 1
     while ops[index].name in ("tile.ring_buffer", "tile.transposed") or is_wgmma(ops[index]):

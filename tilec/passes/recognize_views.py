@@ -18,7 +18,7 @@ from tilec.ir.declare import attribute
 from tilec.ir.hardware import View, add_view, is_wgmma
 from tilec.ir.module import kernel_of, options_of, remark
 from tilec.ir.rewrite import erase, replace, sweep
-from tilec.ir.traverse import body_of, constant_of, is_elementwise, is_zero, owner_of, position_of, sources_of, walk
+from tilec.ir.traverse import body_of, constant_of, is_elementwise, is_zero, owner_of, sources_of, walk
 from tilec.ir.types import bytes_of, is_pointer, named, pointee_of, shape_of, shared_layout_of
 from tilec.launch_plan import MAX_MAP_EXTENT, Formula
 from tilec.layout.registers import power_of_two_part
@@ -26,6 +26,7 @@ from tilec.layout.shared import CHUNK_BYTES
 from tilec.passes.analysis.affine import Bound, Bounds, Conditions, NotAffine, Reader, Sum
 from tilec.passes.analysis.contiguity import Contiguity
 from tilec.passes.analysis.demand import is_dead_past
+from tilec.passes.analysis.host import on_host
 from tilec.passes.analysis.memory import Memory, parameters_behind
 from tilec.passes.registry import tile_pass
 
@@ -33,7 +34,6 @@ _ROW_ELEMENTS = 2**16
 """A map's rows are longer than any tile's, so that L2 may fetch ahead along them."""
 _SLIDE_BITS = 30
 _WIDE_SLIDES = 64
-_HOST_OPERATORS = {"addi": "add", "subi": "sub", "muli": "mul", "divsi": "div", "minsi": "min", "maxsi": "max"}
 
 
 @tile_pass
@@ -80,26 +80,16 @@ def _has_rival(memory: Memory, kernel: ir.Operation, store: ir.Operation) -> boo
     return memory.is_clobbered(store, others)
 
 
-def _on_host(value: ir.Value, depth: int = 0) -> Formula:
-    op = owner_of(value)
-    name = op.name.removeprefix("arith.")
-    if (number := constant_of(value)) is not None:
-        return int(number)
-    if name == "func.func":
-        return "argument", position_of(value)
-    if name in ("extsi", "tile.hint"):
-        return _on_host(op.operands[0], depth)
-    if name not in _HOST_OPERATORS or depth > 8:
-        raise NotAffine("its stride or its unaligned bound does not follow from the arguments alone")
-    return _HOST_OPERATORS[name], *(_on_host(operand, depth + 1) for operand in op.operands)
-
-
 def _formula(total: Sum) -> Formula:
-    def product(count: int, factors: tuple[ir.Value, ...]) -> Formula:
-        return reduce(lambda a, b: ("mul", a, b), map(_on_host, factors), count)  # type: ignore[arg-type,return-value]
-
-    parts = [product(count, term.factors) for term, count in total.terms.items()] or [0]
-    return reduce(lambda a, b: ("add", a, b), parts)
+    formula: Formula = 0
+    for term, count in total.terms.items():
+        product: Formula = count
+        for factor in map(on_host, term.factors):
+            if factor is None:
+                raise NotAffine("its stride or its unaligned bound does not follow from the arguments alone")
+            product = "mul", product, factor
+        formula = "add", formula, product
+    return formula
 
 
 class _Window:

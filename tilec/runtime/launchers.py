@@ -75,13 +75,10 @@ class GpuLauncher(Launcher):
         return compiled
 
     def _enqueue(self, compiled: CompiledKernel, parameters: list[Any], grid: Grid, stream: int) -> CompiledKernel:
-        if loaded := self._plain.get(compiled):
-            for index in loaded.plan.not_negative:
-                if parameters[index] < 0:
-                    break
-            else:
-                loaded.launch(grid, parameters, (), stream)
-                return compiled
+        loaded = self._plain.get(compiled)
+        if loaded and (not loaded.plan.not_negative or loaded.plan.assumptions_hold(parameters, grid)):
+            loaded.launch(grid, parameters, (), stream)
+            return compiled
         key = (compiled, grid, *parameters)
         loaded, blocks, extras = self._prepared.get(key) or self._prepare(key, compiled, parameters, grid)
         loaded.launch(blocks, parameters, extras, stream)

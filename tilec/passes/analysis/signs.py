@@ -1,16 +1,18 @@
 """Proves that an index is not negative, given that index arithmetic does not overflow.
 
-A proof may assume the same of integer arguments. The module records those, and a launch that breaks the assumption
-gets a variant compiled without it.
+A proof may assume the same of what the launch can check for every program. The module records those formulas, and a
+launch that breaks one gets a variant compiled without assumptions.
 """
 
 from mlir import ir
 
-from tilec.ir.declare import attribute
+from tilec.ir.declare import attribute, set_attribute
 from tilec.ir.hardware import NOT_NEGATIVE
 from tilec.ir.module import options_of, record
-from tilec.ir.traverse import constant_of, owner_of, position_of, sources_of
+from tilec.ir.traverse import constant_of, owner_of, sources_of
 from tilec.ir.types import bits_of
+from tilec.launch_plan import Formula
+from tilec.passes.analysis.host import on_host
 
 _ALWAYS = (
     "tile.program_id",
@@ -32,7 +34,7 @@ def _premises(value: ir.Value) -> list[ir.Value] | None:
     op = owner_of(value)
     if (number := constant_of(value)) is not None:
         return [] if number >= 0 else None
-    if op.name in _ALWAYS:
+    if op.name in _ALWAYS or NOT_NEGATIVE in op.attributes:
         return []
     if bits_of(value) < 32:
         return None
@@ -51,18 +53,27 @@ def _premises(value: ir.Value) -> list[ir.Value] | None:
     return [op.operands[0]] if op.name in (*_IF_FIRST, "scf.for") else None
 
 
+def _is_likely(value: ir.Value) -> bool:
+    """Worth assuming: an argument, or what is left of one quantity after another. Not so `index - 1`."""
+    op = owner_of(value)
+    return op.name == "func.func" or (op.name == "arith.subi" and constant_of(op.operands[1]) is None)
+
+
 def is_not_negative(module: ir.Module, value: ir.Value) -> bool:
-    assumed, seen, work = [], set(), [value]
+    assumed: list[tuple[ir.Operation, Formula]] = []
+    seen, work = set(), [value]
     while work:
         if (value := work.pop()) in seen:
             continue
         seen.add(value)
-        if owner_of(value).name == "func.func" and options_of(module).natural_arguments:
-            assumed.append(position_of(value))
-        elif (premises := _premises(value)) is None:
-            return False
-        else:
+        if (premises := _premises(value)) is not None:
             work += premises
-    for index in assumed:
-        record(module, NOT_NEGATIVE, index)
+        elif _is_likely(value) and options_of(module).natural_arguments and (formula := on_host(value, True)):
+            assumed.append((owner_of(value), formula))
+        else:
+            return False
+    for op, checked in assumed:
+        record(module, NOT_NEGATIVE, checked)
+        if op.name != "func.func":
+            set_attribute(op, NOT_NEGATIVE, True)  # For later proofs, when program ids may have become a loop.
     return True
