@@ -129,7 +129,7 @@ def _read_numpy(array: Any) -> Array:
 
 
 @functools.cache
-def _torch_kind(dtype: Any, device: Any) -> Kind:
+def torch_kind(dtype: Any, device: Any) -> Kind:
     if device.type == "cpu":
         return _kind(dtype, None)
     if device.type != "cuda":
@@ -145,7 +145,7 @@ def _torch_stream(device: int) -> int:
 
 
 def _read_torch(tensor: Any) -> Array:
-    kind = _torch_kind(tensor.dtype, tensor.device)
+    kind = torch_kind(tensor.dtype, tensor.device)
     try:
         address = tensor.data_ptr()
     except RuntimeError as error:

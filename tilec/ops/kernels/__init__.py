@@ -1,0 +1,1 @@
+"""The kernels behind `tilec.ops`, each with the heuristic that configures it."""
