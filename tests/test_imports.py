@@ -10,16 +10,18 @@ import pytest
 import tilec
 
 PACKAGE = Path(tilec.__file__).parent
-LEAVES = {path.stem for path in PACKAGE.glob("*.py")} - {"__init__"}
+FILES = {path.stem for path in PACKAGE.glob("*.py")} - {"__init__"}
+LEAVES = FILES - {"testing"}
 BELOW_BACKEND = {"passes", "ir", "layout"}
 BELOW_RUNTIME = {"emulator", "backend", "frontend", "language", *BELOW_BACKEND}
-BELOW_THE_TOP = {"__init__", "superopt", "ops", "runtime", *BELOW_RUNTIME}
+BELOW_THE_TOP = {"__init__", "superopt", "ops", "testing", "runtime", *BELOW_RUNTIME}
 MAY_IMPORT = {
     "cli": BELOW_THE_TOP,
     "inductor": BELOW_THE_TOP,
     "compat": BELOW_THE_TOP,
     "superopt": BELOW_THE_TOP,
     "ops": BELOW_THE_TOP - {"superopt"},
+    "testing": {"runtime"},
     "runtime": BELOW_RUNTIME,
     "emulator": {"ir", "layout"},
     "backend": BELOW_BACKEND,
@@ -30,12 +32,12 @@ MAY_IMPORT = {
     "layout": set(),
     **{leaf: set() for leaf in LEAVES},
 }
-PARTS = sorted({path.parent.name for path in PACKAGE.glob("*/__init__.py")} | LEAVES)
+PARTS = sorted({path.parent.name for path in PACKAGE.glob("*/__init__.py")} | FILES)
 
 
 def imports_of(part):
     """Every dotted name that the part imports, inside functions too, with the place."""
-    for path in [PACKAGE / f"{part}.py"] if part in LEAVES else (PACKAGE / part).rglob("*.py"):
+    for path in [PACKAGE / f"{part}.py"] if part in FILES else (PACKAGE / part).rglob("*.py"):
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.Import | ast.ImportFrom):
                 place = f"{path.relative_to(PACKAGE)}:{node.lineno}"

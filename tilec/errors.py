@@ -52,6 +52,10 @@ class CompilationError(Error):
     """A kernel, or IR given as text, is not a valid program."""
 
 
+class StaticAssertionError(CompilationError):
+    """A `tl.static_assert` does not hold. The autotuner skips a config that causes one."""
+
+
 class InternalError(CompilationError):
     """A fault in tilec itself, not in the user's kernel."""
 

@@ -222,3 +222,35 @@ def test_large_clusters_and_shared_memory_are_opted_in(fake_gpu, scale):
     assert fake_gpu.attributes == {"MAX_DYNAMIC_SHARED_SIZE_BYTES": 50_000, "NON_PORTABLE_CLUSTER_SIZE_ALLOWED": 1}
     with pytest.raises(tilec.LaunchError, match="too long for programs of 16 blocks"):
         kernel[(2**28,)](x, x, 3, 0.5)
+
+
+def dependent_source(x):
+    tl.extra.cuda.gdc_wait()
+    tl.store(x, tl.load(x) + 1)
+    tl.extra.cuda.gdc_launch_dependents()
+
+
+@pytest.mark.parametrize("capability, attributes", [((9, 0), ["PROGRAMMATIC_STREAM_SERIALIZATION"]), ((8, 0), [])])
+def test_only_hopper_starts_a_dependent_launch_early(fake_gpu, capability, attributes):
+    def launch_with_attributes(config, function, table, extra):
+        (attribute,) = config.attrs
+        assert config.numAttrs == attribute.value.programmaticStreamSerializationAllowed == 1
+        seen.append(attribute.id.name.removeprefix("CU_LAUNCH_ATTRIBUTE_"))
+        extents = [getattr(config, f"{kind}Dim{axis}") for kind in ("grid", "block") for axis in "XYZ"]
+        return fake_gpu.cuLaunchKernel(function, *extents, config.sharedMemBytes, int(config.hStream), table, extra)
+
+    fake_gpu.capability, fake_gpu.cuLaunchKernelEx = capability, launch_with_attributes
+    kernel, x, seen = tilec.jit(dependent_source), fake_gpu.array(np.zeros(1, np.int32), stream=7), []
+    kernel[(1,)](x, launch_pdl=True)
+    kernel[(1,)](x, launch_pdl=False)
+    assert seen == attributes and x.host[0] == 2 and [launch.stream for launch in fake_gpu.launches] == [7, 7]
+
+
+@pytest.mark.gpu
+def test_a_chain_of_dependent_launches(monkeypatch):
+    torch = pytest.importorskip("torch")
+    monkeypatch.setenv("TILEC_BACKEND", "cuda")
+    kernel, x = tilec.jit(dependent_source), torch.zeros(1, dtype=torch.int32, device="cuda")
+    for _ in range(100):
+        kernel[(1,)](x, launch_pdl=True)
+    assert x.item() == 100

@@ -8,7 +8,7 @@ from typing import Any
 from mlir import ir
 
 from tilec import language as tl
-from tilec.errors import CompilationError, Error, InternalError, SourceLocation
+from tilec.errors import CompilationError, Error, InternalError, SourceLocation, StaticAssertionError
 from tilec.frontend import folding
 from tilec.frontend.emission import ir_type
 from tilec.frontend.scope import Position, Scope
@@ -113,11 +113,13 @@ def build_module(function: TileFunction, arguments: Mapping[str, Description], o
     scope = Scope(function, {}, None)
     translator = Translator(new_module(options), options, Position(scope, function.tree))
     token = CURRENT.set(translator)
+    kind = CompilationError
     try:
         _translate(translator, scope, arguments)
         return translator.module
     except Error as error:
         message, location = error.message, error.location
+        kind = StaticAssertionError if isinstance(error, StaticAssertionError) else kind
     except RecursionError:
         message, location = "expressions, branches and calls nest too deeply here; split this up", None
     except Exception as error:
@@ -126,4 +128,4 @@ def build_module(function: TileFunction, arguments: Mapping[str, Description], o
     finally:
         CURRENT.reset(token)
     # Raised out here, it has none of the compiler's frames in its traceback.
-    raise CompilationError(message, _shortened(location or translator.position.source()))
+    raise kind(message, _shortened(location or translator.position.source()))

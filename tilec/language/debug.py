@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tilec.errors import CompilationError
+from tilec.errors import CompilationError, StaticAssertionError
 from tilec.language.casts import truth
 from tilec.language.emitter import emitter
 from tilec.language.memory import mask_of
@@ -17,7 +17,7 @@ def static_print(*values: Any, sep: str = " ", end: str = "\n", file: Any = None
 def static_assert(cond: Any, msg: str = "") -> None:
     """Stops the compilation unless a constant condition holds."""
     if not constant_of(cond, "the condition of tl.static_assert"):
-        raise CompilationError(f"static assertion failed: {msg}" if msg else "static assertion failed")
+        raise StaticAssertionError(f"static assertion failed: {msg}" if msg else "static assertion failed")
 
 
 def device_print(prefix: str, *args: Operand, hex: bool = False) -> None:

@@ -1,7 +1,26 @@
 """Compile-time questions about the GPU that a kernel is compiled for."""
 
+from typing import NamedTuple
+
 from tilec.language.emitter import CURRENT
-from tilec.target import DEFAULT_TARGET
+from tilec.target import DEFAULT_TARGET, WARP_SIZE
+
+
+class GPUTarget(NamedTuple):
+    backend: str
+    arch: int
+    """The compute capability, as 90 for 9.0."""
+    warp_size: int
+
+    @staticmethod
+    def named(target: str) -> "GPUTarget":
+        return GPUTarget("cuda", int(target.removeprefix("sm_").rstrip("a")), WARP_SIZE)
+
+
+def current_target() -> GPUTarget:
+    """What the kernel is compiled for: `backend`, `arch` and `warp_size`. Outside a kernel, the default target."""
+    current = CURRENT.get()
+    return GPUTarget.named(current.options.target if current else DEFAULT_TARGET)
 
 
 def is_cuda() -> bool:
@@ -18,7 +37,5 @@ is_hip_cdna3 = is_hip_cdna4 = is_hip
 
 
 def cuda_capability_geq(major: int, minor: int = 0) -> bool:
-    """Whether the target's compute capability is at least this. Outside a kernel, it asks about the default target."""
-    current = CURRENT.get()
-    target = current.options.target if current else DEFAULT_TARGET
-    return int(target.removeprefix("sm_").rstrip("a")) >= major * 10 + minor
+    """Whether the compute capability of `current_target()` is at least this."""
+    return current_target().arch >= major * 10 + minor

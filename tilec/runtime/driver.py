@@ -102,15 +102,17 @@ class Device:
             cuda().cuCtxPopCurrent()
 
 
+def device_attribute(ordinal: int, name: str) -> int:
+    api = cuda()
+    attribute = getattr(api.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+    return int(check(api.cuDeviceGetAttribute(attribute, check(api.cuDeviceGet(ordinal)))))
+
+
 @functools.cache
 def device(ordinal: int) -> Device:
     api = cuda()
     handle = check(api.cuDeviceGet(ordinal), f"looking for GPU {ordinal}")
-
-    def ask(name: str) -> int:
-        attribute = getattr(api.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
-        return int(check(api.cuDeviceGetAttribute(attribute, handle)))
-
+    ask = functools.partial(device_attribute, ordinal)
     return Device(
         ordinal,
         (ask("COMPUTE_CAPABILITY_MAJOR"), ask("COMPUTE_CAPABILITY_MINOR")),

@@ -39,7 +39,11 @@ class _Parameters(threading.local):
 
 
 class LoadedKernel:
-    def __init__(self, compiled: CompiledKernel, device: driver.Device, types: Sequence[DType]) -> None:
+    def __init__(
+        self, compiled: CompiledKernel, device: driver.Device, types: Sequence[DType], starts_early: bool = False
+    ) -> None:
+        """`starts_early` is `launch_pdl`. Code for sm_80 has no `gdc_wait`, so it always waits its turn."""
+        self._starts_early = starts_early and compiled.options.is_hopper
         self.compiled, self.plan, self.device, self._types = compiled, compiled.plan, device, types
         self._api = driver.cuda()
         self._context = int(device.context)
@@ -73,9 +77,27 @@ class LoadedKernel:
             self._pack(storage, 0, *parameters, *extras)
         except (OverflowError, struct.error):
             self._pack_with_numpy(storage, parameters, extras)
-        result = api.cuLaunchKernel(self._function, *blocks, plan.threads, 1, 1, plan.shared_bytes, stream, table, 0)
+        if self._starts_early:
+            result = api.cuLaunchKernelEx(self._early_start(blocks, stream), self._function, table, 0)
+        else:
+            result = api.cuLaunchKernel(
+                self._function, *blocks, plan.threads, 1, 1, plan.shared_bytes, stream, table, 0
+            )
         if result[0]:
             check(result, f"launching {plan.name}")
+
+    def _early_start(self, blocks: Grid, stream: int) -> Any:
+        """Lets the kernel start before the one ahead of it on the stream has ended."""
+        api = self._api
+        overlap = api.CUlaunchAttribute()
+        overlap.id = api.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        overlap.value.programmaticStreamSerializationAllowed = 1
+        launch = api.CUlaunchConfig()
+        launch.gridDimX, launch.gridDimY, launch.gridDimZ = blocks
+        launch.blockDimX, launch.blockDimY, launch.blockDimZ = self.plan.threads, 1, 1
+        launch.sharedMemBytes, launch.hStream = self.plan.shared_bytes, stream
+        launch.attrs, launch.numAttrs = [overlap], 1
+        return launch
 
     def _pack_with_numpy(self, storage: Any, parameters: Sequence[Any], extras: Sequence[bytes | int]) -> None:
         """For floats that `struct` has no format for, or will not round to infinity."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import threading
 from collections.abc import Callable, Collection, Hashable, Mapping
-from typing import TYPE_CHECKING, Any, NoReturn, overload
+from typing import TYPE_CHECKING, Any, overload
 
 from tilec import config
 from tilec.errors import LaunchError
@@ -15,6 +15,7 @@ from tilec.launch_plan import Grid
 from tilec.options import Options
 from tilec.runtime import driver, launchers
 from tilec.runtime.arguments import Arguments, make_binder, rules_of
+from tilec.runtime.arrays import Array
 from tilec.runtime.grid import checked_grid
 from tilec.runtime.launch_options import options_from
 from tilec.runtime.specialization import Specialization
@@ -55,7 +56,7 @@ class JITFunction(TileFunction):
         """`grid` is one to three extents, or a function from the arguments by name to those."""
         return functools.partial(self._launch, grid)
 
-    def __call__(self, *args: Any, **keywords: Any) -> NoReturn:
+    def __call__(self, *args: Any, **keywords: Any) -> Any:
         raise LaunchError(f"{self.__name__} is a kernel: launch it on a grid, as {self.__name__}[grid](...)")
 
     def run(self, /, *args: Any, grid: Any, warmup: bool = False, **keywords: Any) -> CompiledKernel | None:
@@ -78,6 +79,14 @@ class JITFunction(TileFunction):
         if backend == "cuda":
             compiled.asm["cubin"]
         return compiled
+
+    def written_arrays(self, /, *args: Any, grid: Any = None, warmup: bool = False, **keywords: Any) -> list[Array]:
+        """Those that this launch may write. Compiles it for the active backend, and does not run it."""
+        values, others = self._bind(args, keywords)
+        arguments = Arguments(values, self._rules)
+        specialization = self._make_launcher(values, others, keywords, arguments).specialization
+        specialization.variant(arguments)
+        return [arguments.arrays[index] for index in specialization.written_arrays(arguments)]
 
     def compile(
         self, descriptions: Mapping[str, Description], options: Options, stage: str, dependencies: Dependencies
@@ -131,7 +140,8 @@ class JITFunction(TileFunction):
         if backend == "cuda":
             on_gpu = launchers.GpuLauncher if device else launchers.StagedGpuLauncher
             device = device or driver.current_device()
-            return on_gpu(self._specialize(values, others, keywords, backend, device), device, arguments)
+            specialization = self._specialize(values, others, keywords, backend, device)
+            return on_gpu(specialization, device, arguments, starts_early=bool(others.get("launch_pdl")))
         emulated = launchers.InterpreterLauncher if backend == "interp" else launchers.SimulatorLauncher
         return emulated(self._specialize(values, others, keywords, backend, None), device, arguments)
 

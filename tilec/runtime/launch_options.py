@@ -12,7 +12,6 @@ _IGNORED = frozenset(
         "enable_reflect_ftz",
         "extern_libs",
         "kpack",
-        "launch_pdl",
         "matrix_instr_nonkdim",
         "num_ctas",
         "ptx_options",
@@ -36,6 +35,6 @@ def options_from(
         elif name == "launch_cooperative_grid":
             if value:  # Its programs wait for one another, so they cannot take turns on one block.
                 given["persistent"] = False
-        elif name not in _IGNORED:
+        elif name not in _IGNORED and name != "launch_pdl":  # That one changes the launch, and not the code.
             unknown[name] = value
     return Options(**{**defaults, **{name: value for name, value in given.items() if value is not None}}), unknown

@@ -51,8 +51,11 @@ class GpuLauncher(Launcher):
 
     device: driver.Device
 
-    def __init__(self, specialization: Specialization, device: driver.Device, arguments: Arguments) -> None:
+    def __init__(
+        self, specialization: Specialization, device: driver.Device, arguments: Arguments, starts_early: bool = False
+    ) -> None:
         super().__init__(specialization, device, arguments)
+        self._starts_early = starts_early
         self._check_writable(arguments)
         frameworks = {array.kind.current_stream for array in arguments.arrays}
         self._only_stream = frameworks.pop() if len(frameworks) == 1 else None
@@ -89,7 +92,7 @@ class GpuLauncher(Launcher):
     ) -> tuple[LoadedKernel, Grid, list[bytes | int]]:
         chosen = self.specialization.accepting(compiled, parameters, grid)
         if chosen not in self._loaded:
-            self._loaded[chosen] = LoadedKernel(chosen, self.device, self.specialization.types)
+            self._loaded[chosen] = LoadedKernel(chosen, self.device, self.specialization.types, self._starts_early)
         loaded, plan = self._loaded[chosen], chosen.plan
         if not (plan.tensor_maps or plan.persistent or plan.blocks_per_program > 1):
             self._plain[chosen] = loaded

@@ -1,0 +1,143 @@
+"""Packages and scripts that import Triton get tilec. `install` lasts for a process, so these run in their own."""
+
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import tilec
+import tilec.language as tl
+from tilec.compat.namespace import TRITON
+
+ROOT = Path(tilec.__file__).parents[1]
+LIBRARY = """
+import importlib, importlib.util
+
+import triton
+import triton.language as tl
+import triton.language.core as core
+from triton import language
+from triton.compiler.errors import CompilationError
+from triton.language.extra import libdevice
+from triton.language.extra.cuda import gdc_wait
+from triton.language.extra.cuda.libdevice import rsqrt
+from triton.language.math import exp2
+from triton.language.standard import _log2
+from triton.runtime import driver
+from triton.runtime.autotuner import Autotuner
+from triton.runtime.driver import driver as the_same_driver
+from triton.runtime.errors import OutOfResources
+from triton.runtime.jit import JITFunction
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+assert importlib.import_module("triton").__version__ == "3.6.0" and importlib.util.find_spec("triton.language")
+assert core is language is tl and driver is the_same_driver
+assert importlib.util.find_spec("triton.only_real") is None
+for statement in ("import triton.only_real", "from triton import only_real"):
+    try:
+        exec(statement)
+    except ImportError:
+        continue
+    raise AssertionError(statement)
+triton.set_allocator(lambda size, alignment, stream: None)
+
+
+@triton.constexpr_function
+def doubled(n):
+    return 2 * n
+
+
+@triton.autotune([triton.Config({"BLOCK": 2}), triton.Config({"BLOCK": 4})], key=[])
+@triton.jit
+def kernel(x, BLOCK: tl.constexpr):
+    at = x + tl.arange(0, doubled(BLOCK))
+    tl.store(at, rsqrt(tl.load(at)) + triton.cdiv(BLOCK, 2))
+
+
+def imported_late():
+    import triton
+
+    return triton
+"""
+
+
+@pytest.fixture
+def python(tmp_path):
+    """Runs Python beside a stand-in for the real Triton, a package that uses it, and one with a similar name."""
+    files = {
+        "triton/__init__.py": "__version__ = 'real'",
+        "triton/only_real.py": "",
+        "library/__init__.py": "",
+        "library/kernels.py": LIBRARY,
+        "library_of_others.py": "import triton.only_real",
+    }
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(text)
+
+    def run(script, *before, after=()):
+        (tmp_path / "script.py").write_text(textwrap.dedent(script))
+        path = os.pathsep.join([str(ROOT), *sys.path])
+        environment = os.environ | {"PYTHONPATH": f"{tmp_path}{os.pathsep}{path}", "TILEC_BACKEND": "interp"}
+        command = [sys.executable, *before, "script.py", *after]
+        return subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+
+    return run
+
+
+def test_only_the_named_packages_get_tilec(python):
+    done = python("""
+        import numpy as np, tilec, library_of_others
+        tilec.compat.install(packages=["library"])
+        import importlib, triton
+        from library import kernels
+
+        x = np.full(4, 4, np.float32)
+        kernels.kernel[(1,)](x)
+        print(x, triton.__version__, importlib.import_module("triton").__version__, kernels.imported_late().__version__)
+        tilec.compat.install(packages=["library_of_others"])
+    """)
+    assert done.stdout == "[1.5 1.5 1.5 1.5] real real 3.6.0\n", done.stderr
+    assert "library_of_others has imported Triton already" in done.stderr
+
+
+def test_a_script(python):
+    script = """
+        import sys, triton, library.kernels, library_of_others
+        print(triton.__version__, library_of_others.triton.__version__, __name__, sys.argv)
+        sys.exit(3)
+    """
+    done = python(script, "-m", "tilec.compat", "-p", "library", after=["-p", "x"])
+    assert (done.returncode, done.stdout) == (3, "3.6.0 real __main__ ['script.py', '-p', 'x']\n"), done.stderr
+
+
+@pytest.mark.parametrize("name", ["liger-kernel", "", None, "triton"])
+def test_bad_package_names(name):
+    with pytest.raises(tilec.Error, match="packages"):
+        tilec.compat.install([name])
+
+
+def test_the_driver_describes_the_gpu_or_the_target():
+    active = TRITON.runtime.driver.active
+    target, properties = active.get_current_target(), active.utils.get_device_properties(active.get_current_device())
+    assert (target.backend, target.warp_size) == ("cuda", 32) and target.arch >= 80
+    assert properties["max_shared_mem"] > 48 * 1024 and properties["multiprocessor_count"] >= 1
+
+
+def test_a_missing_name_says_whose_it_is():
+    with pytest.raises(AttributeError, match="triton.compile is not in tilec"):
+        TRITON.compile
+
+
+def test_a_kernel_can_ask_for_its_target(backend):
+    @tilec.jit
+    def architecture(out):
+        tl.store(out, tl.target_info.current_target().arch)
+
+    out = np.zeros(1, np.int32)
+    compiled = architecture[(1,)](out)
+    assert compiled.options.target.startswith(f"sm_{out[0]}")

@@ -1,0 +1,234 @@
+"""Autotuning, heuristics and timing. Tuning runs against the stand-in driver of conftest.py, with a made-up clock."""
+
+import ctypes
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from cuda.bindings.driver import CUresult, CUstreamCaptureStatus
+
+import tilec
+import tilec.language as tl
+from tilec.runtime import timing
+from tilec.testing import do_bench
+
+OK = CUresult.CUDA_SUCCESS
+CONFIGS = [tilec.Config({"BLOCK": size}, num_warps=1) for size in (32, 128, 64)]
+
+
+def increment(x, out, n, stride, BLOCK: tl.constexpr):
+    tl.static_assert(BLOCK >= 32, "the block is too small")
+    i = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(out + i * stride, tl.load(x + i * stride, mask=i < n) + 1, mask=i < n)
+
+
+def tuned(configs=CONFIGS, **settings):
+    return tilec.autotune(configs, key=["n"], **{"warmup": 0, "rep": 0, **settings})(tilec.jit(increment))
+
+
+def grid(meta):
+    return (tilec.cdiv(meta["n"], meta["BLOCK"]),)
+
+
+@pytest.fixture
+def gpu(fake_gpu, monkeypatch):
+    """Adds what timing needs. Each block of a launch takes a millisecond."""
+    monkeypatch.setattr(timing, "_FLUSH_BYTES", 1024)
+    monkeypatch.setattr(timing, "_PILOT_RUNS", 1)
+
+    def record(event, stream):
+        event.stream, event.clock = stream, sum(launch.blocks[0] for launch in fake_gpu.launches)
+        return (OK,)
+
+    def copy(to, source, size, stream):
+        assert fake_gpu.contexts
+        ctypes.memmove(to, source, size)
+        return (OK,)
+
+    fake_gpu.capture = CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_NONE
+    fake_gpu.cuEventRecord = record
+    fake_gpu.cuEventElapsedTime = lambda start, end: (OK, end.clock - start.clock)
+    fake_gpu.cuStreamIsCapturing = lambda stream: (OK, fake_gpu.capture)
+    fake_gpu.cuMemsetD32Async = lambda *arguments: (OK,)
+    fake_gpu.cuMemcpyDtoDAsync = fake_gpu.cuMemcpyDtoHAsync = fake_gpu.cuMemcpyHtoDAsync = copy
+    return fake_gpu
+
+
+def test_it_takes_the_fastest_once_for_each_key_and_leaves_no_trace(gpu):
+    kernel, x = tuned(), gpu.array(np.zeros(256, np.float32), stream=7)
+    kernel[grid](x, x, 256, 1)
+    assert (x.host == 1).all() and kernel.best_config is CONFIGS[1] and list(gpu.memory) == [x.host.ctypes.data]
+    assert list(kernel.configs_timings.values()) == [8, 2, 4] and {launch.stream for launch in gpu.launches} == {7}
+    gpu.launches.clear()
+    kernel[grid](x, x, n=256, stride=1)
+    assert (x.host == 2).all() and len(gpu.launches) == 1
+    kernel[grid](x, x, 32, 1)
+    assert x.host.tolist() == [3] * 32 + [2] * 224 and len(kernel.cache) == 2
+
+
+@pytest.mark.parametrize("where", ["host", "gpu", "full gpu"])
+def test_strided_and_overlapping_arguments_are_restored(gpu, where):
+    base = np.arange(200, dtype=np.int32)
+    expected = base + np.tile([1, 0], 100)
+    if where != "host":
+        base = gpu.array(base)
+    if where == "full gpu":
+        gpu.cuMemAlloc = lambda size: (CUresult.CUDA_ERROR_OUT_OF_MEMORY, None)
+    tuned()[grid](base[::2], base[::2], 100, 2)
+    assert np.array_equal(getattr(base, "host", base), expected)
+
+
+def test_arguments_are_restored_when_tuning_fails(gpu):
+    def give_up(named, exception):
+        raise KeyboardInterrupt
+
+    x = gpu.array(np.zeros(64, np.float32))
+    with pytest.raises(KeyboardInterrupt):
+        tuned(post_hook=give_up)[grid](x, x, 64, 1)
+    assert gpu.launches and not x.host.any() and len(gpu.memory) == 1 and gpu.contexts == []
+
+
+def test_four_threads_tune_one_kernel(gpu):
+    kernel, arrays = tuned(), [gpu.array(np.zeros(n, np.float32)) for n in (64, 64, 96, 96)]
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda x: kernel[grid](x, x, len(x.host), 1), arrays))
+    assert all((x.host == 1).all() for x in arrays) and len(kernel.cache) == 2
+
+
+def test_graph_capture_times_nothing_and_settles_nothing(gpu):
+    kernel, x = tuned(), gpu.array(np.zeros(256, np.float32), stream=7)
+    gpu.capture = CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_ACTIVE
+    kernel[grid](x, x, 256, 1)
+    assert len(gpu.launches) == 1 and kernel.cache == {}
+
+
+def test_hooks_and_zeroing(gpu):
+    seen = []
+    configs = [tilec.Config({"BLOCK": size}, pre_hook=lambda named: seen.append(named["BLOCK"])) for size in (32, 64)]
+    kernel, x = tuned(configs, reset_to_zero=["x"]), np.full(64, 5, np.float32)
+    kernel[grid](x, x, 64, 1)
+    assert (x == 1).all() and len(seen) == len(gpu.launches) and set(seen) == {32, 64} and seen[-1] == 64
+    kernel[grid](x, x, 64, 1)
+    assert (x == 2).all()
+
+
+def test_restore_value_covers_what_a_hook_changes(gpu):
+    def spoil(named, reset_only=False):
+        named["x"][0] += not reset_only
+
+    x, out = np.zeros(64, np.float32), np.zeros(64, np.float32)
+    tuned(pre_hook=spoil, restore_value=["x"])[grid](x, out, 64, 1)
+    assert not x.any() and (out == 1).all()
+
+
+def test_pruning_and_a_timer_of_ones_own(gpu):
+    def slowest_first(call, quantiles):
+        call()
+        return [-gpu.launches[-1].blocks[0]] * len(quantiles)
+
+    pruning = {
+        "early_config_prune": lambda configs, named, **keywords: [c for c in configs if c.kwargs["BLOCK"] < named["n"]],
+        "perf_model": lambda BLOCK, **others: -BLOCK,
+        "top_k": 2,
+    }
+    configs = [tilec.Config({"BLOCK": size}) for size in (32, 64, 128, 256)]
+    kernel, x = tuned(configs, prune_configs_by=pruning, do_bench=slowest_first), np.zeros(256, np.float32)
+    kernel[grid](x, x, 256, 1)
+    assert list(kernel.configs_timings) == [configs[2], configs[1]] and kernel.best_config is configs[1]
+    assert (x == 1).all()
+
+
+def test_configs_that_cannot_run_are_skipped(backend):
+    @tilec.autotune([tilec.Config({"K": k}, num_stages=4) for k in (8, 2048, 16)], key=[])
+    @tilec.jit
+    def gram(a, out, trips, K: tl.constexpr):
+        tl.static_assert(K >= 16)
+        i, k, total = tl.arange(0, 64), tl.arange(0, K), tl.zeros((64, 64), tl.float32)
+        for trip in range(trips):
+            tile = tl.load(a + (trip * 64 + i[:, None]) * 16 + k[None, :], mask=k[None, :] < 16)
+            total = tl.dot(tile, tl.trans(tile), total)
+        tl.store(out + i[:, None] * 64 + i[None, :], total)
+
+    out = np.zeros((64, 64), np.float32)
+    gram[(1,)](np.ones((128, 16), np.float16), out, 2)
+    assert (out == 32).all() and gram.best_config.kwargs["K"] == (2048 if backend == "interp" else 16)
+
+
+def test_heuristics_see_the_config_and_each_other(interpreter):
+    @tilec.autotune([tilec.Config({"HALF": 16}), tilec.Config({"HALF": 32})], key=["n"])
+    @tilec.heuristics(
+        {"BLOCK": lambda named: 2 * named["HALF"], "EVEN": lambda named: named["n"] % named["BLOCK"] == 0}
+    )
+    @tilec.jit
+    def report(out, n, HALF: tl.constexpr, BLOCK: tl.constexpr, EVEN: tl.constexpr):
+        tl.store(out, BLOCK + EVEN)
+
+    out = np.zeros(1, np.int32)
+    report[(1,)](out, 64)
+    assert out[0] == 33 and len(report.warmup(tl.int32, 64, grid=(1,))) == 2
+
+
+def test_a_hook_may_shape_a_descriptor(interpreter):
+    def shape(named):
+        named["rows"].block_shape = [named["ROWS"], 8]
+
+    @tilec.autotune([tilec.Config({"ROWS": rows}, pre_hook=shape) for rows in (2, 4)], key=[])
+    @tilec.jit
+    def fill(rows, ROWS: tl.constexpr):
+        rows.store([0, 0], tl.full((ROWS, 8), 1, tl.float32))
+
+    x = np.zeros((4, 8), np.float32)
+    fill[(1,)](tilec.TensorDescriptor.from_tensor(x, [1, 1]))
+    assert x.sum(1).tolist() == [8, 8, 0, 0]
+
+
+@pytest.mark.parametrize(
+    "settings, keywords, message",
+    [
+        ({}, {"BLOCK": 32}, "'BLOCK' is set both"),
+        ({"reset_to_zero": ["y"]}, {}, "'y', which increment does not have"),
+        ({"prune_configs_by": {"early_config_prune": lambda *a, **k: []}}, {}, "with no config"),
+        ({"configs": [tilec.Config({"BLOCK": 8}), tilec.Config({"BLOCK": 16})]}, {}, "the block is too small"),
+    ],
+)
+def test_mistakes(interpreter, settings, keywords, message):
+    x = np.zeros(64, np.float32)
+    with pytest.raises(tilec.Error, match=message):
+        tuned(**settings)[grid](x, x, 64, 1, **keywords)
+
+
+def test_the_decorators_go_above_jit():
+    with pytest.raises(TypeError, match="goes above @tilec.jit"):
+        tilec.autotune(CONFIGS, key=[])(increment)
+
+
+def test_do_bench_summarises_the_gpus_times(gpu):
+    kernel, x, blocks = tilec.jit(increment), gpu.array(np.zeros(96, np.float32)), 3
+    run = lambda: kernel[(blocks,)](x, x, 96, 1, 32)  # noqa: E731
+    assert do_bench(run, 0, 0) == 3 and do_bench(run, 0, 0, quantiles=[0.2, 0.8]) == [3, 3]
+    assert do_bench(run, 0, 0, return_mode="all") == [3] and len(gpu.memory) == 1
+    with pytest.raises(ValueError, match="return_mode"):
+        do_bench(run, return_mode="mode")
+
+
+def test_do_bench_clears_gradients():
+    class Weight:
+        grad = 1
+
+    weight = Weight()
+    assert do_bench(lambda: None, 0, 0, grad_to_none=[weight]) >= 0 and weight.grad is None
+
+
+@pytest.mark.gpu
+def test_tuning_on_a_real_gpu_and_under_capture(monkeypatch):
+    torch = pytest.importorskip("torch")
+    monkeypatch.setenv("TILEC_BACKEND", "cuda")
+    kernel, x, graph = tuned(), torch.zeros(1 << 22, device="cuda"), torch.cuda.CUDAGraph()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda.synchronize()
+        kernel[grid](x[::2], x[::2], len(x) // 2, 2)
+    with torch.cuda.graph(graph):
+        kernel[grid](x, x, len(x), 1)
+    graph.replay()
+    assert (x[::2] == 2).all() and (x[1::2] == 1).all() and len(kernel.cache) == 1
+    assert do_bench(lambda: kernel[grid](x, x, len(x), 1), 1, 1) > 0

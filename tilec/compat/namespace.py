@@ -1,0 +1,95 @@
+"""Triton's modules, with tilec's objects under their names."""
+
+import importlib
+from types import ModuleType
+from typing import Any
+
+import tilec
+import tilec.language as tl
+from tilec import errors
+from tilec.compat.active_driver import ActiveDriver
+from tilec.runtime.autotune import Autotuner
+from tilec.runtime.wrappers import Heuristics
+from tilec.testing import do_bench
+
+VERSION = "3.6.0"
+"""Of the Triton whose meanings tilec has."""
+
+# These have nothing to do with a compiler, so the real ones serve, where Triton is installed.
+_BORROWED_FROM_TESTING = ("Benchmark", "assert_close", "do_bench_cudagraph", "perf_report")
+
+
+def _module(name: str, borrowed: tuple[str, ...] = (), /, **members: Any) -> ModuleType:
+    # Under Triton's own name, `from triton import x` would fall back on the real `triton.x` in `sys.modules`.
+    module = ModuleType(f"tilec.compat.{name}")
+
+    def missing(attribute: str) -> Any:
+        message = f"{name}.{attribute} is not in tilec, which stands in for Triton here"
+        if attribute not in borrowed:
+            raise AttributeError(message)
+        try:
+            return getattr(importlib.import_module(name), attribute)
+        except ImportError:
+            raise AttributeError(f"{message}; install Triton to use its own") from None
+
+    vars(module).update(members, __getattr__=missing)
+    return module
+
+
+def _set_allocator(allocator: Any) -> None:
+    """Descriptors made in a kernel need no scratch memory here, so the allocator is never called."""
+
+
+def _constexpr_function(function: Any) -> Any:
+    """Kernels call plain functions at compile time as they are."""
+    return function
+
+
+_JIT = {"jit": tilec.jit, "JITFunction": tilec.JITFunction, "constexpr_function": _constexpr_function}
+_TUNING = {"autotune": tilec.autotune, "heuristics": tilec.heuristics, "Config": tilec.Config}
+_WRAPPERS = {"Autotuner": Autotuner, "Heuristics": Heuristics}
+_LAUNCH_ERRORS = {"OutOfResources": errors.OutOfResources, "InterpreterError": errors.KernelFault}
+_COMPILE_ERRORS = {
+    "CompilationError": errors.CompilationError,
+    "CompileTimeAssertionFailure": errors.StaticAssertionError,
+    "UnsupportedLanguageConstruct": errors.CompilationError,
+}
+
+# In Triton, `runtime.driver` names both a module and an object inside it.
+_driver = _module("triton.runtime.driver", active=ActiveDriver())
+vars(_driver)["driver"] = _driver
+
+TRITON = _module(
+    "triton",
+    __version__=VERSION,
+    **_JIT,
+    **_TUNING,
+    **_LAUNCH_ERRORS,
+    CompilationError=errors.CompilationError,
+    TritonError=errors.Error,
+    cdiv=tilec.cdiv,
+    next_power_of_2=tilec.next_power_of_2,
+    set_allocator=_set_allocator,
+    language=tl,
+    backends=_module(
+        "triton.backends", compiler=_module("triton.backends.compiler", GPUTarget=tl.target_info.GPUTarget)
+    ),
+    compiler=_module("triton.compiler", **_COMPILE_ERRORS, errors=_module("triton.compiler.errors", **_COMPILE_ERRORS)),
+    errors=_module("triton.errors", TritonError=errors.Error),
+    runtime=_module(
+        "triton.runtime",
+        JITFunction=tilec.JITFunction,
+        **_TUNING,
+        **_WRAPPERS,
+        **_LAUNCH_ERRORS,
+        autotuner=_module("triton.runtime.autotuner", **_TUNING, **_WRAPPERS, **_LAUNCH_ERRORS),
+        driver=_driver,
+        errors=_module("triton.runtime.errors", **_LAUNCH_ERRORS, PTXASError=errors.CompilationError),
+        jit=_module("triton.runtime.jit", **_JIT),
+    ),
+    testing=_module("triton.testing", _BORROWED_FROM_TESTING, do_bench=do_bench),
+    tools=_module(
+        "triton.tools",
+        tensor_descriptor=_module("triton.tools.tensor_descriptor", TensorDescriptor=tilec.TensorDescriptor),
+    ),
+)

@@ -1,0 +1,311 @@
+"""`@tilec.autotune`: times a kernel's configs once for each kind of call, and launches the fastest."""
+
+from __future__ import annotations
+
+import functools
+import statistics
+import threading
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tilec import config as settings
+from tilec.errors import LaunchError, OutOfResources, StaticAssertionError
+from tilec.runtime import driver, timing
+from tilec.runtime.arguments import Arguments, Rule
+from tilec.runtime.arrays import DEFAULT_STREAM, Array, reader_for
+from tilec.runtime.descriptor import TensorDescriptor
+from tilec.runtime.jit import JITFunction, active_backend
+from tilec.runtime.snapshot import Snapshot
+from tilec.runtime.wrappers import KernelWrapper, require_kernel
+from tilec.signature import constant_key
+
+_UNFIT = (OutOfResources, StaticAssertionError)
+_WARMUP_MILLISECONDS, _TIMED_MILLISECONDS = 5, 25
+_PRUNING_KEYS = ("early_config_prune", "perf_model", "top_k")
+# Two threads that tuned at once would spoil each other's timings.
+_tuning = threading.RLock()
+_dtype_name = functools.cache(str)
+
+
+@dataclass
+class Config:
+    """One candidate. `kwargs` holds constants and launch options; `pre_hook` gets the arguments before each launch."""
+
+    kwargs: dict[str, Any]
+    num_warps: int | None = 4
+    num_stages: int | None = 3
+    num_ctas: int | None = 1
+    maxnreg: int | None = None
+    pre_hook: Callable[[dict[str, Any]], Any] | None = None
+    ir_override: None = None
+
+    def __post_init__(self) -> None:
+        if self.ir_override is not None:
+            raise ValueError("ir_override is not supported: it names a file of Triton's IR")
+
+    def all_kwargs(self) -> dict[str, Any]:
+        """The keywords that it adds to a launch."""
+        keywords = dict(self.kwargs)
+        for name in ("num_warps", "num_stages", "num_ctas", "maxnreg"):
+            if (value := getattr(self, name)) is not None:
+                keywords[name] = value
+        return keywords
+
+    def __hash__(self) -> int:
+        return hash((frozenset(self.kwargs), self.num_warps, self.num_stages))
+
+    def __str__(self) -> str:
+        return ", ".join(f"{name}: {value}" for name, value in self.all_kwargs().items())
+
+
+class Autotuner(KernelWrapper):
+    """Its parameters and attributes have Triton's names, since libraries subclass it."""
+
+    def __init__(
+        self,
+        fn: JITFunction | KernelWrapper,
+        arg_names: list[str],
+        configs: Sequence[Config],
+        key: Sequence[str],
+        reset_to_zero: Sequence[str] | None = None,
+        restore_value: Sequence[str] | None = None,
+        pre_hook: Callable[..., Any] | None = None,
+        post_hook: Callable[..., Any] | None = None,
+        prune_configs_by: Mapping[str, Any] | None = None,
+        warmup: float | None = None,
+        rep: float | None = None,
+        use_cuda_graph: bool = False,
+        do_bench: Callable[..., Any] | None = None,
+        cache_results: bool = False,
+    ) -> None:
+        super().__init__(fn, arg_names)
+        self.configs, self.keys = list(configs) or [Config({})], list(key)
+        self.reset_to_zero, self.restore_value = list(reset_to_zero or ()), list(restore_value or ())
+        self.pre_hook, self.post_hook = pre_hook or self._zero, post_hook
+        self.user_defined_pre_hook, self.user_defined_post_hook = bool(pre_hook), bool(post_hook)
+        pruning = prune_configs_by or {}
+        if unknown := sorted(pruning.keys() - _PRUNING_KEYS):
+            raise ValueError(f"prune_configs_by takes {', '.join(_PRUNING_KEYS)}, not {unknown[0]!r}")
+        self.early_config_prune, self.perf_model = pruning.get("early_config_prune"), pruning.get("perf_model")
+        self.configs_top_k = pruning.get("top_k") or 1.0
+        self._budget = _WARMUP_MILLISECONDS if warmup is None else warmup, _TIMED_MILLISECONDS if rep is None else rep
+        self._do_bench = do_bench
+        self.cache: dict[Hashable, Config] = {}
+        """The fastest config for each key."""
+        self._untimed: dict[Hashable, Config] = {}
+
+        # These two are for the user to read. No launch depends on them.
+        self.best_config: Config | None = None
+        self.configs_timings: dict[Config, float] = {}
+
+    def run(self, /, *args: Any, **keywords: Any) -> Any:
+        if keywords.get("warmup"):
+            return list(self._try_each(self.fn.run, args, keywords).values())
+        config = self.configs[0]
+        if len(self.configs) > 1:
+            key = self._key(self._by_name(args, keywords))
+            config = self.cache.get(key) or self._choose(key, args, keywords)
+        self.best_config = config
+        keywords = self._configured(config, keywords)
+        if config.pre_hook:
+            config.pre_hook(self._by_name(args, keywords))
+        return self.fn.run(*args, **keywords)
+
+    def written_arrays(self, /, *args: Any, **keywords: Any) -> list[Array]:
+        return [array for arrays in self._try_each(self.fn.written_arrays, args, keywords).values() for array in arrays]
+
+    def _key(self, named: dict[str, Any]) -> Hashable:
+        key = [value if type(value := named[name]) is int else _as_key(value) for name in self.keys if name in named]
+        for name in self.arg_names:
+            value = named.get(name)
+            dtype = getattr(value.base if type(value) is TensorDescriptor else value, "dtype", None)
+            if dtype is not None:
+                key.append(_dtype_name(dtype))
+        return tuple(key)
+
+    def _choose(self, key: Hashable, args: tuple[Any, ...], keywords: dict[str, Any]) -> Config:
+        backend, named = active_backend(), self._by_name(args, keywords)
+        if backend != "cuda":
+            where = key, backend, settings.target()
+            if where not in self._untimed:
+                self._untimed[where] = self._first_that_fits(args, keywords)
+                self.pre_hook(named | self._untimed[where].all_kwargs(), reset_only=True)
+            return self._untimed[where]
+        device, stream = _place([array for value in named.values() for array in _arrays_in(value)])
+        if _is_capturing(device, stream):
+            return self._first_that_fits(args, keywords)
+        with _tuning:
+            if key not in self.cache:
+                self.cache[key] = self._fastest(args, keywords, device, stream)
+                self.pre_hook(named | self.cache[key].all_kwargs(), reset_only=True)
+        return self.cache[key]
+
+    def _first_that_fits(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> Config:
+        return next(iter(self._try_each(self.fn.written_arrays, args, keywords, only_first=True)))
+
+    def _fastest(self, args: tuple[Any, ...], keywords: dict[str, Any], device: driver.Device, stream: int) -> Config:
+        written = self._try_each(self.fn.written_arrays, args, keywords)
+        if len(written) == 1:
+            return next(iter(written))
+        named = self._by_name(args, keywords)
+        asked = [array for name in self.restore_value for array in _arrays_in(self._argument(named, name))]
+        timings, refusals = {}, []
+        with Snapshot([*asked, *(array for arrays in written.values() for array in arrays)]) as snapshot:
+            for config in written:
+                try:
+                    timings[config] = self._time(config, args, keywords, snapshot, device, stream)
+                except OutOfResources as refusal:  # Only ptxas and the driver know about registers.
+                    refusals.append(refusal)
+        if not timings:
+            raise refusals[0]
+        self.configs_timings = timings
+        return min(timings, key=timings.__getitem__)
+
+    def _time(
+        self,
+        config: Config,
+        args: tuple[Any, ...],
+        keywords: dict[str, Any],
+        snapshot: Snapshot,
+        device: driver.Device,
+        stream: int,
+    ) -> float:
+        launch_keywords = keywords | config.all_kwargs()
+        named = self._by_name(args, launch_keywords)
+
+        def prepare() -> None:
+            snapshot.restore()
+            self.pre_hook(named)
+
+        def launch() -> None:
+            failure = None
+            try:
+                if config.pre_hook:  # It runs before every real launch too, so its time counts.
+                    config.pre_hook(named)
+                self.fn.run(*args, **launch_keywords)
+            except Exception as error:
+                failure = error
+                raise
+            finally:
+                if self.post_hook:
+                    self.post_hook(named, exception=failure)
+
+        def prepare_and_launch() -> None:
+            prepare()
+            launch()
+
+        if self._do_bench:
+            measured = self._do_bench(prepare_and_launch, quantiles=(0.5, 0.2, 0.8))
+            return float(measured[0] if isinstance(measured, Sequence) else measured)
+        return statistics.median(timing.time_on_gpu(launch, prepare, *self._budget, device, stream))
+
+    def _try_each(
+        self, attempt: Callable[..., Any], args: tuple[Any, ...], keywords: dict[str, Any], only_first: bool = False
+    ) -> dict[Config, Any]:
+        """The result for each config that is left after pruning, and that compiles within the GPU's limits."""
+        results, refusals = {}, []
+        has_descriptors = TensorDescriptor in map(type, (*args, *keywords.values()))
+        for config in self._pruned(args, keywords):
+            configured = self._configured(config, keywords)
+            if config.pre_hook and has_descriptors:  # It may set their block shapes, which compiling needs.
+                config.pre_hook(self._by_name(args, configured))
+            try:
+                results[config] = attempt(*args, **configured)
+            except _UNFIT as refusal:
+                refusals.append(refusal)
+            if results and only_first:
+                break
+        if not results:
+            refusals[0].add_note(f"This is about the first config of {self.__name__}. No other fits either.")
+            raise refusals[0]
+        return results
+
+    def _pruned(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> list[Config]:
+        configs = self.configs
+        if self.early_config_prune:
+            configs = list(self.early_config_prune(list(configs), self._by_name(args, {}), **keywords))
+            if not configs:
+                raise LaunchError(f"early_config_prune left {self.__name__} with no config")
+        if model := self.perf_model:
+            top = self.configs_top_k
+            count = max(int(top * len(self.configs)), 1) if isinstance(top, float) and top <= 1 else int(top)
+            configs = sorted(configs, key=lambda c: model(**self._by_name(args, keywords | c.all_kwargs())))[:count]
+        return configs
+
+    def _configured(self, config: Config, keywords: dict[str, Any]) -> dict[str, Any]:
+        added = config.all_kwargs()
+        if not added.keys().isdisjoint(keywords):
+            name = next(name for name in added if name in keywords)
+            raise LaunchError(f"'{name}' is set both by the launch of {self.__name__} and by its autotune configs")
+        return keywords | added
+
+    def _argument(self, named: dict[str, Any], name: str) -> Any:
+        if name not in self.arg_names:
+            raise LaunchError(f"autotune names the argument '{name}', which {self.__name__} does not have")
+        return named.get(name)
+
+    def _zero(self, named: dict[str, Any], reset_only: bool = False) -> None:
+        for name in self.reset_to_zero:
+            array = self._argument(named, name)
+            if hasattr(array, "zero_"):
+                array.detach().zero_()
+            elif hasattr(array, "fill"):
+                array.fill(0)
+            elif array is not None:
+                raise LaunchError(f"reset_to_zero needs '{name}' to be an array of NumPy, PyTorch or CuPy")
+
+
+def _as_key(value: Any) -> Hashable:
+    if value is None or isinstance(value, int | float | str):
+        return value
+    return tuple(value.shape) if getattr(value, "shape", ()) else constant_key(value)
+
+
+def _arrays_in(value: Any) -> list[Array]:
+    if isinstance(value, tuple):
+        return [array for item in value for array in _arrays_in(item)]
+    if isinstance(value, TensorDescriptor):
+        return _arrays_in(value.base)
+    return Arguments([value], [Rule("an array")]).arrays if reader_for(value) else []
+
+
+def _place(arrays: list[Array]) -> tuple[driver.Device, int]:
+    """The device and the stream that a launch with these arrays goes to."""
+    if not arrays or arrays[0].kind.device is None:
+        return driver.current_device(), DEFAULT_STREAM
+    return driver.device(arrays[0].kind.device), arrays[0].stream()
+
+
+def _is_capturing(device: driver.Device, stream: int) -> bool:
+    with device.current():
+        return bool(driver.check(driver.cuda().cuStreamIsCapturing(stream), "asking about graph capture"))
+
+
+def autotune(
+    configs: Sequence[Config],
+    key: Sequence[str],
+    prune_configs_by: Mapping[str, Any] | None = None,
+    reset_to_zero: Sequence[str] | None = None,
+    restore_value: Sequence[str] | None = None,
+    pre_hook: Callable[..., Any] | None = None,
+    post_hook: Callable[..., Any] | None = None,
+    warmup: float | None = None,
+    rep: float | None = None,
+    use_cuda_graph: bool = False,
+    do_bench: Callable[..., Any] | None = None,
+    cache_results: bool = False,
+) -> Callable[[Any], Autotuner]:
+    """Tunes a kernel anew for each combination of the arguments named in `key` and of the arrays' element types.
+
+    What the trial runs write is put back. docs/autotuning.md describes the other parameters.
+    """
+
+    def decorate(fn: Any) -> Autotuner:
+        require_kernel(fn, "autotune")
+        return Autotuner(
+            fn, fn.arg_names, configs, key, reset_to_zero, restore_value,
+            pre_hook, post_hook, prune_configs_by, warmup, rep, use_cuda_graph, do_bench, cache_results,
+        )  # fmt: skip
+
+    return decorate

@@ -1,0 +1,73 @@
+"""Decorators that stand between a launch and its kernel, and `heuristics`, the simplest of them."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from tilec.runtime.arrays import Array
+from tilec.runtime.jit import JITFunction
+
+
+class KernelWrapper:
+    """Is launched as the kernel is. `fn` is the kernel or another wrapper, and `base_fn` the Python function."""
+
+    def __init__(self, fn: JITFunction | KernelWrapper, arg_names: list[str]) -> None:
+        self.fn, self.arg_names = fn, arg_names
+        self.base_fn: Callable[..., Any] = fn.base_fn if isinstance(fn, KernelWrapper) else fn.fn
+        self.__name__, self.__doc__ = self.base_fn.__name__, self.base_fn.__doc__
+
+    def __getitem__(self, grid: Any) -> Callable[..., Any]:
+        return functools.partial(self.run, grid=grid, warmup=False)
+
+    def __call__(self, *args: Any, **keywords: Any) -> Any:
+        return self.fn(*args, **keywords)
+
+    def run(self, /, *args: Any, **keywords: Any) -> Any:
+        raise NotImplementedError
+
+    def warmup(self, /, *args: Any, grid: Any = None, **keywords: Any) -> Any:
+        """Compiles what a launch might run, and needs no GPU."""
+        return self.run(*args, grid=grid, warmup=True, **keywords)
+
+    def written_arrays(self, /, *args: Any, **keywords: Any) -> list[Array]:
+        raise NotImplementedError
+
+    def _by_name(self, args: tuple[Any, ...], keywords: Mapping[str, Any]) -> dict[str, Any]:
+        return dict(zip(self.arg_names, args), **keywords)
+
+
+def require_kernel(fn: Any, decorator: str) -> None:
+    if not isinstance(fn, JITFunction | KernelWrapper):
+        raise TypeError(f"@tilec.{decorator} goes above @tilec.jit, but it was given {fn!r}")
+
+
+class Heuristics(KernelWrapper):
+    def __init__(
+        self, fn: JITFunction | KernelWrapper, arg_names: list[str], values: Mapping[str, Callable[..., Any]]
+    ) -> None:
+        super().__init__(fn, arg_names)
+        self.values = values
+
+    def run(self, /, *args: Any, **keywords: Any) -> Any:
+        return self.fn.run(*args, **self._completed(args, keywords))
+
+    def written_arrays(self, /, *args: Any, **keywords: Any) -> list[Array]:
+        return self.fn.written_arrays(*args, **self._completed(args, keywords))
+
+    def _completed(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> dict[str, Any]:
+        named = self._by_name(args, keywords)
+        for name, compute in self.values.items():
+            named[name] = keywords[name] = compute(named)
+        return keywords
+
+
+def heuristics(values: Mapping[str, Callable[[dict[str, Any]], Any]]) -> Callable[[Any], Heuristics]:
+    """Computes some of a launch's keywords. Each function gets the arguments by name, and the values before its own."""
+
+    def decorate(fn: Any) -> Heuristics:
+        require_kernel(fn, "heuristics")
+        return Heuristics(fn, fn.arg_names, values)
+
+    return decorate
