@@ -31,7 +31,7 @@ def main() -> None:
     parser.add_argument("--filter", nargs="+", default=[""], metavar="TEXT", help="cases whose name has any of these")
     parser.add_argument("--out", type=Path, default=Path("build/benchmarks"), metavar="DIR")
     parser.add_argument("--compile-seconds", type=float, help="leave out configurations that are not compiled by then")
-    parser.add_argument("--verbose", action="store_true", help="print every configuration's figure")
+    parser.add_argument("--verbose", action="store_true", help="print every configuration's figure; ops tries more")
     parser.add_argument("--plot-only", action="store_true", help="redraw from DIR/results.json; needs no GPU")
     flags = parser.parse_args()
 
@@ -56,7 +56,7 @@ def _run(flags: argparse.Namespace, saved: Path) -> dict[str, Any]:
         saved.write_text(json.dumps(results, indent=1))  # After each case, so that a run cut short leaves them.
         print(f"[{time.monotonic() - start:3.0f} s] {report.one_line(row)}", flush=True)
         for peer, result in row["peers"].items() if flags.verbose else ():
-            print(f"    {peer}:", "; ".join(f"{label}: {rate:.0f}" for label, rate in result.get("tried", {}).items()))
+            print(f"    {peer}:", "; ".join(f"{label}: {rate:.1f}" for label, rate in result.get("tried", {}).items()))
     return results
 
 
@@ -68,10 +68,10 @@ def _rows(flags: argparse.Namespace, machine: dict[str, str]) -> Iterator[dict[s
         cases = [case for name in SUITES if name in flags.suite for case in SUITES[name]() if is_wanted(case.name)]
     except ImportError as error:
         sys.exit(f"{error}. Run `pip install '.[benchmarks]'`")
-    if cases := [case for case in (_narrowed(case, flags.peers) for case in cases) if case.peers]:
-        launches = [
-            item for case in cases for items in case.peers.values() for item in items if isinstance(item, Launch)
-        ]
+    wanted_peers = [*flags.peers, "tilec-tuning"] if flags.verbose and "tilec" in flags.peers else flags.peers
+    if cases := [case for case in (_narrowed(case, wanted_peers) for case in cases) if case.peers]:
+        entered = [item for case in cases for items in case.peers.values() for item in items]
+        launches = [launch for item in entered for launch in ([item] if isinstance(item, Launch) else item.launches)]
         binaries = len({launch.binary_key for launch in launches})
         seconds = flags.compile_seconds or 25 + 4 * binaries / len(os.sched_getaffinity(0))
         print(f"Compiling {binaries} kernels, for up to {seconds:.0f} s", flush=True)

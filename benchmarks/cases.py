@@ -76,6 +76,8 @@ class Library:
     label: str
     call: Callable[[Tensors], Any]
     is_checked: bool = True
+    launches: tuple[Launch, ...] = ()
+    """What the call will launch, to be compiled ahead."""
 
 
 @dataclass(frozen=True)

@@ -48,7 +48,8 @@ def measure(case: Case, excuse: Callable[[str, Any], str | None], announce: Call
         best, {peer: case.work / results[peer]["value"] * 1e3 for peer in best}
     ).items():
         results[peer].update(value=case.work / milliseconds * 1e3, milliseconds=milliseconds)
-        results[peer]["kernel"] = _kernel_facts(results[peer]["kernel"]) if peer.startswith("tilec") else None
+        compiled = results[peer]["kernel"]
+        results[peer]["kernel"] = _kernel_facts(compiled) if compiled and peer.startswith("tilec") else None
     return results
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+from benchmarks import ops_suite
 from benchmarks.cases import Case, Described, Launch, Library, Tensors
 from tilec import cdiv, next_power_of_2
 
@@ -143,4 +144,4 @@ def rms_norm() -> Iterator[Case]:
     return _row_cases("rms_norm", lambda t: torch.rms_norm(t["x"], t["weight"].shape, t["weight"], EPSILON))
 
 
-SUITES = {"matmul": matmul, "attention": attention, "softmax": softmax, "rms_norm": rms_norm}
+SUITES = {"matmul": matmul, "attention": attention, "softmax": softmax, "rms_norm": rms_norm, "ops": ops_suite.cases}
