@@ -104,11 +104,38 @@ def test_indices_that_only_look_consecutive(backend):
         assert_equal(out, expected, (start, size))
 
 
+def test_an_unsigned_index_wraps_where_it_is_masked(backend):
+    @tilec.jit
+    def previous(out, x):
+        i = tl.arange(0, 256)
+        tl.store(out + i, tl.load(x + (i.to(tl.uint32) - 1), mask=i > 0))
+
+    x, out = np.arange(1, 257, dtype=np.int32), np.full(256, -1, np.int32)
+    previous[(1,)](out, x, num_warps=1)
+    assert_equal(out, np.arange(256))
+
+
+def test_a_hint_on_a_clamped_index_is_trusted_only_as_far_as_a_vector(backend):
+    """Triton's tutorials promise whole tiles of consecutive indices, which the last tile does not have."""
+    if backend == "interp":
+        pytest.skip("the interpreter reports a false hint")
+
+    @tilec.jit
+    def clamped(out, x, count):
+        i = tl.arange(0, 512)
+        tl.store(out + i, tl.load(x + tl.max_contiguous(tl.multiple_of(tl.where(i < count, i, 0), 512), 512)))
+
+    x, out = np.arange(48, dtype=np.float32), np.zeros(512, np.float32)
+    clamped[(1,)](out, x, 48, num_warps=1)
+    assert_equal(out[:48], x)
+
+
 @tilec.jit
 def many_addresses(x, start, size):
     i = tl.arange(0, 32) + tl.program_id(0) * 32
     for index in index_expressions(i, start, size):
         tl.store(x + index, 0, mask=index == 999)
+    tl.store(x + (i - 3).to(tl.uint32), 0, mask=i < 0)
     odd = tl.arange(4, 28)
     matrix = (start + tl.arange(0, 8))[:, None] * size + odd[None, :]
     pointers, wrapped = x + matrix, matrix

@@ -130,8 +130,10 @@ def _hinted(value: ir.Value, op: ir.Operation, facts: Facts) -> Facts:
                 axis = axis._replace(divisible=max(axis.divisible, _divisor(promise)))
         elif kind == "constant":
             axis = axis._replace(constant=max(axis.constant, run))
-        elif run > axis.contiguous:
-            axis = axis._replace(contiguous=run)
+        elif (run := min(run, MAX_ACCESS_BYTES)) > axis.contiguous:
+            # Kernels promise whole tiles of indices that they clamp, which is harmless up to the length of a vector.
+            start = axis.divisible if run >= promise else min(axis.divisible, run * facts.unit)
+            axis = axis._replace(contiguous=run, divisible=start)
         axes.append(axis)
     if any(new.contiguous > old.contiguous for new, old in zip(axes, facts.axes, strict=True)):
         # What seemed to divide every value only divides the first of each run.
@@ -212,6 +214,9 @@ class Contiguity:
         # Narrow integers wrap too soon for their runs to be trusted.
         if not all(is_pointer(item) or (is_integer(item) and bits_of(item) >= 32) for item in op.operands):
             return _scattered(value, inputs)
+        if name == "extui" and not is_not_negative(self._module, op.operands[0]):
+            # A run that passes from -1 to 0 comes apart, and an aligned one cannot.
+            return _facts(value, (a._replace(contiguous=min(a.contiguous, a.divisible)) for a in inputs[0].axes))
         if name in ("extsi", "extui", "trunci"):
             return inputs[0] if bits_of(value) >= 32 else _scattered(value, inputs)
         if name in ("addi", "subi", "addptr"):
