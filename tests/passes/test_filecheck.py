@@ -15,7 +15,10 @@ from unittest import mock
 import pytest
 from filecheck.main import main as filecheck_main
 
+from tilec.backend.pipeline import pipeline
 from tilec.cli.opt import main as tilec_opt
+from tilec.options import Options
+from tilec.target import TARGETS
 
 
 def filecheck(arguments):
@@ -67,3 +70,9 @@ def test_file(path):
         piped = ""
         for words in commands(line, path):
             piped = run(words, piped)
+
+
+@pytest.mark.parametrize("name", sorted({name for target in TARGETS for name in pipeline(Options(target=target))}))
+def test_every_pass_has_a_file_that_runs_it(name):
+    lines = run_lines(Path(__file__).with_name(f"{name}.mlir"))
+    assert any(re.search(rf"(--|--print-ir-after=){name}\b", line) for line in lines)

@@ -1,0 +1,51 @@
+"""Inputs for the passes that work on loops of loads and dots, whose IR is too long to read at a glance."""
+
+import tilec
+import tilec.language as tl
+
+
+@tilec.jit
+def window(base, top, left, pitch):
+    i = tl.arange(0, 64)
+    return base + (top + i)[:, None] * pitch + (left + i)[None, :]
+
+
+@tilec.jit
+def matmul(a, b, c, size, FILL: tl.constexpr = 0.0):
+    top, left = tl.program_id(0) * 64, tl.program_id(1) * 64
+    total = tl.zeros((64, 64), tl.float32)
+    for k in range(0, size, 64):
+        x = tl.load(window(a, top, k, size), mask=(top + tl.arange(0, 64))[:, None] < size, other=FILL)
+        total = tl.dot(x, tl.load(window(b, k, left, size)), total)
+    tl.store(window(c, top, left, size), total)
+
+
+@tilec.jit
+def attention(q, k, v, out, STRIPED: tl.constexpr = False):
+    """Causal and without the softmax."""
+    top, i = tl.program_id(0) * 64, tl.arange(0, 64)
+    queries, total = tl.load(window(q, top, 0, 64)), tl.zeros((64, 64), tl.float32)
+    for start in range(0, top + 64, 64):
+        scores = tl.dot(queries, tl.trans(tl.load(window(k, start, 0, 64))))
+        is_seen = (start + i)[None, :] % 3 == 0 if STRIPED else (start + i)[None, :] <= (top + i)[:, None]
+        weights = tl.exp2(tl.where(is_seen, scores, -float("inf")))
+        total = tl.dot(weights.to(tl.float16), tl.load(window(v, start, 0, 64)), total)
+    tl.store(window(out, top, 0, 64), total)
+
+
+@tilec.jit
+def powers(x, size):
+    """Each trip reads what the one before wrote."""
+    for top in range(0, size, 64):
+        tile = tl.load(window(x, top, 0, 64))
+        tl.store(window(x, top + 64, 0, 64), tl.dot(tile, tile))
+
+
+@tilec.jit
+def ragged(a, scales, sizes, c, VOLATILE: tl.constexpr = False):
+    """The count of trips comes from memory, and one operand is converted before its dot."""
+    total = tl.zeros((64, 64), tl.float32)
+    for top in range(0, tl.load(sizes + tl.program_id(0)) * 64, 64):
+        scale = tl.load(window(scales, top, 0, 64), volatile=VOLATILE).to(tl.float16)
+        total = tl.dot(tl.load(window(a, top, 0, 64)), scale, total)
+    tl.store(window(c, tl.program_id(0) * 64, 0, 64), total)
