@@ -79,7 +79,7 @@ class TensorMap:
             and self.address % 16 == 0
             and all(0 < extent <= MAX_MAP_EXTENT for extent in self.extents)
             and all(0 < stride < _MAX_MAP_STRIDE and stride % 16 == 0 for stride in self.strides)
-            and self.extents[1] * self.strides[0] < _MAX_TILE_SPAN
+            and math.prod((*self.extents[1:2], *self.strides[:1])) < _MAX_TILE_SPAN
         )
 
 

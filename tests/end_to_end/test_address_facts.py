@@ -117,8 +117,6 @@ def test_an_unsigned_index_wraps_where_it_is_masked(backend):
 
 def test_a_hint_on_a_clamped_index_is_trusted_only_as_far_as_a_vector(backend):
     """Triton's tutorials promise whole tiles of consecutive indices, which the last tile does not have."""
-    if backend == "interp":
-        pytest.skip("the interpreter reports a false hint")
 
     @tilec.jit
     def clamped(out, x, count):

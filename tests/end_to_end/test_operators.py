@@ -139,6 +139,12 @@ def test_fp8_widens_exactly_and_narrows_to_nearest_even(backend, fp8):
     assert_same_bits(found[4], near.astype(BF16).astype(np.float32).clip(-largest, largest).astype(fp8))
 
 
+def test_fp64_rounds_to_fp8_once(backend):
+    just_past_a_tie = np.array([400.0, -400.0]) * (1 + 2.0**-40)
+    (found,) = converted((just_past_a_tie, E4M3))
+    assert found.astype(np.float32).tolist() == [416, -416]
+
+
 def test_functions(backend):
     @tilec.jit
     def functions(out, x):

@@ -29,7 +29,7 @@ def _convert_pointer(x: tensor, dtype: DType) -> tensor:
 
 def _convert_float(x: tensor, dtype: DType) -> tensor:
     widths = {x.dtype.primitive_bitwidth, dtype.primitive_bitwidth}
-    if len(widths) == 1 or widths == {8, 64} or (x.dtype.primitive_bitwidth == 16 and dtype.is_fp64()):
+    if len(widths) == 1 or (x.dtype.primitive_bitwidth < 32 and dtype.is_fp64()):
         return convert(convert(x, dtypes.float32), dtype)
     return emit("arith.extf" if dtype.primitive_bitwidth == max(widths) else "arith.truncf", [x], dtype)
 

@@ -10,6 +10,8 @@ from tilec.ir.traverse import walk
 from tilec.ir.types import shape_of
 from tilec.passes.registry import tile_pass
 
+_MOST_UNROLLED = 4
+
 
 @tile_pass
 def split_batched_dots(module: ir.Module) -> None:
@@ -18,7 +20,8 @@ def split_batched_dots(module: ir.Module) -> None:
     batched = [dot for dot in walk(kernel, "tile.dot") if len(shape_of(dot.result)) == 3]
     for dot in batched:
         with builder.before(dot):
-            replace(dot, [_products(dot, range(shape_of(dot.result)[0]))])
+            batches = shape_of(dot.result)[0]
+            replace(dot, [_products(dot, range(batches)) if batches <= _MOST_UNROLLED else _loop(dot)])
     if batched:
         sweep(kernel)
 
@@ -27,6 +30,23 @@ def _products(dot: ir.Operation, batches: range) -> ir.Value:
     if len(batches) > 1:
         half = len(batches) // 2
         return builder.concat(_products(dot, batches[:half]), _products(dot, batches[half:]), 0)
-    a, b, c = (builder.reshape(builder.window(x, 0, batches[0], 1), shape_of(x)[1:]) for x in dot.operands)
+    return _product(dot, [builder.window(operand, 0, batches[0], 1) for operand in dot.operands])
+
+
+def _loop(dot: ir.Operation) -> ir.Value:
+    shape = shape_of(dot.result)
+
+    def step(batch: ir.Value, sums: ir.Value) -> list[ir.Value]:
+        tiles = dot.operands[0], dot.operands[1], sums
+        product = _product(dot, [builder.gather(x, builder.splat(batch, (1, *shape_of(x)[1:])), 0) for x in tiles])
+        is_here = builder.compare("eq", builder.coordinates(shape, 0), batch)
+        return [builder.select(is_here, builder.broadcast(product, shape), sums)]
+
+    start, stop, one = map(builder.constant, (0, shape[0], 1))
+    return builder.for_loop(start, stop, one, [dot.operands[2]], step).result
+
+
+def _product(dot: ir.Operation, batch: list[ir.Value]) -> ir.Value:
+    a, b, c = (builder.reshape(tile, shape_of(tile)[1:]) for tile in batch)
     product = builder.value("tile.dot", [a, b, c], c.type, precision=attribute(dot, "precision"))
     return builder.reshape(product, (1, *shape_of(c)))

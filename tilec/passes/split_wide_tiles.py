@@ -20,6 +20,9 @@ from tilec.target import MAX_WARPS, WARP_SIZE
 
 _MOST_VALUES = 128
 """For each thread, past which a tile is sure to spill."""
+_MOST_ACCUMULATORS = 192
+_MOST_BESIDE_DOTS = 256
+"""Larger, since such a tile is most often an operand on its way to shared memory."""
 _ROW_VALUES = 64
 _ROW_WARPS = 8
 _LARGEST_CLUSTER = 16
@@ -31,10 +34,14 @@ def split_wide_tiles(module: ir.Module) -> None:
     """Give very large tiles more warps, or a cluster of blocks."""
     kernel, options = kernel_of(module), options_of(module)
     makers = [op for op in walk(kernel) if any(map(is_tile, op.results))]
-    dots = [op for op in makers if op.name == "tile.dot"]
+    has_dots = any(op.name == "tile.dot" for op in makers)
     if not makers:
         return
-    widest = max(dots or makers, key=lambda op: max(map(size_of, op.results)))
+
+    def most_values(op: ir.Operation) -> int:
+        return _MOST_ACCUMULATORS if op.name == "tile.dot" else _MOST_BESIDE_DOTS if has_dots else _MOST_VALUES
+
+    widest = max(makers, key=lambda op: max(map(size_of, op.results)) / most_values(op))
     size = max(map(size_of, widest.results))
     warps, blocks = options.num_warps, 1
     row_block = _ROW_VALUES * _ROW_WARPS * WARP_SIZE
@@ -42,9 +49,7 @@ def split_wide_tiles(module: ir.Module) -> None:
         warps = _ROW_WARPS
         while size > row_block * blocks and blocks < min(_LARGEST_CLUSTER, power_of_two_part(size) // 1024):
             blocks *= 2
-    # An accumulator may take most of a thread's registers, since little else lives beside it.
-    most = 2 * _MOST_VALUES - _ROW_VALUES if dots else _MOST_VALUES
-    while size > most * warps * blocks * WARP_SIZE and warps * 2 <= MAX_WARPS:
+    while size > most_values(widest) * warps * blocks * WARP_SIZE and warps * 2 <= MAX_WARPS:
         warps *= 2
     if blocks > 1:
         set_attribute(module.operation, BLOCKS_PER_PROGRAM, blocks)

@@ -8,6 +8,7 @@ from mlir import ir
 from tilec.emulator.interpreter.program import Fault, Meaning, Program, describe_element, function_of, meaning_of
 from tilec.ir.declare import attribute
 from tilec.ir.semantics import Array, Operator, unsigned
+from tilec.ir.traverse import constant_of, producer
 from tilec.ir.types import bytes_of, is_float, is_pointer, pointee_of
 
 _HINT_NAMES = {"multiple_of": "multiple_of", "contiguous": "max_contiguous", "constant": "max_constancy"}
@@ -83,8 +84,14 @@ def _hint(op: ir.Operation) -> Operator:
     breaks = _breaks_multiple if kind == "multiple_of" else _breaks_groups
     promise = f"{_HINT_NAMES[kind]}({promised[0] if len(promised) == 1 else list(promised)})"
 
+    clamp = op
+    while clamp is not None and clamp.name == "tile.hint":
+        clamp = producer(clamp.operands[0])
+    # Triton's tutorials promise runs of `where(i < n, i, 0)`, and mean the part of it that is not clamped.
+    fill = constant_of(clamp.operands[2]) if clamp is not None and clamp.name == "arith.select" else None
+
     def check(source: Array) -> Array:
-        broken = breaks(np.atleast_1d(source), promised, step)
+        broken = breaks(np.atleast_1d(source), promised, step) & (source != fill)
         if broken.any():
             position = int(broken.argmax())
             found = format(int(source.flat[position]), "#x" if holds_addresses else "d")
