@@ -13,9 +13,30 @@ from benchmarks.cases import kernels_under
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
-@pytest.mark.parametrize("name, sizes, tolerance", [("softmax", (3, 931), 1e-5), ("matmul", (130, 72, 136), 1e-3)])
+@pytest.mark.parametrize(
+    "name, sizes, tolerance",
+    [
+        ("add", (2500,), 1e-9),
+        ("softmax", (3, 931), 1e-5),
+        ("matmul", (130, 72, 136), 1e-3),
+        ("layer_norm", (260, 24), 1e-5),
+        ("attention", (2, 100, 32, True), 1e-3),
+    ],
+)
 def test_example(backend, name, sizes, tolerance):
     assert runpy.run_path(str(EXAMPLES / f"{name}.py"))["error_against_numpy"](*sizes) < tolerance
+
+
+def test_attention_without_the_causal_mask(monkeypatch):
+    monkeypatch.setenv("TILEC_BACKEND", "interp")
+    assert runpy.run_path(str(EXAMPLES / "attention.py"))["error_against_numpy"](1, 72, 64, causal=False) < 1e-3
+
+
+def test_dropout_repeats_for_a_seed(backend, rng):
+    dropout, x = runpy.run_path(str(EXAMPLES / "dropout.py"))["dropout"], rng.uniform(1, 2, 4000).astype(np.float32)
+    first, again, other = (dropout(x, 0.25, seed) for seed in (1, 1, 2))
+    assert np.array_equal(first, again) and not np.array_equal(first, other)
+    assert 0.22 < (first == 0).mean() < 0.28 and np.allclose(first, np.where(first == 0, 0, x / 0.75))
 
 
 def test_the_demo(monkeypatch, capsys):

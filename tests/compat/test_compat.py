@@ -53,8 +53,8 @@ def doubled(n):
 
 @triton.autotune([triton.Config({"BLOCK": 2}), triton.Config({"BLOCK": 4})], key=[])
 @triton.jit
-def kernel(x, BLOCK: tl.constexpr):
-    at = x + tl.arange(0, doubled(BLOCK))
+def kernel(x, BLOCK: tl.constexpr, FIRST: tl.constexpr = tl.core.CONSTEXPR_0):
+    at = x + tl.arange(FIRST, doubled(BLOCK))
     tl.store(at, rsqrt(tl.load(at)) + triton.cdiv(BLOCK, 2))
 
 

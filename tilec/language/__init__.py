@@ -140,6 +140,7 @@ TRITON_MAX_TENSOR_NUMEL = values.MAX_TILE_ELEMENTS
 
 # Kernels also reach these names through Triton's inner modules, as in `tl.core.get_int_dtype`.
 core = standard = sys.modules[__name__]
+CONSTEXPR_0 = constexpr(0)
 
 
 def get_int_dtype(bitwidth: int, signed: bool) -> dtypes.DType:
