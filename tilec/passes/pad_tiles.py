@@ -15,20 +15,24 @@ from tilec.ir.module import add_function, kernel_of
 from tilec.ir.rewrite import clone, erase, replace, sweep
 from tilec.ir.traverse import body_of, constant_of, ops_in, producer, terminator, values_in, walk
 from tilec.ir.types import bytes_of, element_of, is_tile, named, shape_of, tile_type
-from tilec.layout.registers import power_of_two_part, row_major_strides
+from tilec.layout.registers import placed, power_of_two_part, row_major_strides
 from tilec.passes.analysis.combiners import combiner_of, identity_of
 from tilec.passes.registry import tile_pass
 
 # An odd factor goes into each thread's own elements, so it must be small.
 _LARGEST_ODD_FACTOR = 7
 _WIDEST_WGMMA = 256
+_SMALLEST_DOT = 16
 
 
 @tile_pass
 def pad_tiles(module: ir.Module) -> None:
     """Pad awkward extents, invisibly."""
     kernel = kernel_of(module)
-    widened = [_widen_unit_extents(dot) for dot in walk(kernel, "tile.dot")]
+    # An extent of 1 broadcasts, and a short one would multiply the size of every batch of matrices that has it.
+    batched = {extent for value in values_in(kernel) if len(shape_of(value)) > 2 for extent in shape_of(value)}
+    local = {1} | {extent for extent in batched if extent < _SMALLEST_DOT // 2}
+    widened = [_widen_at_dot(dot, local) for dot in walk(kernel, "tile.dot")]
     if any(widened):
         sweep(kernel)
     multiples: dict[int, int] = defaultdict(lambda: 1)
@@ -61,13 +65,23 @@ def _padded(extent: int, multiple: int) -> int:
     return extent
 
 
-def _widen_unit_extents(dot: ir.Operation) -> bool:
-    """An extent of 1 broadcasts, so it cannot be padded everywhere. The dot gets 2, which can."""
+def _widen_at_dot(dot: ir.Operation, extents: set[int]) -> bool:
+    """Pads these extents for one dot only, and cuts its result back."""
     (m, k), n = shape_of(dot.operands[0]), shape_of(dot.result)[1]
-    if 1 not in (m, n, k):
+    if not extents & {m, n, k}:
         return False
+
+    def widened(tile: ir.Value) -> ir.Value:
+        for axis, extent in enumerate(shape_of(tile)):
+            shape = placed(shape_of(tile), axis, _SMALLEST_DOT)
+            if extent == 1:
+                tile = builder.broadcast(tile, shape)
+            elif extent in extents:
+                tile = builder.gather(tile, builder.coordinates(shape, axis), axis)
+        return tile
+
     with builder.before(dot):
-        a, b, c = (builder.broadcast(x, [max(extent, 2) for extent in shape_of(x)]) for x in dot.operands)
+        a, b, c = map(widened, dot.operands)
         a, b = _filled(a, 1, k, 0), _filled(b, 0, k, 0)
         product = builder.value("tile.dot", [a, b, c], c.type, precision=attribute(dot, "precision"))
         replace(dot, [builder.window(builder.window(product, 0, 0, m), 1, 0, n)])
