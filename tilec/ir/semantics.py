@@ -128,8 +128,13 @@ def _extreme(pick: Operator, merge_bits: Operator) -> Operator:
     return lambda a, b: np.where(a == b, merge_bits(unsigned(a), unsigned(b)).view(a.dtype), pick(a, b))
 
 
+def _divisor(b: Array) -> Array:
+    """Dividing by zero is dividing by one, as in the lowering."""
+    return np.asarray(b + (b == 0))
+
+
 def _quotient(a: Array, b: Array) -> Array:
-    return np.asarray((a - np.fmod(a, b)) // b)
+    return np.asarray((a - np.fmod(a, b)) // _divisor(b))
 
 
 _ON_SIGNED: dict[str, Operator] = {
@@ -144,7 +149,7 @@ _ON_SIGNED: dict[str, Operator] = {
     "math.absi": np.abs,
 }
 _ON_UNSIGNED: dict[str, Operator] = {
-    "arith.divui": np.floor_divide,
+    "arith.divui": lambda a, b: a // _divisor(b),
     "arith.remui": np.remainder,
     "arith.shli": np.left_shift,
     "arith.shrui": np.right_shift,

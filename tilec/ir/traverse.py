@@ -1,6 +1,7 @@
 """Reads IR: walking it, following values, and asking what an op may do."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from functools import cmp_to_key
 
 from mlir import ir
 
@@ -21,8 +22,18 @@ def body_of(op: ir.Operation, region: int = 0) -> ir.Block:
     return op.regions[region].blocks[0]
 
 
+def in_order(ops: Iterable[ir.Operation]) -> list[ir.Operation]:
+    """Of ops in one block."""
+    return sorted(ops, key=cmp_to_key(lambda a, b: b.is_before_in_block(a) - a.is_before_in_block(b)))
+
+
+def following(op: ir.Operation) -> ir.Operation:
+    """The next op of its block."""
+    return ir.InsertionPoint.after(op).ref_operation.operation
+
+
 def terminator(block: ir.Block) -> ir.Operation:
-    return block.operations[len(block.operations) - 1].operation
+    return ir.InsertionPoint.at_block_terminator(block).ref_operation.operation
 
 
 def walk(root: ir.Operation, *names: str) -> list[ir.Operation]:

@@ -47,6 +47,8 @@ Rule: TypeAlias = Callable[[RegisterLayout], RegisterLayout | None]
 _ACCESSES = ("tile.load", "tile.store", "tile.copy", *ATOMICS)
 _FROM_COORDINATES = ("tile.splat", "tile.arange", "tile.broadcast", "tile.reshape", "tile.permute", "tile.slice")
 _SECTOR_BYTES = 32
+_RELOADED_VALUES = 2
+_RECOMPUTED_OPS = 4
 
 
 class _Access(NamedTuple):
@@ -276,8 +278,36 @@ class _Assignment:
                 return builder.value("tile.convert_layout", [tile], type_)
         if (tile, layout) not in self._conversions:
             with after_definition(tile), user.location:
-                self._conversions[tile, layout] = builder.value("tile.convert_layout", [tile], type_)
+                is_cheap = size_of(tile) <= _RELOADED_VALUES * layout.thread_count
+                again = self._recomputed(tile, layout, _RECOMPUTED_OPS) if is_cheap else None
+                self._conversions[tile, layout] = again or _convert(type_, tile)
         return self._conversions[tile, layout]
+
+    def _recomputed(self, tile: ir.Value, layout: RegisterLayout, depth: int) -> ir.Value | None:
+        """A small tile that is loaded, and lightly worked on, comes quicker from L1 again than through a barrier."""
+        type_, op = tile_type(shape_of(tile), element_of(tile), layout), producer(tile)
+        if tile in self._free:
+            return _convert(type_, tile)
+        if op is None or depth == 0:
+            return None
+        if op.name == "tile.convert_layout":
+            return self._recomputed(op.operands[0], layout, depth)
+        if op.name == "tile.reshape":
+            inner = _try(partial(RegisterLayout.reshaped, shape=shape_of(op.operands[0])), layout)
+        elif op.name == "tile.load" and not attribute(op, "volatile"):
+            inner = layout if self._for_access(self._accesses[op], layout) == layout else None
+        else:
+            inner = layout if _is_formula(op) and is_elementwise(op) else None
+        # Beside the original, where memory holds the same.
+        with builder.before(op):
+            operands = [inner and self._recomputed(operand, inner, depth - 1) for operand in op.operands]
+            if any(operand is None for operand in operands):
+                return None
+            copy = builder.create(op.name, operands, [type_], **dict(op.attributes.items()))
+        if op.name == "tile.load":
+            self._accesses[copy] = self._accesses[op]._replace(op=copy)
+            _set_vector(self._accesses[copy])
+        return copy.result
 
     def _rewrite(self) -> None:
         for op in self._ops:

@@ -12,7 +12,7 @@ from tilec.ir.declare import attribute
 from tilec.ir.hardware import NUM_STAGES, accessors
 from tilec.ir.module import kernel_of, options_of, remark
 from tilec.ir.rewrite import has_effect, replace, sweep
-from tilec.ir.traverse import ancestor_in, body_of, constant_of, ops_in, users, walk
+from tilec.ir.traverse import ancestor_in, body_of, constant_of, following, in_order, users, walk
 from tilec.ir.types import named, shared_layout_of
 from tilec.passes.analysis.memory import Memory
 from tilec.passes.analysis.run_ahead import why_not_ahead
@@ -50,16 +50,15 @@ def _slots(module: ir.Module, memory: Memory, fetch: ir.Operation) -> int:
 
 def _readers(fetch: ir.Operation) -> list[ir.Operation]:
     """The ops of the fetch's block that read its buffer, or hold one that does, in order."""
-    readers = {ancestor_in(fetch.block, op) for op in accessors(fetch.result)}
-    return [op for op in ops_in(fetch.block) if op in readers]
+    return in_order({ancestor_in(fetch.block, op) for op in accessors(fetch.result)})
 
 
 def _deadline(fetch: ir.Operation) -> ir.Operation:
     """The op before which the copy must have landed: its first reader, or one that might overwrite its source."""
-    ops, first_reader = ops_in(fetch.block), _readers(fetch)[0]
-    between = ops[ops.index(fetch) + 1 : ops.index(first_reader)]
-    writers = (op for op in between if any(has_effect(inner) for inner in (op, *walk(op))))
-    return next(writers, first_reader)
+    op, first_reader = fetch, _readers(fetch)[0]
+    while op != first_reader and not any(map(has_effect, (op, *walk(op)))):
+        op = following(op)
+    return op
 
 
 def _offsets(group: list[ir.Operation]) -> list[int]:
@@ -84,9 +83,7 @@ def _ring_for(kernel: ir.Operation, group: list[ir.Operation], slots: int, slot_
 
 
 def _build(ring: ir.Value, group: list[ir.Operation], offsets: list[int], deadline: ir.Operation) -> None:
-    ops = ops_in(deadline.block)
-    last_reader = max((_readers(fetch)[-1] for fetch in group), key=ops.index)
-
+    last_reader = in_order(_readers(fetch)[-1] for fetch in group)[-1]
     with ir.InsertionPoint(group[-1]):
         slot = builder.value("tile.ring_acquire", [ring], named("i32"))
         for fetch, offset in zip(group, offsets, strict=True):

@@ -11,7 +11,18 @@ from tilec.ir.declare import attribute
 from tilec.ir.hardware import is_wgmma, storage_of
 from tilec.ir.module import kernel_of
 from tilec.ir.rewrite import erase, inputs_of
-from tilec.ir.traverse import body_of, is_defined_in, ops_in, position_of, producer, targets_of, terminator, uses, walk
+from tilec.ir.traverse import (
+    body_of,
+    following,
+    is_defined_in,
+    ops_in,
+    position_of,
+    producer,
+    targets_of,
+    terminator,
+    uses,
+    walk,
+)
 from tilec.ir.types import is_buffer
 from tilec.passes.registry import tile_pass
 
@@ -130,10 +141,9 @@ class _Schedule:
         with ir.InsertionPoint(end), self._flying[-1].location:
             _wait([], [], len(self._flying))
             builder.if_else(builder.compare("ne", self._block.arguments[0], loop.operands[0]), release_all)
-        following = ops_in(loop.block)[ops_in(loop.block).index(loop) + 1]
         # The other consumer starts at once, so that the tensor cores never drain.
         with (
-            ir.InsertionPoint.after(following if following.name == "tile.pass_turn" else loop),
+            ir.InsertionPoint.after(following(loop) if following(loop).name == "tile.pass_turn" else loop),
             self._flying[-1].location,
         ):
             outer = [buffer for buffer in buffers if not is_defined_in(buffer, loop)]

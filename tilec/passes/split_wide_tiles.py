@@ -25,6 +25,7 @@ _MOST_BESIDE_DOTS = 256
 """Larger, since such a tile is most often an operand on its way to shared memory."""
 _ROW_VALUES = 64
 _ROW_WARPS = 8
+_CHUNK_VALUES = 32
 _LARGEST_CLUSTER = 16
 _ROW_OPS = ("tile.item", "tile.store", "tile.reduce", "tile.splat", "tile.arange", "tile.broadcast", "tile.reshape")
 
@@ -45,7 +46,14 @@ def split_wide_tiles(module: ir.Module) -> None:
     size = max(map(size_of, widest.results))
     warps, blocks = options.num_warps, 1
     row_block = _ROW_VALUES * _ROW_WARPS * WARP_SIZE
-    if options.is_hopper and size > row_block and all(_suits_cluster(op, size) for op in walk(kernel)):
+    # A loop over chunks that fit its warps already overlaps its loads, and would meet the cluster in every trip.
+    is_chunked = size <= _CHUNK_VALUES * warps * WARP_SIZE and any(op.parent.name == "scf.for" for op in makers)
+    if (
+        options.is_hopper
+        and size > row_block
+        and not is_chunked
+        and all(_suits_cluster(op, size) for op in walk(kernel))
+    ):
         warps = _ROW_WARPS
         while size > row_block * blocks and blocks < min(_LARGEST_CLUSTER, power_of_two_part(size) // 1024):
             blocks *= 2

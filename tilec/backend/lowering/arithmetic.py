@@ -29,6 +29,7 @@ _APPROXIMATE = {
     "math.sqrt": "nvvm.sqrt.approx.f",
     "math.rsqrt": "nvvm.rsqrt.approx.f",
 }
+_USES_OF_A_RECIPROCAL = 16
 _FP8 = {"f8E4M3FN": "e4m3x2", "f8E5M2": "e5m2x2"}
 
 
@@ -48,6 +49,8 @@ def lower_elementwise(lower: Context, op: ir.Operation, may_fuse: bool = True) -
         lower.define(op.result, (value for pair in pairs for value in _narrow_pair(lower, op.result, pair)))
     elif (op.name, *map(element_name, (*op.operands, op.result))) == ("arith.extf", "bf16", "f32"):
         lower.define(op.result, (value for pair in pairs for value in _widen_pair(lower, pair)))
+    elif (op.name, element_name(op.result)) == ("arith.divf", "f32") and _shares_divisors(columns[1]):
+        lower.define(op.result, _divide_by_few(lower, operator_for(lower, op), *columns))
     else:
         lower.define(op.result, map(operator_for(lower, op, may_fuse), *columns))
 
@@ -112,6 +115,27 @@ def _resize(lower: Context, half: ir.Value, type_: ir.Type) -> ir.Value:
     if width_of(type_) > 2:
         return lower.emit.pure("arith.extf", [half], type_)
     return lower.emit.pure("arith.truncf", [_to_f32(lower, half)], type_)
+
+
+def _shares_divisors(divisors: list[ir.Value]) -> bool:
+    return len(set(divisors)) * _USES_OF_A_RECIPROCAL <= len(divisors)
+
+
+def _divide_by_few(
+    lower: Context, divide: Operator, dividends: list[ir.Value], divisors: list[ir.Value]
+) -> list[ir.Value]:
+    """A division is a reciprocal and three multiplications, two of which only matter if the reciprocal overflows."""
+    emit = lower.emit
+    reciprocals = {divisor: divide(emit.constant(1, emit.f32), divisor) for divisor in dict.fromkeys(divisors)}
+    exponents = (emit.arith("andi", lower.pack.bitcast(divisor, emit.i32), 0x7F800000) for divisor in reciprocals)
+    are_normal = emit.both(*(emit.compare("ne", exponent, 0) for exponent in exponents))
+
+    def multiply() -> list[ir.Value]:
+        return [emit.arith("mulf", a, reciprocals[b]) for a, b in zip(dividends, divisors, strict=True)]
+
+    return emit.either(
+        are_normal, multiply, lambda: list(map(divide, dividends, divisors)), [emit.f32] * len(dividends)
+    )
 
 
 def _widen_pair(lower: Context, pair: Sequence[ir.Value]) -> list[ir.Value]:

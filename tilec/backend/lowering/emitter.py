@@ -15,6 +15,7 @@ from tilec.ir.types import FLOAT_BITS, INTEGER_BITS, element_name, named
 Index: TypeAlias = ir.Value | int
 """An i32 that is not negative, or one known at compile time."""
 Condition: TypeAlias = ir.Value | bool
+Arm: TypeAlias = Callable[[], list[ir.Value]]
 
 _DYNAMIC_INDEX = -(2**31)
 
@@ -72,16 +73,14 @@ class Emitter:
             yield
             self.op("scf.yield")
 
-    def where(self, condition: Condition, compute: Callable[[], ir.Value], otherwise: ir.Value) -> ir.Value:
-        """Computes a value only if the condition holds."""
+    def either(self, condition: Condition, then: Arm, otherwise: Arm, types: Sequence[ir.Type]) -> list[ir.Value]:
         if condition is True:
-            return compute()
-        branch = self.op("scf.if", [self.value(condition, self.i1)], [otherwise.type], regions=2)
-        with self.inside(branch, 0):
-            self.op("scf.yield", [compute()])
-        with self.inside(branch, 1):
-            self.op("scf.yield", [otherwise])
-        return branch.result
+            return then()
+        branch = self.op("scf.if", [self.value(condition, self.i1)], types, regions=2)
+        for region, arm in enumerate((then, otherwise)):
+            with self.inside(branch, region):
+                self.op("scf.yield", arm())
+        return list(branch.results)
 
     def recall(self, key: Hashable) -> Any:
         for scope in reversed(self._scopes):

@@ -190,10 +190,10 @@ def _atomic(lower: Context, op: ir.Operation) -> None:
     pointer, mask, *data = (lower[operand] for operand in op.operands)
     relaxed, scope = llvm.AtomicOrdering.monotonic, _SCOPES[attribute(op, "scope")]
 
-    def update(point: Point) -> ir.Value:
+    def update(point: Point) -> list[ir.Value]:
         if (kind := attribute(op, "kind")) not in (None, "xchg"):
             operator = getattr(llvm.AtomicBinOp, _UPDATES.get(kind, kind))
-            return emit.build(llvm.atomicrmw, operator, pointer[point], data[0][point], relaxed, syncscope=scope)
+            return [emit.build(llvm.atomicrmw, operator, pointer[point], data[0][point], relaxed, syncscope=scope)]
         words = [pack.words([tile[point]])[0] for tile in data]
         if kind:
             old = emit.build(llvm.atomicrmw, llvm.AtomicBinOp.xchg, pointer[point], words[0], relaxed, syncscope=scope)
@@ -201,13 +201,16 @@ def _atomic(lower: Context, op: ir.Operation) -> None:
             pair = [named(f"!llvm.struct<({words[0].type}, i1)>")]
             swap = emit.build(llvm.cmpxchg, pointer[point], *words, relaxed, relaxed, syncscope=scope, results=pair)
             (old,) = emit.fields(swap, [words[0].type])
-        return pack.unpack([old], element)[0]
+        return pack.unpack([old], element)
 
     _fence(lower, op, "release")
     if _adds_vectors(lower, op):
         _add_vectors(lower, op)
         return
     owns, zero = lower.owns(op.result), emit.nullary("llvm.mlir.zero", element)
-    values = {point: emit.where(emit.both(owns, mask[point]), partial(update, point), zero) for point in pointer.points}
+    values = {
+        point: emit.either(emit.both(owns, mask[point]), partial(update, point), lambda: [zero], [element])[0]
+        for point in pointer.points
+    }
     _fence(lower, op, "acquire")
     _define_from_owners(lower, op, values)

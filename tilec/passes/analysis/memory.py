@@ -50,6 +50,7 @@ class Memory:
     def __init__(self, module: ir.Module) -> None:
         self._module = module
         self._aliased = options_of(module).aliased
+        self._writes: dict[ir.Operation, set[Access]] = {}
 
     def access(self, op: ir.Operation) -> Access | None:
         if is_synchronizing(op):
@@ -68,7 +69,9 @@ class Memory:
         return bool(first.parameters & second.parameters)
 
     def writes_in(self, scope: ir.Operation) -> set[Access]:
-        return {access for op in walk(scope) if (access := self.access(op)) and access.writes}
+        if scope not in self._writes:
+            self._writes[scope] = {access for op in walk(scope) if (access := self.access(op)) and access.writes}
+        return self._writes[scope]
 
     def is_clobbered(self, op: ir.Operation, writes: set[Access]) -> bool:
         access = self.access(op)

@@ -7,7 +7,7 @@ from mlir import ir
 from tilec.ir.declare import Effect
 from tilec.ir.hardware import storage_of
 from tilec.ir.rewrite import Liveness
-from tilec.ir.traverse import effect_of, users, walk
+from tilec.ir.traverse import ancestors, effect_of, users, walk
 from tilec.passes.analysis.memory import Memory
 
 _RING_OPS = ("tile.ring", "tile.ring_acquire", "tile.ring_publish", "tile.copy", "tile.tma_load")
@@ -30,12 +30,10 @@ def ring_filled_by(op: ir.Operation) -> ir.Operation:
 
 def why_not_ahead(memory: Memory, fillers: Sequence[ir.Operation], scope: ir.Operation) -> str | None:
     """The reason, if any, why these ops and all that they need inside `scope` cannot run ahead of the rest of it."""
-    needed, writes = Liveness(fillers).ops, memory.writes_in(scope)
-    for op in walk(scope):
-        if op.name == "tile.grid_dependency" and scope.name != "func.func":
-            return "the loop waits for another kernel"
-        if op not in needed:
-            continue
+    writes = memory.writes_in(scope)
+    if scope.name != "func.func" and walk(scope, "tile.grid_dependency"):
+        return "the loop waits for another kernel"
+    for op in sorted((op for op in Liveness(fillers).ops if scope in ancestors(op)), key=lambda op: op.name):
         if memory.is_clobbered(op, writes):
             return "a store or an atomic may change what it reads"
         if op.name in ("tile.mma", "tile.from_shared"):
