@@ -24,7 +24,11 @@ def body_of(op: ir.Operation, region: int = 0) -> ir.Block:
 
 def in_order(ops: Iterable[ir.Operation]) -> list[ir.Operation]:
     """Of ops in one block."""
-    return sorted(ops, key=cmp_to_key(lambda a, b: b.is_before_in_block(a) - a.is_before_in_block(b)))
+
+    def compare(first: ir.Operation, second: ir.Operation) -> int:
+        return int(second.is_before_in_block(first) - first.is_before_in_block(second))
+
+    return sorted(ops, key=cmp_to_key(compare))
 
 
 def following(op: ir.Operation) -> ir.Operation:
