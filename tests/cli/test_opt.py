@@ -1,6 +1,7 @@
 """`tilec-opt`, as it is used from a shell."""
 
 import io
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -13,6 +14,11 @@ from tilec.cli.opt_flags import parse_flags
 ROOT = Path(__file__).parents[2]
 SOFTMAX = f"{ROOT}/examples/softmax.py:softmax_kernel"
 SIGNATURE = "*fp32:16, *fp32:16, i32:16, i32, 931"
+MATMUL = (
+    f"{ROOT}/examples/matmul.py:matmul_kernel",
+    "-s",
+    "*fp16:16, " * 3 + "i32:16, " * 4 + "1, i32:16, 1, 64, 64, 64",
+)
 MODULE = """func.func @twice(%out: !tile.ptr<i32>, %x: i32) attributes {tile.kernel} {
   %a = arith.muli %x, %x : i32
   %b = arith.muli %x, %x : i32
@@ -83,6 +89,24 @@ def test_each_stage_of_mlir_compiles_on(opt, tmp_path):
     assert ".target sm_80" in opt("--emit=ptx", stdin=lowered).out
     opt("--emit=cubin", "-o", str(tmp_path / "cubin"), stdin=lowered)
     assert (tmp_path / "cubin").read_bytes().startswith(b"\x7fELF")
+
+
+def test_the_pipeline_goes_on_from_where_printed_ir_left_it(opt):
+    dumps = re.split(r"// -----// IR Dump.*\n", opt(*MATMUL, "--emit=nvvm", "--print-ir-after-all").err)[1:]
+    assert len({opt("--emit=nvvm", stdin=dump).out.count("llvm.inline_asm") for dump in dumps[::3]}) == 1
+
+
+@pytest.mark.parametrize(
+    "flags, message",
+    [
+        (["--insert-barriers"], "insert-barriers cannot take this IR, which has been through no passes"),
+        (["--convert-scf-to-cf"], "convert-scf-to-cf does not suit tile IR"),
+        (["--assign-layouts", "--allocate-shared", "--lower-to-nvvm", "--simplify"], "this is lowered"),
+    ],
+)
+def test_a_pass_out_of_place_is_not_a_fault_of_ours(opt, flags, message):
+    kernel = (SOFTMAX, "-s", SIGNATURE + ", 1024") if len(flags) > 1 else MATMUL
+    assert message in opt(*kernel, *flags, status=1).err
 
 
 def test_every_form_of_signature(opt, tmp_path):

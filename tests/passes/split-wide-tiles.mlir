@@ -36,7 +36,7 @@ func.func @k(%x: !tile.ptr<f32> {tile.divisibility = 16}, %out: !tile.ptr<f32>) 
 
 // -----
 
-// CHECK:      module attributes {tile.options = {}} {
+// CHECK:      module attributes {tile.options = {}, tile.passes = "split-wide-tiles"} {
 // CHECK-NEXT: @fits
 func.func @fits(%x: f16, %y: f16, %z: f32) attributes {tile.kernel} {
   %a = "tile.splat"(%x) : (f16) -> tensor<128x16xf16>

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from mlir import ir
 
 STAGES = ("tile", "nvvm", "llvm", "ptx", "cubin", "sass")
-_THRIFTIER: list[dict[str, Any]] = [
+THRIFTIER: list[dict[str, Any]] = [
     {"persistent": False},
     {"persistent": False, "warp_specialize": False, "tma": False},
 ]
@@ -172,7 +172,7 @@ class CompiledKernel:
 
         from tilec.ir.module import set_options
 
-        for dropped in _THRIFTIER if self.options.is_hopper else ():
+        for dropped in THRIFTIER if self.options.is_hopper else ():
             try:
                 self._run_pipeline(module)
                 return module

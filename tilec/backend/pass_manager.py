@@ -1,6 +1,5 @@
 """Runs tile passes and upstream MLIR passes, by name, on one module."""
 
-import importlib
 import time
 from collections.abc import Callable, Sequence
 
@@ -8,17 +7,49 @@ from mlir import ir
 from mlir.passmanager import PassManager
 
 from tilec.backend.faults import our_fault
+from tilec.backend.pipeline import pipeline
 from tilec.errors import CompilationError, InternalError, OutOfResources
-from tilec.ir.verify import verify
+from tilec.ir.declare import attribute, set_attribute
+from tilec.ir.locations import source_location
+from tilec.ir.module import options_of
+from tilec.ir.verify import is_lowered, verify
 from tilec.passes.registry import PASSES, Pass
 
 AfterPass = Callable[[str, ir.Module, float], None]
 """Gets a pass's name, the module that it left, and the seconds that it took."""
 
+_HISTORY = "tile.passes"
+_ANYWHERE = "simplify"
+
 
 def registered_passes() -> dict[str, Pass]:
-    importlib.import_module("tilec.backend.pipeline")
     return PASSES
+
+
+def remaining_passes(module: ir.Module) -> list[str]:
+    """The pipeline from where the module left it; all of it, if its passes were not the pipeline's first."""
+    names, done = pipeline(options_of(module)), [name for name in _history(module) if name in PASSES]
+    return names[_reached(names, done) or 0 :]
+
+
+def _history(module: ir.Module) -> list[str]:
+    return str(attribute(module.operation, _HISTORY, "")).split()
+
+
+def _reached(names: list[str], done: list[str]) -> int | None:
+    """How many of `names` are behind a module that has been through `done`. None if it took another way."""
+    places = [index for index, name in enumerate(names) if name != _ANYWHERE]
+    done = [name for name in done if name != _ANYWHERE]
+    if done != [names[index] for index in places[: len(done)]]:
+        return None
+    return places[len(done) - 1] + 1 if done else 0
+
+
+def _misplaced(module: ir.Module, name: str, done: list[str], error: Exception) -> CompilationError:
+    if name not in PASSES:
+        return CompilationError(f"the upstream pass {name} does not suit tile IR: {error}")
+    message = f"{name} cannot take this IR, which has been through {', '.join(done) or 'no passes'}"
+    return CompilationError(f"{message}. `tilec-opt --list-passes` gives the order", source_location(module.operation))
 
 
 def print_module(module: ir.Module, *, locations: bool = True) -> str:
@@ -40,7 +71,10 @@ def run_passes(
     """
     runners = [_runner(name) for name in names]
     text = text or print_module(module)
+    order, done = pipeline(options_of(module)), _history(module)
     for count, (name, run) in enumerate(zip(names, runners), 1):
+        if name in PASSES and is_lowered(module):
+            raise CompilationError(f"{name} takes tile IR, and this is lowered", source_location(module.operation))
         start = time.perf_counter()
         try:
             run(module)
@@ -50,8 +84,12 @@ def run_passes(
         except Exception as error:
             if isinstance(error, CompilationError | OutOfResources) and not isinstance(error, InternalError):
                 raise
+            if _reached(order, [*done, name]) is None:
+                raise _misplaced(module, name, done, error) from error
             flags = [f"--pass-pipeline={','.join(names[:count])}"]
             raise our_fault(f"running the pass {name}", error, text, flags) from error
+        done.append("".join(name.split()))
+        set_attribute(module.operation, _HISTORY, " ".join(done))
         if after_pass:
             after_pass(name, module, seconds)
 

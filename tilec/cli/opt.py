@@ -15,11 +15,11 @@ from pathlib import Path
 from mlir import ir
 
 from tilec import config
-from tilec.backend.compiler import CompiledKernel
-from tilec.backend.pass_manager import print_module, registered_passes, run_passes
+from tilec.backend.compiler import THRIFTIER, CompiledKernel
+from tilec.backend.pass_manager import print_module, registered_passes, remaining_passes, run_passes
 from tilec.backend.pipeline import pipeline
 from tilec.cli.opt_flags import parse_flags
-from tilec.errors import Error
+from tilec.errors import Error, OutOfResources
 from tilec.ir.context import ir_scope
 from tilec.ir.module import options_of, remarks_of, set_options
 from tilec.ir.verify import is_lowered, parse_module, verify
@@ -82,7 +82,7 @@ class _Job:
             set_options(module, options)
         self._run_passes(module, flags.passes)
         if flags.emit != "tile" and not is_lowered(module):
-            self._run_passes(module, pipeline(options))
+            module = self._lowered(module)
         if flags.remarks:
             sys.stderr.writelines(f"{remark}\n" for remark in remarks_of(module))
         result = self._emit(module, options)
@@ -90,6 +90,19 @@ class _Job:
             for name, seconds in [*self._times, ("total", time.perf_counter() - start)]:
                 print(f"{seconds * 1000:10.1f} ms  {name}", file=sys.stderr)
         return result if isinstance(result, bytes) else f"{result.rstrip()}\n".encode()
+
+    def _lowered(self, module: ir.Module) -> ir.Module:
+        """As at a launch, a kernel that does not fit with Hopper's features goes without."""
+        text, options, names = print_module(module), options_of(module), remaining_passes(module)
+        for dropped in THRIFTIER if options.is_hopper else ():
+            try:
+                self._run_passes(module, names)
+                return module
+            except OutOfResources:
+                module = ir.Module.parse(text)
+                set_options(module, dataclasses.replace(options, **dropped))
+        self._run_passes(module, names)
+        return module
 
     def _run_passes(self, module: ir.Module, names: Sequence[str]) -> None:
         if names:
