@@ -353,3 +353,34 @@ def test_two_loops_and_two_accumulators(backend, rng):
     for middle in (0, 1, 4):
         halves[(6,)](a, b, c, middle)
         assert_equal(c, product(a, b) - product(a[:, : middle * STEP], turned[: middle * STEP]), middle)
+
+
+@tilec.jit
+def one_tile(a, b, c, flags, M, K, shift, ROWS: tl.constexpr = 64, COLUMNS: tl.constexpr = 32):
+    rows, columns = tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
+    rolled, total = (rows + shift) % M, tl.zeros((ROWS, COLUMNS), tl.float32)
+    for start in range(0, K, STEP):
+        k = start + tl.arange(0, STEP)
+        left = tl.load(a + rolled * K + k[None, :], mask=rolled < M, other=0.0)
+        total = tl.dot(left, tl.load(b + k[:, None] * COLUMNS + columns), total)
+    tl.store(c + rows * COLUMNS + columns, total)
+    if flags is not None:
+        tl.debug_barrier()
+        tl.atomic_add(flags + tl.arange(0, 2), 1)
+
+
+@on_hopper
+@pytest.mark.parametrize("signals", [False, True])
+def test_a_bound_on_a_wrapped_index_masks_nothing_and_stores_land_before_a_signal(backend, rng, signals):
+    a, b = small_integers(rng, (64, 64), BF16), small_integers(rng, (64, 32), BF16)
+    c = np.zeros((64, 32), np.float32)
+    compiled = one_tile[(1,)](a, b, c, np.zeros(2, np.int32) if signals else None, 64, 64, 5)
+    assert_equal(c, product(np.roll(a, -5, 0), b))
+    assert says(compiled, "load: TMA") and says(compiled, "store: TMA") != signals
+
+
+@pytest.mark.parametrize("rows, options", [(192, {"num_warps": 12}), (128, {"num_warps": 8, "ping_pong": True})])
+def test_added_warps_leave_a_wgmma_its_registers(monkeypatch, rows, options):
+    monkeypatch.setenv("TILEC_TARGET", "sm_90a")
+    a, c = np.zeros(64, BF16), np.zeros(64, np.float32)
+    assert one_tile.warmup(a, a, c, None, 64, 64, 5, ROWS=rows, COLUMNS=256, grid=(1,), **options).asm["cubin"]

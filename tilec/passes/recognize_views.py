@@ -25,9 +25,9 @@ from tilec.layout.registers import power_of_two_part
 from tilec.layout.shared import CHUNK_BYTES
 from tilec.passes.analysis.affine import Bound, Bounds, Conditions, NotAffine, Reader, Sum
 from tilec.passes.analysis.contiguity import Contiguity
-from tilec.passes.analysis.demand import is_dead_past
+from tilec.passes.analysis.demand import has_bound, is_dead_past
 from tilec.passes.analysis.host import on_host
-from tilec.passes.analysis.memory import Memory, parameters_behind
+from tilec.passes.analysis.memory import ATOMICS, Memory, parameters_behind
 from tilec.passes.registry import tile_pass
 
 _ROW_ELEMENTS = 2**16
@@ -75,7 +75,9 @@ def _wgmma_behind(tile: ir.Value) -> ir.Operation | None:
 
 
 def _has_rival(memory: Memory, kernel: ir.Operation, store: ir.Operation) -> bool:
-    """TMA's writes are not ordered after those of threads."""
+    """TMA's writes are not ordered after those of threads, nor before a barrier and the atomics that signal it."""
+    if walk(kernel, "tile.barrier") and walk(kernel, *ATOMICS):
+        return True
     others = {access for op in walk(kernel) if op != store and (access := memory.access(op)) and access.writes}
     return memory.is_clobbered(store, others)
 
@@ -121,7 +123,7 @@ class _Window:
         if mma is None and constant_of(mask) != 1 and not is_zero(data):
             raise NotAffine("TMA fills with zeros, and `other` is not zero")
         for bound in list(self._guard.bounds):
-            if bound in self._mask.bounds or (mma is None and is_dead_past(module, op.result, bound)):
+            if has_bound(module, mask, bound) or (mma is None and is_dead_past(module, op.result, bound)):
                 self._guard.bounds.remove(bound)
                 self._mask.bounds += [bound] * (bound not in self._mask.bounds)
         self._view = self._describe()

@@ -14,7 +14,7 @@ from tilec.ir.rewrite import ValueMap, clone, has_effect, sweep
 from tilec.ir.traverse import ancestor_in, body_of, ops_in, terminator, walk
 from tilec.ir.types import named
 from tilec.passes.analysis.run_ahead import fillers_of
-from tilec.passes.analysis.strategy import program_loop, rings_for_producer
+from tilec.passes.analysis.strategy import has_room_for_producer, program_loop, rings_for_producer
 from tilec.passes.registry import tile_pass
 from tilec.target import WARPGROUP_WARPS
 
@@ -45,6 +45,7 @@ def specialize_warps(module: ir.Module) -> None:
     if (
         loop
         and may_alternate
+        and has_room_for_producer(module, consumers=2)
         and (options.ping_pong or (options.ping_pong is None and options.num_warps == WARPGROUP_WARPS))
     ):
         set_attribute(consumer, hardware.COPIES, 2)

@@ -18,7 +18,7 @@ def is_dead_past(module: ir.Module, matrix: ir.Value, bound: Bound) -> bool:
         value, axis = item
         for op, index in uses(value):
             if op.name == "tile.store" and index == 2:
-                if not _has_bound(module, op.operands[1], Bound(axis, bound.remaining)):
+                if not has_bound(module, op.operands[1], Bound(axis, bound.remaining)):
                     return False
             elif targets := targets_of(op, index):
                 control = op if len(op.regions) else op.parent.operation
@@ -38,7 +38,8 @@ def _keeps_places(op: ir.Operation) -> bool:
     return op.name in ("tile.to_shared", "tile.from_shared") or (is_elementwise(op) and op.name != "tile.inline_ptx")
 
 
-def _has_bound(module: ir.Module, mask: ir.Value, bound: Bound) -> bool:
+def has_bound(module: ir.Module, mask: ir.Value, bound: Bound) -> bool:
+    """Whether the mask is false past the bound. `i % n < n` reads as `i < n`, but is not."""
     reader = Reader(module)
     try:
         return bound in reader.mask(mask, Conditions()).by_axis().bounds and reader.assumed == Conditions()

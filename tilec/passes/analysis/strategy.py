@@ -3,20 +3,29 @@
 from mlir import ir
 
 from tilec.ir.declare import attribute
-from tilec.ir.hardware import PROGRAMS, is_wgmma
+from tilec.ir.hardware import PROGRAMS, is_wgmma, tiling_of
 from tilec.ir.module import kernel_of, options_of
 from tilec.ir.rewrite import Liveness
 from tilec.ir.traverse import ancestors, body_of, walk
 from tilec.ir.types import is_tile
 from tilec.passes.analysis.memory import Memory
 from tilec.passes.analysis.run_ahead import fillers_of, why_not_ahead
-from tilec.target import WARPGROUP_WARPS
+from tilec.target import REGISTERS_PER_BLOCK, WARP_SIZE, WARPGROUP_WARPS
 
 _MOST_CONSUMER_WARPS = 16
+_REGISTERS_BESIDE_WGMMA = 30
 
 
 def has_chained_dots(kernel: ir.Operation) -> bool:
     return any(is_tile(mma.operands[0]) for mma in walk(kernel, "tile.mma"))
+
+
+def has_room_for_producer(module: ir.Module, consumers: int = 1) -> bool:
+    """ptxas wants each wgmma to fit the registers that a thread starts with, whatever it is given later."""
+    threads = options_of(module).num_warps * WARP_SIZE
+    registers = REGISTERS_PER_BLOCK // (consumers * threads + WARPGROUP_WARPS * WARP_SIZE) // 8 * 8
+    widths = (tiling_of(mma, threads).atom.shape[1] for mma in walk(kernel_of(module), "tile.mma") if is_wgmma(mma))
+    return max(widths, default=0) // 2 + _REGISTERS_BESIDE_WGMMA <= registers
 
 
 def rings_for_producer(module: ir.Module) -> list[ir.Operation]:
@@ -24,7 +33,11 @@ def rings_for_producer(module: ir.Module) -> list[ir.Operation]:
     kernel, options, memory = kernel_of(module), options_of(module), Memory(module)
     if options.warp_specialize is False or not options.is_hopper:
         return []
-    if options.num_warps % WARPGROUP_WARPS or options.num_warps > _MOST_CONSUMER_WARPS:
+    if (
+        options.num_warps % WARPGROUP_WARPS
+        or options.num_warps > _MOST_CONSUMER_WARPS
+        or not has_room_for_producer(module)
+    ):
         return []
     rings = [ring for ring in walk(kernel, "tile.ring") if not why_not_ahead(memory, fillers_of(ring), kernel)]
     if options.warp_specialize:
