@@ -384,3 +384,28 @@ def test_added_warps_leave_a_wgmma_its_registers(monkeypatch, rows, options):
     monkeypatch.setenv("TILEC_TARGET", "sm_90a")
     a, c = np.zeros(64, BF16), np.zeros(64, np.float32)
     assert one_tile.warmup(a, a, c, None, 64, 64, 5, ROWS=rows, COLUMNS=256, grid=(1,), **options).asm["cubin"]
+
+
+@pytest.mark.parametrize("signals_first", [False, True])
+def test_a_signal_only_holds_back_the_loads_that_follow_it(backend, rng, signals_first):
+    @tilec.jit
+    def product(a, b, out, done, K, SIGNALS_FIRST: tl.constexpr):
+        i, ks = tl.arange(0, 64), tl.arange(0, 32)
+        if SIGNALS_FIRST:
+            tl.atomic_add(done, 1)
+        total = tl.zeros((64, 64), tl.float32)
+        for k in range(0, K, 32):
+            left, right = (
+                tl.load(a + i[:, None] * K + k + ks[None, :]),
+                tl.load(b + (k + ks[:, None]) * 64 + i[None, :]),
+            )
+            total = tl.dot(left, right, total)
+        tl.store(out + i[:, None] * 64 + i[None, :], total)
+        tl.atomic_add(done, 1)
+
+    a, b = (rng.integers(-3, 4, shape).astype(np.float16) for shape in ((64, 160), (160, 64)))
+    out, done = np.zeros((64, 64), np.float32), np.zeros(1, np.int32)
+    compiled = product[(1,)](a, b, out, done, 160, signals_first)
+    assert np.array_equal(out, a.astype(np.float32) @ b) and done[0] == 1 + signals_first
+    if backend.endswith("sm_90a"):
+        assert any("load: TMA" in remark for remark in compiled.remarks) != signals_first

@@ -46,13 +46,12 @@ def recognize_views(module: ir.Module) -> None:
     if not options.is_hopper or options.tma is False or not (options.tma or streams):
         return
     facts, memory = Contiguity(module), Memory(module)
-    writes = memory.writes_in(kernel)
     stores = {store: mma for store in walk(kernel, "tile.store") if (mma := _wgmma_behind(store.operands[2]))}
     rivals = {store: _has_rival(memory, kernel, store) for store in stores}
     found = []
     for op in [*fetches, *stores]:
         try:
-            if rivals[op] if op in stores else memory.is_clobbered(op, writes):
+            if rivals[op] if op in stores else memory.is_clobbered(op, kernel):
                 raise NotAffine("another store or an atomic may touch the same memory")
             found.append(_Window(module, facts, op, stores.get(op)))
         except NotAffine as reason:
@@ -76,10 +75,7 @@ def _wgmma_behind(tile: ir.Value) -> ir.Operation | None:
 
 def _has_rival(memory: Memory, kernel: ir.Operation, store: ir.Operation) -> bool:
     """TMA's writes are not ordered after those of threads, nor before a barrier and the atomics that signal it."""
-    if walk(kernel, "tile.barrier") and walk(kernel, *ATOMICS):
-        return True
-    others = {access for op in walk(kernel) if op != store and (access := memory.access(op)) and access.writes}
-    return memory.is_clobbered(store, others)
+    return bool(walk(kernel, "tile.barrier") and walk(kernel, *ATOMICS)) or memory.is_clobbered(store, kernel)
 
 
 def _formula(total: Sum) -> Formula:

@@ -5,9 +5,9 @@ from typing import NamedTuple
 from mlir import ir
 
 from tilec.ir.declare import Effect, attribute
-from tilec.ir.hardware import view_of
+from tilec.ir.hardware import PROGRAMS, view_of
 from tilec.ir.module import kernel_of, options_of
-from tilec.ir.traverse import body_of, effect_of, owner_of, position_of, sources_of, walk
+from tilec.ir.traverse import ancestor_in, ancestors, body_of, effect_of, owner_of, position_of, sources_of, walk
 from tilec.ir.types import is_pointer, is_tile
 
 _THROUGH_POINTERS = ("tile.load", "tile.store", "tile.atomic", "tile.atomic_cas", "tile.fetch", "tile.copy")
@@ -50,7 +50,7 @@ class Memory:
     def __init__(self, module: ir.Module) -> None:
         self._module = module
         self._aliased = options_of(module).aliased
-        self._writes: dict[ir.Operation, set[Access]] = {}
+        self._writers: dict[ir.Operation, list[tuple[ir.Operation, Access]]] = {}
 
     def access(self, op: ir.Operation) -> Access | None:
         if is_synchronizing(op):
@@ -68,14 +68,30 @@ class Memory:
             return True
         return bool(first.parameters & second.parameters)
 
-    def writes_in(self, scope: ir.Operation) -> set[Access]:
-        if scope not in self._writes:
-            self._writes[scope] = {access for op in walk(scope) if (access := self.access(op)) and access.writes}
-        return self._writes[scope]
+    def is_clobbered(self, op: ir.Operation, scope: ir.Operation) -> bool:
+        """Whether something else in `scope` may write what an op touches."""
+        if (access := self.access(op)) is None:
+            return False
+        if scope not in self._writers:
+            found = ((inner, self.access(inner)) for inner in walk(scope))
+            self._writers[scope] = [(inner, write) for inner, write in found if write and write.writes]
+        for writer, write in self._writers[scope]:
+            # What other programs write only matters to a read once this one has synchronised with them.
+            if writer.name in ATOMICS and not access.writes and _always_precedes(op, writer):
+                write = Access(parameters_behind(writer.operands[0]), True)
+            if (writer != op or is_synchronizing(op)) and self.conflict(access, write):
+                return True
+        return False
 
-    def is_clobbered(self, op: ir.Operation, writes: set[Access]) -> bool:
-        access = self.access(op)
-        return access is not None and any(self.conflict(access, write) for write in writes)
+
+def _always_precedes(first: ir.Operation, second: ir.Operation) -> bool:
+    for outer in (first, *ancestors(first)):
+        if (rival := ancestor_in(outer.block, second)) is not None:
+            in_loop = any(
+                op.name in ("scf.for", "scf.while") and PROGRAMS not in op.attributes for op in ancestors(outer)
+            )
+            return not in_loop and outer.is_before_in_block(rival)
+    return False
 
 
 def _touched(module: ir.Module, names: tuple[str, ...]) -> list[int]:

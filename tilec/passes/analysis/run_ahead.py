@@ -30,11 +30,10 @@ def ring_filled_by(op: ir.Operation) -> ir.Operation:
 
 def why_not_ahead(memory: Memory, fillers: Sequence[ir.Operation], scope: ir.Operation) -> str | None:
     """The reason, if any, why these ops and all that they need inside `scope` cannot run ahead of the rest of it."""
-    writes = memory.writes_in(scope)
     if scope.name != "func.func" and walk(scope, "tile.grid_dependency"):
         return "the loop waits for another kernel"
     for op in sorted((op for op in Liveness(fillers).ops if scope in ancestors(op)), key=lambda op: op.name):
-        if memory.is_clobbered(op, writes):
+        if memory.is_clobbered(op, scope):
             return "a store or an atomic may change what it reads"
         if op.name in ("tile.mma", "tile.from_shared"):
             return "its address depends on a dot or on a dot's operand"
