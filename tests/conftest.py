@@ -1,12 +1,16 @@
 """Fixtures for every test: the backends that a kernel should agree on, and seeded random numbers."""
 
 import faulthandler
+import os
 import sys
 
 import numpy as np
 import pytest
 
 from tilec.runtime import driver
+
+# Set here, so that it holds for fixtures of every scope and for child processes.
+os.environ["TILEC_CACHE_DIR"] = "off"
 
 GPU_TEST_SECONDS = 120
 BACKENDS = [
@@ -65,6 +69,13 @@ def backend(request, monkeypatch):
 
     monkeypatch.setattr(launchers.SimulatorLauncher, "run", simulate_and_assemble)
     return request.param
+
+
+@pytest.fixture
+def cache_dir(tmp_path, monkeypatch):
+    """Turns the disk cache on, in an empty folder."""
+    monkeypatch.setenv("TILEC_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache"
 
 
 @pytest.fixture

@@ -19,6 +19,20 @@ def target() -> str | None:
     return _choice("TILEC_TARGET", _TARGET_NAMES)
 
 
+def cache_dir() -> Path | None:
+    """Where compiled kernels and tuning results are kept. None if they are not."""
+    if os.environ.get("TILEC_CACHE_DIR") == "off":
+        return None
+    try:
+        return (_path("TILEC_CACHE_DIR") or (_path("XDG_CACHE_HOME") or Path.home() / ".cache") / "tilec").absolute()
+    except (RuntimeError, OSError):  # There is no home folder, or no current one.
+        return None
+
+
+def cache_bytes() -> int:
+    return _integer("TILEC_CACHE_MEGABYTES", 1024) << 20
+
+
 def dump_dir() -> Path | None:
     """Where to write the IR after each pass, and each later stage."""
     return _path("TILEC_DUMP_DIR")

@@ -31,7 +31,7 @@ class OnGpu:
 
 class FakeDriver:
     def __init__(self):
-        self.capability, self.shared_bytes = (9, 0), 232_448
+        self.name, self.capability, self.shared_bytes = "Stand-in GPU", (9, 0), 232_448
         self.refuses_cubins, self.synchronize_status = False, OK
         self.memory, self.devices, self.tensor_maps = {}, {}, []
         self.loading, self.images, self.attributes = None, [], {}
@@ -72,6 +72,12 @@ class FakeDriver:
 
     def cuDeviceGet(self, ordinal):
         return OK, real.CUdevice(ordinal)
+
+    def cuDeviceGetName(self, length, device):
+        return OK, self.name.encode().ljust(length, b"\0")
+
+    def cuDriverGetVersion(self):
+        return OK, 13000
 
     def cuDeviceGetAttribute(self, attribute, device):
         answers = {"MAJOR": self.capability[0], "MINOR": self.capability[1], "COUNT": 4, "OPTIN": self.shared_bytes}

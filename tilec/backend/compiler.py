@@ -5,12 +5,13 @@ MLIR and LLVM are imported only to make a stage, so a kernel that is given its s
 
 from __future__ import annotations
 
+import base64
 import hashlib
 import itertools
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from tilec import config
@@ -28,6 +29,7 @@ THRIFTIER: list[dict[str, Any]] = [
     {"persistent": False},
     {"persistent": False, "warp_specialize": False, "tma": False},
 ]
+_SAVED_TEXTS = ("tile", "nvvm", "ptx")
 _SUFFIXES = {"tile": "tile.mlir", "nvvm": "nvvm.mlir", "llvm": "ll", "ptx": "ptx", "cubin": "cubin", "sass": "sass"}
 
 
@@ -52,6 +54,8 @@ class CompiledKernel:
         """The time that each pass and each later step took."""
         self.profile: Any = None
         """Of the last simulated launch, under TILEC_SIM_PROFILE."""
+        self.on_progress: Callable[[CompiledKernel], None] = _do_nothing
+        """Called when there is more for `to_record` to give."""
 
     @classmethod
     def build(cls, name: str, options: Options, make_module: Callable[[], ir.Module], through: str) -> CompiledKernel:
@@ -71,6 +75,27 @@ class CompiledKernel:
                 kernel._lower(module, through)
         kernel.asm[through]
         return kernel
+
+    def to_record(self) -> dict[str, Any]:
+        """What a launch needs, as JSON's types. The other stages can be made again from these."""
+        products = self.products
+        return {
+            "name": self.name,
+            "options": asdict(self.options),
+            "texts": {stage: products.stages[stage] for stage in _SAVED_TEXTS if stage in products.stages},
+            "cubin": base64.b64encode(products.stages.get("cubin", b"")).decode(),
+            "plan": products.plan and products.plan.to_json(),
+            "remarks": products.remarks,
+            "written": products.written,
+            "ptxas_log": products.ptxas_log,
+        }
+
+    @classmethod
+    def from_record(cls, record: Mapping[str, Any]) -> CompiledKernel:
+        stages = record["texts"] | ({"cubin": base64.b64decode(record["cubin"])} if record["cubin"] else {})
+        plan = record["plan"] and LaunchPlan.from_json(record["plan"])
+        products = Products(stages, plan, record["remarks"], record["written"], record["ptxas_log"])
+        return cls(record["name"], Options(**record["options"]), products)
 
     @property
     def plan(self) -> LaunchPlan:
@@ -92,6 +117,7 @@ class CompiledKernel:
         if self.products.written is None:
             with self._parsed() as module:
                 self._find_written(module)
+            self.on_progress(self)
         return self.products.written or []
 
     @property
@@ -255,6 +281,10 @@ class CompiledKernel:
             raise Error(f"cannot write to TILEC_DUMP_DIR: {error}") from None
 
 
+def _do_nothing(kernel: CompiledKernel) -> None:
+    pass
+
+
 class _Stages(Mapping[str, Any]):
     """Text for every stage but "cubin", which is bytes."""
 
@@ -267,6 +297,8 @@ class _Stages(Mapping[str, Any]):
             if stage not in STAGES:
                 raise KeyError(f"there is no stage {stage!r}; the stages are {', '.join(STAGES)}")
             self._kernel._make(stage)
+            if stage == "cubin" or stage in _SAVED_TEXTS:
+                self._kernel.on_progress(self._kernel)
         return stages[stage]
 
     def __contains__(self, stage: object) -> bool:

@@ -77,6 +77,11 @@ class Device:
     """The most that a block can opt in to."""
     context: Any
 
+    def name(self) -> str:
+        api = cuda()
+        padded: bytes = check(api.cuDeviceGetName(256, check(api.cuDeviceGet(self.ordinal))))
+        return padded.partition(b"\0")[0].decode(errors="replace").strip()
+
     def target(self, asked: str | None) -> str:
         gpu = f"GPU {self.ordinal} has compute capability {self.capability[0]}.{self.capability[1]}"
         if self.capability < (8, 0):

@@ -13,7 +13,7 @@ from tilec.language.dependencies import Dependencies
 from tilec.language.function import TileFunction
 from tilec.launch_plan import Grid
 from tilec.options import Options
-from tilec.runtime import driver, launchers
+from tilec.runtime import cache, driver, launchers
 from tilec.runtime.arguments import Arguments, make_binder, rules_of
 from tilec.runtime.arrays import Array
 from tilec.runtime.grid import checked_grid
@@ -95,11 +95,8 @@ class JITFunction(TileFunction):
         key = tuple(descriptions.items()), options, dependencies.digest
         with _compiling:
             if key not in self.variants:
-                from tilec.backend.compiler import CompiledKernel
-                from tilec.frontend import build_module
-
-                build = functools.partial(build_module, self, descriptions, options)
-                self.variants[key] = CompiledKernel.build(self.__name__, options, build, stage)
+                self.variants[key] = cache.load_or_build(self, descriptions, options, stage)
+            self.variants[key].asm[stage]
         return self.variants[key]
 
     def _launch(self, grid: Any, /, *args: Any, **keywords: Any) -> CompiledKernel | None:

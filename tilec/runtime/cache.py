@@ -1,0 +1,119 @@
+"""The disk cache: one file for each compiled variant. Whatever is wrong with a file or the folder is only a miss."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import re
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from tilec import config
+from tilec.backend.compiler import CompiledKernel
+from tilec.errors import Error
+from tilec.language.function import TileFunction
+from tilec.options import Options
+from tilec.runtime.files import UNFINISHED, Format
+from tilec.runtime.fingerprint import Opaque, compiler_fingerprint, fingerprint
+from tilec.signature import Description
+
+FORMAT = Format("cache-entry", 1)
+_ENTRY = re.compile(r"[0-9a-f]{64}\.kernel")
+_ABANDONED_SECONDS = 3600
+_TRIMS_PER_CAP = 16
+_written_since_trim: dict[Path, int] = {}
+
+
+class Entry(NamedTuple):
+    path: Path
+    size: int
+    used: float
+    """When it was last read or written."""
+
+
+def folder() -> Path | None:
+    root = config.cache_dir()
+    return root and root / "kernels"
+
+
+def load_or_build(
+    function: TileFunction, descriptions: Mapping[str, Description], options: Options, stage: str
+) -> CompiledKernel:
+    """The kernel has at least its tile IR, and saves itself as it gains later stages."""
+    place = folder()
+    if place is None or config.dump_dir():
+        return _build(function, descriptions, options, stage)
+    try:
+        path, draft = _path(place, function, dict(descriptions), options), None
+    except Opaque:  # Only running the frontend shows what such a kernel means.
+        draft = _build(function, descriptions, options, "tile")
+        path = _path(place, draft.name, draft.asm["tile"], options)
+    kernel = read(path) or draft or _build(function, descriptions, options, stage)
+    kernel.on_progress = functools.partial(_store, path)
+    if kernel.seconds and kernel.products.written is not None:
+        _store(path, kernel)
+    with contextlib.suppress(OSError):
+        os.utime(path)
+    return kernel
+
+
+def read(path: Path) -> CompiledKernel | None:
+    try:
+        record = FORMAT.read(path)
+        return CompiledKernel.from_record(record["kernel"]) if record["key"] == path.stem else None
+    except Error:
+        return None
+
+
+def entries(place: Path, name: re.Pattern[str] = _ENTRY) -> list[Entry]:
+    """The least recently used first. Files that tilec did not name are never listed, and so never removed."""
+    found = []
+    with contextlib.suppress(OSError), os.scandir(place) as files:
+        for file in files:
+            with contextlib.suppress(OSError):  # Another process may remove it meanwhile.
+                if name.fullmatch(file.name):
+                    found.append(Entry(Path(file.path), file.stat().st_size, file.stat().st_mtime))
+    return sorted(found, key=lambda entry: entry.used)
+
+
+def trim(place: Path, limit: int) -> None:
+    """Removes entries until at most `limit` bytes are left, and what killed writers left behind. Raises OSError."""
+    for unfinished in entries(place, UNFINISHED):
+        if time.time() - unfinished.used > _ABANDONED_SECONDS:
+            unfinished.path.unlink(missing_ok=True)
+    kept = entries(place)
+    size = sum(entry.size for entry in kept)
+    for entry in kept:
+        if limit and size <= limit:
+            break
+        entry.path.unlink(missing_ok=True)
+        size -= entry.size
+
+
+def _path(place: Path, *inputs: object) -> Path:
+    return place / f"{fingerprint(compiler_fingerprint(), *inputs)}.kernel"
+
+
+def _build(
+    function: TileFunction, descriptions: Mapping[str, Description], options: Options, stage: str
+) -> CompiledKernel:
+    from tilec.frontend import build_module
+
+    build = functools.partial(build_module, function, descriptions, options)
+    return CompiledKernel.build(function.__name__, options, build, stage)
+
+
+def _store(path: Path, kernel: CompiledKernel) -> None:
+    place, cap = path.parent, config.cache_bytes()
+    slack = cap // _TRIMS_PER_CAP
+    with contextlib.suppress(OSError):
+        place.mkdir(parents=True, exist_ok=True)
+        size = FORMAT.write(path, {"key": path.stem, "kernel": kernel.to_record()})
+        # Listing a full folder is slow, so a process makes some room at its first write and again when that is used up.
+        written = _written_since_trim[place] = _written_since_trim.get(place, slack) + size
+        if written > slack:
+            _written_since_trim[place] = 0
+            trim(place, cap - slack)
