@@ -39,6 +39,8 @@ def assign_rings(module: ir.Module) -> None:
 
 def _slots(module: ir.Module, memory: Memory, fetch: ir.Operation) -> int:
     loop = fetch.parent.operation
+    if loop.name == "scf.while":
+        remark(module, fetch, "load: not prefetched, as a `while`, or a loop with `break`, has no known count of trips")
     if loop.name != "scf.for":
         return 1
     stages: int = attribute(loop, NUM_STAGES, options_of(module).num_stages)

@@ -94,22 +94,11 @@ def _always_precedes(first: ir.Operation, second: ir.Operation) -> bool:
     return False
 
 
-def _touched(module: ir.Module, names: tuple[str, ...]) -> list[int]:
-    kernel = kernel_of(module)
-    pointers = frozenset(index for index, argument in enumerate(body_of(kernel).arguments) if is_pointer(argument))
-    touched: set[int] = set()
-    for op in walk(kernel, *names):
-        if op.name != "tile.inline_ptx":
-            touched |= parameters_behind(op.operands[0]) or pointers
-        elif not attribute(op, "pure"):
-            touched |= pointers
-    return sorted(touched)
-
-
 def written_parameters(module: ir.Module) -> list[int]:
     """Of a kernel as the frontend gives it."""
-    return _touched(module, ("tile.store", *ATOMICS, "tile.inline_ptx"))
-
-
-def read_parameters(module: ir.Module) -> list[int]:
-    return _touched(module, ("tile.load", *ATOMICS, "tile.inline_ptx"))
+    kernel = kernel_of(module)
+    pointers = frozenset(index for index, argument in enumerate(body_of(kernel).arguments) if is_pointer(argument))
+    written: set[int] = set()
+    for op in walk(kernel, "tile.store", *ATOMICS):
+        written |= parameters_behind(op.operands[0]) or pointers
+    return sorted(pointers if any(map(is_synchronizing, walk(kernel, "tile.inline_ptx"))) else written)

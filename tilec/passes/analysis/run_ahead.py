@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from mlir import ir
 
 from tilec.ir.declare import Effect
-from tilec.ir.hardware import storage_of
 from tilec.ir.rewrite import Liveness
 from tilec.ir.traverse import ancestors, effect_of, users, walk
 from tilec.passes.analysis.memory import Memory
@@ -22,10 +21,6 @@ def fillers_of(ring: ir.Operation) -> list[ir.Operation]:
         elif op.name == "tile.ring_buffer":
             found += [user for user in users(op.result) if user.name in ("tile.copy", "tile.tma_load")]
     return found
-
-
-def ring_filled_by(op: ir.Operation) -> ir.Operation:
-    return storage_of(op.operands[3 if op.name == "tile.copy" else 0])
 
 
 def why_not_ahead(memory: Memory, fillers: Sequence[ir.Operation], scope: ir.Operation) -> str | None:

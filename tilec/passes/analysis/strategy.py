@@ -42,6 +42,8 @@ def rings_for_producer(module: ir.Module) -> list[ir.Operation]:
     rings = [ring for ring in walk(kernel, "tile.ring") if not why_not_ahead(memory, fillers_of(ring), kernel)]
     if options.warp_specialize:
         return rings
+    if options.maxnreg is not None:  # Producer warps would set their own.
+        return []
     by_tma = [ring for ring in rings if attribute(ring, "signal") == "mbarriers"]
     if not any(attribute(ring, "slots") > 1 for ring in by_tma) or not any(map(is_wgmma, walk(kernel))):
         return []
