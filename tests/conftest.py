@@ -9,8 +9,9 @@ import pytest
 
 from tilec.runtime import driver
 
-# Set here, so that it holds for fixtures of every scope and for child processes.
+# Set here, so that they hold for fixtures of every scope and for child processes.
 os.environ["TILEC_CACHE_DIR"] = "off"
+os.environ["TILEC_JOBS"] = "1"
 
 GPU_TEST_SECONDS = 120
 BACKENDS = [

@@ -7,6 +7,7 @@ from tilec.errors import Error
 from tilec.target import TARGETS
 
 BACKENDS = ("cuda", "interp", "sim")
+_MOST_DEFAULT_JOBS = 16
 
 
 def backend() -> str | None:
@@ -31,6 +32,11 @@ def cache_dir() -> Path | None:
 
 def cache_bytes() -> int:
     return _integer("TILEC_CACHE_MEGABYTES", 1024) << 20
+
+
+def jobs() -> int:
+    """How many processes may compile at once."""
+    return _integer("TILEC_JOBS", min(len(os.sched_getaffinity(0)), _MOST_DEFAULT_JOBS))
 
 
 def dump_dir() -> Path | None:

@@ -9,7 +9,8 @@ from cuda.bindings.driver import CUresult, CUstreamCaptureStatus
 
 import tilec
 import tilec.language as tl
-from tilec.runtime import timing
+from tilec.cli.main import main
+from tilec.runtime import timing, tunings
 from tilec.testing import do_bench
 
 OK = CUresult.CUDA_SUCCESS
@@ -100,6 +101,82 @@ def test_graph_capture_times_nothing_and_settles_nothing(gpu):
     gpu.capture = CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_ACTIVE
     kernel[grid](x, x, 256, 1)
     assert len(gpu.launches) == 1 and kernel.cache == {}
+
+
+def trial_runs(gpu, kernel, n=256):
+    x, before = gpu.array(np.zeros(n, np.float32)), len(gpu.launches)
+    kernel[grid](x, x, n, 1)
+    assert (x.host == 1).all()
+    return len(gpu.launches) - before - 1
+
+
+def test_results_are_saved_for_one_gpu_key_and_list_of_configs(gpu, cache_dir):
+    assert trial_runs(gpu, tuned())
+    again = tuned()
+    assert not trial_runs(gpu, again) and again.best_config is CONFIGS[1]
+    assert {variant.options.aliased for variant in again.fn.variants.values()} == {False, True}
+    assert len(again.fn.variants) == 2
+    assert trial_runs(gpu, tuned(), n=64) and trial_runs(gpu, tuned(CONFIGS[:2]))
+    without_the_best = {"early_config_prune": lambda configs, named, **keywords: configs[::2]}
+    assert trial_runs(gpu, tuned(prune_configs_by=without_the_best))
+    gpu.name = "Another GPU"
+    assert trial_runs(gpu, tuned()) and list(map(len, tunings.saved().values())) == [1, 3]
+
+
+def test_results_are_exported_and_imported(gpu, cache_dir, tmp_path, capsys):
+    file = tmp_path / "exported.json"
+    trial_runs(gpu, tuned())
+    assert main(["tunings"]) == 0 and "Stand-in GPU\n  increment(n=256): BLOCK: 128" in capsys.readouterr().out
+    assert main(["tunings", "export", str(file)]) == main(["tunings", "clear"]) == 0 and tunings.saved() == {}
+    assert main(["tunings", "import", str(file)]) == 0 and not trial_runs(gpu, tuned())
+    good = file.read_text()
+    for bad, message in [
+        (good[:-20], "damaged"),
+        (good.replace('"index": 1', '"index": -1'), "damaged"),
+        (good.replace('"version": 1', '"version": 2'), "newer tilec"),
+    ]:
+        file.write_text(bad)
+        assert main(["tunings", "import", str(file)]) == 1 and message in capsys.readouterr().err
+    (cache_dir / "tunings-1.json").write_text(good[:-20])
+    assert trial_runs(gpu, tuned()) and not trial_runs(gpu, tuned())
+
+
+def test_the_bar_shows_only_on_a_terminal(gpu, capsys, monkeypatch):
+    trial_runs(gpu, tuned(), n=32)
+    assert capsys.readouterr() == ("", "")
+    monkeypatch.setattr("sys.stderr.isatty", lambda: True)
+    monkeypatch.setenv("TERM", "xterm")
+    trial_runs(gpu, tuned(), n=32)
+    shown = capsys.readouterr().err
+    assert "Compiling increment" in shown and "Timing increment" in shown and "3/3" in shown
+
+
+def test_workers_compile_the_configs_and_report_those_that_do_not_fit(cache_dir, monkeypatch):
+    def gram(a, out, trips, K: tl.constexpr):
+        i, k, total = tl.arange(0, 64), tl.arange(0, K), tl.zeros((64, 64), tl.float32)
+        for trip in range(trips):
+            tile = tl.load(a + (trip * 64 + i[:, None]) * K + k[None, :])
+            total = tl.dot(tile, tl.trans(tile), total)
+        tl.store(out + i[:, None] * 64 + i[None, :], total)
+
+    def warm_up(sizes):
+        kernel = tilec.autotune([tilec.Config({"K": k}) for k in sizes], key=[])(tilec.jit(gram))
+        return kernel.warmup(tl.float16, tl.float32, 2, grid=(1,))
+
+    monkeypatch.setenv("TILEC_JOBS", "2")
+    monkeypatch.setenv("TILEC_TARGET", "sm_80")
+    monkeypatch.delenv("TILEC_BACKEND", raising=False)
+    monkeypatch.setattr("tilec.backend.compiler.CompiledKernel._lower", None)  # This process cannot compile.
+    compiled = warm_up((16, 2048, 32, 64))
+    assert len(compiled) == 3 and all(each.asm["cubin"] and each.written == [1] for each in compiled)
+    assert warm_up((16, 32))[1].asm["cubin"] == compiled[1].asm["cubin"]
+
+
+def test_the_work_of_workers_that_die_is_done_in_the_process(gpu, monkeypatch):
+    monkeypatch.setenv("TILEC_JOBS", "2")
+    monkeypatch.setattr("tilec.runtime.workers._START", "raise SystemExit(1)")
+    kernel = tuned([*CONFIGS, tilec.Config({"BLOCK": 256})])
+    assert trial_runs(gpu, kernel) and len(kernel.configs_timings) == 4
 
 
 def test_hooks_and_zeroing(gpu):

@@ -56,6 +56,8 @@ class CompiledKernel:
         """Of the last simulated launch, under TILEC_SIM_PROFILE."""
         self.on_progress: Callable[[CompiledKernel], None] = _do_nothing
         """Called when there is more for `to_record` to give."""
+        self.refusal: str | None = None
+        """Why it is over a resource limit, where that is known already."""
 
     @classmethod
     def build(cls, name: str, options: Options, make_module: Callable[[], ir.Module], through: str) -> CompiledKernel:
@@ -159,6 +161,8 @@ class CompiledKernel:
         return f"<compiled kernel {self.name} for {self.options.target}>"
 
     def _make(self, stage: str) -> None:
+        if self.refusal:
+            raise OutOfResources(self.refusal)
         if stage in ("nvvm", "llvm"):
             with self._parsed("nvvm" if "nvvm" in self.products.stages else "tile") as module:
                 self._lower(module, stage)

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from tilec import __version__
-from tilec.cli import cache, doctor
+from tilec.cli import cache, doctor, tunings
 from tilec.errors import Error
 
 
@@ -15,7 +15,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser("tilec", description="Looks after compiled kernels. tilec-opt works on their IR.")
     parser.add_argument("--version", action="version", version=f"tilec {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, module in {"cache": cache, "doctor": doctor}.items():
+    for name, module in {"cache": cache, "tunings": tunings, "doctor": doctor}.items():
         command = commands.add_parser(name, help=module.SUMMARY, description=module.SUMMARY)
         module.add_flags(command)
         command.set_defaults(run=module.run)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import statistics
 import threading
@@ -10,13 +11,17 @@ from dataclasses import dataclass
 from typing import Any
 
 from tilec import config as settings
+from tilec.backend.compiler import CompiledKernel
 from tilec.errors import LaunchError, OutOfResources, StaticAssertionError
-from tilec.runtime import driver, timing
+from tilec.runtime import driver, timing, tunings
 from tilec.runtime.arguments import Arguments, Rule
 from tilec.runtime.arrays import DEFAULT_STREAM, Array, reader_for
 from tilec.runtime.descriptor import TensorDescriptor
+from tilec.runtime.fingerprint import Opaque, fingerprint
 from tilec.runtime.jit import JITFunction, active_backend
+from tilec.runtime.progress import progress
 from tilec.runtime.snapshot import Snapshot
+from tilec.runtime.workers import compile_all
 from tilec.runtime.wrappers import KernelWrapper, require_kernel
 from tilec.signature import constant_key
 
@@ -101,6 +106,8 @@ class Autotuner(KernelWrapper):
 
     def run(self, /, *args: Any, **keywords: Any) -> Any:
         if keywords.get("warmup"):
+            if settings.backend() in (None, "cuda"):
+                compile_all(self.drafts(*args, **keywords))
             return list(self._try_each(self.fn.run, args, keywords).values())
         config = self.configs[0]
         if len(self.configs) > 1:
@@ -114,6 +121,9 @@ class Autotuner(KernelWrapper):
 
     def written_arrays(self, /, *args: Any, **keywords: Any) -> list[Array]:
         return [array for arrays in self._try_each(self.fn.written_arrays, args, keywords).values() for array in arrays]
+
+    def drafts(self, /, *args: Any, **keywords: Any) -> list[CompiledKernel]:
+        return [draft for drafts in self._try_each(self.fn.drafts, args, keywords).values() for draft in drafts]
 
     def _key(self, named: dict[str, Any]) -> Hashable:
         key = [value if type(value := named[name]) is int else _as_key(value) for name in self.keys if name in named]
@@ -132,31 +142,74 @@ class Autotuner(KernelWrapper):
                 self._untimed[where] = self._first_that_fits(args, keywords)
                 self.pre_hook(named | self._untimed[where].all_kwargs(), reset_only=True)
             return self._untimed[where]
-        device, stream = _place([array for value in named.values() for array in _arrays_in(value)])
+        arrays = [array for value in named.values() for array in _arrays_in(value)]
+        device, stream = _place(arrays)
+        label = self._label(key, device, arrays)
         if _is_capturing(device, stream):
-            return self._first_that_fits(args, keywords)
+            return self._recall(label, device, args, keywords) or self._first_that_fits(args, keywords)
         with _tuning:
             if key not in self.cache:
-                self.cache[key] = self._fastest(args, keywords, device, stream)
-                self.pre_hook(named | self.cache[key].all_kwargs(), reset_only=True)
+                best = self._recall(label, device, args, keywords)
+                if best is None:
+                    best = self._fastest(args, keywords, device, stream)
+                    self._save(label, device, best, named)
+                self.cache[key] = best
+                self.pre_hook(named | best.all_kwargs(), reset_only=True)
         return self.cache[key]
+
+    def _label(self, key: Hashable, device: driver.Device, arrays: list[Array]) -> str | None:
+        """What a result is saved under, on any machine. None if it cannot be saved."""
+        if settings.cache_dir() is None:
+            return None
+        kernel = self.fn
+        while isinstance(kernel, KernelWrapper):
+            kernel = kernel.fn
+        configs, on_host = [config.all_kwargs() for config in self.configs], [a.kind.device is None for a in arrays[:1]]
+        try:
+            return fingerprint(kernel.src, configs, key, device.target(settings.target()), on_host, with_places=False)
+        except Opaque:
+            return None
+
+    def _recall(
+        self, label: str | None, device: driver.Device, args: tuple[Any, ...], keywords: dict[str, Any]
+    ) -> Config | None:
+        """The saved config, if pruning still leaves it and it still fits."""
+        saved = tunings.saved().get(device.name(), {}).get(label) if label else None
+        if saved and saved["index"] < len(self.configs):
+            config = self.configs[saved["index"]]
+            if config in self._pruned(args, keywords):
+                with contextlib.suppress(*_UNFIT):
+                    compile_all(drafts := self._attempt(self.fn.drafts, config, args, keywords))
+                    if not any(draft.refusal for draft in drafts):
+                        return config
+        return None
+
+    def _save(self, label: str | None, device: driver.Device, best: Config, named: dict[str, Any]) -> None:
+        if label and best in self.configs:  # Pruning may make configs of its own.
+            call = ", ".join(f"{name}={_as_key(named[name])}" for name in self.keys if name in named)
+            tuning = tunings.Tuning(index=self.configs.index(best), summary=f"{self.__name__}({call}): {best}")
+            with contextlib.suppress(OSError):
+                tunings.add({device.name(): {label: tuning}})
 
     def _first_that_fits(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> Config:
         return next(iter(self._try_each(self.fn.written_arrays, args, keywords, only_first=True)))
 
     def _fastest(self, args: tuple[Any, ...], keywords: dict[str, Any], device: driver.Device, stream: int) -> Config:
+        compile_all(self.drafts(*args, **keywords))
         written = self._try_each(self.fn.written_arrays, args, keywords)
         if len(written) == 1:
             return next(iter(written))
         named = self._by_name(args, keywords)
         asked = [array for name in self.restore_value for array in _arrays_in(self._argument(named, name))]
         timings, refusals = {}, []
-        with Snapshot([*asked, *(array for arrays in written.values() for array in arrays)]) as snapshot:
+        saved = [*asked, *(array for arrays in written.values() for array in arrays)]
+        with Snapshot(saved) as snapshot, progress(f"Timing {self.__name__}", len(written)) as advance:
             for config in written:
                 try:
                     timings[config] = self._time(config, args, keywords, snapshot, device, stream)
                 except OutOfResources as refusal:  # Only ptxas and the driver know about registers.
                     refusals.append(refusal)
+                advance()
         if not timings:
             raise refusals[0]
         self.configs_timings = timings
@@ -205,13 +258,9 @@ class Autotuner(KernelWrapper):
     ) -> dict[Config, Any]:
         """The result for each config that is left after pruning, and that compiles within the GPU's limits."""
         results, refusals = {}, []
-        has_descriptors = TensorDescriptor in map(type, (*args, *keywords.values()))
         for config in self._pruned(args, keywords):
-            configured = self._configured(config, keywords)
-            if config.pre_hook and has_descriptors:  # It may set their block shapes, which compiling needs.
-                config.pre_hook(self._by_name(args, configured))
             try:
-                results[config] = attempt(*args, **configured)
+                results[config] = self._attempt(attempt, config, args, keywords)
             except _UNFIT as refusal:
                 refusals.append(refusal)
             if results and only_first:
@@ -220,6 +269,14 @@ class Autotuner(KernelWrapper):
             refusals[0].add_note(f"This is about the first config of {self.__name__}. No other fits either.")
             raise refusals[0]
         return results
+
+    def _attempt(
+        self, attempt: Callable[..., Any], config: Config, args: tuple[Any, ...], keywords: dict[str, Any]
+    ) -> Any:
+        configured = self._configured(config, keywords)
+        if config.pre_hook and TensorDescriptor in map(type, (*args, *keywords.values())):
+            config.pre_hook(self._by_name(args, configured))  # It may set their block shapes, which compiling needs.
+        return attempt(*args, **configured)
 
     def _pruned(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> list[Config]:
         configs = self.configs

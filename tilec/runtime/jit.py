@@ -88,6 +88,14 @@ class JITFunction(TileFunction):
         specialization.variant(arguments)
         return [arguments.arrays[index] for index in specialization.written_arrays(arguments)]
 
+    def drafts(self, /, *args: Any, grid: Any = None, warmup: bool = False, **keywords: Any) -> list[CompiledKernel]:
+        """What this launch would run on the GPU, compiled no further than tile IR unless it has been before."""
+        values, others = self._bind(args, keywords)
+        ordinal = self._ordinal(values, placeholders=warmup)
+        device = driver.device(ordinal) if ordinal is not None else None if warmup else driver.current_device()
+        specialization = self._specialize(values, others, keywords, "interp", device, placeholders=warmup)
+        return [specialization.variant(Arguments(values, self._rules, placeholders=warmup))]
+
     def compile(
         self, descriptions: Mapping[str, Description], options: Options, stage: str, dependencies: Dependencies
     ) -> CompiledKernel:

@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from tilec.backend.compiler import CompiledKernel
 from tilec.runtime.arrays import Array
 from tilec.runtime.jit import JITFunction
 
@@ -34,6 +35,9 @@ class KernelWrapper:
     def written_arrays(self, /, *args: Any, **keywords: Any) -> list[Array]:
         raise NotImplementedError
 
+    def drafts(self, /, *args: Any, **keywords: Any) -> list[CompiledKernel]:
+        raise NotImplementedError
+
     def _by_name(self, args: tuple[Any, ...], keywords: Mapping[str, Any]) -> dict[str, Any]:
         return dict(zip(self.arg_names, args), **keywords)
 
@@ -55,6 +59,9 @@ class Heuristics(KernelWrapper):
 
     def written_arrays(self, /, *args: Any, **keywords: Any) -> list[Array]:
         return self.fn.written_arrays(*args, **self._completed(args, keywords))
+
+    def drafts(self, /, *args: Any, **keywords: Any) -> list[CompiledKernel]:
+        return self.fn.drafts(*args, **self._completed(args, keywords))
 
     def _completed(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> dict[str, Any]:
         named = self._by_name(args, keywords)
