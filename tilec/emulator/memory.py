@@ -123,6 +123,10 @@ class GlobalMemory:
             place = self.describe(int(flat[position]))
             raise BadAccess(f"misaligned {verb}: it needs {alignment}-byte alignment, at {place}", position)
 
+    def touches(self, address: int) -> bool:
+        """Whether the address is in an argument or at its end, where an empty one lies."""
+        return any(argument.low <= address <= argument.high for argument in self._arguments.values())
+
     def region(self, address: int) -> int:
         """A number that two addresses share if they lie in one argument, or in arguments that overlap."""
         return bisect_right(self._readable.lows, address)

@@ -5,6 +5,9 @@ last dimension of stride 16 bytes that slides it anywhere. Where a mask leaves `
 `n - r` of the map, so that the rest falls outside and reads as zero, and the slide makes up for that start. Columns
 work alike. So a map depends only on a pointer and a stride, and any upper bound is exact.
 
+The slide may be negative, but the map cannot begin before its array: for what lies outside a map, the hardware touches
+the map's first byte. So the slide has a high half, as a fourth dimension, which wraps around the 64-bit address space.
+
 An index that wraps or is clamped is a view in the tiles where it does neither, and in all of them if what it would
 have read is never stored.
 """
@@ -20,7 +23,7 @@ from tilec.ir.module import kernel_of, options_of, remark
 from tilec.ir.rewrite import erase, replace, sweep
 from tilec.ir.traverse import body_of, constant_of, is_elementwise, is_zero, owner_of, sources_of, walk
 from tilec.ir.types import bytes_of, is_pointer, named, pointee_of, shape_of, shared_layout_of
-from tilec.launch_plan import MAX_MAP_EXTENT, Formula
+from tilec.launch_plan import Formula
 from tilec.layout.registers import power_of_two_part
 from tilec.layout.shared import CHUNK_BYTES
 from tilec.passes.analysis.affine import Bound, Bounds, Conditions, NotAffine, Reader, Sum
@@ -33,7 +36,7 @@ from tilec.passes.registry import tile_pass
 _ROW_ELEMENTS = 2**16
 """A map's rows are longer than any tile's, so that L2 may fetch ahead along them."""
 _SLIDE_BITS = 30
-_WIDE_SLIDES = 64
+"""In each half. Two halves, in steps of 16 bytes, make 64 bits."""
 
 
 @tile_pass
@@ -144,17 +147,9 @@ class _Window:
         if self._mma and self._shape[1] // attribute(self._mma, "grid")[1] % self._unit:
             raise NotAffine("a warp's rows are not a multiple of 16 bytes long")
         row: Formula = ("add", _ROW_ELEMENTS, ("and", _formula(ragged[0]), self._unit - 1)) if ragged else _ROW_ELEMENTS
-        extents: list[Formula] = [row, self._shape[1 - self._inner], MAX_MAP_EXTENT]
-        strides: list[Formula] = [("mul", _formula(self._stride), self._width), CHUNK_BYTES]
-        if options_of(self._module).wide_offsets:
-            extents, strides = [*extents, _WIDE_SLIDES], [*strides, CHUNK_BYTES << _SLIDE_BITS]
-        address = ("sub", ("argument", self._parameter), self._lead * CHUNK_BYTES)
-        return View(self._parameter, self._inner, address, extents, strides)
-
-    @property
-    def _lead(self) -> int:
-        """How many slides before the argument the map begins, since a slide cannot be negative."""
-        return (_WIDE_SLIDES // 2 if options_of(self._module).wide_offsets else 1) << _SLIDE_BITS
+        extents: list[Formula] = [row, self._shape[1 - self._inner], 2**_SLIDE_BITS, 2**_SLIDE_BITS]
+        strides: list[Formula] = [("mul", _formula(self._stride), self._width), CHUNK_BYTES, CHUNK_BYTES << _SLIDE_BITS]
+        return View(self._parameter, self._inner, ("argument", self._parameter), extents, strides)
 
     def _first(self, axis: int, extent: int, unit: int) -> ir.Value:
         """Where the box starts along an axis of the map, for as many to lie inside as the bounds leave."""
@@ -178,11 +173,8 @@ class _Window:
             base, origin = (builder.value("tile.ptr_cast", [p], named("i64")) for p in (self._base, self._origin))
             distance = builder.arith("shrsi", builder.arith("subi", base, origin), CHUNK_BYTES.bit_length() - 1)
             slide = builder.arith("addi", slide, builder.resize(distance, slide.type))
-        slide = builder.arith("addi", slide, self._lead)
-        if not is_wide:
-            return [along, across, slide]
-        low, high = builder.arith("andi", slide, 2**_SLIDE_BITS - 1), builder.arith("shrsi", slide, _SLIDE_BITS)
-        return [along, across, builder.resize(low, along.type), builder.resize(high, along.type)]
+        halves = (builder.resize(half, along.type) for half in (slide, builder.arith("shrsi", slide, _SLIDE_BITS)))
+        return [along, across, *(builder.arith("andi", half, 2**_SLIDE_BITS - 1) for half in halves)]
 
     def rewrite(self) -> None:
         op, number = self.op, add_view(self._module, self._view)

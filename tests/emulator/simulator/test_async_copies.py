@@ -117,6 +117,14 @@ def test_tma_load_faults(run, tma):
     run.fault("was overwritten by the write", tma_load(barrier=clobber, then=""), **tma)
 
 
+def test_a_box_that_leaves_its_map_needs_the_maps_first_byte(run, tma):
+    (tensor,) = tma["mapped"]
+    early = replace(tma["map"], address=tensor.ctypes.data - 8 * tensor.strides[0])
+    run(tma_load(), **tma | {"map": early, "y": 8})
+    assert (tma["out"][:512].reshape(8, 64) == tensor[:8, :64]).all()
+    run.fault("reads the map's first byte", tma_load(then=""), **tma | {"map": early, "y": 36})
+
+
 @pytest.mark.parametrize("change", [{"strides": (136,)}, {"box": (512, 1)}, {"swizzle": 64}, {"extents": (0, 4)}])
 def test_invalid_tensor_maps(run, tma, change):
     with pytest.raises(LaunchError, match="invalid tensor map"):

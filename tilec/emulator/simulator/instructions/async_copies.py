@@ -129,6 +129,8 @@ def _copier(gang: Gang, address: int) -> TileCopier:
 def _fetch_box(memory: GlobalMemory, copier: TileCopier, coordinates: Sequence[int]) -> Array:
     inside, addresses = copier.global_side(coordinates)
     box = np.zeros(len(inside), RAW[copier.map.element_bytes])
+    if not inside.all() and not memory.touches(copier.map.address):
+        raise Fault("TMA load: a box that leaves its map reads the map's first byte, which is in no argument")
     try:
         box[inside] = memory.read(addresses, box.dtype)
     except BadAccess as bad:
