@@ -32,6 +32,11 @@ def test_attention_without_the_causal_mask(monkeypatch):
     assert runpy.run_path(str(EXAMPLES / "attention.py"))["error_against_numpy"](1, 72, 64, causal=False) < 1e-3
 
 
+def test_mixture_of_experts(monkeypatch):
+    monkeypatch.setenv("TILEC_BACKEND", "interp")
+    assert runpy.run_path(str(EXAMPLES / "mixture_of_experts.py"))["error_against_numpy"](90, 128, 128, 3) < 0.08
+
+
 def test_dropout_repeats_for_a_seed(backend, rng):
     dropout, x = runpy.run_path(str(EXAMPLES / "dropout.py"))["dropout"], rng.uniform(1, 2, 4000).astype(np.float32)
     first, again, other = (dropout(x, 0.25, seed) for seed in (1, 1, 2))

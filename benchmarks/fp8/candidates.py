@@ -1,0 +1,77 @@
+"""The launches that tilec and Triton enter for a problem. Both compile the one kernel of `tilec.ops.fp8`."""
+
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from benchmarks.cases import Launch
+from benchmarks.fp8.problems import Problem
+from tilec.ops.kernels import grouped_gemm
+from tilec.ops.kernels.grouped_config import GroupedConfig
+
+_TRITON_IMPORTS = {
+    "import tilec\n": "import triton as tilec\n",
+    "import tilec.language": "import triton.language",
+    "tilec.ops.kernels.annotations import Value,": "triton.language import tensor as Value,",
+}
+
+
+class ProductLaunch(Launch):
+    """Its arguments begin with the element type of each array, or None for one that is absent."""
+
+    @property
+    def kernel(self) -> Any:
+        return grouped_gemm.multiply_groups if self.compiler == "tilec" else _triton_kernel()
+
+    @property
+    def binary_key(self) -> tuple[Any, ...]:
+        return self.compiler, *map(str, self.arguments), *self.keywords.items()
+
+    def values(self, tensor_named: Callable[[str], Any]) -> list[Any]:
+        import torch
+
+        return [getattr(torch, item) if isinstance(item, str) else item for item in self.arguments]
+
+    def __call__(self, arrays: tuple[Any, ...]) -> None:
+        self.kernel[self.grid](*arrays, *self.arguments[len(arrays) :], **self.keywords)
+
+
+@functools.cache
+def _triton_kernel() -> Any:
+    text = Path(grouped_gemm.__file__).read_text()
+    for ours, theirs in _TRITON_IMPORTS.items():
+        text = text.replace(ours, theirs)
+    names = {"__name__": grouped_gemm.__name__}
+    exec(compile(text, grouped_gemm.__file__, "exec"), names)
+    return names["multiply_groups"]
+
+
+def launch_of(compiler: str, problem: Problem, config: GroupedConfig | None = None) -> ProductLaunch:
+    config, planned = problem.plan(config)
+    types = (operand and operand.dtype.numpy.name for operand in problem.described())
+    features = "".join(f" {'' if wanted else 'no-'}{name}" for name, wanted in config.options.items())
+    label = f"{config.block_m}x{config.block_n} w{config.warps} s{config.stages}{features.replace(' persistent', '')}"
+    return ProductLaunch(compiler, "", planned.grid, (*types, *planned.trailing), dict(planned.keywords), label)
+
+
+def triton_configs(problem: Problem) -> list[GroupedConfig]:
+    """Triton takes only widths that are powers of two."""
+    if problem.M > 128:
+        return [GroupedConfig(128, 128, 128, 8, 4), GroupedConfig(64, 128, 128, 4, 4)]
+    return [GroupedConfig(64, 32, 128, 4, 6), GroupedConfig(64, 128, 128, 4, 4)]
+
+
+def other_configs(problem: Problem) -> Iterator[GroupedConfig]:
+    """What the heuristic might have chosen instead."""
+    chosen = problem.plan().config
+    yield replace(chosen, options={**chosen.options, "multicast": not chosen.options["multicast"]})
+    if problem.M > 128:
+        yield replace(chosen, block_n=192)
+        yield replace(chosen, block_n=160)
+        yield replace(chosen, block_m=64, block_n=192, warps=4)
+    if problem.M > 128 and problem.grouping == "dense":
+        yield replace(chosen, block_m=192, block_n=128, warps=12)
+    if problem.M == 128:
+        yield replace(chosen, block_m=64, block_n=min(2 * chosen.block_n, 128), warps=4)
