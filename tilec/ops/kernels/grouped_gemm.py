@@ -13,7 +13,8 @@ def multiply_groups(
     N: constexpr, K: constexpr, BM: constexpr, BN: constexpr, BK: constexpr,
 ) -> None:  # fmt: skip
     """The grid is tiles down, tiles across, and groups if they have `live_rows`. Strides are (group, row, column)."""
-    top, group, end = tl.program_id(0) * BM, 0, M
+    group: Value = 0
+    top, end = tl.program_id(0) * BM, M
     if row_groups is not None:
         group = tl.load(row_groups + top // 128 * 128 * index_stride)
         # A mask and not a branch, so that all programs load equally often and neighbours can share their loads.
