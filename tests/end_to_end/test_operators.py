@@ -123,6 +123,10 @@ def test_narrowing_rounds_once(backend):
     assert_equal(found[1], [1, 1 + 2.0**-7])
     assert_equal(found[2], [2**30 + 2**23, -(2**30 + 2**23)])
     assert_equal(found[3], [2**50 + 2**43, -(2**50 + 2**43)])
+    huge = np.array([2**62 + 2**54 + 1, -(2**62 + 2**54 + 1)], np.int64)
+    signed, unsigned = converted((huge, BF16), (np.uint64([2**63 + 2**55 + 1, 2**63 + 2**55]), BF16))
+    assert_equal(signed, [2.0**62 + 2.0**55, -(2.0**62 + 2.0**55)])
+    assert_equal(unsigned, [2.0**63 + 2.0**56, 2.0**63])
 
 
 @pytest.mark.parametrize("fp8", [E4M3, E5M2], ids=case_id)

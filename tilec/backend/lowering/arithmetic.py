@@ -30,6 +30,8 @@ _APPROXIMATE = {
     "math.rsqrt": "nvvm.rsqrt.approx.f",
 }
 _USES_OF_A_RECIPROCAL = 16
+_PAST_F64 = 2**11 - 1
+"""The bits of a 64-bit integer that an f64 may have no room for."""
 _FP8 = {"f8E4M3FN": "e4m3x2", "f8E5M2": "e5m2x2"}
 
 
@@ -73,6 +75,8 @@ def operator_for(lower: Context, op: ir.Operation, may_fuse: bool = True) -> Ope
         return lambda a, b: emit.pure(name, [a, emit.select(emit.compare("eq", b, 0), 1, b)], type_)
     if name in ("arith.fptosi", "arith.fptoui"):
         return lambda value: emit.intrinsic(f"{name.removeprefix('arith.')}.sat", [_to_f32(lower, value)], type_)
+    if name in ("arith.sitofp", "arith.uitofp") and result == "bf16" and not lower.options.is_hopper:
+        return lambda value: _integer_to_bf16(lower, name, value, type_)
     if name == "arith.extf" and source in _FP8:
         return lambda value: _resize(lower, _fp8_to_half(lower, value, source), type_)
     if name == "arith.truncf" and result in _FP8:
@@ -174,6 +178,18 @@ def _round_to_odd_f32(lower: Context, value: ir.Value) -> ir.Value:
         "ori", lower.pack.bitcast(toward_zero, emit.i32), emit.pure("arith.extui", [is_inexact], emit.i32)
     )
     return lower.pack.bitcast(bits, emit.f32)
+
+
+def _integer_to_bf16(lower: Context, name: str, value: ir.Value, type_: ir.Type) -> ir.Value:
+    """For GPUs without the instruction, where LLVM would round twice. It goes through a float that holds it exactly."""
+    emit = lower.emit
+    if bits_of(value) == 64:
+        sticky = emit.arith("addi", emit.arith("andi", value, _PAST_F64), _PAST_F64)
+        to_odd = emit.arith("andi", emit.arith("ori", value, sticky), ~_PAST_F64)
+        shifted = emit.arith("addi", value, 2**52 * (name == "arith.sitofp"))
+        value = emit.select(emit.compare("ult", shifted, 2**53), value, to_odd)
+    exact = emit.pure(name, [value], named("f64" if bits_of(value) > 16 else "f32"))
+    return emit.pure("arith.truncf", [exact], type_)
 
 
 def _f32_to_fp8(lower: Context, value: ir.Value, name: str) -> ir.Value:

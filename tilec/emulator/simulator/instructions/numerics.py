@@ -92,6 +92,8 @@ def to_float(x: Lanes, dtype: DType) -> Lanes:
     """Rounds once, to nearest even."""
     if dtype == BF16 and x.dtype not in (F32, F16):
         # ml_dtypes goes through f32. Rounding that step to odd keeps the second rounding honest.
+        if x.dtype.kind in "iu" and x.itemsize == 8:  # So would its step to f64 be.
+            x = select(np.abs(x.astype(F64)) < 2**53, x, (x >> 11 | (x & 2047 != 0).astype(x.dtype)) << 11)
         x = x.astype(F64)
         single = x.astype(F32)
         inexact = np.isfinite(single) & (single != x)
