@@ -16,7 +16,7 @@ def precompile(launches: Iterable[Launch], seconds: float) -> dict[tuple[Any, ..
     distinct = {launch.binary_key: launch for launch in launches}
     # The widest rows go last, so that those which never finish hold up no others.
     ordered = sorted(
-        distinct.values(), key=lambda launch: launch.keywords.get("BLOCK", 0) // launch.keywords["num_warps"]
+        distinct.values(), key=lambda launch: launch.keywords.get("BLOCK", 0) // launch.keywords.get("num_warps", 4)
     )
     deadline, failures = time.monotonic() + seconds, {}
     with multiprocessing.get_context("fork").Pool(len(os.sched_getaffinity(0)), os.setpgrp) as pool:

@@ -173,3 +173,22 @@ def test_a_result_is_transposed_through_matrix_loads_and_stores(backend, rng):
     assert_equal(out, product(a, product(a, a)) + product(a, a).T)
     forms = {(name, ".trans" in rest) for name, rest in re.findall(r"(ld|st)matrix(\S*)", ptx)}
     assert forms == {("ld", False), ("ld", True), ("st", False), ("st", True)}
+
+
+def test_a_maximum_of_scaled_products_is_exact_for_any_scale(backend, rng):
+    @tilec.jit
+    def scaled_peaks(a, b, scores, peaks, scale):
+        i = tl.arange(0, 64)
+        at = i[:, None] * 64 + i[None, :]
+        seen = tl.where(i[None, :] <= i[:, None], tl.dot(tl.load(a + at), tl.load(b + at)) * scale, -float("inf"))
+        tl.store(peaks + i, tl.max(seen, 1))
+        tl.store(scores + at, seen)
+
+    a, b = (small_integers(rng, (64, 64), np.float16) for _ in range(2))
+    scores, peaks = np.zeros((64, 64), np.float32), np.zeros(64, np.float32)
+    for scale in (0.3, -0.3, 0.0, 1e-40, np.inf, np.nan):
+        scaled_peaks[(1,)](a, b, scores, peaks, scale)
+        with np.errstate(invalid="ignore"):
+            expected = np.where(np.tri(64), product(a, b).astype(np.float32) * np.float32(scale), -np.inf)
+        assert_equal(scores, expected, scale)
+        assert_equal(peaks, np.fmax.reduce(expected, 1), scale)

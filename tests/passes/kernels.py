@@ -5,9 +5,8 @@ import tilec.language as tl
 
 
 @tilec.jit
-def window(base, top, left, pitch):
-    i = tl.arange(0, 64)
-    return base + (top + i)[:, None] * pitch + (left + i)[None, :]
+def window(base, top, left, pitch, ROWS: tl.constexpr = 64):
+    return base + (top + tl.arange(0, ROWS))[:, None] * pitch + (left + tl.arange(0, 64))[None, :]
 
 
 @tilec.jit
@@ -31,6 +30,24 @@ def attention(q, k, v, out, STRIPED: tl.constexpr = False):
         weights = tl.exp2(tl.where(is_seen, scores, -float("inf")))
         total = tl.dot(weights.to(tl.float16), tl.load(window(v, start, 0, 64)), total)
     tl.store(window(out, top, 0, 64), total)
+
+
+@tilec.jit
+def chain(q, k, v, out, size):
+    """Tall enough for two warpgroups."""
+    queries, total = tl.load(window(q, 0, 0, 64, 128)), tl.zeros((128, 64), tl.float32)
+    for start in range(0, size, 64):
+        weights = tl.exp2(tl.dot(queries, tl.load(window(k, start, 0, 64))))
+        total = tl.dot(weights.to(tl.float16), tl.load(window(v, start, 0, 64)), total)
+    tl.store(window(out, 0, 0, 64, 128), total)
+
+
+@tilec.jit
+def peaks(q, k, out, scale, FILL: tl.constexpr = -float("inf")):
+    """The largest scaled product in each row, up to the diagonal."""
+    i = tl.arange(0, 64)
+    scores = tl.dot(tl.load(window(q, 0, 0, 64)), tl.load(window(k, 0, 0, 64))) * scale
+    tl.store(out + i, tl.max(tl.where(i[None, :] <= i[:, None], scores, FILL), 1))
 
 
 @tilec.jit

@@ -9,6 +9,7 @@ from tilec.options import Options
 from tilec.passes.allocate_shared import allocate_shared
 from tilec.passes.assign_layouts import assign_layouts
 from tilec.passes.assign_rings import assign_rings
+from tilec.passes.defer_scales import defer_scales
 from tilec.passes.insert_barriers import insert_barriers
 from tilec.passes.make_persistent import make_persistent
 from tilec.passes.map_tensor_cores import map_tensor_cores
@@ -26,6 +27,7 @@ from tilec.passes.skip_masks import skip_masks
 from tilec.passes.specialize_warps import specialize_warps
 from tilec.passes.split_batched_dots import split_batched_dots
 from tilec.passes.split_wide_tiles import split_wide_tiles
+from tilec.passes.stagger_warpgroups import stagger_warpgroups
 from tilec.passes.widen_offsets import widen_offsets
 
 
@@ -43,6 +45,7 @@ def pipeline(options: Options) -> list[str]:
         split_wide_tiles,
         map_tensor_cores,
         promote_to_shared,
+        defer_scales,
         skip_masks,
         *on_hopper(recognize_views, simplify),
         assign_rings,
@@ -53,6 +56,7 @@ def pipeline(options: Options) -> list[str]:
         prefetch,
         allocate_shared,
         insert_barriers,
+        *on_hopper(stagger_warpgroups),
         lower_to_nvvm,
     ]
     return [name_of(run) for run in passes]

@@ -169,3 +169,13 @@ def take_turn(op: Op, is_shared: Value) -> None:
 @declare("is_shared: i1", "", Effect.ORDERED)
 def pass_turn(op: Op, is_shared: Value) -> None:
     """If a program comes after, hands the rings to the other consumer. Slots that are held must still be released."""
+
+
+@declare("", "", Effect.ORDERED)
+def take_baton(op: Op) -> None:
+    """Each warpgroup of the consumer waits for the `tile.pass_baton` of the one before it. The first starts with it."""
+
+
+@declare("", "", Effect.ORDERED)
+def pass_baton(op: Op) -> None:
+    """Lets the next warpgroup through its `tile.take_baton`. No barrier of the whole consumer may lie between the two."""

@@ -86,6 +86,8 @@ class Context:
         self.tensor_maps: dict[int, ir.Value] = {}
         self.phases: dict[ir.Operation, ir.Value] = {}
         """For each reduction across a cluster, the cell with its mbarrier's parity."""
+        self.first_meeting: list[ir.Operation] = []
+        """The reduction, if any, to which the prologue leaves its wait for the rest of the cluster."""
         self.grid: Sequence[ir.Value] = ()
         self.blocks_per_program = hardware.blocks_per_program(module)
         thread: Index = self.special("tid.x")

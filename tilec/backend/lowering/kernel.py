@@ -7,11 +7,12 @@ from mlir.dialects import nvvm
 from mlir.passmanager import PassManager
 
 from tilec.backend.lowering import inline_ptx, memory, mma, program, reductions, shapes  # noqa: F401 - for their rules
+from tilec.backend.lowering.baton import relay
 from tilec.backend.lowering.context import Context, Team, lowers
 from tilec.backend.lowering.control import lower_block
 from tilec.backend.lowering.mbarriers import Mbarrier
 from tilec.backend.lowering.packing import register_type
-from tilec.backend.lowering.rings import PAIR, Ring
+from tilec.backend.lowering.rings import PAIR, Ring, outlast_partner
 from tilec.backend.lowering.tma import keep_staging_until_read, plan_tensor_map
 from tilec.errors import CompilationError
 from tilec.ir import hardware
@@ -20,7 +21,7 @@ from tilec.ir.hardware import CONSUMER, PRODUCER, role_named
 from tilec.ir.locations import source_location
 from tilec.ir.module import kernel_of, options_of, recorded
 from tilec.ir.traverse import body_of, ops_in, values_in, walk
-from tilec.ir.types import is_tile
+from tilec.ir.types import is_tile, size_of
 from tilec.launch_plan import LaunchPlan
 from tilec.passes.registry import tile_pass
 from tilec.target import REGISTERS_PER_BLOCK, WARP_SIZE, WARPGROUP_WARPS
@@ -58,8 +59,6 @@ def lower_to_nvvm(module: ir.Module) -> None:
         lower_block(lower, body_of(kernel))
         if walk(kernel, "tile.tma_store") and not role_named(kernel, CONSUMER):
             keep_staging_until_read(lower)
-        if attribute(module.operation, hardware.MULTICAST, False):
-            lower.sync_cluster()  # No block may exit while its partner can still arrive on its barriers.
         lower.emit.op("llvm.return")
     declarations = ir.Module.parse("\n".join([_SHARED_MEMORY, *lower.declarations.values()]))
     for op in ops_in(module.body)[:-1]:
@@ -130,7 +129,10 @@ def _prologue(lower: Context, kernel: ir.Operation, plan: LaunchPlan) -> None:
         emit.build(nvvm.fence_mbarrier_init)
     if plan.cluster > 1:
         emit.build(nvvm.cluster_arrive_relaxed)
-        emit.build(nvvm.cluster_wait)
+        meetings = [op for op in walk(kernel) if op in lower.phases or op.name == "tile.barrier"]
+        lower.first_meeting = [op for op in meetings[:1] if op in lower.phases and op.block == body_of(kernel)]
+        if not lower.first_meeting:
+            emit.build(nvvm.cluster_wait)
     else:
         lower.sync()
 
@@ -144,6 +146,17 @@ def _registers(threads: int, producer_needs: int) -> tuple[int, int] | None:
     return (producer_needs, each + spare) if spare else None
 
 
+def _scalar_producer_registers(consumer: ir.Operation) -> int:
+    """As many as the consumers can spare."""
+    warps = attribute(consumer, hardware.WARPS)
+    if warps * attribute(consumer, hardware.COPIES, 1) > 8:
+        return 24
+    dots = walk(consumer, "tile.mma")
+    accumulators = sum(size_of(dot.result) for dot in dots) // (warps * WARP_SIZE)
+    are_carried = all(isinstance(dot.operands[2], ir.BlockArgument) for dot in dots)
+    return 56 if accumulators <= 128 and are_carried else 40
+
+
 @lowers("scf.execute_region")
 def _roles(lower: Context, op: ir.Operation) -> None:
     """Both roles at once, as the arms of one branch: ptxas only gives arms their own registers so."""
@@ -154,7 +167,7 @@ def _roles(lower: Context, op: ir.Operation) -> None:
     assert producer is not None
     warps, copies = attribute(op, hardware.WARPS), attribute(op, hardware.COPIES, 1)
     has_tiles = any(map(is_tile, values_in(producer)))
-    registers = _registers(block.threads, 72 if has_tiles else 24 if warps * copies > 8 else 40)
+    registers = _registers(block.threads, 72 if has_tiles else _scalar_producer_registers(op))
     branch = emit.op("scf.if", [emit.compare("uge", block.warp, warps * copies)], regions=2)
     with emit.inside(branch, 0):
         if registers:
@@ -169,6 +182,7 @@ def _roles(lower: Context, op: ir.Operation) -> None:
                 thread, warp, _PRODUCER_THREADS, emit.depth, _PRODUCER_BARRIER, is_one_thread=not has_tiles
             )
             lower_block(lower, body_of(producer))
+            outlast_partner(lower)
         if has_tiles:
             emit.build(nvvm.cp_async_commit_group)
             emit.build(nvvm.cp_async_wait_group, 0)
@@ -179,7 +193,8 @@ def _roles(lower: Context, op: ir.Operation) -> None:
         copy = emit.div(block.warp, warps) if copies > 1 else 0
         thread, warp = emit.rem(block.thread, warps * WARP_SIZE), emit.rem(block.warp, warps)
         lower.team = Team(thread, warp, warps * WARP_SIZE, emit.depth, emit.add(copy, _CONSUMER_BARRIER), copy)
-        lower_block(lower, body_of(op))
+        with relay(lower, op):
+            lower_block(lower, body_of(op))
         if walk(op, "tile.tma_store"):
             keep_staging_until_read(lower)
         emit.op("scf.yield")

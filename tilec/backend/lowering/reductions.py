@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 from mlir import ir
+from mlir.dialects import nvvm
 
 from tilec.backend.lowering.context import Context, lowers
 from tilec.backend.lowering.control import lower_block
@@ -142,6 +143,8 @@ def _publish(
         lower.sync()
         return
     # Lane i sends to block i, and each block waits for its bytes: no cluster-wide barrier, and no fence.
+    if op in lower.first_meeting:
+        emit.build(nvvm.cluster_wait)
     barrier, phase = Mbarrier(lower, attribute(op, MBARRIERS)), lower.phases[op]
     with emit.when(emit.compare("eq", lower.special("tid.x"), 0)):
         barrier.arrive_expecting(partials.bytes)

@@ -96,15 +96,19 @@ def _ring(lower: Context, op: ir.Operation) -> None:
     """The kernel's prologue has set it up."""
 
 
-@lowers("tile.ring_acquire")
-def _acquire(lower: Context, op: ir.Operation) -> None:
-    ring: Ring = lower[op.operands[0]]
+def _await_free_slot(lower: Context, ring: Ring) -> None:
     ring.filling, parity = ring.head.take()
     if ring.has_mbarriers:
         with lower.emit.when(
             ring.has_copies or lower.team.is_one_thread or lower.emit.compare("eq", lower.team.warp, 0)
         ):
             ring.empty(ring.filling).wait(parity)
+
+
+@lowers("tile.ring_acquire")
+def _acquire(lower: Context, op: ir.Operation) -> None:
+    ring: Ring = lower[op.operands[0]]
+    _await_free_slot(lower, ring)
     lower.values[op.result] = ring.filling
 
 
@@ -160,6 +164,13 @@ def _release(lower: Context, op: ir.Operation) -> None:
 
 def _shared_rings(lower: Context) -> list[Ring]:
     return [ring for ring in lower.values.values() if isinstance(ring, Ring) and ring.has_mbarriers]
+
+
+def outlast_partner(lower: Context) -> None:
+    """A block may not exit while the other of its pair can still arrive on its barriers."""
+    for ring in _shared_rings(lower):
+        for _ in range(ring.slots * ring.is_multicast):
+            _await_free_slot(lower, ring)
 
 
 @lowers("tile.pass_turn")
