@@ -11,8 +11,12 @@ from tilec.errors import CompilationError, Error, InternalError, KernelFault, La
 if TYPE_CHECKING:
     from tilec.runtime.autotune import Config, autotune
     from tilec.runtime.descriptor import TensorDescriptor
+    from tilec.runtime.device_array import empty, to_device
+    from tilec.runtime.driver import active_backend
+    from tilec.runtime.gemm_model import gemm_model
     from tilec.runtime.grid import cdiv, next_power_of_2
-    from tilec.runtime.jit import JITFunction, active_backend, jit
+    from tilec.runtime.jit import JITFunction, jit
+    from tilec.runtime.saved import load
     from tilec.runtime.wrappers import heuristics
 
 __version__ = "0.1.0"
@@ -29,9 +33,13 @@ __all__ = [
     "active_backend",
     "autotune",
     "cdiv",
+    "empty",
+    "gemm_model",
     "heuristics",
     "jit",
+    "load",
     "next_power_of_2",
+    "to_device",
 ]
 
 # Imported at first use, so that a lower folder such as `tilec.layout` does not pull in the ones above it.
@@ -39,12 +47,16 @@ _HOMES = {
     "Config": "tilec.runtime.autotune",
     "JITFunction": "tilec.runtime.jit",
     "TensorDescriptor": "tilec.runtime.descriptor",
-    "active_backend": "tilec.runtime.jit",
+    "active_backend": "tilec.runtime.driver",
     "autotune": "tilec.runtime.autotune",
     "cdiv": "tilec.runtime.grid",
+    "empty": "tilec.runtime.device_array",
+    "gemm_model": "tilec.runtime.gemm_model",
     "heuristics": "tilec.runtime.wrappers",
     "jit": "tilec.runtime.jit",
+    "load": "tilec.runtime.saved",
     "next_power_of_2": "tilec.runtime.grid",
+    "to_device": "tilec.runtime.device_array",
 }
 
 

@@ -9,6 +9,10 @@ from tilec.target import TARGETS
 BACKENDS = ("cuda", "interp", "sim")
 _MOST_DEFAULT_JOBS = 16
 
+LAUNCH_VARIABLES = (b"TILEC_BACKEND", b"TILEC_TARGET")
+"""Those that a warm launch watches, through `raw_variable`: `os.environ.get` would take a microsecond for each."""
+raw_variable = getattr(os.environ, "_data", os.environb).get
+
 
 def backend() -> str | None:
     """What runs kernels. None means the GPU if there is one, else the interpreter."""

@@ -25,10 +25,12 @@ _OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
     "min": lambda a, b: (a + b - abs(a - b)) // 2,
     "max": lambda a, b: (a + b + abs(a - b)) // 2,
 }
-_MOST_CHECKED_PROGRAMS = 2**22
+_UNBOUNDED = -math.inf, math.inf
+MOST_CHECKED_PROGRAMS = 2**22
+MAX_PERSISTENT_PROGRAMS = 2**30
 MAX_MAP_EXTENT = 2**31 - 1
-_MAX_MAP_STRIDE = 2**40
-_MAX_TILE_SPAN = 2**30
+MAX_MAP_STRIDE = 2**40
+MAX_TILE_SPAN = 2**30
 """In bytes. A box slides back by up to a tile, and the slide has a range."""
 
 
@@ -41,17 +43,30 @@ def evaluate(formula: Formula, arguments: Sequence[Any] | Mapping[int, int], pro
     return _OPERATORS[formula[0]](evaluate(formula[1], arguments, programs), evaluate(formula[2], arguments, programs))
 
 
-def _leaves(formulas: Sequence[Formula], kind: str) -> set[int]:
+def leaves(formulas: Sequence[Formula], kind: str) -> set[int]:
     nested = [formula for formula in formulas if not isinstance(formula, int)]
-    return set().union(*({formula[1]} if formula[0] == kind else _leaves(formula[1:], kind) for formula in nested))
+    return set().union(*({formula[1]} if formula[0] == kind else leaves(formula[1:], kind) for formula in nested))
+
+
+def _bounds(formula: Formula, arguments: Sequence[Any], grid: Grid) -> tuple[float, float]:
+    """No program's value is outside these. They spare most launches a look at every program."""
+    if isinstance(formula, int) or formula[0] == "argument":
+        return (value := evaluate(formula, arguments)), value
+    if formula[0] == "program":
+        return 0, grid[formula[1]] - 1
+    left, right = _bounds(formula[1], arguments, grid), _bounds(formula[2], arguments, grid)
+    if formula[0] == "and" or _UNBOUNDED in (left, right) or (formula[0] == "div" and right[0] <= 0 <= right[1]):
+        return _UNBOUNDED
+    corners = [_OPERATORS[formula[0]](a, b) for a in left for b in right]
+    return min(corners), max(corners)
 
 
 @functools.lru_cache(maxsize=1024)
 def _none_is_negative(formulas_json: str, arguments: tuple[tuple[int, int], ...], grid: Grid) -> bool:
     formulas = json.loads(formulas_json)
-    read = _leaves(formulas, "program")
+    read = leaves(formulas, "program")
     extents = [extent if axis in read else 1 for axis, extent in enumerate(grid)]
-    if math.prod(extents) > _MOST_CHECKED_PROGRAMS:
+    if math.prod(extents) > MOST_CHECKED_PROGRAMS:
         return False
     programs = np.indices(extents, sparse=True)
     try:
@@ -59,6 +74,10 @@ def _none_is_negative(formulas_json: str, arguments: tuple[tuple[int, int], ...]
             return all(np.all(evaluate(formula, dict(arguments), programs) >= 0) for formula in formulas)
     except ArithmeticError:
         return False
+
+
+def is_mappable(address: int) -> bool:
+    return address > 0 and address % 16 == 0
 
 
 @dataclass(frozen=True)
@@ -75,11 +94,10 @@ class TensorMap:
     @property
     def is_encodable(self) -> bool:
         return (
-            self.address > 0
-            and self.address % 16 == 0
+            is_mappable(self.address)
             and all(0 < extent <= MAX_MAP_EXTENT for extent in self.extents)
-            and all(0 < stride < _MAX_MAP_STRIDE and stride % 16 == 0 for stride in self.strides)
-            and math.prod((*self.extents[1:2], *self.strides[:1])) < _MAX_TILE_SPAN
+            and all(0 < stride < MAX_MAP_STRIDE and stride % 16 == 0 for stride in self.strides)
+            and math.prod((*self.extents[1:2], *self.strides[:1])) < MAX_TILE_SPAN
         )
 
 
@@ -120,9 +138,22 @@ class LaunchPlan:
 
     @functools.cached_property
     def _assumptions(self) -> tuple[str, list[int]]:
-        return json.dumps(self.not_negative), sorted(_leaves(self.not_negative, "argument"))
+        return json.dumps(self.not_negative), sorted(leaves(self.not_negative, "argument"))
+
+    @property
+    def address_arguments(self) -> set[int]:
+        """The positions of those that its tensor maps' addresses depend on."""
+        return leaves([plan.address for plan in self.tensor_maps], "argument")
+
+    @property
+    def size_arguments(self) -> set[int]:
+        """The positions of those that all else in it depends on."""
+        sizes = [size for plan in self.tensor_maps for size in (*plan.extents, *plan.strides)]
+        return leaves([*sizes, *self.not_negative], "argument")
 
     def assumptions_hold(self, arguments: Sequence[Any], grid: Grid) -> bool:
+        if all(_bounds(formula, arguments, grid)[0] >= 0 for formula in self.not_negative):
+            return True
         formulas, read = self._assumptions
         return _none_is_negative(formulas, tuple([(index, arguments[index]) for index in read]), grid)
 
@@ -135,7 +166,7 @@ class LaunchPlan:
                 return "tma"
         except ZeroDivisionError:
             return "tma"
-        if self.persistent and (math.prod(grid) >= 2**30 or math.prod(grid[self.grid_rank :]) > 1):
+        if self.persistent and (math.prod(grid) >= MAX_PERSISTENT_PROGRAMS or math.prod(grid[self.grid_rank :]) > 1):
             return "persistent"
         if self.persistent and math.prod(grid) % self.cluster:
             return "multicast"

@@ -1,6 +1,7 @@
 """A stand-in for the CUDA driver. Its GPU memory is host memory, and its launches go to the simulator."""
 
 import ctypes
+import functools
 import re
 import threading
 from types import SimpleNamespace
@@ -12,10 +13,18 @@ from cuda.bindings import driver as real
 from tilec.emulator.memory import GlobalMemory
 from tilec.emulator.simulator import simulate
 from tilec.launch_plan import TensorMap
-from tilec.runtime import driver, gpu
+from tilec.runtime import driver, gpu, machine, streams
 
 OK = real.CUresult.CUDA_SUCCESS
 PARAMETER = re.compile(r"\.param (?:\.align \d+ )?\.[a-z](\d+)[^,\[\n]*(\[128\])?")
+
+
+def address_of(pointer):
+    return ctypes.cast(pointer, ctypes.c_void_p).value
+
+
+def read(pointer, kind, count):
+    return tuple(ctypes.cast(pointer, ctypes.POINTER(kind))[:count])
 
 
 class OnGpu:
@@ -36,6 +45,9 @@ class FakeDriver:
         self.memory, self.devices, self.tensor_maps = {}, {}, []
         self.loading, self.images, self.attributes = None, [], {}
         self.launches, self.copies_back, self.waits = [], [], []
+        self.functions, self.launch_attributes, self.launch_status = [], [], OK
+        self.capture = real.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_NONE
+        self.version, self.is_busy, self.runs_kernels = 13000, False, True
         self._thread = threading.local()
 
     def __getattr__(self, name):
@@ -77,7 +89,7 @@ class FakeDriver:
         return OK, self.name.encode().ljust(length, b"\0")
 
     def cuDriverGetVersion(self):
-        return OK, 13000
+        return OK, self.version
 
     def cuDeviceGetAttribute(self, attribute, device):
         answers = {"MAJOR": self.capability[0], "MINOR": self.capability[1], "COUNT": 4, "OPTIN": self.shared_bytes}
@@ -92,9 +104,6 @@ class FakeDriver:
 
     def cuCtxPopCurrent(self):
         return OK, self.contexts.pop()
-
-    def cuCtxGetCurrent(self):
-        return OK, real.CUcontext(self.contexts[-1] if self.contexts else 0)
 
     def cuCtxGetDevice(self):
         return (OK, self.contexts[-1] - 100) if self.contexts else (real.CUresult.CUDA_ERROR_INVALID_CONTEXT, None)
@@ -149,7 +158,8 @@ class FakeDriver:
 
     def cuModuleGetFunction(self, module, name):
         assert f".entry {name.decode()}(" in module.compiled.asm["ptx"]
-        return OK, module
+        self.functions.append(module)
+        return OK, real.CUfunction(len(self.functions))
 
     def cuFuncSetAttribute(self, function, attribute, value):
         self.attributes[attribute.name.removeprefix("CU_FUNC_ATTRIBUTE_")] = value
@@ -161,46 +171,79 @@ class FakeDriver:
     def cuOccupancyMaxActiveClusters(self, function, config):
         return OK, 4 // config.attrs[0].value.clusterDim.x
 
-    def cuTensorMapEncodeTiled(self, element, rank, address, extents, strides, box, steps, interleave, swizzle, *rest):
-        extents, strides, box = (tuple(map(int, values)) for values in (extents, strides[: rank - 1], box))
-        width, span = (int(re.sub(r"\D", "", choice.name) or 0) for choice in (element, swizzle))
-        encoded = real.CUtensorMap()
-        ctypes.c_int64.from_address(encoded.getPtr()).value = len(self.tensor_maps)
-        self.tensor_maps.append(TensorMap(address, width // 8, extents, strides, box, span))
-        return OK, encoded
+    def cuStreamIsCapturing(self, stream):
+        return OK, self.capture
 
-    def cuLaunchKernel(self, function, x, y, z, threads, one, also_one, shared_bytes, stream, table, extra):
+    def cuEventQuery(self, event):
+        return (real.CUresult.CUDA_ERROR_NOT_READY if self.is_busy else OK,)
+
+    # The calls that go through ctypes. Each argument is an integer, or a pointer of some type.
+
+    def get_context(self, context):
+        ctypes.cast(context, ctypes.POINTER(ctypes.c_void_p))[0] = self.contexts[-1] if self.contexts else 0
+        return 0
+
+    def encode_tensor_map(self, into, element, rank, address, extents, strides, box, steps, interleave, swizzle, *rest):
+        assert self.contexts and address_of(into) % 64 == 0 and read(steps, ctypes.c_uint32, rank) == (1,) * rank
+        choices = real.CUtensorMapDataType(element), real.CUtensorMapSwizzle(swizzle)
+        width, span = (int(re.sub(r"\D", "", choice.name) or 0) for choice in choices)
+        sizes = read(extents, ctypes.c_uint64, rank), read(strides, ctypes.c_uint64, rank - 1)
+        ctypes.c_int64.from_address(address_of(into)).value = len(self.tensor_maps)
+        self.tensor_maps.append(
+            TensorMap(address_of(address), width // 8, *sizes, read(box, ctypes.c_uint32, rank), span)
+        )
+        return 0
+
+    def launch(self, config, function, table, extra):
+        """The bindings read the config, so its layout is checked against theirs."""
+        config = real.CUlaunchConfig(_ptr=address_of(config))
+        extents = [getattr(config, f"{kind}Dim{axis}") for kind in ("grid", "block") for axis in "XYZ"]
+        if config.numAttrs:
+            (attributes,) = read(config.getPtr() + 40, ctypes.c_void_p, 1)
+            attribute = real.CUlaunchAttribute(_ptr=attributes)
+            assert config.numAttrs == attribute.value.programmaticStreamSerializationAllowed == 1
+            self.launch_attributes.append(attribute.id.name.removeprefix("CU_LAUNCH_ATTRIBUTE_"))
+        return self.launch_kernel(function, *extents, config.sharedMemBytes, int(config.hStream), table, extra)
+
+    def launch_kernel(self, handle, x, y, z, threads, one, also_one, shared_bytes, stream, table, extra):
         """Reads the parameters as the driver does: by the sizes in the PTX."""
+        function = self.functions[address_of(handle) - 1]
+        assert (threads, one, also_one) == (function.compiled.plan.threads, 1, 1)
         assert self.contexts[-1] == function.context
         assert shared_bytes <= self.attributes.get("MAX_DYNAMIC_SHARED_SIZE_BYTES", 48 * 1024)
         compiled, parameters = function.compiled, []
         declared = PARAMETER.findall(compiled.asm["ptx"].partition(".entry")[2].partition(")")[0])
         kinds = re.findall(r"%\w+: (\S+?)[ ,)]", re.search(r"llvm.func.*nvvm.kernel", compiled.asm["nvvm"])[0])
-        for slot, (bits, is_map), kind in zip((ctypes.c_void_p * len(kinds)).from_address(table), declared, kinds):
+        for slot, (bits, is_map), kind in zip(read(table, ctypes.c_void_p, len(kinds)), declared, kinds):
             raw = ctypes.string_at(slot, 8 if is_map else int(bits) // 8)
             number = np.frombuffer(raw, f"{'f' if kind[0] == 'f' else 'i'}{len(raw)}").item()
             parameters.append(self.tensor_maps[number] if is_map else number)
-        self.launches.append(SimpleNamespace(blocks=(x, y, z), stream=stream, parameters=parameters))
-        memory = GlobalMemory({hex(address): block for address, block in list(self.memory.items())})
-        simulate(compiled.asm["nvvm"], (x, y, z), parameters, memory, shared_bytes=shared_bytes)
-        return (OK,)
+        self.launches.append(SimpleNamespace(compiled=compiled, blocks=(x, y, z), stream=stream, parameters=parameters))
+        if self.runs_kernels:
+            memory = GlobalMemory({hex(address): block for address, block in list(self.memory.items())})
+            simulate(compiled.asm["nvvm"], (x, y, z), parameters, memory, shared_bytes=shared_bytes)
+        return int(self.launch_status)
 
 
 @pytest.fixture
 def fake_gpu(monkeypatch):
     """Kernels keep what they have loaded, so a test that uses this needs kernels of its own."""
-    fake, load = FakeDriver(), gpu.LoadedKernel.__init__
+    fake, load = FakeDriver(), gpu.load_function
 
-    def remember_and_load(self, compiled, *arguments):
+    def remember_and_load(compiled, device):
         fake.loading = compiled
-        load(self, compiled, *arguments)
+        return load(compiled, device)
 
     def forget_the_driver():
         driver._why_no_gpu.cache_clear()
         driver.device.cache_clear()
+        machine._machine.cache_clear()
+        streams._borrowed.clear()
 
     monkeypatch.setattr(driver, "bindings", lambda: fake)
-    monkeypatch.setattr(gpu.LoadedKernel, "__init__", remember_and_load)
+    monkeypatch.setattr(gpu, "load_function", remember_and_load)
+    calls = driver.DirectCalls(fake.get_context, fake.launch, fake.encode_tensor_map)
+    monkeypatch.setattr(driver, "direct_calls", functools.cache(lambda: calls))
     monkeypatch.delenv("TILEC_BACKEND", raising=False)
     monkeypatch.delenv("TILEC_TARGET", raising=False)
     forget_the_driver()

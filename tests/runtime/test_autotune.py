@@ -46,10 +46,8 @@ def gpu(fake_gpu, monkeypatch):
         ctypes.memmove(to, source, size)
         return (OK,)
 
-    fake_gpu.capture = CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_NONE
     fake_gpu.cuEventRecord = record
     fake_gpu.cuEventElapsedTime = lambda start, end: (OK, end.clock - start.clock)
-    fake_gpu.cuStreamIsCapturing = lambda stream: (OK, fake_gpu.capture)
     fake_gpu.cuMemsetD32Async = lambda *arguments: (OK,)
     fake_gpu.cuMemcpyDtoDAsync = fake_gpu.cuMemcpyDtoHAsync = fake_gpu.cuMemcpyHtoDAsync = copy
     return fake_gpu

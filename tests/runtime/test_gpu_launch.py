@@ -232,15 +232,8 @@ def dependent_source(x):
 
 @pytest.mark.parametrize("capability, attributes", [((9, 0), ["PROGRAMMATIC_STREAM_SERIALIZATION"]), ((8, 0), [])])
 def test_only_hopper_starts_a_dependent_launch_early(fake_gpu, capability, attributes):
-    def launch_with_attributes(config, function, table, extra):
-        (attribute,) = config.attrs
-        assert config.numAttrs == attribute.value.programmaticStreamSerializationAllowed == 1
-        seen.append(attribute.id.name.removeprefix("CU_LAUNCH_ATTRIBUTE_"))
-        extents = [getattr(config, f"{kind}Dim{axis}") for kind in ("grid", "block") for axis in "XYZ"]
-        return fake_gpu.cuLaunchKernel(function, *extents, config.sharedMemBytes, int(config.hStream), table, extra)
-
-    fake_gpu.capability, fake_gpu.cuLaunchKernelEx = capability, launch_with_attributes
-    kernel, x, seen = tilec.jit(dependent_source), fake_gpu.array(np.zeros(1, np.int32), stream=7), []
+    fake_gpu.capability, seen = capability, fake_gpu.launch_attributes
+    kernel, x = tilec.jit(dependent_source), fake_gpu.array(np.zeros(1, np.int32), stream=7)
     kernel[(1,)](x, launch_pdl=True)
     kernel[(1,)](x, launch_pdl=False)
     assert seen == attributes and x.host[0] == 2 and [launch.stream for launch in fake_gpu.launches] == [7, 7]

@@ -12,7 +12,6 @@ from tilec.runtime import cache, driver
 
 SUMMARY = "say what tilec finds on this machine, and how to mend what it does not"
 _TRIVIAL_PTX = ".version 7.8\n.target sm_80\n.address_size 64\n.visible .entry nothing() { ret; }"
-_OLDEST_DRIVER = (12, 3)  # The first to read the PTX version that Hopper's kernels use.
 
 
 class _Check(NamedTuple):
@@ -67,10 +66,7 @@ def _ptxas() -> str:
 
 
 def _driver() -> str:
-    version = int(driver.check(driver.cuda().cuDriverGetVersion()))
-    major, minor = version // 1000, version % 1000 // 10
-    if (major, minor) < _OLDEST_DRIVER:
-        raise Error(f"it is for CUDA {major}.{minor}; install one for {_OLDEST_DRIVER[0]}.{_OLDEST_DRIVER[1]} or newer")
+    major, minor = driver.version()
     return f"for CUDA {major}.{minor}"
 
 

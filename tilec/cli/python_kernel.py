@@ -74,7 +74,7 @@ def describe_arguments(kernel: TileFunction, signature: str, namespace: dict[str
         else:
             keywords[str(name)] = _evaluate(value, namespace)
     try:
-        values, others = make_binder(kernel)(*positional, **keywords)
+        values, others = make_binder(kernel.__name__, kernel.signature)(*positional, **keywords)
     except TypeError as error:
         raise Error(f"{error}. Give them with --signature; the parameters are {', '.join(kernel.arg_names)}") from None
     described = {rule.name: _describe(value, rule) for value, rule in zip(values, rules_of(kernel, (), ()))}

@@ -1,37 +1,5 @@
 """What the heuristics know of the GPU that will run a kernel."""
 
-import functools
-from typing import NamedTuple
+from tilec.runtime.machine import Machine, machine_for, typical_machine
 
-from tilec import active_backend, config
-from tilec.runtime import driver
-from tilec.target import DEFAULT_TARGET, target_named
-
-_MULTIPROCESSORS = {"sm_90a": 132, "sm_80": 108}
-"""Of an H100 SXM and an A100, which stand in where there is no GPU to ask."""
-
-
-class Machine(NamedTuple):
-    multiprocessors: int
-    shared_bytes: int
-    is_hopper: bool
-
-
-def machine_for(device: int | None) -> Machine:
-    """For arrays on this GPU, or on the host."""
-    return _machine(device, config.backend(), config.target())
-
-
-def typical_machine(target: str = DEFAULT_TARGET) -> Machine:
-    """Does not start the driver."""
-    described = target_named(target)
-    return Machine(_MULTIPROCESSORS[target], described.shared_bytes, described.is_hopper)
-
-
-@functools.cache
-def _machine(ordinal: int | None, backend: str | None, asked: str | None) -> Machine:
-    if (backend or active_backend()) != "cuda":
-        return typical_machine(asked or DEFAULT_TARGET)
-    device = driver.current_device() if ordinal is None else driver.device(ordinal)
-    target = target_named(device.target(asked))
-    return Machine(device.multiprocessors, min(device.shared_bytes, target.shared_bytes), target.is_hopper)
+__all__ = ["Machine", "machine_for", "typical_machine"]

@@ -21,7 +21,8 @@ from tilec.runtime.arrays import READERS, Array
 from tilec.runtime.descriptor import TensorDescriptor
 from tilec.signature import Constant, Description, Descriptor, Pointer, Scalar, Tuple, constant_key
 
-_DIVISIBILITY = tuple(low_bits & -low_bits or 16 for low_bits in range(16))
+Binder = Callable[..., tuple[tuple[Any, ...], dict[str, Any]]]
+DIVISIBILITY = tuple(low_bits & -low_bits or 16 for low_bits in range(16))
 _ARGUMENT_INTEGERS = (dtypes.int32, dtypes.int64, dtypes.uint64)
 _WIDE_ELEMENTS = 2**31
 _low = operator.attrgetter("low")
@@ -62,20 +63,22 @@ def _annotated_type(annotation: Any) -> DType | None:
     return annotation if isinstance(annotation, DType) and not annotation.is_ptr() else None
 
 
-def make_binder(function: TileFunction) -> Callable[..., tuple[tuple[Any, ...], dict[str, Any]]]:
+def make_binder(name: str, declared: inspect.Signature) -> Binder:
     """A function with the kernel's parameters that returns their values, and the other keywords.
 
     Python then binds the arguments itself, many times faster than `inspect` can.
     """
-    parameters = [p for p in function.signature.parameters.values() if p.kind != p.VAR_KEYWORD]
+    parameters = [p for p in declared.parameters.values() if p.kind != p.VAR_KEYWORD]
     if any(parameter.name == "_other_keywords" for parameter in parameters):
         raise CompilationError("the parameter name _other_keywords is reserved")
     bare = [parameter.replace(default=parameter.empty, annotation=parameter.empty) for parameter in parameters]
     signature = inspect.Signature([*bare, inspect.Parameter("_other_keywords", inspect.Parameter.VAR_KEYWORD)])
     values = "".join(f"{parameter.name}, " for parameter in parameters)
     binder: Callable[..., Any] = eval(f"lambda {str(signature)[1:-1]}: (({values}), _other_keywords)")
-    binder.__defaults__, binder.__kwdefaults__ = function.fn.__defaults__, function.fn.__kwdefaults__
-    binder.__qualname__ = function.__name__
+    optional = [parameter for parameter in parameters if parameter.default is not parameter.empty]
+    binder.__defaults__ = tuple(p.default for p in optional if p.kind != p.KEYWORD_ONLY)
+    binder.__kwdefaults__ = {p.name: p.default for p in optional if p.kind == p.KEYWORD_ONLY}
+    binder.__qualname__ = name
     return binder
 
 
@@ -94,7 +97,7 @@ class Arguments:
         self.positions: list[int] = []
         """Of each array, among the parameters."""
 
-        # Every launch runs this loop. It repeats the commonest cases of `describe`, and builds no descriptions.
+        # This loop repeats the commonest cases of `describe`, and builds no descriptions.
         note, parameters = self.key.append, self.parameters
         for value, rule in zip(values, rules):
             kind = type(value)
@@ -106,7 +109,7 @@ class Arguments:
                 if value == 1 and rule.on_one:
                     note(0)
                 else:
-                    note(_DIVISIBILITY[value & 15] if rule.on_alignment else 1)
+                    note(DIVISIBILITY[value & 15] if rule.on_alignment else 1)
                     parameters.append(value)
             elif kind in READERS:
                 note(self._add_array(READERS[kind], value, rule))
@@ -171,7 +174,7 @@ class Arguments:
         self.arrays.append(array)
         self.positions.append(len(self.parameters))
         self.parameters.append(address)
-        return _DIVISIBILITY[address & 15] if rule.on_alignment else kind.itemsize
+        return DIVISIBILITY[address & 15] if rule.on_alignment else kind.itemsize
 
     def _add_scalar(self, value: Any, rule: Rule) -> Scalar:
         number = value.item() if isinstance(value, np.generic) else value
@@ -186,7 +189,7 @@ class Arguments:
         if number == 1 and rule.on_one:
             return Scalar(dtype, is_one=True)
         self.parameters.append(int(number))
-        return Scalar(dtype, _DIVISIBILITY[int(number) & 15] if rule.on_alignment else 1)
+        return Scalar(dtype, DIVISIBILITY[int(number) & 15] if rule.on_alignment else 1)
 
     def _add_descriptor(self, descriptor: TensorDescriptor, rule: Rule) -> Descriptor:
         base = self.describe(descriptor.base, rule)

@@ -34,6 +34,8 @@ class Kind:
     writable: bool
     current_stream: Callable[[int], int] | None
     """Asks the array's framework for its stream on a device."""
+    is_lent: bool = False
+    """Its producer may reuse the memory, on a stream of its own, once the array's `owner` is gone."""
 
 
 class Array:
@@ -41,7 +43,7 @@ class Array:
 
     __slots__ = ("address", "high", "kind", "low", "owner", "producer_stream")
 
-    def __init__(self, kind: Kind, address: int, low: int, high: int, owner: Any, stream: int = DEFAULT_STREAM) -> None:
+    def __init__(self, kind: Kind, address: int, low: int, high: int, owner: Any, stream: int | None = None) -> None:
         self.kind = kind
         self.address = address
         self.low = low
@@ -49,8 +51,8 @@ class Array:
         self.owner = owner
         self.producer_stream = stream
 
-    def stream(self) -> int:
-        """The stream on which the array's contents are ready."""
+    def stream(self) -> int | None:
+        """The stream on which the array's contents are ready. None if any will do."""
         kind = self.kind
         return kind.current_stream(kind.device or 0) if kind.current_stream else self.producer_stream
 
@@ -99,13 +101,19 @@ def is_element_type(value: Any) -> bool:
 
 def placeholder(dtype: Any) -> Array:
     """Stands for an aligned array that overlaps no other, in a compilation that will not be launched."""
-    return Array(_kind(dtype, None), _PLACEHOLDER_ADDRESS, 0, 0, None)
+    return Array(kind_of(dtype, None), _PLACEHOLDER_ADDRESS, 0, 0, None)
 
 
 @functools.cache
-def _kind(dtype: Any, device: int | None, writable: bool = True, stream: Callable[[int], int] | None = None) -> Kind:
+def kind_of(
+    dtype: Any,
+    device: int | None,
+    writable: bool = True,
+    stream: Callable[[int], int] | None = None,
+    is_lent: bool = False,
+) -> Kind:
     element = element_type(dtype)
-    return Kind(element, element.itemsize, device, writable, stream)
+    return Kind(element, element.itemsize, device, writable, stream, is_lent)
 
 
 def _strided(
@@ -124,18 +132,18 @@ def _strided(
 
 
 def _read_numpy(array: Any) -> Array:
-    kind = _kind(array.dtype, None, array.flags.writeable)
+    kind = kind_of(array.dtype, None, array.flags.writeable)
     return _strided(kind, array.ctypes.data, array.shape, array.strides, 1, array)
 
 
 @functools.cache
 def torch_kind(dtype: Any, device: Any) -> Kind:
     if device.type == "cpu":
-        return _kind(dtype, None)
+        return kind_of(dtype, None)
     if device.type != "cuda":
         raise ValueError(f"it is on the device {device}, which is neither the CPU nor a CUDA GPU")
     # The public `current_stream()` builds an object, and takes several times as long.
-    return _kind(
+    return kind_of(
         dtype, device.index, True, getattr(sys.modules["torch"]._C, "_cuda_getCurrentRawStream", _torch_stream)
     )
 
@@ -144,7 +152,7 @@ def _torch_stream(device: int) -> int:
     return int(sys.modules["torch"].cuda.current_stream(device).cuda_stream)
 
 
-def _read_torch(tensor: Any) -> Array:
+def read_torch(tensor: Any) -> Array:
     kind = torch_kind(tensor.dtype, tensor.device)
     try:
         address = tensor.data_ptr()
@@ -159,9 +167,9 @@ def _cupy_stream(device: int) -> int:
     return int(sys.modules["cupy"].cuda.get_current_stream(device).ptr)
 
 
-def _read_cupy(array: Any) -> Array:
+def read_cupy(array: Any) -> Array:
     memory = array.data
-    kind = _kind(array.dtype, memory.device_id, True, _cupy_stream)
+    kind = kind_of(array.dtype, memory.device_id, True, _cupy_stream)
     return _strided(kind, memory.ptr, array.shape, array.strides, 1, array)
 
 
@@ -170,16 +178,21 @@ def _read_cuda_interface(array: Any) -> Array:
     if described.get("mask") is not None:
         raise ValueError("it is a masked array")
     address, read_only = described["data"]
-    kind = _kind(np.dtype(described["typestr"]), driver.device_holding(address) if address else 0, not read_only)
+    kind = kind_of(np.dtype(described["typestr"]), driver.device_holding(address) if address else 0, not read_only)
     result = _strided(kind, address or 0, described["shape"], described.get("strides"), 1, array)
-    result.producer_stream = described.get("stream") or DEFAULT_STREAM
+    stream = described.get("stream")
+    result.producer_stream = DEFAULT_STREAM if stream == _LEGACY_STREAM else stream
     return result
 
 
 def _read_dlpack(array: Any) -> Array:
     tensor = dlpack.export(array, _LEGACY_STREAM)
-    kind = _kind(tensor.dtype, tensor.device, tensor.writable)
-    return _strided(kind, tensor.address, tensor.shape, tensor.strides, kind.itemsize, tensor.capsule)
+    # JAX's arrays are immutable, and may share their memory, but its capsules do not say so.
+    writable = tensor.writable and not isinstance(array, getattr(sys.modules.get("jax"), "Array", ()))
+    kind = kind_of(tensor.dtype, tensor.device, writable, None, True)
+    result = _strided(kind, tensor.address, tensor.shape, tensor.strides, kind.itemsize, tensor.capsule)
+    result.producer_stream = DEFAULT_STREAM
+    return result
 
 
-_FRAMEWORKS = (("numpy", "ndarray", _read_numpy), ("torch", "Tensor", _read_torch), ("cupy", "ndarray", _read_cupy))
+_FRAMEWORKS = (("numpy", "ndarray", _read_numpy), ("torch", "Tensor", read_torch), ("cupy", "ndarray", read_cupy))

@@ -13,12 +13,12 @@ from typing import Any
 from tilec import config as settings
 from tilec.backend.compiler import CompiledKernel
 from tilec.errors import LaunchError, OutOfResources, StaticAssertionError
-from tilec.runtime import driver, timing, tunings
+from tilec.runtime import driver, streams, timing, tunings
 from tilec.runtime.arguments import Arguments, Rule
 from tilec.runtime.arrays import DEFAULT_STREAM, Array, reader_for
 from tilec.runtime.descriptor import TensorDescriptor
 from tilec.runtime.fingerprint import Opaque, fingerprint
-from tilec.runtime.jit import JITFunction, active_backend
+from tilec.runtime.jit import JITFunction
 from tilec.runtime.progress import progress
 from tilec.runtime.snapshot import Snapshot
 from tilec.runtime.workers import compile_all
@@ -107,7 +107,7 @@ class Autotuner(KernelWrapper):
     def run(self, /, *args: Any, **keywords: Any) -> Any:
         if keywords.get("warmup"):
             if settings.backend() in (None, "cuda"):
-                compile_all(self.drafts(*args, **keywords))
+                self._compile_configs(args, keywords)
             return list(self._try_each(self.fn.run, args, keywords).values())
         config = self.configs[0]
         if len(self.configs) > 1:
@@ -135,7 +135,7 @@ class Autotuner(KernelWrapper):
         return tuple(key)
 
     def _choose(self, key: Hashable, args: tuple[Any, ...], keywords: dict[str, Any]) -> Config:
-        backend, named = active_backend(), self._by_name(args, keywords)
+        backend, named = driver.active_backend(), self._by_name(args, keywords)
         if backend != "cuda":
             where = key, backend, settings.target()
             if where not in self._untimed:
@@ -143,9 +143,11 @@ class Autotuner(KernelWrapper):
                 self.pre_hook(named | self._untimed[where].all_kwargs(), reset_only=True)
             return self._untimed[where]
         arrays = [array for value in named.values() for array in _arrays_in(value)]
-        device, stream = _place(arrays)
+        device, stream = _place(arrays, None if "stream" in self.arg_names else keywords.get("stream"))
         label = self._label(key, device, arrays)
-        if _is_capturing(device, stream):
+        with device.current():
+            is_capturing = streams.is_capturing(stream)
+        if is_capturing:
             return self._recall(label, device, args, keywords) or self._first_that_fits(args, keywords)
         with _tuning:
             if key not in self.cache:
@@ -154,7 +156,7 @@ class Autotuner(KernelWrapper):
                     best = self._fastest(args, keywords, device, stream)
                     self._save(label, device, best, named)
                 self.cache[key] = best
-                self.pre_hook(named | best.all_kwargs(), reset_only=True)
+                self._run_pre_hook(named | best.all_kwargs(), device, stream, reset_only=True)
         return self.cache[key]
 
     def _label(self, key: Hashable, device: driver.Device, arrays: list[Array]) -> str | None:
@@ -194,8 +196,13 @@ class Autotuner(KernelWrapper):
     def _first_that_fits(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> Config:
         return next(iter(self._try_each(self.fn.written_arrays, args, keywords, only_first=True)))
 
+    def _compile_configs(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> None:
+        """A second round takes the fallbacks of those that cannot serve this launch, as with an odd grid."""
+        while compile_all(self.drafts(*args, **keywords)):
+            pass
+
     def _fastest(self, args: tuple[Any, ...], keywords: dict[str, Any], device: driver.Device, stream: int) -> Config:
-        compile_all(self.drafts(*args, **keywords))
+        self._compile_configs(args, keywords)
         written = self._try_each(self.fn.written_arrays, args, keywords)
         if len(written) == 1:
             return next(iter(written))
@@ -203,7 +210,7 @@ class Autotuner(KernelWrapper):
         asked = [array for name in self.restore_value for array in _arrays_in(self._argument(named, name))]
         timings, refusals = {}, []
         saved = [*asked, *(array for arrays in written.values() for array in arrays)]
-        with Snapshot(saved) as snapshot, progress(f"Timing {self.__name__}", len(written)) as advance:
+        with Snapshot(saved, stream) as snapshot, progress(f"Timing {self.__name__}", len(written)) as advance:
             for config in written:
                 try:
                     timings[config] = self._time(config, args, keywords, snapshot, device, stream)
@@ -229,7 +236,7 @@ class Autotuner(KernelWrapper):
 
         def prepare() -> None:
             snapshot.restore()
-            self.pre_hook(named)
+            self._run_pre_hook(named, device, stream)
 
         def launch() -> None:
             failure = None
@@ -252,6 +259,17 @@ class Autotuner(KernelWrapper):
             measured = self._do_bench(prepare_and_launch, quantiles=(0.5, 0.2, 0.8))
             return float(measured[0] if isinstance(measured, Sequence) else measured)
         return statistics.median(timing.time_on_gpu(launch, prepare, *self._budget, device, stream))
+
+    def _run_pre_hook(self, named: dict[str, Any], device: driver.Device, stream: int, **flags: bool) -> None:
+        """A hook works on its framework's current stream, which `stream=` may not be."""
+        arrays = [array for value in named.values() for array in _arrays_in(value)] if "stream" in named else []
+        current = _place(arrays, None)[1] if arrays else stream
+        with device.current():
+            if current != stream:
+                streams.order_streams(stream, current)
+            self.pre_hook(named, **flags)
+            if current != stream:
+                streams.order_streams(current, stream)
 
     def _try_each(
         self, attempt: Callable[..., Any], args: tuple[Any, ...], keywords: dict[str, Any], only_first: bool = False
@@ -327,16 +345,12 @@ def _arrays_in(value: Any) -> list[Array]:
     return Arguments([value], [Rule("an array")]).arrays if reader_for(value) else []
 
 
-def _place(arrays: list[Array]) -> tuple[driver.Device, int]:
-    """The device and the stream that a launch with these arrays goes to."""
+def _place(arrays: list[Array], asked: Any) -> tuple[driver.Device, int]:
+    """The device and the stream that a launch goes to."""
     if not arrays or arrays[0].kind.device is None:
         return driver.current_device(), DEFAULT_STREAM
-    return driver.device(arrays[0].kind.device), arrays[0].stream()
-
-
-def _is_capturing(device: driver.Device, stream: int) -> bool:
-    with device.current():
-        return bool(driver.check(driver.cuda().cuStreamIsCapturing(stream), "asking about graph capture"))
+    stream = streams.streams_for(arrays, None if asked is None else streams.stream_handle(asked))[0]
+    return driver.device(arrays[0].kind.device), stream
 
 
 def autotune(

@@ -1,12 +1,13 @@
-"""Reads a DLPack capsule. The capsule is left unconsumed, so its producer frees it when the last reference goes."""
+"""Reads and writes DLPack capsules. One that is read is left unconsumed, so it is freed with its last reference."""
 
 import ctypes
 from typing import Any, NamedTuple
 
 from tilec import dtypes
 
+CUDA_DEVICE = 2
 _HOST_DEVICES = (1, 3)  # Plain and page-locked memory.
-_CUDA_DEVICES = (2, 13)  # Device and managed memory.
+_CUDA_DEVICES = (CUDA_DEVICE, 13)  # Device and managed memory.
 _READ_ONLY = 1
 _TYPE_NAMES = {0: "int{}", 1: "uint{}", 2: "float{}", 4: "bfloat{}", 6: "bool", 10: "float8_e4m3fn", 12: "float8_e5m2"}
 
@@ -55,20 +56,15 @@ class Exported(NamedTuple):
 
 def export(array: Any, stream: int) -> Exported:
     """A producer on the GPU makes `stream` wait until the contents are ready."""
-    device_type, device = array.__dlpack_device__()
+    try:
+        device_type, device = array.__dlpack_device__()
+    except BufferError as error:
+        raise ValueError(f"it is not on one device: {error}") from None
     if device_type not in _HOST_DEVICES + _CUDA_DEVICES:
         raise ValueError(f"it is on a device of DLPack type {int(device_type)}, neither the CPU nor a CUDA GPU")
     on_gpu = device_type in _CUDA_DEVICES
     capsule = _capsule(array, stream if on_gpu else None)
-    name = _capsule_name(capsule)
-    pointer, writable = _capsule_pointer(capsule, name), True
-    if name == b"dltensor_versioned":
-        versioned = _VersionedTensor.from_address(pointer)
-        tensor, writable = versioned.tensor, not versioned.flags & _READ_ONLY
-    elif name == b"dltensor":
-        tensor = _Tensor.from_address(pointer)
-    else:
-        raise ValueError(f"its DLPack capsule is named {name!r}, so it is used up or no tensor")
+    tensor, writable = _tensor_in(capsule)
     if tensor.code not in _TYPE_NAMES or tensor.lanes != 1:
         raise ValueError(f"kernels cannot hold elements of DLPack type {tensor.code} with {tensor.lanes} lanes")
     dtype = dtypes.from_name(_TYPE_NAMES[tensor.code].format(tensor.bits))
@@ -78,11 +74,33 @@ def export(array: Any, stream: int) -> Exported:
     )
 
 
+def relabelled(capsule: Any, dtype: dtypes.DType, device: int) -> Any:
+    """Moves a capsule of NumPy's to a GPU, in name. Its deleter is native, which one written in Python could not be."""
+    tensor, _ = _tensor_in(capsule)
+    tensor.device_type, tensor.device_id = CUDA_DEVICE, device
+    tensor.code = next(code for code, name in _TYPE_NAMES.items() if name.format(tensor.bits) == dtype.numpy.name)
+    return capsule
+
+
+def _tensor_in(capsule: Any) -> tuple[_Tensor, bool]:
+    """And whether it may be written."""
+    name = _capsule_name(capsule)
+    pointer = _capsule_pointer(capsule, name)
+    if name == b"dltensor":
+        return _Tensor.from_address(pointer), True
+    if name != b"dltensor_versioned":
+        raise ValueError(f"its DLPack capsule is named {name!r}, so it is used up or no tensor")
+    versioned = _VersionedTensor.from_address(pointer)
+    if versioned.version[0] > 1:
+        raise ValueError(f"it is exported in version {versioned.version[0]} of DLPack, and tilec reads version 1")
+    return versioned.tensor, not versioned.flags & _READ_ONLY
+
+
 def _capsule(array: Any, stream: int | None) -> Any:
     try:
         try:
             return array.__dlpack__(stream=stream, max_version=(1, 0))
         except TypeError:  # A producer from before DLPack 1.0.
             return array.__dlpack__(stream=stream)
-    except BufferError as error:
+    except (BufferError, RuntimeError) as error:
         raise ValueError(f"it cannot be exported through DLPack: {error}") from None

@@ -2,15 +2,23 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
-from collections.abc import Iterator
+import os
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
+from tilec import config
 from tilec.errors import KernelFault, LaunchError, OutOfResources
 from tilec.target import target_named
 
+OLDEST_DRIVER = (12, 3)  # The first to read the PTX version that Hopper's kernels use.
+_AFTER_FORK = (
+    "CUDA was started before this process was forked, and does not work in it. "
+    'Start processes with the "spawn" method, or fork before the first use of the GPU'
+)
 _FAULTS = (
     "CUDA_ERROR_ASSERT",
     "CUDA_ERROR_ILLEGAL_ADDRESS",
@@ -27,14 +35,47 @@ def bindings() -> Any:
     return driver
 
 
+@dataclass
+class DirectCalls:
+    """What launches call. Through ctypes, with arguments converted ahead, they skip most of the bindings' cost."""
+
+    get_context: Callable[..., int]
+    launch: Callable[..., int]
+    encode_tensor_map: Callable[..., int]
+
+
+@functools.cache
+def direct_calls() -> DirectCalls:
+    # A launch blocks while the queue is full, so it alone lets other threads run.
+    quick, blocking = ctypes.PyDLL("libcuda.so.1"), ctypes.CDLL("libcuda.so.1")
+    return DirectCalls(quick.cuCtxGetCurrent, blocking.cuLaunchKernelEx, quick.cuTensorMapEncodeTiled)
+
+
+_is_forked = False
+
+
+def _refuse_after_fork(*arguments: Any) -> int:
+    raise LaunchError(_AFTER_FORK)
+
+
+def _note_fork() -> None:
+    global _is_forked
+    _is_forked = True
+    if direct_calls.cache_info().currsize:
+        direct_calls().get_context = _refuse_after_fork
+
+
 @functools.cache
 def _why_no_gpu() -> str | None:
     try:
         (status,) = bindings().cuInit(0)
     except (ImportError, RuntimeError, OSError) as error:
         return f"the NVIDIA driver did not load ({error})"
+    if status.name == "CUDA_ERROR_NOT_INITIALIZED":  # As when a framework started it in the parent.
+        return f"the NVIDIA driver did not start ({status.name}), perhaps because {_AFTER_FORK}"
     if status:
         return f"the NVIDIA driver did not start ({status.name})"
+    os.register_at_fork(after_in_child=_note_fork)
     return None if check(bindings().cuDeviceGetCount()) else "the NVIDIA driver sees no GPU"
 
 
@@ -43,11 +84,30 @@ def has_gpu() -> bool:
     return _why_no_gpu() is None
 
 
+def active_backend() -> str:
+    """What a launch would run on now: "cuda", "interp" or "sim"."""
+    return config.backend() or ("cuda" if has_gpu() else "interp")
+
+
 def cuda() -> Any:
     """The driver's API, started."""
     if reason := _why_no_gpu():
         raise LaunchError(f"there is no GPU to run on: {reason}. TILEC_BACKEND=interp runs kernels on the CPU")
+    if _is_forked:
+        _refuse_after_fork()
     return bindings()
+
+
+def version() -> tuple[int, int]:
+    """The newest CUDA that the driver supports. Raises LaunchError if that is too old."""
+    number = int(check(cuda().cuDriverGetVersion()))
+    major, minor = number // 1000, number % 1000 // 10
+    if (major, minor) < OLDEST_DRIVER:
+        raise LaunchError(
+            f"the NVIDIA driver is for CUDA {major}.{minor}; install one for {OLDEST_DRIVER[0]}.{OLDEST_DRIVER[1]} "
+            "or newer. TILEC_BACKEND=interp runs kernels on the CPU"
+        )
+    return major, minor
 
 
 def check(result: tuple[Any, ...], doing: str = "calling the driver") -> Any:
@@ -62,10 +122,12 @@ def check(result: tuple[Any, ...], doing: str = "calling the driver") -> Any:
         )
     if status.name in ("CUDA_ERROR_OUT_OF_MEMORY", "CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES"):
         raise OutOfResources(f"{status.name} while {doing}")
-    hint = (
-        ". CUDA does not work after fork; use the spawn method" if status.name == "CUDA_ERROR_NOT_INITIALIZED" else ""
-    )
-    raise LaunchError(f"{status.name} while {doing}{hint}")
+    raise LaunchError(f"{status.name} while {doing}")
+
+
+def check_status(status: int, doing: str) -> None:
+    """For a direct call."""
+    check((bindings().CUresult(status),), doing)
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,6 +138,8 @@ class Device:
     shared_bytes: int
     """The most that a block can opt in to."""
     context: Any
+    modules: dict[bytes, Any] = field(default_factory=dict)
+    """The code that is loaded, by its digest."""
 
     def name(self) -> str:
         api = cuda()
@@ -116,6 +180,10 @@ def device_attribute(ordinal: int, name: str) -> int:
 @functools.cache
 def device(ordinal: int) -> Device:
     api = cuda()
+    version()
+    count = check(api.cuDeviceGetCount())
+    if not isinstance(ordinal, int) or not 0 <= ordinal < count:
+        raise LaunchError(f"there is no GPU {ordinal!r}; the last is GPU {count - 1}")
     handle = check(api.cuDeviceGet(ordinal), f"looking for GPU {ordinal}")
     ask = functools.partial(device_attribute, ordinal)
     return Device(
@@ -139,14 +207,3 @@ def device_holding(address: int) -> int:
     if status:
         raise ValueError(f"CUDA does not know its address ({status.name})")
     return int(ordinal)
-
-
-def order_streams(first: int, then: int) -> None:
-    """Makes later work on `then` wait for what is on `first` now. Needs the context to be current."""
-    api = cuda()
-    event = check(api.cuEventCreate(int(api.CUevent_flags.CU_EVENT_DISABLE_TIMING)))
-    try:
-        check(api.cuEventRecord(event, first), "ordering two streams")
-        check(api.cuStreamWaitEvent(then, event, 0), "ordering two streams")
-    finally:
-        api.cuEventDestroy(event)

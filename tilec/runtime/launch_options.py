@@ -20,6 +20,7 @@ _IGNORED = frozenset(
         "waves_per_eu",
     }
 )
+NOT_COMPILED_FOR = ("launch_pdl", "stream")
 _ALSO_WHEN_PARAMETERS = ("num_warps", "num_stages")
 
 
@@ -35,6 +36,6 @@ def options_from(
         elif name == "launch_cooperative_grid":
             if value:  # Its programs wait for one another, so they cannot take turns on one block.
                 given["persistent"] = False
-        elif name not in _IGNORED and name != "launch_pdl":  # That one changes the launch, and not the code.
+        elif name not in _IGNORED and name not in NOT_COMPILED_FOR:
             unknown[name] = value
     return Options(**{**defaults, **{name: value for name, value in given.items() if value is not None}}), unknown

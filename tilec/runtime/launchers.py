@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -11,7 +12,7 @@ import numpy as np
 from tilec import config
 from tilec.errors import LaunchError
 from tilec.launch_plan import Grid
-from tilec.runtime import driver
+from tilec.runtime import driver, streams
 from tilec.runtime.arguments import Arguments
 from tilec.runtime.arrays import DEFAULT_STREAM, Array
 from tilec.runtime.driver import check
@@ -23,7 +24,6 @@ if TYPE_CHECKING:
     from tilec.backend.compiler import CompiledKernel
     from tilec.emulator.memory import GlobalMemory
 
-_PREPARED_LAUNCHES = 1024
 _SIMULATED_CLUSTERS = 2  # Few, so that a persistent kernel's loop takes several trips.
 
 
@@ -32,9 +32,10 @@ class Launcher:
 
     def __init__(self, specialization: Specialization, device: driver.Device | None, arguments: Arguments) -> None:
         self.specialization, self.device = specialization, device
-        self.is_stale = specialization.dependencies.changed
+        self.is_stale = specialization.is_stale
+        self._check_writable(arguments)
 
-    def launch(self, arguments: Arguments, grid: Grid) -> CompiledKernel:
+    def launch(self, arguments: Arguments, grid: Grid, stream: int | None) -> CompiledKernel | None:
         raise NotImplementedError
 
     def _check_writable(self, arguments: Arguments) -> None:
@@ -56,81 +57,71 @@ class GpuLauncher(Launcher):
     ) -> None:
         super().__init__(specialization, device, arguments)
         self._starts_early = starts_early
-        self._check_writable(arguments)
-        frameworks = {array.kind.current_stream for array in arguments.arrays}
-        self._only_stream = frameworks.pop() if len(frameworks) == 1 else None
         self._loaded: dict[CompiledKernel, LoadedKernel] = {}
-        self._plain: dict[CompiledKernel, LoadedKernel] = {}
-        """Those that take the grid and the parameters as they are."""
-        self._prepared: dict[tuple[Any, ...], tuple[LoadedKernel, Grid, list[bytes | int]]] = {}
+        frameworks = {array.kind.current_stream for array in arguments.arrays} - {None}
+        self.current_stream: Callable[[], int] | None = None
+        """The stream of a call that names none, unless the arrays are of several frameworks."""
+        if len(frameworks) < 2:
+            ask = next(iter(frameworks), None)
+            self.current_stream = functools.partial(ask, device.ordinal) if ask else lambda: DEFAULT_STREAM
 
-    def launch(self, arguments: Arguments, grid: Grid) -> CompiledKernel:
-        compiled = self.specialization.variant(arguments)
-        if self._only_stream:
-            return self._enqueue(compiled, arguments.parameters, grid, self._only_stream(self.device.ordinal))
-        stream, *others = dict.fromkeys(array.stream() for array in arguments.arrays) or [DEFAULT_STREAM]
+    def launch(self, arguments: Arguments, grid: Grid, stream: int | None) -> CompiledKernel | None:
+        loaded = self.loaded(self.specialization.variant(arguments))
+        stream, *others = streams.streams_for(arguments.arrays, stream)
+        lent = [array.owner for array in arguments.arrays if array.kind.is_lent]
+        if not (others or lent):
+            return loaded.launch(grid, stream, arguments.parameters)
         with self.device.current():
             for other in others:
-                driver.order_streams(other, stream)
-            compiled = self._enqueue(compiled, arguments.parameters, grid, stream)
+                streams.order_streams(other, stream)
+            compiled = loaded.launch(grid, stream, arguments.parameters)
             for other in others:
-                driver.order_streams(stream, other)
+                streams.order_streams(stream, other)
+            if lent:
+                streams.hold_until_done(lent, stream)
         return compiled
 
-    def _enqueue(self, compiled: CompiledKernel, parameters: list[Any], grid: Grid, stream: int) -> CompiledKernel:
-        loaded = self._plain.get(compiled)
-        if loaded and (not loaded.plan.not_negative or loaded.plan.assumptions_hold(parameters, grid)):
-            loaded.launch(grid, parameters, (), stream)
-            return compiled
-        key = (compiled, grid, *parameters)
-        loaded, blocks, extras = self._prepared.get(key) or self._prepare(key, compiled, parameters, grid)
-        loaded.launch(blocks, parameters, extras, stream)
-        return loaded.compiled
+    def loaded(self, compiled: CompiledKernel) -> LoadedKernel:
+        if compiled not in self._loaded:
 
-    def _prepare(
-        self, key: tuple[Any, ...], compiled: CompiledKernel, parameters: list[Any], grid: Grid
-    ) -> tuple[LoadedKernel, Grid, list[bytes | int]]:
-        chosen = self.specialization.accepting(compiled, parameters, grid)
-        if chosen not in self._loaded:
-            self._loaded[chosen] = LoadedKernel(chosen, self.device, self.specialization.types, self._starts_early)
-        loaded, plan = self._loaded[chosen], chosen.plan
-        if not (plan.tensor_maps or plan.persistent or plan.blocks_per_program > 1):
-            self._plain[chosen] = loaded
-        if len(self._prepared) >= _PREPARED_LAUNCHES:
-            self._prepared.clear()
-        prepared = self._prepared[key] = (loaded, *loaded.prepare(parameters, grid))
-        return prepared
+            def without(feature: str) -> LoadedKernel:
+                return self.loaded(self.specialization.without(compiled, feature))
+
+            types = self.specialization.types
+            self._loaded[compiled] = LoadedKernel(compiled, self.device, types, without, self._starts_early)
+        return self._loaded[compiled]
 
 
 class StagedGpuLauncher(GpuLauncher):
     """For arrays on the host: copies them in, runs the kernel, and copies back those that it writes."""
 
-    def launch(self, arguments: Arguments, grid: Grid) -> CompiledKernel:
+    def launch(self, arguments: Arguments, grid: Grid, stream: int | None) -> CompiledKernel | None:
         api, mirror = driver.cuda(), Mirror(arguments.arrays)
         compiled = self.specialization.variant(arguments)
         with self.device.current():
+            if stream is not None:
+                check(api.cuStreamSynchronize(stream), "waiting for the stream")
             block = int(check(api.cuMemAlloc(mirror.size + ALIGNMENT), "making room for the arguments"))
             try:
                 for address, offset, length in mirror.regions:
                     check(api.cuMemcpyHtoD(block + offset, address, length), "copying the arguments in")
                 parameters = arguments.moved([block + mirror.offset(index) for index in range(len(arguments.arrays))])
-                compiled = self._enqueue(compiled, parameters, grid, DEFAULT_STREAM)
+                ran = self.loaded(compiled).launch(grid, DEFAULT_STREAM, parameters)
                 check(api.cuStreamSynchronize(DEFAULT_STREAM), f"running {compiled.name}")
                 for address, offset, length in mirror.spans(self.specialization.written_arrays(arguments)):
                     check(api.cuMemcpyDtoH(address, block + offset, length), "copying the results back")
             finally:
                 api.cuMemFree(block)
-        return compiled
+        return ran
 
 
 class EmulatedLauncher(Launcher):
     """Runs on the host's memory. Arrays that are on a GPU are copied out and back."""
 
-    def launch(self, arguments: Arguments, grid: Grid) -> CompiledKernel:
+    def launch(self, arguments: Arguments, grid: Grid, stream: int | None) -> CompiledKernel | None:
         compiled = self.specialization.variant(arguments)
         if self.device is None:
             return self._run_at(compiled, arguments, [array.address for array in arguments.arrays], grid)
-        self._check_writable(arguments)
         api, mirror = driver.cuda(), Mirror(arguments.arrays)
         storage = np.empty(mirror.size + ALIGNMENT, np.uint8)
         block = storage.ctypes.data + -storage.ctypes.data % ALIGNMENT

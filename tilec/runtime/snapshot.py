@@ -18,7 +18,8 @@ class Snapshot:
     The arrays are all on the host, or all on one GPU.
     """
 
-    def __init__(self, arrays: Iterable[Array]) -> None:
+    def __init__(self, arrays: Iterable[Array], stream: int) -> None:
+        self._stream = stream
         self._arrays = [array for array in arrays if array.kind.writable and array.high > array.low]
         self._mirror = Mirror(self._arrays)
         ordinal = self._arrays[0].kind.device if self._arrays else None
@@ -50,7 +51,7 @@ class Snapshot:
             self.restore()
 
     def restore(self) -> None:
-        """On a GPU, this is queued on the arrays' stream."""
+        """On a GPU, this is queued on the stream."""
         for address, offset, length in self._mirror.regions:
             self._copy(address, self._block + offset, length, "cuMemcpyHtoDAsync")
 
@@ -59,4 +60,4 @@ class Snapshot:
             ctypes.memmove(to, source, length)
             return
         copy = getattr(driver.cuda(), "cuMemcpyDtoDAsync" if self._is_on_gpu else across_the_bus)
-        check(copy(to, source, length, self._arrays[0].stream()), "saving or restoring the arguments")
+        check(copy(to, source, length, self._stream), "saving or restoring the arguments")

@@ -3,29 +3,33 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from tilec import dtypes
 from tilec.errors import InternalError
-from tilec.language.dependencies import Dependencies
 from tilec.launch_plan import Grid
 from tilec.options import Options
-from tilec.runtime.arguments import Arguments, constants_in, run_time_parts
+from tilec.runtime.arguments import Arguments, run_time_parts
 from tilec.signature import Description, Scalar
 
 if TYPE_CHECKING:
     from tilec.backend.compiler import CompiledKernel
-    from tilec.runtime.jit import JITFunction
+
+STAGE_NEEDED = {"interp": "tile", "sim": "nvvm", "cuda": "ptx"}
 
 
 class Specialization:
     def __init__(
-        self, function: JITFunction, descriptions: Mapping[str, Description], options: Options, stage: str
+        self,
+        descriptions: Mapping[str, Description],
+        options: Options,
+        stage: str,
+        compile: Callable[[Options, str], CompiledKernel],
+        is_stale: Callable[[], bool],
     ) -> None:
         """`stage` is how far the backend needs each variant compiled."""
-        self.function, self.descriptions, self.stage = function, descriptions, stage
-        self.dependencies = Dependencies(function, *(c for item in descriptions.values() for c in constants_in(item)))
+        self._stage, self._compile, self.is_stale = stage, compile, is_stale
         parts = [part for name, item in descriptions.items() for part in run_time_parts(name, item)]
         self.names = [name for name, _ in parts]
         self.types = [part.dtype if isinstance(part, Scalar) else dtypes.uint64 for _, part in parts]
@@ -35,19 +39,25 @@ class Specialization:
     def variant(self, arguments: Arguments) -> CompiledKernel:
         """The one for where the arrays lie."""
         overlap, wide = arguments.extents()
-        key = overlap and self._writes_to_an_overlap(arguments), wide
-        if key not in self._variants:
-            self._variants[key] = self._compile(dataclasses.replace(self._options, aliased=key[0], wide_offsets=wide))
-        return self._variants[key]
+        return self.placed(overlap and self._writes_to_an_overlap(arguments), wide)
+
+    def placed(self, aliased: bool, wide: bool) -> CompiledKernel:
+        if (aliased, wide) not in self._variants:
+            options = dataclasses.replace(self._options, aliased=aliased, wide_offsets=wide)
+            self._variants[aliased, wide] = self._compile(options, self._stage)
+        return self._variants[aliased, wide]
 
     def accepting(self, compiled: CompiledKernel, parameters: Sequence[Any], grid: Grid) -> CompiledKernel:
         """The same variant, less the features that cannot serve these values."""
         while feature := compiled.plan.refused_feature(parameters, grid):
-            if getattr(compiled.options, feature) is False:
-                raise InternalError(f"{compiled.name} uses {feature}, which is off. This is a fault in tilec")
-            off: dict[str, Any] = {feature: False}
-            compiled = self._compile(dataclasses.replace(compiled.options, **off))
+            compiled = self.without(compiled, feature)
         return compiled
+
+    def without(self, compiled: CompiledKernel, feature: str) -> CompiledKernel:
+        if getattr(compiled.options, feature) is False:
+            raise InternalError(f"{compiled.name} uses {feature}, which is off. This is a fault in tilec")
+        off: dict[str, Any] = {feature: False}
+        return self._compile(dataclasses.replace(compiled.options, **off), self._stage)
 
     def written_arrays(self, arguments: Arguments) -> list[int]:
         """Indices into `arguments.arrays`."""
@@ -60,6 +70,3 @@ class Specialization:
             if any(index != written and array.overlaps(arrays[written]) for index, array in enumerate(arrays)):
                 return True
         return False
-
-    def _compile(self, options: Options, stage: str | None = None) -> CompiledKernel:
-        return self.function.compile(self.descriptions, options, stage or self.stage, self.dependencies)

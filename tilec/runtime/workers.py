@@ -21,11 +21,14 @@ _KERNELS_PER_WORKER = 2  # A worker must import the compiler first.
 _START = f"import sys; sys.path[:] = sys.argv[1:]; import {__name__} as workers; workers.serve()"
 
 
-def compile_all(kernels: Iterable[CompiledKernel]) -> None:
-    """Takes each to its cubin. One that is over a resource limit gets a `refusal`, which it raises when it is used."""
+def compile_all(kernels: Iterable[CompiledKernel]) -> int:
+    """Takes each to its cubin, and says how many had none.
+
+    One that is over a resource limit gets a `refusal`, which it raises when it is used.
+    """
     pending = [kernel for kernel in dict.fromkeys(kernels) if _is_pending(kernel)]
     if not pending:
-        return
+        return 0
     with progress(f"Compiling {pending[0].name}", len(pending)) as advance:
         count = min(config.jobs(), len(pending) // _KERNELS_PER_WORKER)
         if count > 1 and sys.executable:
@@ -34,6 +37,7 @@ def compile_all(kernels: Iterable[CompiledKernel]) -> None:
         for kernel in filter(_is_pending, pending):
             _assemble(kernel)
             advance()
+    return len(pending)
 
 
 def serve() -> None:

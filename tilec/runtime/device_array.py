@@ -1,0 +1,103 @@
+"""Arrays on the GPU for users who have no framework: `tilec.to_device` and `tilec.empty`."""
+
+from __future__ import annotations
+
+import math
+import operator
+import os
+import weakref
+from collections.abc import Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from tilec.dtypes import DType
+from tilec.errors import LaunchError
+from tilec.runtime import arrays, dlpack, driver
+from tilec.runtime.driver import active_backend, check
+
+
+class DeviceArray:
+    """Row-major. `np.asarray` copies it to the host, and any framework's `from_dlpack` shares it."""
+
+    def __init__(self, shape: tuple[int, ...], element: DType, device: driver.Device) -> None:
+        self.shape, self.dtype, self.itemsize = shape, element.numpy, element.itemsize
+        self.size = math.prod(shape)
+        self.nbytes = self.size * self.itemsize
+        self.strides = tuple(self.itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+        self.kind, self._device = arrays.kind_of(element, device.ordinal), device
+        with device.current():
+            self.address = int(check(driver.cuda().cuMemAlloc(self.nbytes or 1), f"allocating {self.nbytes} bytes"))
+        weakref.finalize(self, _free, driver.cuda(), device.context, self.address, os.getpid()).atexit = False
+
+    def __repr__(self) -> str:
+        return f"<array of {self.dtype} with shape {self.shape} on GPU {self._device.ordinal}>"
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
+        if copy is False:
+            raise ValueError("an array on the GPU cannot reach NumPy without a copy")
+        host = np.empty(self.shape, self.dtype)
+        with self._device.current():
+            self._wait()
+            if self.nbytes:
+                check(driver.cuda().cuMemcpyDtoH(host.ctypes.data, self.address, self.nbytes), "copying to the host")
+        return host if dtype is None else host.astype(dtype, copy=False)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return dlpack.CUDA_DEVICE, self._device.ordinal
+
+    def __dlpack__(
+        self, *, stream: Any = None, max_version: Any = None, dl_device: Any = None, copy: bool | None = None
+    ) -> Any:
+        if copy or dl_device not in (None, self.__dlpack_device__()):
+            raise BufferError("tilec's arrays are only shared, on their own GPU; np.asarray copies one to the host")
+        with self._device.current():
+            self._wait()
+        described = {"version": 3, "shape": self.shape, "typestr": f"<u{self.itemsize}", "data": (self.address, False)}
+        never_read = np.asarray(SimpleNamespace(__array_interface__=described, owner=self))
+        return dlpack.relabelled(never_read.__dlpack__(max_version=max_version), self.kind.dtype, self._device.ordinal)
+
+    def _wait(self) -> None:
+        """It has no stream of its own: a kernel on any may be writing it."""
+        check(driver.cuda().cuCtxSynchronize(), "waiting for the GPU")
+
+
+def empty(shape: int | Sequence[int], dtype: Any, device: int | None = None) -> Any:
+    """An array that is not initialised, on the GPU. Where kernels do not run on one, it is NumPy's."""
+    try:
+        extents = tuple(map(operator.index, shape if isinstance(shape, Sequence) else [shape]))
+        if min(extents, default=0) < 0 or math.prod(extents) >= 2**60:
+            raise TypeError
+    except TypeError:
+        raise LaunchError(f"'shape' must be an extent or a tuple of extents, not {shape!r}") from None
+    try:
+        element = arrays.element_type(dtype)
+    except (TypeError, ValueError) as error:
+        raise LaunchError(f"'dtype': {error}") from None
+    if active_backend() != "cuda":
+        return np.empty(extents, element.numpy)
+    return DeviceArray(extents, element, driver.current_device() if device is None else driver.device(device))
+
+
+def to_device(array: Any, device: int | None = None) -> Any:
+    """A row-major copy, as `empty` makes them, of what `np.asarray` takes."""
+    host = np.asarray(array, order="C")
+    copy = empty(host.shape, host.dtype, device)
+    if not isinstance(copy, DeviceArray):
+        copy[...] = host
+    elif host.size:
+        with copy._device.current():
+            check(driver.cuda().cuMemcpyHtoD(copy.address, host.ctypes.data, host.nbytes), "copying to the GPU")
+            copy._wait()  # The call returns once the bytes are staged.
+    return copy
+
+
+def _free(api: Any, context: Any, address: int, owning_process: int) -> None:
+    """Errors are ignored: after a fault there is nothing left to free."""
+    if os.getpid() == owning_process and not api.cuCtxPushCurrent(context)[0]:
+        api.cuMemFree(address)
+        api.cuCtxPopCurrent()
+
+
+arrays.READERS[DeviceArray] = lambda x: arrays.Array(x.kind, x.address, x.address, x.address + x.nbytes, x)

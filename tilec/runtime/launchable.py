@@ -1,0 +1,150 @@
+"""`kernel[grid](...)`, for kernels that are compiled on demand and for those loaded from a file.
+
+The general path binds and describes the arguments, checks them, and finds or makes their launcher. The warm path is a
+function written for the form of the call, which remembers what the general path decided.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Collection, Hashable, Sequence
+from types import MethodType
+from typing import TYPE_CHECKING, Any
+
+from tilec import config
+from tilec.errors import LaunchError
+from tilec.launch_plan import Grid
+from tilec.runtime import driver, launchers
+from tilec.runtime.arguments import Arguments, Binder, Rule
+from tilec.runtime.call_forms import Unsupported, form_of, write_launch
+from tilec.runtime.grid import checked_grid
+from tilec.runtime.memo import remember
+from tilec.runtime.route import Route
+from tilec.runtime.specialization import Specialization
+from tilec.runtime.streams import stream_handle
+from tilec.signature import constant_key
+
+if TYPE_CHECKING:
+    from tilec.backend.compiler import CompiledKernel
+
+Launch = Callable[..., "CompiledKernel | None"]
+
+
+class Launchable:
+    __name__: str
+
+    def __init__(self, rules: Sequence[Rule]) -> None:
+        self._rules = rules
+        self._launchers: dict[Hashable, launchers.Launcher] = {}
+        self._written: dict[Hashable, Launch | None] = {}
+        """For each form of call that has run on the GPU, its function, if it can have one."""
+        self._launch: Launch = self._launch_any_form
+        """That of the latest form. It passes other forms on, so threads need not agree about it."""
+
+    def __getitem__(self, grid: Any) -> Launch:
+        """`grid` is one to three extents, or a function from the arguments by name to those."""
+        return functools.partial(self._launch, grid) if grid is None else MethodType(self._launch, grid)
+
+    def __call__(self, *args: Any, **keywords: Any) -> Any:
+        raise LaunchError(f"{self.__name__} is a kernel: launch it on a grid, as {self.__name__}[grid](...)")
+
+    @functools.cached_property
+    def _binder(self) -> Binder:
+        raise NotImplementedError
+
+    def _specialize(
+        self,
+        values: tuple[Any, ...],
+        others: dict[str, Any],
+        keywords: dict[str, Any],
+        backend: str,
+        device: driver.Device | None,
+    ) -> Specialization:
+        """`values` follow the rules, and `others` are the keywords that name no parameter."""
+        raise NotImplementedError
+
+    def _launch_any_form(self, grid: Any, /, *args: Any, **keywords: Any) -> CompiledKernel | None:
+        return self._find_form(None, grid, args, keywords)
+
+    def _find_form(
+        self, tried: Launch | None, grid: Any, args: tuple[Any, ...], keywords: dict[str, Any]
+    ) -> CompiledKernel | None:
+        form = form_of(args), form_of(keywords.values()), *keywords
+        written = self._written.get(form)
+        if written is not None and written is not tried:
+            self._launch = written
+            return written(grid, *args, **keywords)
+        launcher, _, compiled = self._launch_generally(grid, args, keywords)
+        if type(launcher) is launchers.GpuLauncher and form not in self._written:
+            with contextlib.suppress(Unsupported):
+                callbacks = {"mismatch": self._find_form, "learn": self._learn}
+                written = write_launch(self._rules, self._binder, args, keywords, **callbacks)
+            remember(self._written, form, written)
+        return compiled
+
+    def _learn(
+        self,
+        routes: dict[Hashable, Route],
+        key: Hashable,
+        values: tuple[Any, ...],
+        may_be_one: Collection[int],
+        grid: Any,
+        args: tuple[Any, ...],
+        keywords: dict[str, Any],
+    ) -> CompiledKernel | None:
+        launcher, arguments, compiled = self._launch_generally(grid, args, keywords)
+        if compiled and type(launcher) is launchers.GpuLauncher and launcher.current_stream:
+            kept = [index for index, value in enumerate(values) if value != 1 or index not in may_be_one]
+            remember(routes, key, Route(launcher, arguments, kept if len(kept) < len(values) else None))
+        return compiled
+
+    def _launch_generally(
+        self, grid: Any, args: tuple[Any, ...], keywords: dict[str, Any]
+    ) -> tuple[launchers.Launcher, Arguments, CompiledKernel | None]:
+        values, others = self._bind(args, keywords)
+        arguments = Arguments(values, self._rules)
+        extents = self._grid(grid, values, others)
+        stream = None if (asked := others.pop("stream", None)) is None else stream_handle(asked)
+        key = (*arguments.key, *others, *map(constant_key, others.values()), config.backend(), config.target())
+        launcher = self._launchers.get(key)
+        if launcher is None or launcher.is_stale():
+            launcher = self._launchers[key] = self._make_launcher(values, others, keywords, arguments)
+        return launcher, arguments, None if 0 in extents else launcher.launch(arguments, extents, stream)
+
+    def _bind(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        try:
+            return self._binder(*args, **keywords)
+        except TypeError as error:
+            raise LaunchError(str(error)) from None
+
+    def _grid(self, grid: Any, values: tuple[Any, ...], others: dict[str, Any]) -> Grid:
+        if callable(grid):
+            grid = grid({rule.name: value for rule, value in zip(self._rules, values)} | others)
+        return checked_grid(grid)
+
+    def _make_launcher(
+        self, values: tuple[Any, ...], others: dict[str, Any], keywords: dict[str, Any], arguments: Arguments
+    ) -> launchers.Launcher:
+        ordinal = self._ordinal(values)
+        device = None if ordinal is None else driver.device(ordinal)
+        backend = driver.active_backend()
+        if backend == "cuda":
+            on_gpu = launchers.GpuLauncher if device else launchers.StagedGpuLauncher
+            device = device or driver.current_device()
+            specialization = self._specialize(values, others, keywords, backend, device)
+            return on_gpu(specialization, device, arguments, starts_early=bool(others.get("launch_pdl")))
+        emulated = launchers.InterpreterLauncher if backend == "interp" else launchers.SimulatorLauncher
+        return emulated(self._specialize(values, others, keywords, backend, None), device, arguments)
+
+    def _ordinal(self, values: tuple[Any, ...], placeholders: bool = False) -> int | None:
+        """Of the GPU that holds the arrays, or None if the host does."""
+        first_on: dict[int | None, str] = {}
+        for value, rule in zip(values, self._rules):
+            for array in Arguments([value], [rule], placeholders).arrays:
+                if array.owner is not None:
+                    first_on.setdefault(array.kind.device, rule.name)
+        if len(first_on) > 1:
+            places = [f"'{name}' is on {'the host' if at is None else f'GPU {at}'}" for at, name in first_on.items()]
+            raise LaunchError(f"a kernel's arrays must be on one device, but {' and '.join(places)}")
+        return next(iter(first_on), None)
