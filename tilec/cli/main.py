@@ -6,16 +6,16 @@ import sys
 from collections.abc import Sequence
 
 from tilec import __version__
-from tilec.cli import cache, doctor, tunings
+from tilec.cli import cache, compile, doctor, tunings
 from tilec.errors import Error
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """The exit status: 0, 1 for an error, and 2 for one in the flags."""
-    parser = argparse.ArgumentParser("tilec", description="Looks after compiled kernels. tilec-opt works on their IR.")
+    parser = argparse.ArgumentParser("tilec", description="Compiles and keeps kernels. tilec-opt works on their IR.")
     parser.add_argument("--version", action="version", version=f"tilec {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, module in {"cache": cache, "tunings": tunings, "doctor": doctor}.items():
+    for name, module in {"compile": compile, "cache": cache, "tunings": tunings, "doctor": doctor}.items():
         command = commands.add_parser(name, help=module.SUMMARY, description=module.SUMMARY)
         module.add_flags(command)
         command.set_defaults(run=module.run)

@@ -18,7 +18,7 @@ from tilec import config
 from tilec.backend.compiler import THRIFTIER, CompiledKernel
 from tilec.backend.pass_manager import print_module, registered_passes, remaining_passes, run_passes
 from tilec.backend.pipeline import pipeline
-from tilec.cli.opt_flags import parse_flags
+from tilec.cli.opt_flags import parse_flags, signature_of
 from tilec.errors import Error, OutOfResources
 from tilec.ir.context import ir_scope
 from tilec.ir.module import options_of, remarks_of, set_options
@@ -145,9 +145,8 @@ def _python_input(path: str, name: str, flags: argparse.Namespace) -> Callable[[
     from tilec.frontend import build_module
 
     kernel, namespace = load_kernel(path, name)
-    signature = ", ".join(filter(None, [flags.signature.strip().rstrip(","), *flags.constant]))
     options = Options(**{"target": config.target() or DEFAULT_TARGET, **flags.options})
-    return partial(build_module, kernel, describe_arguments(kernel, signature, namespace), options)
+    return partial(build_module, kernel, describe_arguments(kernel, signature_of(flags), namespace), options)
 
 
 def _write(content: bytes, flags: argparse.Namespace) -> None:

@@ -3,7 +3,7 @@
 import argparse
 import dataclasses
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from tilec import __version__
@@ -40,8 +40,7 @@ def parse_flags(argv: Sequence[str]) -> argparse.Namespace:
             rest.append(word)
     flags = parser.parse_args(rest)
     flags.passes = passes
-    given: dict[str, Any] = {field.name: getattr(flags, field.name) for field in dataclasses.fields(Options)}
-    flags.options = {name: value for name, value in given.items() if value is not None}
+    flags.options = compiler_options(flags)
     return flags
 
 
@@ -81,8 +80,7 @@ def _parser() -> tuple[argparse.ArgumentParser, set[str]]:
     add("input", nargs="?", default="-", help="a file of MLIR, - for standard input, or file.py:kernel")
     add("-o", "--output", default="-", metavar="FILE", help="where the result goes")
     add("--emit", choices=STAGES, default="tile", help="after the passes given, compile on to this stage")
-    add("-s", "--signature", default="", help="a Python kernel's arguments, such as '*fp16:16, i32, BLOCK=64'")
-    add("-D", "--constant", action="append", default=[], metavar="NAME=VALUE", help="one more argument, by name")
+    add_signature_flags(add)
     switch("--split-input-file", help="treat the parts between `// -----` lines separately")
     switch("--print-debuginfo", "--mlir-print-debuginfo", help="print source locations")
     add("--version", action="version", version=f"tilec {__version__}")
@@ -97,6 +95,20 @@ def _parser() -> tuple[argparse.ArgumentParser, set[str]]:
     add("--verify-each", action=argparse.BooleanOptionalAction, default=True, help="verify the IR after each pass")
 
     group = parser.add_argument_group("compiler options, which override the module's tile.options")
+    add_compiler_options(add)
+    return parser, own
+
+
+def add_signature_flags(add: Callable[..., Any]) -> None:
+    add("-s", "--signature", default="", help="a Python kernel's arguments, such as '*fp16:16, i32, BLOCK=64'")
+    add("-D", "--constant", action="append", default=[], metavar="NAME=VALUE", help="one more argument, by name")
+
+
+def signature_of(flags: argparse.Namespace) -> str:
+    return ", ".join(filter(None, [flags.signature.strip().rstrip(","), *flags.constant]))
+
+
+def add_compiler_options(add: Callable[..., Any]) -> None:
     add("--target", choices=list(TARGETS))
     for option in dataclasses.fields(Options):
         flag = f"--{option.name.replace('_', '-')}"
@@ -104,4 +116,9 @@ def _parser() -> tuple[argparse.ArgumentParser, set[str]]:
             add(flag, type=int, metavar="N")
         elif option.type in (bool, bool | None):
             add(flag, action=argparse.BooleanOptionalAction)
-    return parser, own
+
+
+def compiler_options(flags: argparse.Namespace) -> dict[str, Any]:
+    """Those that were given."""
+    values = {field.name: getattr(flags, field.name) for field in dataclasses.fields(Options)}
+    return {name: value for name, value in values.items() if value is not None}
