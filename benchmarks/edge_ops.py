@@ -60,10 +60,22 @@ def _shifts(x: int, y: int, dtype: tl.dtype) -> bool:
     return 0 <= y < dtype.primitive_bitwidth
 
 
+def _has_small_quotient(x: float, y: float, dtype: tl.dtype) -> bool:
+    """Triton's remainder is `x - trunc(x / y) * y`, which holds while that is exact, and loses the sign of a zero."""
+    return _is_normal(y, y, dtype) and math.isfinite(x) and y != 0 and abs(x / y) < 256 and math.fmod(x, y) != 0
+
+
+def _is_normal(x: float, y: float, dtype: tl.dtype) -> bool:
+    """Triton's library flushes subnormal numbers of fp32."""
+    return not 0 < abs(x) < 2.0**-126
+
+
 def _cast(target: str) -> Op:
     to = getattr(tl, target)
 
     def fits(x: float, y: float, dtype: tl.dtype) -> bool:
+        if (dtype, to) == (tl.float8e5, tl.bfloat16):  # Triton's conversion knows neither infinity nor NaN.
+            return math.isfinite(x)
         if not (dtype.is_floating() and target in INTEGERS):
             return True
         return math.isfinite(x) and to.get_int_min_value() <= math.trunc(x) <= to.get_int_max_value()
@@ -78,6 +90,7 @@ def _binary(expression: str, types: tuple[str, ...], **more: Any) -> Op:
     return Op(expression, types, is_binary=True, **more)
 
 
+_APPROXIMATE = ("log", "log2", "sin", "cos", "erf", "exp2", "sqrt", "rsqrt", "exp", "sigmoid")
 _PROPAGATE = "propagate_nan=tl.PropagateNan.ALL"
 OPS = [
     *(_binary(f"x {symbol} y", NUMBERS) for symbol in "+-*"),
@@ -88,7 +101,7 @@ OPS = [
     *(_binary(f"tl.{name}(x, y)", NUMBERS) for name in ("minimum", "maximum")),
     *(_binary(f"tl.{name}(x, y, {_PROPAGATE})", FLOATS) for name in ("minimum", "maximum")),
     _binary("x / y", NUMBERS, steps=2),
-    _binary("x % y", FLOATS),
+    _binary("x % y", FLOATS, is_defined=_has_small_quotient),
     _binary("tl.div_rn(x, y)", FLOATS, triton_types=("float32",)),
     _binary("tl.fma(x, y, x)", FLOATS),
     _binary("tl.umulhi(x, y)", WIDE_INTEGERS),
@@ -98,9 +111,8 @@ OPS = [
     Op("-x", NUMBERS),
     Op("~x", BITS),
     Op("tl.abs(x)", NUMBERS),
-    *(Op(f"tl.{name}(x)", FLOATS, WIDE_FLOATS) for name in ("floor", "ceil")),
-    *(Op(f"tl.{name}(x)", FLOATS, WIDE_FLOATS, steps=4) for name in ("log", "log2", "sin", "cos", "erf", "exp2")),
-    *(Op(f"tl.{name}(x)", FLOATS, WIDE_FLOATS, steps=4) for name in ("sqrt", "rsqrt", "exp", "sigmoid")),
+    *(Op(f"tl.{name}(x)", FLOATS, WIDE_FLOATS, is_defined=_is_normal) for name in ("floor", "ceil")),
+    *(Op(f"tl.{name}(x)", FLOATS, WIDE_FLOATS, steps=4, is_defined=_is_normal) for name in _APPROXIMATE),
     Op("tl.sqrt_rn(x)", FLOATS, ("float32",)),
     *map(_cast, TYPES),
     Op('x.to(tl.float16, fp_downcast_rounding="rtz")', ("float32",)),

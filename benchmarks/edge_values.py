@@ -145,7 +145,8 @@ def _agree(op: Op, a: np.ndarray, b: np.ndarray, dtype: tl.dtype) -> np.ndarray:
     if not dtype.is_floating():
         return same
     with np.errstate(all="ignore"):
-        step = float(ml_dtypes.finfo(dtype.numpy).eps) * np.minimum(abs(a), abs(b))
+        info = ml_dtypes.finfo(dtype.numpy)
+        step = float(info.eps) * np.maximum(np.minimum(abs(a), abs(b)), float(info.smallest_normal))
         return same | (np.isnan(a) & np.isnan(b)) | ((a != b) & (abs(a - b) <= op.steps * step))
 
 

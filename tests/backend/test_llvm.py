@@ -83,9 +83,9 @@ def test_maxnreg():
     assert ".maxnreg 255" in to_ptx("%y = arith.negf %x : f32", maxnreg=256)
 
 
-def test_libdevice_is_inlined_and_flushes_denormals():
+def test_libdevice_is_inlined_and_keeps_subnormals():
     ptx = to_ptx("%y = llvm.call @__nv_tanhf(%x) : (f32) -> f32", "llvm.func @__nv_tanhf(f32) -> f32")
-    assert ".func" not in ptx and "fma.rn.ftz.f32" in ptx
+    assert ".func" not in ptx and "fma.rn.f32" in ptx
 
 
 def test_a_function_that_libdevice_lacks():

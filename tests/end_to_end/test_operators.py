@@ -114,6 +114,21 @@ def test_floats_saturate_as_integers(backend):
         assert found.tolist() == [min(max(int(number), limits.min), limits.max) for number in numbers], (source, dtype)
 
 
+def test_what_the_instructions_get_wrong_at_the_edges(backend):
+    @tilec.jit
+    def edges(whole, real, short, count, x):
+        tl.store(whole, -tl.load(short))
+        tl.store(whole + 1, tl.abs(tl.load(short)))
+        tl.store(whole + 2, tl.load(count) >> tl.load(count))
+        tl.store(real, tl.div_rn(tl.load(x), tl.load(x)))
+        tl.store(real + 1, tl.exp(tl.load(x + 1)))
+
+    whole, real = np.ones(3, np.int64), np.zeros(2, np.float32)
+    edges[(1,)](whole, real, np.int16([-32768]), np.int64([2**40]), np.float32([1e-44, -100]))
+    assert_equal(whole, [-32768, -32768, 0])
+    assert_equal(real, np.float32([1, np.exp(-100)]))
+
+
 def test_narrowing_rounds_once(backend):
     """Each lies just past a tie, which a first rounding to fp32 would turn into the tie."""
     wide = np.array([1 + 2.0**-11 + 2.0**-40, 1 + 2.0**-8 + 2.0**-40])

@@ -19,9 +19,12 @@ _TO_LLVM_DIALECT = (
     "builtin.module(convert-scf-to-cf,convert-nvvm-to-llvm,convert-to-llvm,reconcile-unrealized-casts,"
     "ensure-debug-info-scope-on-llvm-func{emission-kind=DebugDirectivesOnly})"
 )
-# libdevice asks this flag whether to flush denormals. Triton says yes.
-_FLUSH_DENORMALS = '!llvm.module.flags = !{!0}\n!0 = !{i32 4, !"nvvm-reflect-ftz", i32 1}'
 _WARP_WIDE_ASM = re.compile(r'^(.* asm (?:sideeffect |"[^"\n]*\.sync).*\))((?: #\d+)?(?:, !\S+ !\d+)*)$', re.MULTILINE)
+# ptxas negates -32768 to +32768, and keeps that when it widens the result.
+_SHORT_NEGATIONS = (
+    (r"\tneg\.s16 \t(%rs\d+), (%rs\d+);", r"\tmul.lo.s16 \t\1, \2, -1;"),
+    (r"\tabs\.s16 \t(%rs\d+), (%rs\d+);", r"\t{ .reg .b16 minus; mul.lo.s16 minus, \2, -1; max.s16 \1, \2, minus; }"),
+)
 _CONTRACT = re.compile(r"(= f(?:add|sub|mul|neg)\b[a-z ]*?) contract\b")
 
 
@@ -56,6 +59,8 @@ def emit_ptx(llvm_ir: str, options: Options) -> str:
         module.verify()
         _optimize(module, machine)
         ptx: str = machine.emit_assembly(module)
+    for pattern, replacement in _SHORT_NEGATIONS:
+        ptx = re.sub(pattern, replacement, ptx)
     # Comments quote the user's paths, and ptxas takes only ASCII.
     return ptx.encode("ascii", "replace").decode()
 
@@ -95,7 +100,6 @@ def _link_libdevice(module: Any, context: Any) -> None:
     for function in module.functions:
         if function.name in defined:
             function.linkage = "internal"
-    module.link_in(llvm.parse_assembly(_FLUSH_DENORMALS, context))
 
 
 def _optimize(module: Any, machine: Any) -> None:
