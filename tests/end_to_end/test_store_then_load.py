@@ -53,6 +53,22 @@ def test_through_two_arguments_that_overlap(backend, warp_orders):
         assert_equal(x, expected, seed)
 
 
+@pytest.mark.parametrize(("hop", "barriers"), [(N, 0), (N - 32, 1)])
+def test_trips_need_a_barrier_only_if_they_overlap(backend, warp_orders, hop, barriers):
+    @tilec.jit
+    def overlap_add(x, size, HOP: tl.constexpr):
+        for start in range(0, size, HOP):
+            at = x + start + tl.arange(0, N)
+            tl.store(at, tl.load(at) + 1)
+
+    expected = sum(np.roll(np.arange(3 * N) < N, trip * hop) * 1 for trip in range(3))
+    for seed in warp_orders:
+        x = np.zeros(3 * N, np.int32)
+        compiled = overlap_add[(1,)](x, 3 * hop, hop, num_warps=8)
+        assert_equal(x, expected, seed)
+    assert backend == "interp" or compiled.asm["ptx"].count("bar.sync") == barriers
+
+
 def test_a_scalar_that_one_thread_writes_and_all_read(backend, warp_orders):
     @tilec.jit
     def count(cell, out, trips):

@@ -36,6 +36,22 @@ def test_softmax_of_a_width_that_needs_padding(backend, rng):
 
 
 @on_hopper
+def test_a_narrow_row_is_widened_again_after_each_reduction(backend, rng):
+    @tilec.jit
+    def normalize(out, x, gain):
+        j = tl.arange(0, 32768)
+        row = tl.load(x + j).to(tl.float32)
+        row -= tl.sum(row) / 32768
+        tl.store(out + j, row * tl.rsqrt(tl.sum(row * row) / 32768) * tl.load(gain + j))
+
+    x, gain = (rng.standard_normal(32768).astype(np.float16) for _ in range(2))
+    out, wide = np.zeros(32768, np.float32), x.astype(np.float64)
+    compiled = normalize[(1,)](out, x, gain)
+    np.testing.assert_allclose(out, (wide - wide.mean()) / wide.std() * gain, rtol=1e-5, atol=1e-6)
+    assert backend == "interp" or (compiled.registers <= 80 and compiled.spill_bytes == 0)
+
+
+@on_hopper
 def test_a_sum_over_the_largest_cluster(backend, rng):
     @tilec.jit
     def total(out, x):

@@ -51,6 +51,13 @@ def peaks(q, k, out, scale, FILL: tl.constexpr = -float("inf")):
 
 
 @tilec.jit
+def scale_row(x, gain, out):
+    j = tl.arange(0, 32768)
+    row = tl.load(x + j).to(tl.float32)
+    tl.store(out + j, row * tl.sum(row) * tl.load(gain + j))
+
+
+@tilec.jit
 def powers(x, size):
     """Each trip reads what the one before wrote."""
     for top in range(0, size, 64):

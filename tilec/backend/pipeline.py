@@ -28,6 +28,7 @@ from tilec.passes.specialize_warps import specialize_warps
 from tilec.passes.split_batched_dots import split_batched_dots
 from tilec.passes.split_wide_tiles import split_wide_tiles
 from tilec.passes.stagger_warpgroups import stagger_warpgroups
+from tilec.passes.trim_rows import trim_rows
 from tilec.passes.widen_offsets import widen_offsets
 
 
@@ -43,6 +44,7 @@ def pipeline(options: Options) -> list[str]:
         pad_tiles,
         simplify,
         split_wide_tiles,
+        *on_hopper(trim_rows),
         map_tensor_cores,
         promote_to_shared,
         defer_scales,

@@ -19,11 +19,14 @@ PERSISTENT = "tile.persistent"
 GRID_RANK = "tile.grid_rank"
 MULTICAST = "tile.multicast"
 BLOCKS_PER_PROGRAM = "tile.blocks_per_program"
+RESIDENT_BLOCKS = "tile.resident_blocks"
 SHARED_BYTES = "tile.shared_bytes"
 NOT_NEGATIVE = "tile.not_negative"
 # On the loop over programs, and on a loop whose depth of prefetch the user chose.
 PROGRAMS = "tile.programs"
 NUM_STAGES = "tile.num_stages"
+# On an `arith.extf` that must not be merged with its twins: a number that differs from theirs.
+AFRESH = "tile.afresh"
 # On an `scf.execute_region` that only some warps run. With two copies, each has that many warps.
 ROLE, WARPS, COPIES = "tile.role", "tile.warps", "tile.copies"
 # On an op that owns shared memory: where it lies, how far on a second consumer's is, and where its mbarriers are.

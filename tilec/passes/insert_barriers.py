@@ -11,7 +11,7 @@ from tilec.ir import builder, hardware
 from tilec.ir.declare import attribute
 from tilec.ir.hardware import blocks_per_program, storage_of
 from tilec.ir.module import kernel_of
-from tilec.ir.traverse import blocks_of, body_of, is_defined_in, ops_in, producer
+from tilec.ir.traverse import blocks_of, body_of, is_defined_in, ops_in, producer, walk
 from tilec.ir.types import is_buffer, is_tile, layout_of
 from tilec.passes.analysis.affine import are_distinct
 from tilec.passes.analysis.memory import Access, Memory
@@ -71,6 +71,9 @@ class _Hazards:
         if hardware.ROLE in op.attributes:
             self.block(blocks[0], frozenset())
             return pending
+        if self._meets_earlier_access(op, pending):  # One barrier here saves one in every trip.
+            with builder.before(op):
+                pending = self._op(builder.create("tile.barrier"), pending)
         while True:
             state, seen = pending, pending
             for block in blocks:
@@ -81,12 +84,21 @@ class _Hazards:
                 return seen
             pending |= carried
 
+    def _meets_earlier_access(self, loop: ir.Operation, pending: Pending) -> bool:
+        earlier = [event for event in pending if isinstance(event, _Global) and not event.is_tma_store]
+        inside = ((op, _Global(access, _address(op))) for op in walk(loop) if (access := self._memory.access(op)))
+        return bool(earlier) and any(self._conflict(old, new, op) for op, new in inside for old in earlier)
+
     def _next_trip(self, event: _Shared | _Global, loop: ir.Operation) -> _Shared | _Global | None:
         if isinstance(event, _Shared):
             return event
         if hardware.PROGRAMS in loop.attributes:
             return None
-        return event._replace(address=None) if event.address and is_defined_in(event.address[0], loop) else event
+        if not event.address or not is_defined_in(pointers := event.address[0], loop):
+            return event
+        return (
+            event if is_tile(pointers) and are_distinct(self._module, pointers, loop) else event._replace(address=None)
+        )
 
     def _op(self, op: ir.Operation, pending: Pending) -> Pending:
         before, synchronizes, after = self._events(op)

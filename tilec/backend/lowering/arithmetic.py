@@ -1,5 +1,6 @@
 """Elementwise ops, on one thread's scalars."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
@@ -7,21 +8,23 @@ from typing import TypeAlias
 import numpy as np
 from mlir import ir
 
-from tilec.backend.lowering.context import Context, lowers, points_of
+from tilec.backend.lowering.context import Context, Tile, lowers, points_of
 from tilec.backend.lowering.emitter import parsed
 from tilec.backend.lowering.packing import register_type, vector_of, width_of
 from tilec.errors import CompilationError
 from tilec.ir.builder import FLOAT_PREDICATES
 from tilec.ir.declare import attribute
+from tilec.ir.hardware import AFRESH
 from tilec.ir.locations import source_location
 from tilec.ir.semantics import numpy_dtype
-from tilec.ir.traverse import constant_of
+from tilec.ir.traverse import constant_of, users
 from tilec.ir.types import bits_of, bytes_of, element_name, is_pointer, named, pointee_of
 
 Operator: TypeAlias = Callable[..., ir.Value]
 
 _FUSIBLE = ("arith.addf", "arith.subf", "arith.mulf")
 _DIVISIONS = ("arith.divsi", "arith.divui", "arith.remsi", "arith.remui")
+_SHIFTS = ("arith.shli", "arith.shrsi", "arith.shrui")
 _LLVM_INTRINSICS = {"math.floor": "floor", "math.ceil": "ceil", "math.absf": "fabs", "math.fma": "fma"}
 _APPROXIMATE = {
     "arith.divf": "nvvm.div.full",
@@ -44,17 +47,48 @@ def _constant(lower: Context, op: ir.Operation) -> None:
     lower.define(op.result, [lower.emit.constant(number, register_type(op.result))])
 
 
-def lower_elementwise(lower: Context, op: ir.Operation, may_fuse: bool = True) -> None:
-    columns = [lower[operand].elements for operand in op.operands]
-    pairs = (columns[0][i : i + 2] for i in range(0, len(points_of(op.result)), 2))
-    if op.name == "arith.truncf" and len(columns[0]) % 2 == 0 and _narrows_in_pairs(op):
-        lower.define(op.result, (value for pair in pairs for value in _narrow_pair(lower, op.result, pair)))
-    elif (op.name, *map(element_name, (*op.operands, op.result))) == ("arith.extf", "bf16", "f32"):
-        lower.define(op.result, (value for pair in pairs for value in _widen_pair(lower, pair)))
-    elif (op.name, element_name(op.result)) == ("arith.divf", "f32") and _shares_divisors(columns[1]):
-        lower.define(op.result, _divide_by_few(lower, operator_for(lower, op), *columns))
+def lower_elementwise(lower: Context, op: ir.Operation, may_fuse: bool = True, on_demand: bool = False) -> None:
+    """With `on_demand`, each pair of elements is computed when it is first asked for."""
+    emit, points, tiles = lower.emit, points_of(op.result), [lower[operand] for operand in op.operands]
+    depth, operator = emit.depth, _pair_operator(lower, op, may_fuse)
+    if (op.name, element_name(op.result)) == ("arith.divf", "f32") and _shares_divisors(tiles[1].elements):
+        lower.define(op.result, _divide_by_few(lower, operator_for(lower, op), *(tile.elements for tile in tiles)))
+        return
+
+    @functools.cache
+    def pair_from(first: int) -> list[ir.Value]:
+        with emit.outside(depth), op.location:
+            return operator(*([tile[point] for point in points[first : first + 2]] for tile in tiles))
+
+    if on_demand:
+        order = {point: index for index, point in enumerate(points)}
+        lower.values[op.result] = Tile(points, lambda point: pair_from(order[point] & -2)[order[point] & 1])
     else:
-        lower.define(op.result, map(operator_for(lower, op, may_fuse), *columns))
+        columns = [tile.elements for tile in tiles]
+        pairs = (operator(*(column[i : i + 2] for column in columns)) for i in range(0, len(points), 2))
+        lower.define(op.result, (value for pair in pairs for value in pair))
+
+
+def _pair_operator(lower: Context, op: ir.Operation, may_fuse: bool) -> Callable[..., list[ir.Value]]:
+    """From up to two neighbouring elements of each operand, to those of the result."""
+    if op.name == "arith.truncf" and len(points_of(op.result)) % 2 == 0 and _narrows_in_pairs(op):
+        return lambda pair: _narrow_pair(lower, op.result, pair)
+    is_from_bf16 = (op.name, *map(element_name, (*op.operands, op.result))) == ("arith.extf", "bf16", "f32")
+    operator = operator_for(lower, op, may_fuse)
+
+    def apply(*pairs: list[ir.Value]) -> list[ir.Value]:
+        return _widen_pair(lower, *pairs) if is_from_bf16 else list(map(operator, *pairs))
+
+    return (lambda pair: apply(_disguised(lower, pair, copy))) if (copy := attribute(op, AFRESH)) else apply
+
+
+def _disguised(lower: Context, values: list[ir.Value], copy: int) -> list[ir.Value]:
+    """The same values, though neither LLVM nor ptxas can tell."""
+    emit, pack = lower.emit, lower.pack
+    text = f"shr.u32 $0, $1, {16 + copy % 16};"  # No grid is that high.
+    zero = emit.remember(text, lambda: emit.ptx(text, ["=r", "r"], [lower.special("nctaid.y")], [emit.i32])[0])
+    (word,) = pack.words(values)
+    return pack.unpack([emit.arith("xori", word, zero)], values[0].type)
 
 
 def operator_for(lower: Context, op: ir.Operation, may_fuse: bool = True) -> Operator:
@@ -73,6 +107,9 @@ def operator_for(lower: Context, op: ir.Operation, may_fuse: bool = True) -> Ope
     if name in _DIVISIONS and not constant_of(op.operands[1]):
         # LLVM may assume that a divisor is not zero, even in a lane whose result is thrown away.
         return lambda a, b: emit.pure(name, [a, emit.select(emit.compare("eq", b, 0), 1, b)], type_)
+    if name in _SHIFTS and result == "i64" and constant_of(op.operands[1]) is None:
+        # The instruction clamps its count, but sees only the low half of it.
+        return lambda a, b: emit.pure(name, [a, emit.arith("minui", b, 2**32 - 1)], type_)
     if name in ("arith.fptosi", "arith.fptoui"):
         return lambda value: emit.intrinsic(f"{name.removeprefix('arith.')}.sat", [_to_f32(lower, value)], type_)
     if name in ("arith.sitofp", "arith.uitofp") and result == "bf16" and not lower.options.is_hopper:
@@ -102,11 +139,19 @@ def _transcendental(lower: Context, op: ir.Operation) -> Operator:
     if element not in ("f32", "f64"):
         raise CompilationError(f"{name} takes f32 or f64, not {element}", source_location(op))
     if element == "f32" and name == "math.exp":
-        return lambda x: emit.intrinsic(_APPROXIMATE["math.exp2"], [emit.arith("mulf", x, math.log2(math.e))], emit.f32)
+        # Keeping subnormal results takes three more instructions, which the weights of attention cannot afford.
+        exp2 = _APPROXIMATE["math.exp2"] if _feeds_a_dot(op.result) else "nvvm.ex2.approx"
+        return lambda x: emit.intrinsic(exp2, [emit.arith("mulf", x, math.log2(math.e))], emit.f32)
     if element == "f32" and name in _APPROXIMATE:
         return lambda *values: emit.intrinsic(_APPROXIMATE[name], values, emit.f32)
     function = "fmod" if name == "arith.remf" else name.removeprefix("math.")
     return _library(lower, f"__nv_{function}{'f' * (element == 'f32')}", named(element))
+
+
+def _feeds_a_dot(value: ir.Value) -> bool:
+    """Whether a dot takes the value, narrowed, as its first operand."""
+    narrowed = (op.result for op in users(value) if op.name == "arith.truncf")
+    return any(op.name == "tile.mma" and op.operands[0] == tile for tile in narrowed for op in users(tile))
 
 
 def _to_f32(lower: Context, value: ir.Value) -> ir.Value:

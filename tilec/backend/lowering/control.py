@@ -10,13 +10,18 @@ from tilec.backend.lowering.formulas import define_formula
 from tilec.backend.lowering.packing import register_type
 from tilec.errors import CompilationError
 from tilec.ir.locations import source_location
-from tilec.ir.traverse import blocks_of, is_elementwise, ops_in, terminator
+from tilec.ir.traverse import blocks_of, is_elementwise, ops_in, terminator, users
 from tilec.ir.types import bits_of, has_layout, is_tile, named
+
+_STREAMED_ELEMENTS = 32
+_LONGEST_STREAM = 24
+"""Ops in a chain, each of which takes a few frames of Python's stack."""
 
 
 def lower_block(lower: Context, block: ir.Block, may_fuse: bool = True) -> list[ir.Value]:
     """Gives the terminator's operands, flattened."""
     *ops, end = ops_in(block)
+    streamed = _streamed(ops)
     for op in ops:
         with op.location:
             if len(op.results) == 1 and is_tile(op.result) and not has_layout(op.result):
@@ -24,12 +29,32 @@ def lower_block(lower: Context, block: ir.Block, may_fuse: bool = True) -> list[
             elif rule := RULES.get(op.name):
                 rule(lower, op)
             elif is_elementwise(op):
-                lower_elementwise(lower, op, may_fuse)
+                lower_elementwise(lower, op, may_fuse, op in streamed)
             else:
                 raise CompilationError(
                     f"{op.name} cannot be lowered; an earlier pass must replace it", source_location(op)
                 )
     return _flatten(lower, end.operands)
+
+
+def _streamed(ops: list[ir.Operation]) -> set[ir.Operation]:
+    """The arithmetic that only leads up to the store of a large tile.
+
+    ptxas keeps much of the order that it is given, so doing each op for the whole tile would hold a tile of registers.
+    """
+    streamed: set[ir.Operation] = set()
+    distances: dict[ir.Operation, int] = {}
+    for op in reversed(ops):
+        if op.name in ("tile.store", "tile.tma_store"):
+            distances = {op: 0}
+        elif len(op.regions) or op.name in ("tile.reduce", "tile.scan", "tile.mma", "tile.mma_wait"):
+            distances = {}
+        elif distances and is_elementwise(op) and op.name not in RULES and has_layout(op.result):
+            distance = 1 + max((distances.get(user, _LONGEST_STREAM) for user in users(op.result)), default=0)
+            if distance <= _LONGEST_STREAM and len(points_of(op.result)) >= _STREAMED_ELEMENTS:
+                distances[op] = distance
+                streamed.add(op)
+    return streamed
 
 
 def _is_paired(value: ir.Value) -> bool:

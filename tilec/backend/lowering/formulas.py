@@ -12,9 +12,11 @@ from mlir import ir
 from tilec.backend.lowering.arithmetic import Operator, operator_for
 from tilec.backend.lowering.context import Context, Tile
 from tilec.backend.lowering.emitter import Index
+from tilec.backend.lowering.packing import constraint_of
+from tilec.ir.builder import INTEGER_PREDICATES
 from tilec.ir.declare import attribute
 from tilec.ir.traverse import is_elementwise
-from tilec.ir.types import is_tile, shape_of
+from tilec.ir.types import bits_of, is_tile, shape_of
 from tilec.layout.registers import RegisterLayout, row_major_strides
 
 Position: TypeAlias = tuple[tuple[Index, int], ...]
@@ -62,11 +64,38 @@ def _evaluate(lower: Context, root: Formula, position: Position) -> ir.Value:
 
 def _apply(lower: Context, formula: Formula, at: Position, inputs: list[ir.Value]) -> ir.Value:
     op = formula.op
+    if op.name == "arith.addi":
+        bases, displacements = zip(*(lower.emit.recall(("displaced", x)) or (x, 0) for x in inputs), strict=True)
+        if any(displacements):
+            return _displaced(lower, lower.emit.add(*bases), sum(displacements))
+    if _is_equality_in_loop(op):
+        inputs = [_opaque(lower, value) for value in inputs]
     if formula.operator:
         return formula.operator(*inputs)
     if op.name == "tile.arange":
-        return lower.emit.value(lower.emit.add(*at[0], attribute(op, "start")))
+        return _displaced(lower, at[0][0], at[0][1] + attribute(op, "start"))
     return inputs[0] if inputs else lower.scalar(op.operands[0])
+
+
+def _is_equality_in_loop(op: ir.Operation) -> bool:
+    """LLVM would compare the trip with a constant of each element's own, and keep all those in registers."""
+    if op.name != "arith.cmpi" or op.parent.name != "scf.for" or bits_of(op.operands[0]) < 32:
+        return False
+    return INTEGER_PREDICATES[attribute(op, "predicate")] in ("eq", "ne")
+
+
+def _opaque(lower: Context, value: ir.Value) -> ir.Value:
+    emit, kind = lower.emit, constraint_of(value.type)
+    text = f"mov.b{bits_of(value)} $0, $1;"
+    return emit.remember(("opaque", value), lambda: emit.ptx(text, [f"={kind}", kind], [value], [value.type], True)[0])
+
+
+def _displaced(lower: Context, base: Index, displacement: int) -> ir.Value:
+    """The constant is added last, or each element would hold a register of its own throughout a loop."""
+    value = lower.emit.value(lower.emit.add(base, displacement))
+    if isinstance(base, ir.Value):
+        lower.emit.remember(("displaced", value), lambda: (base, displacement))
+    return value
 
 
 def _source_position(lower: Context, op: ir.Operation, at: Position) -> Position:

@@ -92,8 +92,8 @@ def _declare(module: ir.Module, plan: LaunchPlan, arguments: list[ir.Value], is_
     types = [str(register_type(argument)) for argument in arguments]
     types += [_TENSOR_MAP] * len(plan.tensor_maps) + ["i32"] * 3 * plan.persistent
     attributes = ["nvvm.kernel", f"nvvm.reqntid = array<i32: {plan.threads}>"]
-    if is_specialized:
-        attributes.append("nvvm.minctasm = 1 : i32")
+    if resident := 1 if is_specialized else attribute(module.operation, hardware.RESIDENT_BLOCKS, 0):
+        attributes.append(f"nvvm.minctasm = {resident} : i32")
     if plan.cluster > 1:
         attributes.append(f"nvvm.cluster_dim = array<i32: {plan.cluster}, 1, 1>")
     parameters = ", ".join(f"%p{index}: {type_}" for index, type_ in enumerate(types))

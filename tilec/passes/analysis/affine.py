@@ -11,7 +11,7 @@ from mlir import ir
 from tilec.ir import builder
 from tilec.ir.builder import INTEGER_PREDICATES
 from tilec.ir.declare import attribute
-from tilec.ir.traverse import constant_of, producer
+from tilec.ir.traverse import body_of, constant_of, is_defined_in, producer
 from tilec.ir.types import bits_of, is_tile, shape_of
 from tilec.passes.analysis.signs import is_not_negative
 
@@ -20,6 +20,7 @@ Axes: TypeAlias = tuple[int | None, ...]
 
 _DEEPEST = 100
 _MOST_TERMS = 64
+_MOST_TRIPS = 2**64
 
 
 class NotAffine(Exception):
@@ -141,8 +142,8 @@ class Reader:
         self._known: dict[tuple[ir.Value, Axes], Sum] = {}
         self.assumed = Conditions()
 
-    def address(self, pointer: ir.Value) -> tuple[ir.Value, Sum]:
-        """A scalar pointer, and the offset in elements from it."""
+    def address(self, pointer: ir.Value, loop: ir.Operation | None = None) -> tuple[ir.Value, Sum]:
+        """A scalar pointer, from before the loop if there is one to be had, and the offset in elements from it."""
         offset, axes = Sum(), tuple[int | None, ...](range(len(shape_of(pointer))))
         while is_tile(pointer):
             op = producer(pointer)
@@ -153,6 +154,8 @@ class Reader:
             else:
                 raise NotAffine("its pointers are not one base plus offsets")
             pointer = op.operands[0]
+        while loop is not None and is_defined_in(pointer, loop) and (op := producer(pointer, "tile.addptr")):
+            pointer, offset = op.operands[0], offset + self._sum(op.operands[1], (), 0)
         return pointer, offset
 
     def mask(self, mask: ir.Value, found: Conditions, axes: Axes = (0, 1), depth: int = 0) -> Conditions:
@@ -215,14 +218,27 @@ class Reader:
         raise NotAffine("its address is not a sum of strides times indices")
 
 
-def are_distinct(module: ir.Module, pointers: ir.Value) -> bool:
-    """Whether no two of a tile's pointers are equal, given that a stride known only at run time clears the others."""
+def _trip_stride(base: ir.Value, offset: Sum, loop: ir.Operation) -> Sum:
+    """The constant by which pointers move on each trip, if that is all that changes; else zero."""
+    if loop.name != "scf.for" or constant_of(loop.operands[2]) != 1 or is_defined_in(base, loop):
+        return Sum()
+    changing = [term for term in offset.terms if any(is_defined_in(factor, loop) for factor in term.factors)]
+    return Sum.of(offset.terms[changing[0]]) if changing == [Term(None, (body_of(loop).arguments[0],))] else Sum()
+
+
+def are_distinct(module: ir.Module, pointers: ir.Value, loop: ir.Operation | None = None) -> bool:
+    """Whether no two of a tile's pointers are equal, given that a stride known only at run time clears the others.
+
+    With a loop, those of all its trips count.
+    """
     reader = Reader(module)
     try:
-        _, offset = reader.address(pointers)
+        base, offset = reader.address(pointers, loop)
     except NotAffine:
         return False
     steps = [(offset.along(axis), extent) for axis, extent in enumerate(shape_of(pointers)) if extent > 1]
+    if loop is not None:
+        steps.append((_trip_stride(base, offset, loop), _MOST_TRIPS))
     if reader.assumed != Conditions() or any(a == b for (a, _), (b, _) in combinations(steps, 2)):
         return False
     known = sorted((abs(stride.number), extent) for stride, extent in steps if stride.number is not None)
