@@ -5,11 +5,12 @@ from tests.fuzz.families.attention import attention
 from tests.fuzz.families.free_form import free_form
 from tests.fuzz.families.matmul import matmul
 from tests.fuzz.families.rows import rows
+from tests.fuzz.families.scaled_matmul import scaled_matmul
 from tests.fuzz.harness import Launch
 from tests.fuzz.writer import Writer
 from tilec.options import FEATURES
 
-FAMILIES = {free_form: 11, matmul: 5, attention: 2, rows: 2}
+FAMILIES = {free_form: 11, matmul: 4, scaled_matmul: 1, attention: 2, rows: 2}
 TARGETS = {"sm_90a": 3, "sm_80": 1}
 
 

@@ -73,3 +73,15 @@ def ragged(a, scales, sizes, c, VOLATILE: tl.constexpr = False):
         scale = tl.load(window(scales, top, 0, 64), volatile=VOLATILE).to(tl.float16)
         total = tl.dot(tl.load(window(a, top, 0, 64)), scale, total)
     tl.store(window(c, tl.program_id(0) * 64, 0, 64), total)
+
+
+@tilec.jit
+def scaled(a, b, scales, c, size, ROWS: tl.constexpr = 64, COLUMNS: tl.constexpr = 64, SPACING: tl.constexpr = 1):
+    """Each trip's dot is scaled by a vector and by a scalar."""
+    rows, columns, ks = tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :], tl.arange(0, 64)
+    total = tl.zeros((ROWS, COLUMNS), tl.float32)
+    for k in range(0, size, 64):
+        factor = tl.load(scales + k + rows * SPACING) * tl.load(scales + k)
+        x, y = tl.load(a + rows * size + (k + ks)[None, :]), tl.load(b + (k + ks)[:, None] * size + columns)
+        total += tl.dot(x, y) * factor
+    tl.store(c + rows * size + columns, total)

@@ -10,7 +10,9 @@ from tilec.passes.allocate_shared import allocate_shared
 from tilec.passes.assign_layouts import assign_layouts
 from tilec.passes.assign_rings import assign_rings
 from tilec.passes.defer_scales import defer_scales
+from tilec.passes.fetch_small_loads import fetch_small_loads
 from tilec.passes.insert_barriers import insert_barriers
+from tilec.passes.interleave_dots import interleave_dots
 from tilec.passes.make_persistent import make_persistent
 from tilec.passes.map_tensor_cores import map_tensor_cores
 from tilec.passes.multicast import multicast
@@ -26,6 +28,7 @@ from tilec.passes.simplify import simplify
 from tilec.passes.skip_masks import skip_masks
 from tilec.passes.specialize_warps import specialize_warps
 from tilec.passes.split_batched_dots import split_batched_dots
+from tilec.passes.split_tall_dots import split_tall_dots
 from tilec.passes.split_wide_tiles import split_wide_tiles
 from tilec.passes.stagger_warpgroups import stagger_warpgroups
 from tilec.passes.trim_rows import trim_rows
@@ -49,12 +52,12 @@ def pipeline(options: Options) -> list[str]:
         promote_to_shared,
         defer_scales,
         skip_masks,
-        *on_hopper(recognize_views, simplify),
+        *on_hopper(recognize_views, fetch_small_loads, simplify),
         assign_rings,
         make_persistent,
-        *on_hopper(specialize_warps, multicast, overlap_dots),
+        *on_hopper(specialize_warps, multicast, overlap_dots, interleave_dots),
         assign_layouts,
-        *on_hopper(schedule_mma),
+        *on_hopper(split_tall_dots, schedule_mma),
         prefetch,
         allocate_shared,
         insert_barriers,

@@ -11,7 +11,7 @@ from mlir import ir
 
 from tilec.ir.declare import Attribute, Effect, attribute, declare, one_of, require
 from tilec.ir.ops import ALONG, CONTIGUOUS, VECTOR, check_access, check_product, same_element, same_shape
-from tilec.ir.types import element_name, is_buffer, is_tile, shape_of, shared_layout_of
+from tilec.ir.types import element_name, element_of, is_buffer, is_tile, pointee_of, shape_of, shared_layout_of
 from tilec.layout.tiling import FMA, MMA_SYNC, WGMMA
 
 Op: TypeAlias = ir.Operation
@@ -91,6 +91,11 @@ def mma_wait(op: Op, values: list[Value], results: list[Value]) -> None:
     require([v.type for v in values if is_tile(v)] == [r.type for r in results], "each tile must have its result")
 
 
+@declare("value: tile", "", Effect.ORDERED)
+def schedule_fence(op: Op, value: Value) -> None:
+    """Does nothing, but keeps LLVM and ptxas from putting off the work on a tile until after it."""
+
+
 @declare(
     "", "ring: ring", Effect.ORDERED,
     slots=Attribute(int), slot_bytes=Attribute(int), signal=one_of("groups", "mbarriers", default="groups"),
@@ -136,6 +141,13 @@ def ring_release(op: Op, ring: Value) -> None:
 def copy(op: Op, pointer: Value, mask: Value, other: Value, buffer: Value) -> None:
     """Loads into an acquired buffer: with `cp.async` where `other` is zero and 4 bytes or more move at once."""
     check_access(pointer, mask, other, buffer)
+
+
+@declare("pointer: any, mask: i1, buffer: buffer", "", Effect.ORDERED)
+def copy_scalar(op: Op, pointer: Value, mask: Value, buffer: Value) -> None:
+    """One thread loads an element, or zero where the mask fails, into an acquired buffer with `cp.async`."""
+    check_access(pointer, mask)
+    require(shape_of(buffer) == (1, 1) and element_of(buffer) == pointee_of(pointer), "it needs room for one element")
 
 
 @declare("buffer: buffer, is_shared: i1, *coordinates: i32", "", Effect.ORDERED, map=_MAP)

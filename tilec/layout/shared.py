@@ -15,6 +15,8 @@ CHUNK_BYTES = 16
 """The widest access, and the unit that a swizzle moves."""
 SWIZZLE_ROWS = 8
 MAX_SWIZZLE_BYTES = 128
+LONGEST_BOX = 256
+"""The most elements that one TMA instruction moves along an axis."""
 _NO_SWIZZLE = Swizzle(0, 4, 3)
 
 
@@ -23,6 +25,7 @@ class SharedLayout:
     """The arrangement that wgmma and TMA share: panels `swizzle_bytes` wide, one after another.
 
     A panel has one row for each position along the other axis, and XORs the 16-byte chunks of a row with its number.
+    A vector, which has only one row, is one panel of any width and has no swizzle.
     """
 
     shape: tuple[int, int]
@@ -33,7 +36,7 @@ class SharedLayout:
     def __post_init__(self) -> None:
         if self.contiguous_axis not in (0, 1) or self.swizzle_bytes not in (16, 32, 64, 128):
             raise LayoutError("a buffer is contiguous along axis 0 or 1, in panels of 16, 32, 64 or 128 bytes")
-        if self.shape[self.contiguous_axis] % self.panel_width or self.rows % SWIZZLE_ROWS:
+        if self.shape[self.contiguous_axis] % self.panel_width or (self.rows % SWIZZLE_ROWS and not self.is_vector):
             raise LayoutError(f"panels of {self.swizzle_bytes} bytes by 8 rows do not tile the shape {self.shape}")
 
     @staticmethod
@@ -52,12 +55,16 @@ class SharedLayout:
         return self.shape[1 - self.contiguous_axis]
 
     @property
+    def is_vector(self) -> bool:
+        return self.rows == 1 and self.swizzle_bytes == CHUNK_BYTES
+
+    @property
     def panel_width(self) -> int:
-        return self.swizzle_bytes // self.element_bytes
+        return self.shape[self.contiguous_axis] if self.is_vector else self.swizzle_bytes // self.element_bytes
 
     @property
     def panel_bytes(self) -> int:
-        return self.rows * self.swizzle_bytes
+        return self.rows * self.panel_width * self.element_bytes
 
     @property
     def bytes(self) -> int:

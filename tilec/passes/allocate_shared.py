@@ -15,7 +15,7 @@ from tilec.ir.locations import source_location
 from tilec.ir.module import kernel_of, options_of, remark
 from tilec.ir.traverse import ancestor_in, ancestors, users, walk
 from tilec.layout.shared import CHUNK_BYTES
-from tilec.passes.analysis.run_ahead import fillers_of
+from tilec.passes.analysis.run_ahead import FILLS, fillers_of
 from tilec.passes.analysis.shared_memory import BUFFER_ALIGNMENT, MBARRIER_BYTES, TURN_BYTES, aligned, owned_bytes
 from tilec.passes.registry import tile_pass
 
@@ -72,7 +72,7 @@ def allocate_shared(module: ir.Module) -> None:
     set_attribute(module.operation, hardware.SHARED_BYTES, _place(module, buffers))
     for ring in elastic:
         for op in fillers_of(ring):
-            if op.name in ("tile.copy", "tile.tma_load"):
+            if op.name in FILLS:
                 remark(module, op, f"load: prefetched by producer warps through {attribute(ring, 'slots')} stages")
 
 

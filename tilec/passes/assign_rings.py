@@ -9,14 +9,14 @@ from mlir import ir
 
 from tilec.ir import builder
 from tilec.ir.declare import attribute
-from tilec.ir.hardware import NUM_STAGES, accessors
+from tilec.ir.hardware import NUM_STAGES, accessors, is_wgmma
 from tilec.ir.module import kernel_of, options_of, remark
 from tilec.ir.rewrite import has_effect, replace, sweep
-from tilec.ir.traverse import ancestor_in, body_of, constant_of, following, in_order, users, walk
-from tilec.ir.types import named, shared_layout_of
+from tilec.ir.traverse import ancestor_in, body_of, constant_of, following, in_order, owner_of, users, walk
+from tilec.ir.types import named, shared_layout_of, size_of
 from tilec.passes.analysis.memory import Memory
 from tilec.passes.analysis.run_ahead import why_not_ahead
-from tilec.passes.analysis.shared_memory import BUFFER_ALIGNMENT, aligned
+from tilec.passes.analysis.shared_memory import BUFFER_ALIGNMENT, VECTOR_ALIGNMENT, aligned
 from tilec.passes.registry import tile_pass
 
 
@@ -58,21 +58,24 @@ def _readers(fetch: ir.Operation) -> list[ir.Operation]:
 def _deadline(fetch: ir.Operation) -> ir.Operation:
     """The op before which the copy must have landed: its first reader, or one that might overwrite its source."""
     op, first_reader = fetch, _readers(fetch)[0]
-    while op != first_reader and not any(map(has_effect, (op, *walk(op)))):
+    is_vector = shared_layout_of(fetch.result).is_vector  # It shares the slot of the next dot's operands.
+    while op != first_reader and not (is_vector and is_wgmma(op)) and not any(map(has_effect, (op, *walk(op)))):
         op = following(op)
     return op
 
 
 def _offsets(group: list[ir.Operation]) -> list[int]:
     """Of each buffer in a slot, then of the slot's end."""
-    offsets = [0]
-    for fetch in group:
-        offsets.append(aligned(offsets[-1] + shared_layout_of(fetch.result).bytes, BUFFER_ALIGNMENT))
-    return offsets
+    offsets, end = [], 0
+    for layout in (shared_layout_of(fetch.result) for fetch in group):
+        offsets.append(aligned(end, VECTOR_ALIGNMENT if layout.is_vector else BUFFER_ALIGNMENT))
+        end = offsets[-1] + layout.bytes
+    return [*offsets, aligned(end, BUFFER_ALIGNMENT)]
 
 
 def _ring_for(kernel: ir.Operation, group: list[ir.Operation], slots: int, slot_bytes: int) -> ir.Value:
-    signal = "mbarriers" if any(attribute(fetch, "map") >= 0 for fetch in group) else "groups"
+    by_one_thread = any(attribute(fetch, "map") >= 0 or size_of(fetch.result) == 1 for fetch in group)
+    signal = "mbarriers" if by_one_thread else "groups"
     wanted = {"slots": slots, "slot_bytes": slot_bytes, "signal": signal}
     # Rings that signal by groups can share bytes instead, as they are only live within their loops.
     for ring in reversed(walk(kernel, "tile.ring")) if slots > 1 and signal == "mbarriers" else ():
@@ -118,7 +121,9 @@ def _fill(fetch: ir.Operation, buffer: ir.Value) -> None:
     def by_tma() -> None:
         builder.create("tile.tma_load", [buffer, builder.constant(0, "i1"), *coordinates], map=attribute(fetch, "map"))
 
-    if (always := constant_of(is_view)) is None:
+    if size_of(buffer) == 1:
+        builder.create("tile.copy_scalar", [*(owner_of(splat).operands[0] for splat in (pointer, mask)), buffer])
+    elif (always := constant_of(is_view)) is None:
         builder.if_else(is_view, by_tma, by_threads)
     else:
         (by_tma if always else by_threads)()

@@ -14,6 +14,7 @@ from tilec.ir.hardware import MULTICAST, PRODUCER, accessors, role_named, storag
 from tilec.ir.module import kernel_of, options_of, remark
 from tilec.ir.rewrite import Liveness, ValueMap, clone
 from tilec.ir.traverse import body_of, sources_of, walk
+from tilec.ir.types import shared_layout_of
 from tilec.passes.analysis.strategy import control_around, has_chained_dots, program_loop
 from tilec.passes.registry import tile_pass
 
@@ -50,6 +51,8 @@ def multicast(module: ir.Module) -> None:
 
 def _may_share(load: ir.Operation, program: ir.Value) -> bool:
     ring = storage_of(load.operands[0])
+    if shared_layout_of(load.operands[0]).is_vector:
+        return False
     if attribute(ring, "slots") == 1 or any(op.name == "tile.copy" for op in accessors(ring.result)):
         return False
     needed = Liveness(values=list(load.operands)[2:])

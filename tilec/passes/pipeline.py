@@ -14,7 +14,7 @@ from tilec.ir.hardware import is_specialized, is_wgmma
 from tilec.ir.module import kernel_of, remark
 from tilec.ir.rewrite import Liveness, add_carried, clone, has_effect, sweep
 from tilec.ir.traverse import ancestor_in, body_of, ops_in, producer, terminator, users, walk
-from tilec.passes.analysis.run_ahead import fillers_of
+from tilec.passes.analysis.run_ahead import FILLS, fillers_of
 from tilec.passes.registry import tile_pass
 
 
@@ -32,7 +32,7 @@ def pipeline(module: ir.Module) -> None:
     for loop in sorted(loops, key=order.index, reverse=True):
         fillers = [op for ring in loops[loop] for op in fillers_of(ring) if ancestor_in(body_of(loop), op)]
         for op in fillers:
-            if op.name in ("tile.copy", "tile.tma_load"):
+            if op.name in FILLS:
                 remark(module, op, f"load: prefetched through {attribute(loops[loop][0], 'slots')} stages")
         unwanted.update(fillers, _prefetch(loop, loops[loop], fillers))
     if loops:

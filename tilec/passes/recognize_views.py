@@ -56,7 +56,7 @@ def recognize_views(module: ir.Module) -> None:
         try:
             if rivals[op] if op in stores else memory.is_clobbered(op, kernel):
                 raise NotAffine("another store or an atomic may touch the same memory")
-            found.append(_Window(module, facts, op, stores.get(op)))
+            found.append(Window(module, facts, op, stores.get(op)))
         except NotAffine as reason:
             remark(module, op, f"{'store' if op in stores else 'load'}: no TMA, as {reason}")
     for window in found:
@@ -93,7 +93,7 @@ def _formula(total: Sum) -> Formula:
     return formula
 
 
-class _Window:
+class Window:
     """One access, read as a view. Making one raises NotAffine if TMA cannot take it."""
 
     def __init__(self, module: ir.Module, facts: Contiguity, op: ir.Operation, mma: ir.Operation | None) -> None:
@@ -112,6 +112,8 @@ class _Window:
             )
         self._inner = dense[0] if mma else shared_layout_of(op.result).contiguous_axis
         self._start, self._stride = offset.along(None), offset.along(1 - self._inner)
+        if self._shape[1 - self._inner] == 1:
+            self._stride = Sum.of(self._unit)  # Any will do, but a map refuses zero.
         if len(parameters := parameters_behind(self._base) or ()) != 1 or is_pointer(data):
             raise NotAffine("its pointer is not into one argument")
         self._parameter = min(parameters)
@@ -126,6 +128,11 @@ class _Window:
                 self._guard.bounds.remove(bound)
                 self._mask.bounds += [bound] * (bound not in self._mask.bounds)
         self._view = self._describe()
+
+    @property
+    def is_guarded(self) -> bool:
+        """Whether only some tiles are views."""
+        return self._guard != Bounds()
 
     def _unaligned(self, total: Sum) -> Sum:
         def divisor(count: int, factors: tuple[ir.Value, ...]) -> int:
@@ -142,7 +149,7 @@ class _Window:
         ragged = [rest for bound in self._bounds(self._inner) if (rest := self._unaligned(bound.remaining)).terms]
         if ragged and (self._mma or len(self._bounds(self._inner)) > 1):
             raise NotAffine("its rows do not end on a multiple of 16 bytes")
-        if self._mma and self._guard != Bounds():
+        if self._mma and self.is_guarded:
             raise NotAffine("its indices wrap or have a lower bound")
         if self._mma and self._shape[1] // attribute(self._mma, "grid")[1] % self._unit:
             raise NotAffine("a warp's rows are not a multiple of 16 bytes long")
@@ -176,15 +183,14 @@ class _Window:
         halves = (builder.resize(half, along.type) for half in (slide, builder.arith("shrsi", slide, _SLIDE_BITS)))
         return [along, across, *(builder.arith("andi", half, 2**_SLIDE_BITS - 1) for half in halves)]
 
-    def rewrite(self) -> None:
+    def rewrite(self) -> ir.Operation:
         op, number = self.op, add_view(self._module, self._view)
         if self._mma:
             remark(self._module, op, "store: TMA")
-            builder.create(
-                "tile.tma_store", [op.operands[2], *self._coordinates()], map=number, grid=attribute(self._mma, "grid")
-            )
+            operands = [op.operands[2], *self._coordinates()]
+            store = builder.create("tile.tma_store", operands, map=number, grid=attribute(self._mma, "grid"))
             erase(op)
-            return
+            return store
         guard = self._guard
         tests = [*guard.uniform, *(builder.compare("sge", total.emit(), 0) for total in guard.not_negative)]
         tests += [builder.compare("sge", bound.remaining.emit(), self._shape[bound.axis]) for bound in guard.bounds]
@@ -195,4 +201,6 @@ class _Window:
         )
         is_view = reduce(lambda a, b: builder.arith("andi", a, b), tests, builder.constant(1, "i1"))
         operands = [*list(op.operands)[:3], is_view, *self._coordinates()]
-        replace(op, [builder.value("tile.fetch", operands, op.result.type, map=number)])
+        fetch = builder.create("tile.fetch", operands, [op.result.type], map=number)
+        replace(op, fetch.results)
+        return fetch

@@ -16,6 +16,7 @@ from tilec.ir.traverse import (
     following,
     is_defined_in,
     ops_in,
+    owner_of,
     position_of,
     producer,
     targets_of,
@@ -44,6 +45,22 @@ def _continues(mma: ir.Operation, earlier: ir.Value) -> bool:
     return is_wgmma(mma) and uses(earlier) == [(mma, 2)]
 
 
+def _slot_of(buffer: ir.Value) -> ir.Value:
+    view = owner_of(buffer)
+    return view.operands[1] if view.name == "tile.ring_buffer" else _slot_of(view.operands[0])
+
+
+def _released_slots(block: ir.Block) -> dict[ir.Operation, ir.Value]:
+    """The slot that each release gives back, for the rings of which the block releases just what it waits for."""
+    ops, found = ops_in(block), dict[ir.Operation, ir.Value]()
+    waits, releases = ([op for op in ops if op.name == name] for name in ("tile.ring_wait", "tile.ring_release"))
+    for ring in {op.operands[0] for op in waits}:
+        taken, given = ([op for op in group if op.operands[0] == ring] for group in (waits, releases))
+        if len(taken) == len(given) and all(a.is_before_in_block(b) for a, b in zip(taken, given, strict=True)):
+            found.update(zip(given, (wait.result for wait in taken), strict=True))
+    return found
+
+
 def _wait(accumulators: list[ir.Value], buffers: list[ir.Value], pending: int) -> None:
     held = [buffer for buffer in dict.fromkeys(buffers) if storage_of(buffer).name != "tile.ring"]
     earlier_uses = [uses(value) for value in accumulators]
@@ -60,6 +77,7 @@ class _Schedule:
         self._block = block
         self._flying: list[ir.Operation] = []
         self._releases: list[ir.Operation] = []
+        self._slots = _released_slots(block)
 
     def run(self) -> None:
         *ops, end = ops_in(self._block)
@@ -74,8 +92,13 @@ class _Schedule:
             self._land(len(self._flying), end)
 
     def _readers(self, release: ir.Operation) -> list[ir.Operation]:
-        ring = producer(release.operands[0])
-        return [mma for mma in self._flying if any(storage_of(buffer) == ring for buffer in _buffers(mma))]
+        """The wgmmas in flight that may read the slot which it gives back."""
+        ring, slot = producer(release.operands[0]), self._slots.get(release)
+
+        def is_in_slot(buffer: ir.Value) -> bool:
+            return storage_of(buffer) == ring and (slot is None or slot == _slot_of(buffer))
+
+        return [mma for mma in self._flying if any(map(is_in_slot, _buffers(mma)))]
 
     def _needed_by(self, op: ir.Operation) -> int:
         """How many of the oldest wgmmas in flight must land before an op."""

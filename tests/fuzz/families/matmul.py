@@ -114,7 +114,7 @@ def _pointer_loop(writer, a, b, whole, splits, accumulate):
         if not is_carried:
             writer.line(f"at = {done} + ks")
         writer.line(f"x = tl.load({a_at}{_keywords(a_mask)})")
-        writer.line(f"y = tl.load({b_at}{_keywords(b_mask)}){'.T' if flips_b else ''}", accumulate)
+        writer.line(f"y = tl.load({b_at}{_keywords(b_mask)}){'.T' if flips_b else ''}", *accumulate)
         if is_carried:
             writer.line(f"a_tile += {times}{a.step(1)}", f"b_tile += {times}{b.step(0)}")
 
@@ -130,7 +130,7 @@ def _block_pointer_loop(writer, a, b, accumulate):
         writer.line(
             'x = tl.load(a_block, boundary_check=(0, 1), padding_option="zero")',
             'y = tl.load(b_block, boundary_check=(0, 1), padding_option="zero")',
-            accumulate,
+            *accumulate,
             "a_block, b_block = tl.advance(a_block, (0, BK)), tl.advance(b_block, (BK, 0))",
         )
 
@@ -152,10 +152,19 @@ def _epilogue(writer, c, columns, accumulator, whole):
     writer.line(f"tl.store({c.at('rows', 'columns')}, {result}{mask})")
 
 
+def _plain(writer, dot, accumulator, trips):
+    return [writer.choices.pick(f"acc = {dot.replace('x, y', 'x, y, acc')}", f"acc += {dot}")]
+
+
 def matmul(writer):
+    return product(writer, TILES, _plain)
+
+
+def product(writer, tiles, accumulation):
+    """`accumulation` gives the lines of a trip that add the dot of `x` and `y` to `acc`."""
     choices = writer.choices
     dtype = choices.weighted(DOT_OPERANDS)
-    bm, bn, writer.num_warps = choices.weighted(TILES)
+    bm, bn, writer.num_warps = choices.weighted(tiles)
     bk = choices.pick(16, 32) if dtype == F32 else choices.pick(32, 64, 64, 128 if dtype.limit < 256 else 16)
     alignment = choices.weighted({0: 5, 16: 7, 8: 2, 4: 1, 2: 1, 1: 3})
     batches, splits = choices.weighted({(1, 1): 7, (2, 1): 2, (3, 1): 1, (1, 2): 1})
@@ -181,7 +190,7 @@ def matmul(writer):
     )
     is_ieee = dtype == F32 and math.prod((bm, bn, bk)) <= 2**15 and choices.chance(0.3)
     extras = ', input_precision="ieee"' if is_ieee else ", out_dtype=tl.int32" if dtype == I8 else ""
-    accumulate = choices.pick(f"acc = tl.dot(x, y, acc{extras})", f"acc += tl.dot(x, y{extras})")
+    accumulate = accumulation(writer, f"tl.dot(x, y{extras})", accumulator, trips)
     if splits == 1 and choices.chance(0.12):
         _block_pointer_loop(writer, a, b, accumulate)
     else:

@@ -156,6 +156,15 @@ def _copy(lower: Context, op: ir.Operation) -> None:
             emit.build(nvvm.cp_async_shared_global, target, pointer[point], size, policy, cp_size=read)
 
 
+@lowers("tile.copy_scalar")
+def _copy_scalar(lower: Context, op: ir.Operation) -> None:
+    emit, size = lower.emit, bytes_of(op.operands[2])
+    pointer, mask, target = lower.scalar(op.operands[0]), lower.scalar(op.operands[1]), lower[op.operands[2]].offset
+    with emit.when(lower.leads()):
+        read, policy = None if emit.number(mask) == 1 else emit.select(mask, size, 0), nvvm.LoadCacheModifierKind.CA
+        emit.build(nvvm.cp_async_shared_global, lower.shared(target), pointer, size, policy, cp_size=read)
+
+
 def _fence(lower: Context, op: ir.Operation, side: str) -> None:
     """One fence on each side of a tile's relaxed atomics orders them all."""
     if attribute(op, "order") in (side, "acq_rel") and (

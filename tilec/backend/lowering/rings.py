@@ -50,6 +50,7 @@ class Ring:
         self.has_mbarriers = attribute(op, "signal") == "mbarriers"
         self._accessors = accessors(op.result)
         self.has_copies = any(user.name == "tile.copy" for user in self._accessors)
+        self.has_scalars = any(user.name == "tile.copy_scalar" for user in self._accessors)
         self.needs_fence = self.has_copies and any(map(is_wgmma, self._accessors))
         self.is_read_by_threads = any(
             user.name in ("tile.mma", "tile.from_shared") and not is_wgmma(user) for user in self._accessors
@@ -131,6 +132,8 @@ def _publish(lower: Context, op: ir.Operation) -> None:
         ring.full(ring.filling).arrive()
     else:
         with lower.emit.when(lower.leads()):
+            if ring.has_scalars:
+                ring.full(ring.filling).await_copies()
             ring.full(ring.filling).arrive_expecting(ring.expected_bytes)
     ring.expected_bytes = 0
 

@@ -18,16 +18,16 @@ from tilec.ir.traverse import constant_of
 from tilec.ir.types import layout_of, named, shared_layout_of
 from tilec.launch_plan import TensorMapPlan
 from tilec.layout.registers import Point, RegisterLayout
-from tilec.layout.shared import CHUNK_BYTES, SWIZZLE_ROWS, SharedLayout
+from tilec.layout.shared import CHUNK_BYTES, LONGEST_BOX, SWIZZLE_ROWS, SharedLayout
 from tilec.passes.analysis.shared_memory import store_box
-
-_LONGEST_BOX = 256
 
 
 def _box_rows(op: ir.Operation) -> int:
     """As many as one instruction takes; for multicast, few enough that each block has half of the boxes to load."""
     layout = shared_layout_of(op.operands[0])
-    fitting = [rows for rows in range(SWIZZLE_ROWS, _LONGEST_BOX + 1, SWIZZLE_ROWS) if layout.rows % rows == 0]
+    if layout.is_vector:
+        return 1
+    fitting = [rows for rows in range(SWIZZLE_ROWS, LONGEST_BOX + 1, SWIZZLE_ROWS) if layout.rows % rows == 0]
     if constant_of(op.operands[1]) != 0:
         fitting = [rows for rows in fitting if layout.bytes // (rows * layout.swizzle_bytes) % PAIR == 0] or fitting
     return fitting[-1]
@@ -59,7 +59,7 @@ def _tma_load(lower: Context, op: ir.Operation) -> None:
     layout: SharedLayout = buffer.layout
     rows, full = _box_rows(op), ring.full(buffer.slot)
     per_panel = layout.rows // rows
-    count = layout.bytes // (rows * layout.swizzle_bytes)
+    count = layout.bytes // layout.panel_bytes * per_panel
 
     def load(box: Index, **options: ir.Value) -> None:
         target = lower.shared_address(emit.add(buffer.offset, emit.mul(box, rows * layout.swizzle_bytes)))

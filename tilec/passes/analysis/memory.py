@@ -10,8 +10,8 @@ from tilec.ir.module import kernel_of, options_of
 from tilec.ir.traverse import ancestor_in, ancestors, body_of, effect_of, owner_of, position_of, sources_of, walk
 from tilec.ir.types import is_pointer, is_tile
 
-_THROUGH_POINTERS = ("tile.load", "tile.store", "tile.atomic", "tile.atomic_cas", "tile.fetch", "tile.copy")
 ATOMICS = ("tile.atomic", "tile.atomic_cas")
+_THROUGH_POINTERS = ("tile.load", "tile.store", *ATOMICS, "tile.fetch", "tile.copy", "tile.copy_scalar")
 
 
 class Access(NamedTuple):

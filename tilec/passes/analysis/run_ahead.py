@@ -9,7 +9,8 @@ from tilec.ir.rewrite import Liveness
 from tilec.ir.traverse import ancestors, effect_of, users, walk
 from tilec.passes.analysis.memory import Memory
 
-_RING_OPS = ("tile.ring", "tile.ring_acquire", "tile.ring_publish", "tile.copy", "tile.tma_load")
+FILLS = ("tile.copy", "tile.copy_scalar", "tile.tma_load")
+_RING_OPS = ("tile.ring", "tile.ring_acquire", "tile.ring_publish", *FILLS)
 
 
 def fillers_of(ring: ir.Operation) -> list[ir.Operation]:
@@ -19,7 +20,7 @@ def fillers_of(ring: ir.Operation) -> list[ir.Operation]:
         if op.name in ("tile.ring_acquire", "tile.ring_publish"):
             found.append(op)
         elif op.name == "tile.ring_buffer":
-            found += [user for user in users(op.result) if user.name in ("tile.copy", "tile.tma_load")]
+            found += [user for user in users(op.result) if user.name in FILLS]
     return found
 
 

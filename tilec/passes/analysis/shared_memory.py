@@ -19,6 +19,8 @@ from tilec.target import WARP_SIZE
 
 BUFFER_ALIGNMENT = 1024
 """The period of the widest swizzle."""
+VECTOR_ALIGNMENT = 128
+"""What TMA asks of a buffer with no swizzle."""
 MBARRIER_BYTES = 8
 TURN_BYTES = 16
 """For each of two consumers, its slot and parity in a ring."""

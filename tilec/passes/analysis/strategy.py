@@ -1,19 +1,23 @@
 """Which of Hopper's features a kernel gets when its options leave the choice to the compiler."""
 
+from collections.abc import Iterable
+
 from mlir import ir
 
 from tilec.ir.declare import attribute
-from tilec.ir.hardware import PROGRAMS, is_wgmma, tiling_of
+from tilec.ir.hardware import COPIES, PROGRAMS, is_wgmma, role_of, threads_of, tiling_of
 from tilec.ir.module import kernel_of, options_of
 from tilec.ir.rewrite import Liveness
 from tilec.ir.traverse import ancestors, body_of, walk
-from tilec.ir.types import is_tile
+from tilec.ir.types import bytes_of, is_tile, size_of
 from tilec.passes.analysis.memory import Memory
 from tilec.passes.analysis.run_ahead import fillers_of, why_not_ahead
 from tilec.target import REGISTERS_PER_BLOCK, WARP_SIZE, WARPGROUP_WARPS
 
 _MOST_CONSUMER_WARPS = 16
 _REGISTERS_BESIDE_WGMMA = 30
+_REGISTERS_PER_THREAD = 256
+_SHARE_FOR_TILES = 3 / 4
 
 
 def has_chained_dots(kernel: ir.Operation) -> bool:
@@ -26,6 +30,15 @@ def has_room_for_producer(module: ir.Module, consumers: int = 1) -> bool:
     registers = REGISTERS_PER_BLOCK // (consumers * threads + WARPGROUP_WARPS * WARP_SIZE) // 8 * 8
     widths = (tiling_of(mma, threads).atom.shape[1] for mma in walk(kernel_of(module), "tile.mma") if is_wgmma(mma))
     return max(widths, default=0) // 2 + _REGISTERS_BESIDE_WGMMA <= registers
+
+
+def fits_in_registers(module: ir.Module, loop: ir.Operation, tiles: Iterable[ir.Value]) -> bool:
+    """Whether a loop can hold these beside what it carries, and still have registers for addresses and the like."""
+    role = role_of(loop)
+    consumers = attribute(role, COPIES, 1) if role else 1
+    registers = min(REGISTERS_PER_BLOCK // consumers, threads_of(module, loop) * _REGISTERS_PER_THREAD)
+    words = sum(size_of(tile) * bytes_of(tile) // 4 for tile in (*tiles, *filter(is_tile, loop.results)))
+    return bool(words <= registers * _SHARE_FOR_TILES)
 
 
 def rings_for_producer(module: ir.Module) -> list[ir.Operation]:

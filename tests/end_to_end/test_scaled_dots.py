@@ -1,0 +1,77 @@
+"""A loop that scales each trip's dot gives the same result however its scales travel and its dots are rearranged."""
+
+import numpy as np
+import pytest
+
+import tilec
+import tilec.language as tl
+from tests.end_to_end.support import assert_equal, case_id, on_hopper, product, small_integers
+
+STEP, PITCH = 16, 272
+
+
+@tilec.jit(do_not_specialize=["trips"])
+def scaled_gemm(a, b, of_rows, of_trips, c, M, trips, ROWS: tl.constexpr = 64, COLUMNS: tl.constexpr = 16):
+    rows, columns, k = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.arange(0, COLUMNS)[None, :], tl.arange(0, STEP)
+    total = tl.zeros((ROWS, COLUMNS), tl.float32)
+    for trip in range(trips):
+        factors = tl.load(of_rows + trip * 2 * PITCH + rows, mask=rows < M, other=0.0)
+        x = tl.load(a + rows[:, None] * PITCH + trip * STEP + k[None, :], mask=rows[:, None] < M, other=0.0)
+        term = tl.dot(x, tl.load(b + (trip * STEP + k[:, None]) * COLUMNS + columns))
+        total += term * (factors * tl.load(of_trips, mask=trip != 1, other=0.0))[:, None]
+        of_trips += 1
+    tl.store(c + rows[:, None] * COLUMNS + columns, total, mask=rows[:, None] < M)
+
+
+def check(rng, m, trips, **options):
+    """Gives the remarks."""
+    n = options.get("COLUMNS", 16)
+    a, b = small_integers(rng, (m, PITCH), np.float16), small_integers(rng, (PITCH, n), np.float16)
+    of_rows, of_trips = (small_integers(rng, shape, np.float32) for shape in ((trips + 1, 2 * PITCH), trips + 1))
+    of_rows[:, m:], c = np.nan, np.full((m, n), np.nan, np.float32)
+    compiled = scaled_gemm[(tilec.cdiv(m, options.get("ROWS", 64)),)](a, b, of_rows, of_trips, c, m, trips, **options)
+    factors = (of_rows[:trips, :m] * (of_trips[:trips] * (np.arange(trips) != 1))[:, None]).T.repeat(STEP, 1)
+    assert_equal(c, product(a[:, : trips * STEP] * factors, b[: trips * STEP]), f"{trips} trips")
+    remarks = "\n".join(compiled.remarks)
+    assert "load: into registers" not in remarks
+    return remarks
+
+
+@on_hopper
+@pytest.mark.parametrize(
+    "options, is_interleaved",
+    [
+        ({"multicast": True, "ping_pong": True}, True),
+        ({"persistent": False, "num_stages": 2}, True),
+        ({"num_stages": 1, "warp_specialize": True}, False),
+        ({"warp_specialize": False}, False),
+    ],
+    ids=lambda value: case_id(value) if isinstance(value, dict) else "",
+)
+def test_any_count_of_trips(backend, rng, options, is_interleaved):
+    for trips in (0, 1, 4, 9):
+        check(rng, 123, trips, **options)
+    assert ("started before" in check(rng, 6 * 64 - 5, 5, **options)) == is_interleaved
+
+
+@on_hopper
+def test_a_tall_product_in_bands(backend, rng):
+    assert "128 rows at a time" in check(rng, 251, 3, ROWS=256, COLUMNS=128, num_warps=8)
+
+
+@tilec.jit
+def rescaling_gemm(a, b, scale, c):
+    i, total = tl.arange(0, 64), tl.zeros((64, 64), tl.float32)
+    for trip in range(4):
+        at = (trip * 64 + i[:, None]) * 64 + i[None, :]
+        factor = tl.load(scale)
+        total += tl.dot(tl.load(a + at), tl.load(b + at)) * factor
+        tl.store(scale, factor + 1)
+    tl.store(c + i[:, None] * 64 + i[None, :], total)
+
+
+@on_hopper
+def test_a_scale_that_the_loop_writes_is_not_prefetched(backend, rng):
+    a, b = (small_integers(rng, (4, 64, 64), np.float16) for _ in range(2))
+    rescaling_gemm[(1,)](a, b, np.ones(1, np.float32), c := np.zeros((64, 64), np.float32))
+    assert_equal(c, np.tensordot([1, 2, 3, 4], product(a, b), 1))
