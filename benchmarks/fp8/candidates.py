@@ -1,7 +1,7 @@
 """The launches that tilec and Triton enter for a problem. Both compile the one kernel of `tilec.ops.fp8`."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -49,7 +49,7 @@ def _triton_kernel() -> Any:
 
 
 def launch_of(compiler: str, problem: Problem, config: GroupedConfig | None = None) -> ProductLaunch:
-    config, planned = problem.plan(config)
+    (config, *_), planned = problem.plan(config)
     types = (operand and operand.dtype.numpy.name for operand in problem.described())
     features = "".join(f" {'' if wanted else 'no-'}{name}" for name, wanted in config.options.items())
     label = f"{config.block_m}x{config.block_n} w{config.warps} s{config.stages}{features.replace(' persistent', '')}"
@@ -63,15 +63,23 @@ def triton_configs(problem: Problem) -> list[GroupedConfig]:
     return [GroupedConfig(64, 32, 128, 4, 6), GroupedConfig(64, 128, 128, 4, 4)]
 
 
-def other_configs(problem: Problem) -> Iterator[GroupedConfig]:
+def other_configs(problem: Problem) -> list[GroupedConfig]:
     """What the heuristic might have chosen instead."""
-    chosen = problem.plan().config
-    yield replace(chosen, options={**chosen.options, "multicast": not chosen.options["multicast"]})
-    if problem.M > 128:
-        yield replace(chosen, block_n=192)
-        yield replace(chosen, block_n=160)
-        yield replace(chosen, block_m=64, block_n=192, warps=4)
-    if problem.M > 128 and problem.grouping == "dense":
-        yield replace(chosen, block_m=192, block_n=128, warps=12)
-    if problem.M == 128:
-        yield replace(chosen, block_m=64, block_n=min(2 * chosen.block_n, 128), warps=4)
+    chosen, *others = problem.plan().configs
+
+    def with_options(config: GroupedConfig, **options: bool) -> GroupedConfig:
+        return replace(config, options={**config.options, **options})
+
+    if problem.grouping != "masked":
+        others.append(with_options(chosen, multicast=not chosen.options["multicast"]))
+    if problem.M <= 128:
+        return [*others[:1], others[-1], with_options(chosen, overlap=False), with_options(chosen, ping_pong=False)]
+    square = replace(chosen, block_m=128, block_n=128, warps=8, stages=5)
+    wide = replace(square, block_n=192, stages=4)
+    others += [with_options(chosen, overlap=True), square, wide, with_options(wide, overlap=True)]
+    others += [with_options(square, overlap=False), with_options(square, overlap=True)]
+    if problem.grouping != "contiguous":
+        others.append(replace(square, block_m=192, warps=12, stages=4))
+    if problem.K <= 2048:
+        others += [replace(square, stages=4, block_m=64, warps=4)]
+    return [config for index, config in enumerate(others) if config not in (chosen, *others[:index])]

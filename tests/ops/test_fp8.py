@@ -6,12 +6,17 @@ from ml_dtypes import bfloat16, float8_e4m3fn
 
 import tilec
 from tilec.ops import _grouped, fp8
-from tilec.ops.kernels.grouped_config import GroupedConfig, choose_config
+from tilec.ops.kernels.grouped_config import GroupedConfig, ranked_configs
 from tilec.ops.machine import typical_machine
 from tilec.ops.operands import describe
 
 UNTOUCHED = 7.0
-STRADDLING = GroupedConfig(128, 112, 128, 8, 2, {"persistent": True})
+
+
+@pytest.fixture
+def sim(monkeypatch):
+    monkeypatch.setenv("TILEC_BACKEND", "sim")
+    monkeypatch.setenv("TILEC_TARGET", "sm_90a")
 
 
 def scaled(rng, *shape, rows_per_scale=1, order="C"):
@@ -57,11 +62,22 @@ def check_masked(rng, is_scaled, counts, expected_m, M, N, K):
     assert_rows(out, a @ b.mT, live)
 
 
-def test_dense_tiles_that_straddle_two_scales(backend, rng):
-    (lhs, a), (rhs, b) = operands(rng, True, (130, 256), (232, 256))
-    out = np.zeros((130, 232), bfloat16)
-    _grouped.multiply("dense", True, _grouped.Arguments(*lhs, *rhs, out), config=STRADDLING)
+def check_tile(rng, M, N, K, height, width):
+    (lhs, a), (rhs, b) = operands(rng, True, (M, K), (N, K))
+    out, config = np.zeros((M, N), bfloat16), GroupedConfig(height, width, 128, 8, 2, {"persistent": True})
+    _grouped.multiply("dense", True, _grouped.Arguments(*lhs, *rhs, out), config=config)
     assert_rows(out, a @ b.T)
+
+
+def test_dense_tiles_that_straddle_two_scales(backend, rng):
+    check_tile(rng, 132, 232, 256, 128, 112)
+
+
+@pytest.mark.parametrize(
+    "M, N, K, height, width", [(36, 168, 640, 128, 48), (200, 136, 256, 256, 112), (4, 392, 128, 128, 192)]
+)
+def test_tiles_whose_dots_are_rearranged(sim, rng, M, N, K, height, width):
+    check_tile(rng, M, N, K, height, width)
 
 
 @pytest.mark.parametrize("is_scaled", [True, False], ids=["fp8", "bf16"])
@@ -113,9 +129,9 @@ def test_quantisers(backend, rng, cast, height):
     assert scales.strides[1:] == ((4, 132 * 4) if height == 1 else (8, 4))
 
 
-@pytest.mark.parametrize("M, N, tile", [(256, 7168, (128, 112)), (64, 2112, (64, 16)), (4096, 7168, (128, 128))])
+@pytest.mark.parametrize("M, N, tile", [(256, 7168, (128, 112)), (64, 2112, (64, 16)), (4096, 4096, (256, 128))])
 def test_widths_give_the_fewest_and_fullest_waves(M, N, tile):
-    config = choose_config(1, M, N, 1, typical_machine())
+    config = ranked_configs(1, M, N, 256, 1, typical_machine())[0]
     assert (config.block_m, config.block_n) == tile
 
 
@@ -124,7 +140,8 @@ def test_hopper_gets_the_fast_path(monkeypatch, grouping, M):
     monkeypatch.setenv("TILEC_TARGET", "sm_90a")
     a_groups, b_groups = (4,) * (grouping == "masked"), (4,) * (grouping != "dense")
     arrays = _grouped.Arguments(
-        *pair((*a_groups, M, 1024), M),
+        np.zeros((*a_groups, M, 1024), float8_e4m3fn),
+        ones(*a_groups, 8, M, dtype=np.float32).mT,
         *pair((*b_groups, 7168, 1024), 56),
         np.empty((*a_groups, M, 7168), bfloat16),
         np.empty(M, np.int32) if grouping == "contiguous" else None,
@@ -133,7 +150,7 @@ def test_hopper_gets_the_fast_path(monkeypatch, grouping, M):
     described = _grouped.Arguments(*(None if array is None else describe("", array) for array in arrays))
     launch = _grouped.make_plan(grouping, described, M, typical_machine(), None).launch
     compiled = launch.kernel.warmup(*arrays, *launch.trailing, grid=launch.grid, **launch.keywords)
-    assert compiled.plan.persistent and len(compiled.plan.tensor_maps) == 3
+    assert compiled.plan.persistent and len(compiled.plan.tensor_maps) == 4
     assert "wgmma.mma_async" in compiled.asm["ptx"] and compiled.spill_bytes == 0
     assert "serialized" not in compiled.products.ptxas_log
 

@@ -26,25 +26,23 @@ def multiply_groups(
     arrays = a, a_scales, b, b_scales, out
     strides = a_strides, a_scale_strides, b_strides, b_scale_strides, out_strides
     if live_rows is None:
-        multiply_tile(arrays, strides, group, top, end, N, K, BM, BN, BK)
+        multiply_tile(arrays, strides, group, top, end, M, N, K, BM, BN, BK)
     else:
         # The grid covers the rows that were expected, so a group with more goes round again.
         for later_top in range(top, end, tl.num_programs(0) * BM):
-            multiply_tile(arrays, strides, group, later_top, end, N, K, BM, BN, BK)
+            multiply_tile(arrays, strides, group, later_top, end, M, N, K, BM, BN, BK)
 
 
 @tilec.jit
 def multiply_tile(
-    arrays: Value, strides: Value, group: Value, top: Value, end: Value,
+    arrays: Value, strides: Value, group: Value, top: Value, end: Value, M: Value,
     N: constexpr, K: constexpr, BM: constexpr, BN: constexpr, BK: constexpr,
 ) -> None:  # fmt: skip
-    a, a_scales, b, _, out = arrays
-    a_strides, _, b_strides, _, out_strides = strides
+    a, a_scales, b, b_scales, out = arrays
+    a_strides, a_scale_strides, b_strides, b_scale_strides, out_strides = strides
     left = tl.program_id(1) * BN
     rows, columns = top + tl.arange(0, BM)[:, None], left + tl.arange(0, BN)[None, :]
     total = tl.zeros((BM, BN), tl.float32)
-    if a_scales is not None:
-        of_rows, first, last = load_scales(arrays, strides, group, rows, end, left, 0, N, BN)
     for step in range(tl.cdiv(K, BK)):
         ks = step * BK + tl.arange(0, BK)
         a_tile = tl.load(at(a, a_strides, group, rows, ks[None, :]), (rows < end) & (ks[None, :] < K), 0.0)
@@ -52,31 +50,15 @@ def multiply_tile(
         if a_scales is None:
             total = tl.dot(a_tile, b_tile, total)
         else:
-            # A step ahead, or the dot would queue behind these loads.
-            upcoming = load_scales(arrays, strides, group, rows, end, left, tl.minimum(step + 1, K // BK - 1), N, BN)
-            if 128 % BN == 0:
-                total += tl.dot(a_tile, b_tile) * (of_rows * first)
-            else:
-                # So many columns at a time lie in one of B's blocks, and share a select.
+            of_rows = tl.load(at(a_scales, a_scale_strides, group, rows, step), rows < M, 0.0)
+            scale = of_rows * tl.load(at(b_scales, b_scale_strides, group, left // 128, step))
+            if 128 % BN:
+                # The tile may reach into a second of B's blocks. Runs of columns lie in one, and so share a select.
                 RUN: tl.constexpr = BN & -BN
-                in_first = tl.arange(0, BN)[None, :] // RUN < (128 - left % 128) // RUN
-                total += tl.dot(a_tile, b_tile) * tl.where(in_first, of_rows * first, of_rows * last)
-            of_rows, first, last = upcoming
+                last = tl.load(at(b_scales, b_scale_strides, group, (tl.minimum(left + BN, N) - 1) // 128, step))
+                scale = tl.where(tl.arange(0, BN)[None, :] // RUN < (128 - left % 128) // RUN, scale, of_rows * last)
+            total += tl.dot(a_tile, b_tile) * scale
     tl.store(at(out, out_strides, group, rows, columns), total, (rows < end) & (columns < N))
-
-
-@tilec.jit
-def load_scales(
-    arrays: Value, strides: Value, group: Value, rows: Value, end: Value, left: Value, step: Value,
-    N: constexpr, BN: constexpr,
-) -> Value:  # fmt: skip
-    """Each row's scale, times that of the tile's first column, and times that of its last."""
-    _, a_scales, _, b_scales, _ = arrays
-    _, a_strides, _, b_strides, _ = strides
-    of_rows = tl.load(at(a_scales, a_strides, group, rows, step), rows < end, 0.0)
-    first = tl.load(at(b_scales, b_strides, group, left // 128, step))
-    last = tl.load(at(b_scales, b_strides, group, (tl.minimum(left + BN, N) - 1) // 128, step))
-    return of_rows, first, last
 
 
 @tilec.jit
