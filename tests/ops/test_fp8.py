@@ -5,18 +5,13 @@ import pytest
 from ml_dtypes import bfloat16, float8_e4m3fn
 
 import tilec
+from tests.end_to_end.support import on_hopper
 from tilec.ops import _grouped, fp8
 from tilec.ops.kernels.grouped_config import GroupedConfig, ranked_configs
 from tilec.ops.machine import typical_machine
 from tilec.ops.operands import describe
 
 UNTOUCHED = 7.0
-
-
-@pytest.fixture
-def sim(monkeypatch):
-    monkeypatch.setenv("TILEC_BACKEND", "sim")
-    monkeypatch.setenv("TILEC_TARGET", "sm_90a")
 
 
 def scaled(rng, *shape, rows_per_scale=1, order="C"):
@@ -73,10 +68,11 @@ def test_dense_tiles_that_straddle_two_scales(backend, rng):
     check_tile(rng, 132, 232, 256, 128, 112)
 
 
+@on_hopper
 @pytest.mark.parametrize(
     "M, N, K, height, width", [(36, 168, 640, 128, 48), (200, 136, 256, 256, 112), (4, 392, 128, 128, 192)]
 )
-def test_tiles_whose_dots_are_rearranged(sim, rng, M, N, K, height, width):
+def test_tiles_whose_dots_are_rearranged(backend, rng, M, N, K, height, width):
     check_tile(rng, M, N, K, height, width)
 
 
@@ -87,6 +83,26 @@ def test_contiguous_skips_what_is_not_a_group(backend, rng, is_scaled):
 
 def test_masked_clamps_its_counts_and_outruns_its_hint(backend, rng):
     check_masked(rng, True, [70, -5, 2**31 - 1, 3], 20, 80, 32, 256)
+
+
+@pytest.mark.gpu
+def test_masked_replays_in_a_graph_as_its_counts_change(monkeypatch):
+    torch = pytest.importorskip("torch")
+    monkeypatch.setenv("TILEC_BACKEND", "cuda")
+    lhs = fp8.per_token_cast_to_fp8(torch.randn(2, 300, 512, device="cuda"))
+    rhs = fp8.per_block_cast_to_fp8(torch.randn(2, 256, 512, device="cuda"))
+    out = torch.empty(2, 300, 256, dtype=torch.bfloat16, device="cuda")
+    counts = torch.full((2,), 300, dtype=torch.int32, device="cuda")
+    fp8.m_grouped_gemm_fp8_fp8_bf16_nt_masked(lhs, rhs, out, counts, 64)
+    whole, graph = out.clone(), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        fp8.m_grouped_gemm_fp8_fp8_bf16_nt_masked(lhs, rhs, out, counts, 64)
+    for live in ([0, 65], [300, 1]):
+        counts.copy_(torch.tensor(live))
+        out.fill_(UNTOUCHED)
+        graph.replay()
+        is_live = torch.arange(300, device="cuda")[:, None] < counts[:, None, None]
+        assert torch.equal(out, torch.where(is_live, whole, UNTOUCHED))
 
 
 @pytest.mark.parametrize("M, N, K, order", [(1, 8, 128, "C"), (67, 300, 384, "F"), (257, 1301, 256, "C")])
@@ -153,6 +169,7 @@ def test_hopper_gets_the_fast_path(monkeypatch, grouping, M):
     assert compiled.plan.persistent and len(compiled.plan.tensor_maps) == 4
     assert "wgmma.mma_async" in compiled.asm["ptx"] and compiled.spill_bytes == 0
     assert "serialized" not in compiled.products.ptxas_log
+    assert sum("prefetched by producer warps" in remark for remark in compiled.remarks) >= 4
 
 
 def ones(*shape, dtype=bfloat16):
