@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import importlib
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
@@ -56,10 +57,11 @@ class DType:
 
     @functools.cached_property
     def numpy(self) -> np.dtype[Any]:
-        import ml_dtypes
         import numpy as np
 
-        dtype: np.dtype[Any] = np.dtype(getattr(ml_dtypes, self._numpy_name, self._numpy_name))
+        # Importing ml_dtypes can take longer than all else before a first launch.
+        home = np if hasattr(np, self._numpy_name) else importlib.import_module("ml_dtypes")
+        dtype: np.dtype[Any] = np.dtype(getattr(home, self._numpy_name, self._numpy_name))
         return dtype
 
     @property

@@ -140,14 +140,15 @@ class LaunchPlan:
     def _assumptions(self) -> tuple[str, list[int]]:
         return json.dumps(self.not_negative), sorted(leaves(self.not_negative, "argument"))
 
-    @property
-    def address_arguments(self) -> set[int]:
-        """The positions of those that its tensor maps' addresses depend on."""
-        return leaves([plan.address for plan in self.tensor_maps], "argument")
+    def has_mappable_addresses(self, arguments: Sequence[Any]) -> bool:
+        try:
+            return all(is_mappable(evaluate(plan.address, arguments)) for plan in self.tensor_maps)
+        except ZeroDivisionError:
+            return False
 
     @property
     def size_arguments(self) -> set[int]:
-        """The positions of those that all else in it depends on."""
+        """The positions of those that it depends on, other than through its tensor maps' addresses."""
         sizes = [size for plan in self.tensor_maps for size in (*plan.extents, *plan.strides)]
         return leaves([*sizes, *self.not_negative], "argument")
 

@@ -186,6 +186,18 @@ def test_tensor_maps_are_encoded_once_for_each_set_of_values(fake_gpu, scale):
     assert len(fake_gpu.tensor_maps) == 2
 
 
+def test_a_map_follows_its_address_and_one_that_tma_cannot_take_spoils_no_other(fake_gpu, monkeypatch):
+    monkeypatch.setattr("tilec.runtime.tensor_maps._MOST_KEPT", 2)
+    rows = TensorMapPlan(("add", ("argument", 0), ("argument", 2)), 4, [32], [], [32], 0)
+    x = tilec.empty(64, np.float32)
+    kernel = with_plan(tilec.jit(do_not_specialize=["n"])(scale_source), tensor_maps=[rows])
+    shifts = [24, 16, 40, 32, 48, 16, 24, 48]
+    for shift in shifts:
+        kernel[(1,)](x, x, shift, 0.5)
+    found = [[each.address - x.address for each in launch.parameters[4:]] for launch in fake_gpu.launches]
+    assert found == [[] if shift % 16 else [shift] for shift in shifts]
+
+
 def test_values_that_a_feature_cannot_take_get_a_variant_without_it(fake_gpu, scale):
     rows = TensorMapPlan(("argument", 0), 4, [("argument", 2)], [], [32], 0)
     x, kernel = (

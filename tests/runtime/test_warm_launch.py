@@ -64,11 +64,11 @@ def test_it_decides_as_the_general_path_does(framework, general_launches, monkey
         about = tuple(descriptions.items()), options
         return CompiledKernel(about, options, Products({}, LaunchPlan("anything", 32), [], [0]))
 
-    def report(self, grid, stream, parameters):
-        return self._compiled.name, tuple([*grid, 1, 1][:3]), stream, list(parameters)
+    def reporting(loaded, is_early):
+        return lambda grid, stream, *parameters: (loaded._compiled.name, (*grid, 1, 1)[:3], stream, parameters)
 
     kernel, wrap = tilec.jit(anything), framework.wrap
-    monkeypatch.setattr(gpu.LoadedKernel, "launch", report)
+    monkeypatch.setattr(gpu.LoadedKernel, "_write_launch", reporting)
     kernel.compile = compile_nothing
     base, other = np.zeros(64, np.float32), wrap(np.zeros(8, np.float32))
     x = wrap(base[16:32])

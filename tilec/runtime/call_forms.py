@@ -9,7 +9,7 @@ keys would get the same launcher from the general path, which is asked about eac
     key = (v0.dtype, v0.get_device(), v0_at & 15, (the class of v1), ...)
     route = routes.get(key)
     ...
-    return route.launch(grid, None, (v0_at, v1,), (v0_at, v0_size,))
+    return route(grid, None, v0_at, v1, v0_at, v0_size)
 """
 
 from __future__ import annotations
@@ -27,7 +27,9 @@ from tilec.runtime import arrays
 from tilec.runtime.arguments import DIVISIBILITY, Binder, Rule
 from tilec.runtime.descriptor import TensorDescriptor
 from tilec.runtime.device_array import DeviceArray
+from tilec.runtime.generated import define, listed
 from tilec.runtime.grid import checked_grid
+from tilec.runtime.route import STALE
 from tilec.runtime.streams import stream_handle
 from tilec.signature import constant_key
 
@@ -43,10 +45,9 @@ def launch(grid, /, *args, **keywords):
         return mismatch(launch, grid, args, keywords)
     if type(grid) is not tuple:
         grid = checked_grid(grid({{{by_name}}}) if callable(grid) else grid)
-    values = ({values})
-    if route is None or route.is_stale():
-        return learn(routes, key, values, may_be_one, grid, args, keywords)
-    return route.launch(grid, {stream}, values, ({spans}))
+    if route and (compiled := route(grid, {stream}, {values}{spans})) is not STALE:
+        return compiled
+    return learn(routes, key, ({values}), may_be_one, grid, args, keywords)
 """
 # Python compares integers below 2**30 fastest.
 _INTEGER_KEY = "(DIVISIBILITY[{0} & 15] if 1 < {0} < 0x3FFFFFFF else -{0} if -1 < {0} < 2 else integer_class({0}))"
@@ -96,16 +97,13 @@ def write_launch(
     writer.key += [f"environment({name!r})" for name in config.LAUNCH_VARIABLES]
     source = _TEMPLATE.format(
         reads="\n        ".join(writer.lines),
-        key=_listed(writer.key),
+        key=listed(writer.key),
         by_name=", ".join(f"{name!r}: {variable.name}" for name, variable in (by_name | others).items()),
-        values=_listed(writer.values),
-        spans=_listed(writer.spans),
+        values=listed(writer.values),
+        spans=listed(writer.spans),
         stream="None" if stream is None or stream.value is None else f"stream_handle({stream.name})",
     )
-    namespace = {**_HELPERS, **writer.namespace, **callbacks, "routes": {}, "may_be_one": writer.may_be_one}
-    exec(compile(source, "<tilec launch>", "exec"), namespace)
-    launch: Callable[..., Any] = namespace["launch"]
-    return launch
+    return define(source, {**_HELPERS, **writer.namespace, **callbacks, "routes": {}, "may_be_one": writer.may_be_one})
 
 
 class _Writer:
@@ -127,7 +125,7 @@ class _Writer:
 
     def unpack(self, expression: str, values: Iterable[Any]) -> list[_Variable]:
         variables = [_Variable(next(self._names), value) for value in values]
-        self.lines.append(f"({_listed(variable.name for variable in variables)}) = {expression}")
+        self.lines.append(f"({listed(variable.name for variable in variables)}) = {expression}")
         return variables
 
     def guard(self, variables: Iterable[_Variable], *more: str) -> None:
@@ -140,7 +138,7 @@ class _Writer:
         if isinstance(bound, _Variable):
             return bound
         if type(bound) is tuple and bound and isinstance(bound[0], _Variable):
-            return self.read(f"({_listed(item.name for item in bound)})", tuple(item.value for item in bound))
+            return self.read(f"({listed(item.name for item in bound)})", tuple(item.value for item in bound))
         return _Variable(self._global(bound), bound)
 
     def constant(self, variable: _Variable) -> None:
@@ -211,10 +209,6 @@ class _Writer:
         return name
 
 
-def _listed(items: Iterable[str]) -> str:
-    return "".join(f"{item}, " for item in items)
-
-
 def _torch_span(tensor: Any) -> int:
     """Of a tensor that is not contiguous, and so not empty. PyTorch has no negative strides."""
     strides = tensor.stride()
@@ -229,6 +223,7 @@ def _cupy_span(value: Any) -> tuple[int, int]:
 _COMPOSITE = frozenset({tuple, TensorDescriptor})
 _HELPERS = {
     "DIVISIBILITY": DIVISIBILITY,
+    "STALE": STALE,
     "bit_lengths": lambda *sizes: tuple(map(int.bit_length, sizes)),
     "checked_grid": checked_grid,
     "constant_key": constant_key,

@@ -51,6 +51,17 @@ def direct_calls() -> DirectCalls:
     return DirectCalls(quick.cuCtxGetCurrent, blocking.cuLaunchKernelEx, quick.cuTensorMapEncodeTiled)
 
 
+pointer: Callable[[int], Any] = ctypes.c_void_p.from_param
+"""An address in the form that a direct call takes fastest. A plain integer would be cut to 32 bits."""
+
+
+def aligned_buffer(size: int, alignment: int) -> tuple[memoryview, int]:
+    """On the host, with its address."""
+    storage = ctypes.create_string_buffer(size + alignment)
+    skipped = -ctypes.addressof(storage) % alignment
+    return memoryview(storage)[skipped : skipped + size], ctypes.addressof(storage) + skipped
+
+
 _is_forked = False
 
 

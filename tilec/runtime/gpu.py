@@ -6,22 +6,22 @@ import ctypes
 import functools
 import hashlib
 import itertools
-import operator
 import struct
 import threading
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from tilec.dtypes import DType
 from tilec.errors import LaunchError, OutOfResources
-from tilec.launch_plan import Grid, LaunchPlan, evaluate, is_mappable
+from tilec.launch_plan import LaunchPlan, evaluate
 from tilec.runtime import driver
 from tilec.runtime.driver import check
+from tilec.runtime.generated import define, listed
 from tilec.runtime.grid import MAX_X, checked_grid
 from tilec.runtime.memo import remember
-from tilec.runtime.tensor_maps import MAP_BYTES, MapEncoder
+from tilec.runtime.tensor_maps import MAP_BYTES, MapsByAddress, Unmappable
 
 if TYPE_CHECKING:
     from tilec.backend.compiler import CompiledKernel
@@ -36,6 +36,33 @@ _CONFIG_BYTES = _CONFIG_SHAPE.size + _SLOT_BYTES + _CONFIG_ATTRIBUTES.size
 _PROGRAMMATIC_STREAM_SERIALIZATION = 6
 _EARLY_START = (ctypes.c_uint64 * 9)(_PROGRAMMATIC_STREAM_SERIALIZATION, 1)  # A CUlaunchAttribute.
 
+_TEMPLATE = """
+def launch(grid, stream, {parameters}):
+    storage, config, table, context, context_pointer = scratch.parts
+    if calls.get_context(context_pointer) or context.value != {context}:
+        with device.current():
+            return launch(grid, stream, {parameters})
+    try:
+        shape = shapes.get(({key}))
+    except TypeError:
+        shape = None
+    if type(shape) is not tuple:
+        shape = shape or find_shape(grid, ({parameters}))
+        if type(shape) is not tuple:
+            return shape(grid, stream, {parameters})
+    function, blocks, {maps} = shape
+    try:
+        pack(storage, 0, {encoded}blocks, stream, attributes, {parameters})
+    except (Unmappable, ZeroDivisionError):
+        return without("tma")(grid, stream, {parameters})
+    except (OverflowError, PackingError):
+        pack_with_numpy(storage, ({encoded}blocks, stream, attributes), ({parameters}))
+    if status := calls.launch(config, function, table, None):
+        check_status(status, launching)
+    return compiled
+"""
+Launch = Callable[..., "CompiledKernel | None"]
+
 
 class _Scratch(threading.local):
     """What the driver reads and writes during a launch. Threads launch at once, so each has its own.
@@ -46,13 +73,11 @@ class _Scratch(threading.local):
     def __init__(self, plan: LaunchPlan, own_parameters: int) -> None:
         maps, extents = len(plan.tensor_maps), 3 * plan.persistent
         sizes = [MAP_BYTES] * maps + [_SLOT_BYTES] * extents + [_CONFIG_BYTES] + [_SLOT_BYTES] * own_parameters
-        storage = ctypes.create_string_buffer(sum(sizes) + MAP_BYTES)
-        skipped = -ctypes.addressof(storage) % MAP_BYTES
-        places = list(itertools.accumulate(sizes[:-1], initial=ctypes.addressof(storage) + skipped))
+        storage, start = driver.aligned_buffer(sum(sizes), MAP_BYTES)
+        places = list(itertools.accumulate(sizes[:-1], initial=start))
         added, (config, *own) = places[: maps + extents], places[maps + extents :]
         table, context = (ctypes.c_void_p * len(places))(*own, *added), ctypes.c_void_p()
-        self.maps = [ctypes.c_void_p(place) for place in added[:maps]]
-        self.parts = memoryview(storage)[skipped:], ctypes.c_void_p(config), table, context, ctypes.byref(context)
+        self.parts = storage, driver.pointer(config), ctypes.byref(table), context, ctypes.byref(context)
 
 
 class LoadedKernel:
@@ -63,88 +88,80 @@ class LoadedKernel:
         compiled: CompiledKernel,
         device: driver.Device,
         types: Sequence[DType],
-        without: Callable[[str], LoadedKernel],
+        without: Callable[[str], Launch],
         starts_early: bool = False,
     ) -> None:
         """`starts_early` is `launch_pdl`. Code for sm_80 has no `gdc_wait`, so it always waits its turn."""
         plan = compiled.plan
         self._compiled, self._plan, self._device, self._types = compiled, plan, device, types
-        self._without = functools.cache(without)
-        self._calls, self._context = driver.direct_calls(), int(device.context)
-        is_early = starts_early and compiled.options.is_hopper
-        self._attributes = _CONFIG_ATTRIBUTES.pack(ctypes.addressof(_EARLY_START) if is_early else 0, is_early)
-        self._scratch = _Scratch(plan, len(types))
-        prepared_bytes = MAP_BYTES * len(plan.tensor_maps) + 3 * _SLOT_BYTES * plan.persistent + _CONFIG_SHAPE.size
-        self._leading_format = f"<{prepared_bytes}sQ{_CONFIG_ATTRIBUTES.size}s"
-        self._pack = struct.Struct(self._leading_format + "".join(map(_slot_format, types))).pack_into
+        self._without, self._sizes = functools.cache(without), sorted(plan.size_arguments)
+        self._shapes: dict[Any, tuple[Any, ...] | Launch] = {}
+        """For a grid and sizes: the function, its blocks as packed, and its tensor maps. Or what launches instead."""
+        block_bytes = 3 * _SLOT_BYTES * plan.persistent + _CONFIG_SHAPE.size
+        self._leading_format = f"<{f'{MAP_BYTES}s' * len(plan.tensor_maps)}{block_bytes}sQ{_CONFIG_ATTRIBUTES.size}s"
+        self.launch = self._write_launch(starts_early and compiled.options.is_hopper)
+        """Takes the grid, the stream and then the parameters. It neither allocates nor waits."""
 
-        self._sizes_in = _getter(plan.size_arguments)
-        self._sizes_and_addresses_in = _getter(plan.size_arguments | plan.address_arguments)
-        self._shaped: dict[Any, tuple[list[MapEncoder], bytes]] = {}
-        self._prepared: dict[Any, bytes | LoadedKernel] = {}
-        """All that comes before the stream in the scratch; or who serves instead."""
+    def _write_launch(self, is_early: bool) -> Launch:
+        parameters = listed(f"p{index}" for index in range(len(self._types)))
+        addresses = [
+            f"p{each.address[1]}"
+            if isinstance(each.address, Sequence) and each.address[0] == "argument"
+            else f"evaluate({each.address!r}, ({parameters}))"
+            for each in self._plan.tensor_maps
+        ]
+        source = _TEMPLATE.format(
+            parameters=parameters,
+            context=int(self._device.context),
+            key=", ".join(["grid", *(f"p{index}" for index in self._sizes)]),
+            maps=listed(f"maps{index}" for index in range(len(addresses))),
+            encoded=listed(f"maps{index}[{address}]" for index, address in enumerate(addresses)),
+        )
+        namespace = {
+            "attributes": _CONFIG_ATTRIBUTES.pack(ctypes.addressof(_EARLY_START) if is_early else 0, is_early),
+            "calls": driver.direct_calls(),
+            "check_status": driver.check_status,
+            "compiled": self._compiled,
+            "device": self._device,
+            "evaluate": evaluate,
+            "find_shape": self._find_shape,
+            "launching": f"launching {self._plan.name}",
+            "pack": struct.Struct(self._leading_format + "".join(map(_slot_format, self._types))).pack_into,
+            "pack_with_numpy": self._pack_with_numpy,
+            "PackingError": struct.error,
+            "scratch": _Scratch(self._plan, len(self._types)),
+            "shapes": self._shapes,
+            "Unmappable": Unmappable,
+            "without": self._without,
+        }
+        return define(source, namespace)
 
-    def launch(self, grid: tuple[Any, ...], stream: int, parameters: Sequence[Any]) -> CompiledKernel | None:
-        """Every launch on a GPU ends here. It neither allocates nor waits."""
-        storage, config, table, context, context_pointer = self._scratch.parts
-        calls = self._calls
-        if calls.get_context(context_pointer) or context.value != self._context:
-            with self._device.current():
-                return self.launch(grid, stream, parameters)
-        try:
-            prepared = self._prepared.get((grid, self._sizes_and_addresses_in(parameters)))
-        except TypeError:
-            prepared = None
-        if type(prepared) is not bytes:
-            prepared = prepared or self._prepare(grid, parameters)
-            if isinstance(prepared, LoadedKernel):
-                return prepared.launch(grid, stream, parameters)
-            if prepared is None:
-                return None
-        try:
-            self._pack(storage, 0, prepared, stream, self._attributes, *parameters)
-        except (OverflowError, struct.error):
-            self._pack_with_numpy(storage, prepared, stream, parameters)
-        if status := calls.launch(config, self._function, table, None):
-            driver.check_status(status, f"launching {self._plan.name}")
-        return self._compiled
-
-    def _prepare(self, grid: tuple[Any, ...], parameters: Sequence[Any]) -> bytes | LoadedKernel | None:
-        plan, extents = self._plan, checked_grid(grid)
-        if 0 in extents:
-            return None
-        addresses = [evaluate(each.address, parameters) for each in plan.tensor_maps]
-        sizes = extents, self._sizes_in(parameters)
-        shaped = self._shaped.get(sizes)
-        key = extents[: len(grid)], self._sizes_and_addresses_in(parameters)
-        if shaped is None or not all(map(is_mappable, addresses)):
-            if feature := plan.refused_feature(parameters, extents):
-                return remember(self._prepared, key, self._without(feature))
-            shaped = remember(self._shaped, sizes, self._shape(extents, parameters))
-        encoders, rest = shaped
-        for encoder, place, address in zip(encoders, self._scratch.maps, addresses):
-            encoder.encode(place, address)
-        return remember(self._prepared, key, self._scratch.parts[0][: MAP_BYTES * len(encoders)].tobytes() + rest)
-
-    def _shape(self, grid: Grid, parameters: Sequence[Any]) -> tuple[list[MapEncoder], bytes]:
-        plan = self._plan
+    def _find_shape(self, asked: tuple[Any, ...], parameters: Sequence[Any]) -> tuple[Any, ...] | Launch:
+        plan, grid = self._plan, checked_grid(asked)
+        if 0 in grid:
+            return lambda *arguments: None
+        key = (grid[: len(asked)], *[parameters[index] for index in self._sizes]) if self._sizes else grid[: len(asked)]
+        if feature := plan.refused_feature(parameters, grid):
+            if feature == "tma" and not plan.has_mappable_addresses(parameters):  # The key says nothing of those.
+                return self._without(feature)
+            return remember(self._shapes, key, self._without(feature))
         blocks = plan.blocks(grid, self._resident_blocks)
         if blocks[0] > MAX_X:
             raise LaunchError(f"the grid {grid} is too long for programs of {plan.blocks_per_program} blocks each")
         extents = struct.pack("<3q", *grid) if plan.persistent else b""
-        encoders = [MapEncoder(each.bind(parameters)) for each in plan.tensor_maps]
-        return encoders, extents + _CONFIG_SHAPE.pack(*blocks, plan.threads, 1, 1, plan.shared_bytes)
+        packed = extents + _CONFIG_SHAPE.pack(*blocks, plan.threads, 1, 1, plan.shared_bytes)
+        maps = [MapsByAddress(each.bind(parameters)) for each in plan.tensor_maps]
+        return remember(self._shapes, key, (self._function, packed, *maps))
 
-    def _pack_with_numpy(self, storage: Any, prepared: bytes, stream: int, parameters: Sequence[Any]) -> None:
+    def _pack_with_numpy(self, storage: Any, leading: Sequence[Any], parameters: Sequence[Any]) -> None:
         """For floats that `struct` has no format for, or will not round to infinity."""
         with np.errstate(over="ignore"):
             slots = [np.array(value).astype(dtype.numpy).tobytes() for value, dtype in zip(parameters, self._types)]
-        layout = self._leading_format + f"{_SLOT_BYTES}s" * len(slots)
-        struct.pack_into(layout, storage, 0, prepared, stream, self._attributes, *slots)
+        struct.pack_into(self._leading_format + f"{_SLOT_BYTES}s" * len(slots), storage, 0, *leading, *slots)
 
     @functools.cached_property
-    def _function(self) -> ctypes.c_void_p:
-        return ctypes.c_void_p(int(load_function(self._compiled, self._device)))
+    def _function(self) -> Any:
+        return driver.pointer(int(load_function(self._compiled, self._device)))
 
     @functools.cached_property
     def _resident_blocks(self) -> int:
@@ -197,10 +214,6 @@ def _count_resident_blocks(compiled: CompiledKernel, device: driver.Device) -> i
             "of shared memory; use fewer warps, fewer stages or smaller tiles"
         )
     return blocks
-
-
-def _getter(positions: Collection[int]) -> Callable[[Sequence[Any]], Any]:
-    return operator.itemgetter(*sorted(positions)) if positions else len
 
 
 def _slot_format(dtype: DType) -> str:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from types import MethodType
 from typing import TYPE_CHECKING, Any
 
@@ -18,17 +18,16 @@ from tilec.launch_plan import Grid
 from tilec.runtime import driver, launchers
 from tilec.runtime.arguments import Arguments, Binder, Rule
 from tilec.runtime.call_forms import Unsupported, form_of, write_launch
+from tilec.runtime.gpu import Launch
 from tilec.runtime.grid import checked_grid
 from tilec.runtime.memo import remember
-from tilec.runtime.route import Route
+from tilec.runtime.route import write_route
 from tilec.runtime.specialization import Specialization
 from tilec.runtime.streams import stream_handle
 from tilec.signature import constant_key
 
 if TYPE_CHECKING:
     from tilec.backend.compiler import CompiledKernel
-
-Launch = Callable[..., "CompiledKernel | None"]
 
 
 class Launchable:
@@ -85,7 +84,7 @@ class Launchable:
 
     def _learn(
         self,
-        routes: dict[Hashable, Route],
+        routes: dict[Hashable, Launch],
         key: Hashable,
         values: tuple[Any, ...],
         may_be_one: Collection[int],
@@ -95,8 +94,8 @@ class Launchable:
     ) -> CompiledKernel | None:
         launcher, arguments, compiled = self._launch_generally(grid, args, keywords)
         if compiled and type(launcher) is launchers.GpuLauncher and launcher.current_stream:
-            kept = [index for index, value in enumerate(values) if value != 1 or index not in may_be_one]
-            remember(routes, key, Route(launcher, arguments, kept if len(kept) < len(values) else None))
+            is_parameter = [value != 1 or index not in may_be_one for index, value in enumerate(values)]
+            remember(routes, key, write_route(launcher, arguments, is_parameter))
         return compiled
 
     def _launch_generally(

@@ -16,7 +16,7 @@ from tilec.runtime import driver, streams
 from tilec.runtime.arguments import Arguments
 from tilec.runtime.arrays import DEFAULT_STREAM, Array
 from tilec.runtime.driver import check
-from tilec.runtime.gpu import LoadedKernel
+from tilec.runtime.gpu import Launch, LoadedKernel
 from tilec.runtime.specialization import Specialization
 from tilec.runtime.staging import ALIGNMENT, Mirror
 
@@ -70,11 +70,11 @@ class GpuLauncher(Launcher):
         stream, *others = streams.streams_for(arguments.arrays, stream)
         lent = [array.owner for array in arguments.arrays if array.kind.is_lent]
         if not (others or lent):
-            return loaded.launch(grid, stream, arguments.parameters)
+            return loaded.launch(grid, stream, *arguments.parameters)
         with self.device.current():
             for other in others:
                 streams.order_streams(other, stream)
-            compiled = loaded.launch(grid, stream, arguments.parameters)
+            compiled = loaded.launch(grid, stream, *arguments.parameters)
             for other in others:
                 streams.order_streams(stream, other)
             if lent:
@@ -84,8 +84,8 @@ class GpuLauncher(Launcher):
     def loaded(self, compiled: CompiledKernel) -> LoadedKernel:
         if compiled not in self._loaded:
 
-            def without(feature: str) -> LoadedKernel:
-                return self.loaded(self.specialization.without(compiled, feature))
+            def without(feature: str) -> Launch:
+                return self.loaded(self.specialization.without(compiled, feature)).launch
 
             types = self.specialization.types
             self._loaded[compiled] = LoadedKernel(compiled, self.device, types, without, self._starts_early)
@@ -106,7 +106,7 @@ class StagedGpuLauncher(GpuLauncher):
                 for address, offset, length in mirror.regions:
                     check(api.cuMemcpyHtoD(block + offset, address, length), "copying the arguments in")
                 parameters = arguments.moved([block + mirror.offset(index) for index in range(len(arguments.arrays))])
-                ran = self.loaded(compiled).launch(grid, DEFAULT_STREAM, parameters)
+                ran = self.loaded(compiled).launch(grid, DEFAULT_STREAM, *parameters)
                 check(api.cuStreamSynchronize(DEFAULT_STREAM), f"running {compiled.name}")
                 for address, offset, length in mirror.spans(self.specialization.written_arrays(arguments)):
                     check(api.cuMemcpyDtoH(address, block + offset, length), "copying the results back")

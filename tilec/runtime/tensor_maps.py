@@ -1,8 +1,11 @@
 """Encodes tensor maps. All but the address is converted once, since a new address is what launches mostly bring."""
 
-import ctypes
+from __future__ import annotations
 
-from tilec.launch_plan import TensorMap
+import ctypes
+import threading
+
+from tilec.launch_plan import TensorMap, is_mappable
 from tilec.runtime import driver
 
 MAP_BYTES = 128
@@ -10,24 +13,48 @@ MAP_BYTES = 128
 ELEMENT_TYPES = {1: 0, 2: 1, 4: 2, 8: 4}
 SWIZZLES = {0: 0, 16: 0, 32: 1, 64: 2, 128: 3}
 _NO_INTERLEAVE, _L2_PROMOTION_256B, _ZERO_FILL = 0, 3, 0
+_MOST_KEPT = 2048
+_keepers: list[MapsByAddress] = []
+"""One entry for each map that is kept."""
 
 
-class MapEncoder:
-    """For maps that differ from one only in their address."""
+class Unmappable(Exception):
+    """TMA cannot take the address."""
+
+
+class _Output(threading.local):
+    def __init__(self) -> None:
+        self.view, address = driver.aligned_buffer(MAP_BYTES, MAP_BYTES)
+        self.pointer = driver.pointer(address)
+
+
+_output = _Output()
+
+
+class MapsByAddress(dict[int, bytes]):
+    """The maps that differ from one only in their address. Looking up a new one needs the context to be current."""
 
     def __init__(self, model: TensorMap) -> None:
         self._model, rank = model, len(model.extents)
         self._element, self._rank = ELEMENT_TYPES[model.element_bytes], rank
         self._rest = (
-            (ctypes.c_uint64 * rank)(*model.extents),
-            (ctypes.c_uint64 * rank)(*model.strides),
-            (ctypes.c_uint32 * rank)(*model.box),
-            (ctypes.c_uint32 * rank)(*[1] * rank),
+            ctypes.byref((ctypes.c_uint64 * rank)(*model.extents)),
+            ctypes.byref((ctypes.c_uint64 * rank)(*model.strides)),
+            ctypes.byref((ctypes.c_uint32 * rank)(*model.box)),
+            ctypes.byref((ctypes.c_uint32 * rank)(*[1] * rank)),
             *(_NO_INTERLEAVE, SWIZZLES[model.swizzle], _L2_PROMOTION_256B, _ZERO_FILL),
         )
         self._encode = driver.direct_calls().encode_tensor_map
 
-    def encode(self, into: ctypes.c_void_p, address: int) -> None:
-        """`into` is aligned to 128 bytes, and the context is current."""
-        if status := self._encode(into, self._element, self._rank, ctypes.c_void_p(address), *self._rest):
+    def __missing__(self, address: int) -> bytes:
+        if not is_mappable(address):
+            raise Unmappable
+        if status := self._encode(_output.pointer, self._element, self._rank, driver.pointer(address), *self._rest):
             driver.check_status(status, f"encoding {self._model}")
+        if len(_keepers) >= _MOST_KEPT:
+            forgotten, _keepers[:] = _keepers[:], []
+            for maps in forgotten:
+                maps.clear()
+        _keepers.append(self)
+        encoded = self[address] = _output.view.tobytes()
+        return encoded
