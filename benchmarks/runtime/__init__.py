@@ -1,0 +1,1 @@
+"""What the runtime costs: launches, compiles, start-up, tuning and memory. Run `python -m benchmarks.runtime`."""
