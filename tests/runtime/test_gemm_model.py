@@ -58,6 +58,13 @@ def test_five_configs_are_tried_and_the_best_estimate_serves_untimed(interpreter
     assert out == 128 + 256 and len(kernel.warmup(tl.float16, 8192, 8192, 8192, grid=(1,))) == 5
 
 
+def test_one_tile_does_not_take_every_place():
+    tiles = [(128, 256, stages) for stages in (3, 4, 2, 8)] + [(64, 64, 4)]
+    configs = [tilec.Config({"BLOCK_M": m, "BLOCK_N": n, "BLOCK_K": 64}, 8, stages) for m, n, stages in tiles]
+    kept = tilec.gemm_model()["early_config_prune"](configs, {"a": tl.float16}, M=8192, N=8192, K=8192)
+    assert [configs.index(config) for config in kept] == [1, 0, 4, 2, 3]
+
+
 def test_names_that_the_kernel_lacks(interpreter):
     with pytest.raises(tilec.LaunchError, match="gemm_model needs 'BM'"):
         tuned(blocks=("BM", "BN", "BK"))[(1,)](np.zeros(1), 8, 8, 8)

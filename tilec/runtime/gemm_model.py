@@ -8,22 +8,25 @@ from __future__ import annotations
 import contextlib
 import math
 import numbers
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from tilec import config
+from tilec import config as settings
 from tilec.errors import LaunchError
 from tilec.options import Options
 from tilec.runtime import arrays
+from tilec.runtime.autotune import Config
 from tilec.runtime.descriptor import TensorDescriptor
 from tilec.runtime.grid import cdiv
 from tilec.runtime.machine import Machine, machine_for, typical_machine
 from tilec.target import DEFAULT_TARGET, REGISTERS_PER_BLOCK, WARP_SIZE, WARPGROUP_WARPS
 
-TIMED_CONFIGS = 5
+_TIMED_CONFIGS, _TIMED_PER_TILE = 5, 2
 
 # What one multiprocessor does in a cycle.
 _WGMMA_PRODUCTS, _MMA_PRODUCTS = 2048, 1024  # Of 16-bit elements.
+_FMA_PRODUCTS = 128
 _SHARED_BYTES, _L2_BYTES, _DRAM_BYTES, _STORED_BYTES = 128, 56, 12, 32
 _MULTICAST_SAVING = 0.75
 
@@ -42,6 +45,7 @@ class Gemm(NamedTuple):
     batch: int = 1
     is_aligned: bool = True
     """TMA can load the operands."""
+    on_tensor_cores: bool = True
 
 
 class Tiling(NamedTuple):
@@ -62,7 +66,7 @@ def estimate_cycles(gemm: Gemm, tiling: Tiling, machine: Machine) -> float:
         return math.inf
     programs = max(gemm.batch * splits * cdiv(gemm.M, m) * cdiv(gemm.N, n), 1)
     waves = cdiv(programs, machine.multiprocessors)
-    has_producer = machine.is_hopper and gemm.is_aligned and warps % WARPGROUP_WARPS == 0 and m >= _WGMMA_ROWS
+    has_producer = gemm.is_aligned and _has_wgmma(gemm, tiling, machine)
     has_producer &= ring_bytes + _STAGING_BYTES <= machine.shared_bytes
     registers = m * n // (warps * WARP_SIZE) + _OTHER_REGISTERS
     room = min(machine.shared_bytes // ring_bytes, REGISTERS_PER_BLOCK // (registers * warps * WARP_SIZE))
@@ -84,18 +88,23 @@ def estimate_cycles(gemm: Gemm, tiling: Tiling, machine: Machine) -> float:
     return _LAUNCH + _slowest(computing, _dram_bytes(gemm, tiling, machine, programs) / dram_rate) + adding
 
 
+def _has_wgmma(gemm: Gemm, tiling: Tiling, machine: Machine) -> bool:
+    fits = tiling.warps % WARPGROUP_WARPS == 0 and tiling.block_m >= _WGMMA_ROWS
+    return machine.is_hopper and gemm.on_tensor_cores and fits
+
+
 def _step_cycles(gemm: Gemm, tiling: Tiling, machine: Machine, has_producer: bool, resident: int) -> float:
     """For one `block_k` of one tile, while `resident` blocks share the multiprocessor."""
     m, n, k, warps, stages, _ = tiling
     loaded = (m + n) * k * gemm.itemsize
-    if machine.is_hopper and warps % WARPGROUP_WARPS == 0 and m >= _WGMMA_ROWS:
+    if _has_wgmma(gemm, tiling, machine):
         # Each wgmma reads 64 rows of one operand, and its warpgroup's columns of the other.
         across = max(cdiv(n, _WGMMA_COLUMNS), warps // WARPGROUP_WARPS * _WGMMA_ROWS // m)
         products, read = float(_WGMMA_PRODUCTS), m // _WGMMA_ROWS * (_WGMMA_ROWS * across + n) * k * gemm.itemsize
     else:
         products, read = _MMA_PRODUCTS * min(warps * resident / 4, 1), loaded * math.isqrt(warps)
     return _STEP_OVERHEAD * (1 if has_producer else 4) / resident + _slowest(
-        m * n * k * gemm.itemsize / 2 / products,
+        m * n * k / (products * 2 / gemm.itemsize if gemm.on_tensor_cores else _FMA_PRODUCTS),
         (read + loaded / 2) / _SHARED_BYTES,
         loaded * (_MULTICAST_SAVING if has_producer else 1) / _L2_BYTES,
         _LOAD_LATENCY / (max(stages - 1.5, 0.5) * resident),  # A slot is refilled only once it has been read.
@@ -119,7 +128,7 @@ def gemm_model(
     sizes: Sequence[str] = ("M", "N", "K"),
     blocks: Sequence[str] = ("BLOCK_M", "BLOCK_N", "BLOCK_K"),
     batch: str | None = None,
-    top_k: int = TIMED_CONFIGS,
+    top_k: int = _TIMED_CONFIGS,
 ) -> dict[str, Any]:
     """For `autotune(prune_configs_by=...)`, which then compiles and times only the `top_k` best estimates.
 
@@ -127,23 +136,44 @@ def gemm_model(
     """
     if isinstance(sizes, str) or isinstance(blocks, str) or not len(sizes) == len(blocks) == 3:
         raise ValueError("gemm_model's sizes and blocks must each be three names: for M, N and K")
+    if top_k < 1:
+        raise ValueError(f"gemm_model's top_k must be at least 1, not {top_k}")
 
-    def estimate(**named: Any) -> float:
-        def number(name: str, least: int) -> int:
-            if not isinstance(named.get(name), numbers.Integral) or named[name] < least:
-                raise LaunchError(f"gemm_model needs '{name}' to be an integer argument of at least {least}")
-            return int(named[name])
+    def best_estimates(configs: list[Config], positional: Mapping[str, Any], /, **keywords: Any) -> list[Config]:
+        kind = _first_array([*positional.values(), *keywords.values()])
+        is_on_host = kind.device is None
+        machine = typical_machine(settings.target() or DEFAULT_TARGET) if is_on_host else machine_for(kind.device)
+        estimates = []
+        for config in configs:
+            named = {"num_warps": Options.num_warps, "num_stages": Options.num_stages, **positional, **keywords}
+            named |= config.all_kwargs()
+            M, N, K, warps, stages = (_integer(named, name, 0) for name in (*sizes, "num_warps", "num_stages"))
+            m, n, k = (_integer(named, name, 1) for name in blocks)
+            gemm = Gemm(
+                M, N, K, kind.itemsize, _integer(named, batch, 0) if batch else 1, named.get("tma") is not False
+            )
+            estimates.append(
+                (estimate_cycles(gemm, Tiling(m, n, k, warps or 1, stages), machine), (m, n, warps), config)
+            )
+        return _varied(estimates)[:top_k]
 
-        kind = _first_array(named.values())
-        machine = (
-            typical_machine(config.target() or DEFAULT_TARGET) if kind.device is None else machine_for(kind.device)
-        )
-        (M, N, K), (m, n, k) = (number(name, 0) for name in sizes), (number(name, 1) for name in blocks)
-        gemm = Gemm(M, N, K, kind.itemsize, number(batch, 0) if batch else 1, named.get("tma") is not False)
-        warps, stages = (named.get(name) or getattr(Options, name) for name in ("num_warps", "num_stages"))
-        return estimate_cycles(gemm, Tiling(m, n, k, warps, stages), machine)
+    return {"early_config_prune": best_estimates}
 
-    return {"perf_model": estimate, "top_k": top_k}
+
+def _varied(estimates: Sequence[tuple[float, Hashable, Config]]) -> list[Config]:
+    """The best first, but a tile's third config after the others: estimates err by tile more than within one."""
+    seen: Counter[Hashable] = Counter()
+    ranked = []
+    for cycles, tile, config in sorted(estimates, key=lambda estimate: estimate[0]):
+        seen[tile] += 1
+        ranked.append(((cycles == math.inf, seen[tile] > _TIMED_PER_TILE), config))
+    return [config for _, config in sorted(ranked, key=lambda entry: entry[0])]
+
+
+def _integer(named: Mapping[str, Any], name: str, least: int) -> int:
+    if not isinstance(named.get(name), numbers.Integral) or named[name] < least:
+        raise LaunchError(f"gemm_model needs '{name}' to be an integer argument of at least {least}")
+    return int(named[name])
 
 
 def _first_array(values: Iterable[Any]) -> arrays.Kind:
