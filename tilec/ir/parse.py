@@ -34,7 +34,7 @@ class _Alias:
     characters: int = 1
 
 
-def parse_module(text: str, filename: str = "<string>") -> ir.Module:
+def parse_module(text: str, filename: str = "<IR text>") -> ir.Module:
     """Needs an `ir_scope()`. Ops without a location get their place in the text. Follow it with `verify`."""
     if len(text) > MAX_CHARACTERS:
         raise CompilationError(f"{filename} has more than {MAX_CHARACTERS} characters")
