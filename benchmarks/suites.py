@@ -15,7 +15,6 @@ MATMUL_CONFIGS = [  # BM, BN, BK, warps, stages
     (128, 128, 64, 8, 4),
     (128, 128, 64, 4, 3),
 ]
-MATMUL_EXTRAS = [((128, 256, 64, 8, 4), {"multicast": False}), ((128, 128, 64, 8, 4), {"ping_pong": True})]
 
 ATTENTION_LENGTH, ATTENTION_BATCH, ATTENTION_WIDTH = 4096, 4, 2048
 ATTENTION_CONFIGS = [
@@ -23,9 +22,9 @@ ATTENTION_CONFIGS = [
     (128, 128, 8, 3),
     (128, 64, 8, 3),
     (128, 64, 4, 3),
+    (64, 128, 4, 2),
     (64, 64, 4, 3),
 ]  # BM, BN, ...
-ATTENTION_EXTRAS = [((128, 64, 8, 3), {"warp_specialize": False}), ((64, 64, 4, 3), {"warp_specialize": False})]
 
 ROW_WARPS = {  # For each width, the warp counts to try.
     931: (1, 2, 4),
@@ -65,8 +64,7 @@ def matmul() -> Iterator[Case]:
     for shape in MATMUL_SHAPES:
         M, N, K = shape
         peers = {
-            "tilec": [matmul_launch("tilec", shape, config) for config in MATMUL_CONFIGS]
-            + [matmul_launch("tilec", shape, config, **options) for config, options in MATMUL_EXTRAS],
+            "tilec": [matmul_launch("tilec", shape, config) for config in MATMUL_CONFIGS],
             "tilec-no-tma": [
                 matmul_launch("tilec", shape, config, tma=False, warp_specialize=False) for config in MATMUL_CONFIGS
             ],
@@ -108,8 +106,7 @@ def _attention_case(head: int, causal: bool) -> Case:
 
     length = ATTENTION_LENGTH
     peers = {
-        "tilec": [attention_launch("tilec", head, causal, config) for config in ATTENTION_CONFIGS]
-        + [attention_launch("tilec", head, causal, config, **options) for config, options in ATTENTION_EXTRAS],
+        "tilec": [attention_launch("tilec", head, causal, config) for config in ATTENTION_CONFIGS],
         "triton": [attention_launch("triton", head, causal, config) for config in ATTENTION_CONFIGS],
         "cudnn": [Library("scaled_dot_product_attention", cudnn)],
     }

@@ -167,7 +167,7 @@ def test_attention(backend, rng):
 @pytest.mark.parametrize(
     "options",
     [
-        {"rows": 128, "num_warps": 8, "causal": True, "overlap": True},
+        {"rows": 128, "num_warps": 8, "causal": True, "warp_specialize": True},
         {"rows": 192, "num_warps": 12, "overlap": False},
         {"warp_specialize": True, "overlap": False, "multicast": True, "ping_pong": False},
         {"warp_specialize": True, "overlap": True, "multicast": True, "ping_pong": True},

@@ -53,7 +53,7 @@ def peaks(q, k, out, scale, FILL: tl.constexpr = -float("inf")):
 @tilec.jit
 def scale_row(x, gain, out):
     j = tl.arange(0, 32768)
-    row = tl.load(x + j).to(tl.float32)
+    row = tl.load(x + j).to(out.dtype.element_ty)
     tl.store(out + j, row * tl.sum(row) * tl.load(gain + j))
 
 

@@ -15,7 +15,7 @@ from tilec.ir.module import kernel_of, options_of, remark
 from tilec.ir.rewrite import Liveness, ValueMap, clone
 from tilec.ir.traverse import body_of, sources_of, walk
 from tilec.ir.types import shared_layout_of
-from tilec.passes.analysis.strategy import control_around, has_chained_dots, program_loop
+from tilec.passes.analysis.strategy import control_around, program_loop
 from tilec.passes.registry import tile_pass
 
 
@@ -25,7 +25,7 @@ def multicast(module: ir.Module) -> None:
     kernel, wanted = kernel_of(module), options_of(module).multicast
     producer = role_named(kernel, PRODUCER)
     loop = program_loop(producer) if producer else None
-    if loop is None or wanted is False or (wanted is None and has_chained_dots(kernel)):
+    if loop is None or wanted is False:
         return
     program = body_of(loop).arguments[0]
     if program in control_around(walk(loop, "tile.ring_publish"), "scf.for", "scf.while", "scf.if").values:

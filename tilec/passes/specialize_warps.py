@@ -14,7 +14,12 @@ from tilec.ir.rewrite import ValueMap, clone, has_effect, sweep
 from tilec.ir.traverse import ancestor_in, body_of, ops_in, terminator, walk
 from tilec.ir.types import named
 from tilec.passes.analysis.run_ahead import fillers_of
-from tilec.passes.analysis.strategy import has_room_for_producer, program_loop, rings_for_producer
+from tilec.passes.analysis.strategy import (
+    has_room_for_producer,
+    is_better_as_two_blocks,
+    program_loop,
+    rings_for_producer,
+)
 from tilec.passes.registry import tile_pass
 from tilec.target import WARPGROUP_WARPS
 
@@ -23,6 +28,9 @@ from tilec.target import WARPGROUP_WARPS
 def specialize_warps(module: ir.Module) -> None:
     """Move the filling of rings to warps of its own."""
     kernel, options = kernel_of(module), options_of(module)
+    if is_better_as_two_blocks(module):
+        set_attribute(module.operation, hardware.RESIDENT_BLOCKS, 2)
+        remark(module, kernel, "no producer warps, as two blocks fit a multiprocessor without them")
     if not (rings := rings_for_producer(module)):
         return
     for ring in rings:

@@ -55,7 +55,10 @@ def split_wide_tiles(module: ir.Module) -> None:
         and all(_suits_cluster(op, size) for op in walk(kernel))
     ):
         warps = _ROW_WARPS
-        while size > row_block * blocks and blocks < min(_LARGEST_CLUSTER, power_of_two_part(size) // 1024):
+        # Blocks of half the size are faster still, for as long as their cluster is easy to place.
+        while blocks < min(_LARGEST_CLUSTER, power_of_two_part(size) // 1024) and (
+            size > row_block * blocks or (2 * size > row_block * blocks and blocks < _LARGEST_CLUSTER // 2)
+        ):
             blocks *= 2
     while size > most_values(widest) * warps * blocks * WARP_SIZE and warps * 2 <= MAX_WARPS:
         warps *= 2

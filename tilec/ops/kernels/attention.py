@@ -67,5 +67,5 @@ def choose_config(heads: int, query_count: int, head_size: int, aligned: bool, m
     if not is_tall:
         return AttentionConfig(64, 64, 4, 3 if machine.is_hopper else 2)
     if machine.is_hopper and aligned:
-        return AttentionConfig(128, 128, 8, 2 if head_size > 96 else 3)
+        return AttentionConfig(128, 128, 8, 2)
     return AttentionConfig(128, 64, 8, 2)

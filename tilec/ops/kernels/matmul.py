@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from itertools import starmap
 
 import tilec
 import tilec.language as tl
@@ -10,6 +10,7 @@ from tilec import cdiv
 from tilec.ops.kernels.annotations import Value, constexpr
 from tilec.ops.kernels.leading_axes import offset_of
 from tilec.ops.machine import Machine
+from tilec.runtime.gemm_model import Gemm, Tiling, estimate_cycles
 
 _BAND_TILES = 16
 
@@ -87,17 +88,11 @@ class MatmulConfig:
     """Launch options, such as `multicast`."""
 
 
-class _Tile(NamedTuple):
-    m: int
-    n: int
-    warps: int
-    speed: float
-    """An estimate, relative to the first of its list: a smaller tile loads more for each product."""
-
-
-_TMA_TILES = (_Tile(128, 256, 8, 1.0), _Tile(128, 128, 4, 0.9), _Tile(64, 128, 4, 0.7), _Tile(64, 64, 4, 0.5))
-_COPIED_TILES = (_Tile(128, 128, 8, 1.0), _Tile(64, 128, 4, 0.8), _Tile(64, 64, 4, 0.6))
-_FP32_TILES = (_Tile(128, 128, 8, 1.0), _Tile(64, 64, 4, 0.7))
+_TMA_TILES = ((128, 256, 8), (128, 128, 4), (64, 128, 4), (64, 64, 4))  # Rows, columns, warps.
+_COPIED_TILES = ((128, 128, 8), (64, 128, 4), (64, 64, 4))
+_FP32_TILES = ((128, 128, 8), (64, 64, 4))
+_FEW_ROWS = 32
+"""Up to here the product only streams B, and `mma.sync` does that faster than a wgmma that is mostly padding."""
 _MOST_STAGES = 8
 _OUTPUT_STAGING_BYTES = 34 << 10
 _LONG_K = 2048
@@ -107,20 +102,25 @@ _SHORTEST_SPLIT = 512
 
 def choose_config(batch: int, M: int, N: int, K: int, itemsize: int, aligned: bool, machine: Machine) -> MatmulConfig:
     """`aligned` says that both operands are dense along one axis, and step by whole 16 bytes along the others."""
+    is_fast = machine.is_hopper and aligned and itemsize == 2
 
-    def programs(tile: _Tile) -> int:
-        return batch * cdiv(M, tile.m) * cdiv(N, tile.n)
+    def configured(m: int, n: int, warps: int) -> MatmulConfig:
+        programs = max(batch * cdiv(M, m) * cdiv(N, n), 1)
+        splits = max(min(machine.multiprocessors // programs, K // _SHORTEST_SPLIT), 1) if K >= _LONG_K else 1
+        if not is_fast:
+            return MatmulConfig(m, n, 64 // itemsize, warps, 3, splits)
+        # Small tiles wait on memory, so they take long steps, and prefetch as far as shared memory allows.
+        k = 128 if m <= 64 and K // splits >= _LONG_K else 64
+        stages = min((machine.shared_bytes - _OUTPUT_STAGING_BYTES) // ((m + n) * k * itemsize), _MOST_STAGES)
+        # With one program each, blocks have no next tile to load ahead, and small ones gain nothing from pairing.
+        is_one_wave = m == 64 and programs * splits <= machine.multiprocessors
+        return MatmulConfig(m, n, k, warps, stages, splits, {"persistent": False} if is_one_wave else {})
 
-    def duration(tile: _Tile) -> float:
-        # The last wave takes as long as any other, however few programs it has.
-        return cdiv(programs(tile), machine.multiprocessors) * tile.m * tile.n / tile.speed
+    def cycles(config: MatmulConfig) -> float:
+        tiling = Tiling(config.block_m, config.block_n, config.block_k, config.warps, config.stages, config.splits)
+        return estimate_cycles(Gemm(M, N, K, itemsize, batch, is_fast, on_tensor_cores=itemsize == 2), tiling, machine)
 
-    by_tma = machine.is_hopper and aligned and itemsize == 2
-    tile = min(_TMA_TILES if by_tma else _COPIED_TILES if itemsize == 2 else _FP32_TILES, key=duration)
-    splits = max(min(machine.multiprocessors // max(programs(tile), 1), K // _SHORTEST_SPLIT), 1) if K >= _LONG_K else 1
-    if not by_tma:
-        return MatmulConfig(tile.m, tile.n, 64 // itemsize, tile.warps, 3, splits)
-    # Small tiles wait on memory, so they take long steps, and prefetch as far as shared memory allows.
-    block_k = 128 if tile.m == 64 and K // splits >= _LONG_K else 64
-    stages = (machine.shared_bytes - _OUTPUT_STAGING_BYTES) // ((tile.m + tile.n) * block_k * itemsize)
-    return MatmulConfig(tile.m, tile.n, block_k, tile.warps, min(stages, _MOST_STAGES), splits)
+    if is_fast and M <= _FEW_ROWS:
+        return configured(16 * max(cdiv(M, 16), 1), 64, 4)
+    tiles = _TMA_TILES if is_fast else _COPIED_TILES if itemsize == 2 else _FP32_TILES
+    return min(starmap(configured, tiles), key=cycles)

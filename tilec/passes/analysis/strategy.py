@@ -9,7 +9,7 @@ from tilec.ir.hardware import COPIES, PROGRAMS, is_wgmma, role_of, threads_of, t
 from tilec.ir.module import kernel_of, options_of
 from tilec.ir.rewrite import Liveness
 from tilec.ir.traverse import ancestors, body_of, walk
-from tilec.ir.types import bytes_of, is_tile, size_of
+from tilec.ir.types import bytes_of, is_tile, shared_layout_of, size_of
 from tilec.passes.analysis.memory import Memory
 from tilec.passes.analysis.run_ahead import fillers_of, why_not_ahead
 from tilec.target import REGISTERS_PER_BLOCK, WARP_SIZE, WARPGROUP_WARPS
@@ -41,6 +41,27 @@ def fits_in_registers(module: ir.Module, loop: ir.Operation, tiles: Iterable[ir.
     return bool(words <= registers * _SHARE_FOR_TILES)
 
 
+def is_better_as_two_blocks(module: ir.Module) -> bool:
+    """Whether a chain of dots is small enough for two blocks on a multiprocessor, with no producer in either.
+
+    Its arithmetic outweighs its dots, and four warpgroups hide more of that than two do.
+    """
+    kernel, options = kernel_of(module), options_of(module)
+    if options.num_warps != 2 * WARPGROUP_WARPS or options.maxnreg is not None or not has_chained_dots(kernel):
+        return False
+    if options.warp_specialize or not options.is_hopper or not all(map(is_wgmma, dots := walk(kernel, "tile.mma"))):
+        return False
+    loops = walk(kernel, "scf.for")
+    if any(walk(loop, "tile.copy") for loop in loops):  # Its addresses would not fit.
+        return False
+    loaded = [op.result for loop in loops for op in walk(loop, "tile.load") if is_tile(op.result)]
+    words = max(sum(size_of(dot.result) for dot in dots if dot.block == each.block) for each in dots)
+    words += sum(map(size_of, loaded))
+    shared = sum(attribute(ring, "slots") * attribute(ring, "slot_bytes") for ring in walk(kernel, "tile.ring"))
+    shared += sum(shared_layout_of(op.result).bytes for op in walk(kernel, "tile.to_shared"))
+    return bool(2 * words <= REGISTERS_PER_BLOCK * _SHARE_FOR_TILES and 2 * shared < options.shared_bytes)
+
+
 def rings_for_producer(module: ir.Module) -> list[ir.Operation]:
     """The rings that producer warps should fill; none if the kernel should not be specialised."""
     kernel, options, memory = kernel_of(module), options_of(module), Memory(module)
@@ -61,7 +82,7 @@ def rings_for_producer(module: ir.Module) -> list[ir.Operation]:
     if not any(attribute(ring, "slots") > 1 for ring in by_tma) or not any(map(is_wgmma, walk(kernel))):
         return []
     # One warpgroup leaves the tensor cores idle between its chained dots; it needs other blocks beside it instead.
-    if options.num_warps == WARPGROUP_WARPS and has_chained_dots(kernel):
+    if (options.num_warps == WARPGROUP_WARPS and has_chained_dots(kernel)) or is_better_as_two_blocks(module):
         return []
     return [ring for ring in rings if ring in by_tma or attribute(ring, "slots") > 1]
 
