@@ -33,7 +33,7 @@ class Options:
     wide_offsets: bool = False
     """An argument spans 2**31 elements or more."""
     natural_arguments: bool = True
-    """Analyses may assume that an argument, or a difference of indices, is not negative, and leave the launch to check it."""
+    """Analyses may assume that an argument or a difference of indices is not negative, which the launch then checks."""
 
     def __post_init__(self) -> None:
         target_named(self.target)

@@ -1,6 +1,7 @@
 """The MLIR context. Handles to IR are good only inside `with ir_scope():`; text is what leaves it."""
 
 import functools
+import gc
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -51,8 +52,13 @@ def ir_scope() -> Iterator[ir.Context]:
             _scopes += 1
         assert _context is not None
         _depth += 1
+        # A compilation makes many objects and few cycles, and a full collection can take as long as all its passes.
+        was_collecting = gc.isenabled()
+        gc.disable()
         try:
             with _context, ir.Location.unknown():
                 yield _context
         finally:
             _depth -= 1
+            if was_collecting:
+                gc.enable()

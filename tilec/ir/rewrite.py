@@ -8,7 +8,6 @@ from tilec.ir import builder
 from tilec.ir.declare import Effect
 from tilec.ir.traverse import (
     TERMINATORS,
-    ancestors,
     blocks_of,
     body_of,
     effect_of,
@@ -113,21 +112,20 @@ class Liveness:
         while self._work:
             if (value := self._work.pop()) not in self.values:
                 self.values.add(value)
-                self._need(owner_of(value))
-                self._work += sources_of(value)
+                self._need(owner := owner_of(value))
+                if len(owner.regions):
+                    self._work += sources_of(value)
 
     def _need(self, op: ir.Operation) -> None:
-        if op in self.ops:
-            return
-        self.ops.add(op)
-        if op.name == "scf.for":
-            self._work += list(op.operands)[:3]
-        elif op.name == "scf.while":
-            self._work.append(terminator(body_of(op)).operands[0])
-        else:
-            self._work += op.operands
-        if (parent := next(ancestors(op), None)) is not None:
-            self._need(parent)
+        while op is not None and op not in self.ops:
+            self.ops.add(op)
+            if (name := op.name) == "scf.for":
+                self._work += list(op.operands)[:3]
+            elif name == "scf.while":
+                self._work.append(terminator(body_of(op)).operands[0])
+            else:
+                self._work += list(op.operands)
+            op = op.parent
 
 
 def _kept(values: Iterable[ir.Value], keep: Sequence[bool]) -> list[ir.Value]:

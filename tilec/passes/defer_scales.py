@@ -23,11 +23,13 @@ def defer_scales(module: ir.Module) -> None:
     kernel = kernel_of(module)
     if not options_of(module).enable_fp_fusion or not walk(kernel, "tile.mma"):
         return
-    for maximum in walk(kernel, "tile.reduce"):
-        if _is_maximum(module, maximum) and (chain := _chain(maximum.operands[0])):
+    maxima = [op for op in walk(kernel, "tile.reduce") if _is_maximum(module, op) and _chain(op.operands[0])]
+    for maximum in maxima:
+        if chain := _chain(maximum.operands[0]):
             remark(module, chain[0], "multiply: applied after the maximum, where it can fuse with a subtraction")
             _defer(chain, maximum)
-    sweep(kernel)
+    if maxima:
+        sweep(kernel)
 
 
 def _is_maximum(module: ir.Module, reduction: ir.Operation) -> bool:

@@ -26,12 +26,15 @@ def interleave_dots(module: ir.Module) -> None:
     consumer = role_named(kernel, CONSUMER)
     if consumer is None or options_of(module).overlap is False:
         return
+    has_changed = False
     for loop in [loop for loop in walk(consumer, "scf.for") if not walk(loop, "scf.for", "scf.while")]:
         if (head := _head(loop)) and fits_in_registers(module, loop, [head[-1].result] * 2):
             remark(module, head[-1], "dot: started before the arithmetic of the trip before")
             with builder.before(loop):
                 _unroll(loop, head)
-    sweep(kernel)
+            has_changed = True
+    if has_changed:
+        sweep(kernel)
 
 
 def _head(loop: ir.Operation) -> list[ir.Operation] | None:

@@ -21,11 +21,13 @@ Step = tuple[ir.Value, str]
 def normalize_loops(module: ir.Module) -> None:
     """Count loops from zero by one, and compute advancing pointers from the trip."""
     kernel = kernel_of(module)
-    for loop in reversed(walk(kernel, "scf.for")):
+    loops = walk(kernel, "scf.for")
+    for loop in reversed(loops):
         _count_trips(loop)
         for index in range(len(loop.results)):
             loop = _close(loop, index)
-    sweep(kernel)
+    if loops:
+        sweep(kernel)
 
 
 def _count_trips(loop: ir.Operation) -> None:

@@ -42,13 +42,16 @@ def overlap_dots(module: ir.Module) -> None:
     consumer = role_named(kernel, CONSUMER)
     if consumer is None or options_of(module).overlap is False:
         return
+    has_changed = False
     for loop in [loop for loop in walk(consumer, "scf.for") if not walk(loop, "scf.for", "scf.while")]:
         if tail := _tail(loop, attribute(consumer, "tile.copies", 1)):
             remark(module, next(filter(is_wgmma, tail)), "dot: overlapped with the next trip's arithmetic")
             with builder.before(loop):
                 replace(loop, _Rotation(loop, tail).build())
             erase(loop)
-    sweep(kernel)
+            has_changed = True
+    if has_changed:
+        sweep(kernel)
 
 
 def _tail(loop: ir.Operation, copies: int) -> list[ir.Operation] | None:

@@ -8,10 +8,11 @@ from mlir import ir
 from mlir.dialects import nvvm
 
 from tilec.backend.lowering.emitter import Condition, Emitter, Index, parsed
-from tilec.backend.lowering.packing import SHARED_POINTER, Packer
+from tilec.backend.lowering.packing import SHARED_POINTER, Packer, constraint_of
 from tilec.ir import hardware
 from tilec.ir.declare import attribute
-from tilec.ir.module import options_of
+from tilec.ir.module import kernel_of, options_of
+from tilec.ir.traverse import walk
 from tilec.ir.types import is_tile, layout_of, named
 from tilec.layout.registers import Digit, Point, RegisterLayout
 from tilec.layout.shared import SharedLayout
@@ -90,6 +91,8 @@ class Context:
         """The reduction, if any, to which the prologue leaves its wait for the rest of the cluster."""
         self.grid: Sequence[ir.Value] = ()
         self.blocks_per_program = hardware.blocks_per_program(module)
+        self.loop_count = len(walk(kernel_of(module), "scf.for"))
+        self._boundaries = 0
         thread: Index = self.special("tid.x")
         if self.blocks_per_program > 1:
             thread = self.emit.add(thread, self.emit.mul(self.special("cluster.ctarank"), threads))
@@ -191,6 +194,13 @@ class Context:
             self.sync_cluster()
         else:
             emit.op("nvvm.barrier0")
+
+    def end_basic_block(self, *computed: ir.Value) -> None:
+        """With a branch that is never taken, which ptxas moves nothing across. It would merge two with one test."""
+        text = f"{{ .reg .pred p; setp.eq.s32 p, $0, {-self._boundaries}; @p trap; }}"
+        self._boundaries += 1
+        inputs = [self.special("nctaid.x"), *computed]
+        self.emit.ptx(text, [constraint_of(value.type) for value in inputs], inputs)
 
     def fence_for_async_reads(self) -> None:
         """wgmma and TMA see what threads wrote to shared memory only after this."""

@@ -6,6 +6,7 @@ from mlir import ir
 
 from tilec.backend.lowering.arithmetic import lower_elementwise
 from tilec.backend.lowering.context import RULES, Context, lowers, points_of
+from tilec.backend.lowering.emitter import parsed
 from tilec.backend.lowering.formulas import define_formula
 from tilec.backend.lowering.packing import register_type
 from tilec.errors import CompilationError
@@ -13,6 +14,8 @@ from tilec.ir.locations import source_location
 from tilec.ir.traverse import blocks_of, is_elementwise, ops_in, terminator, users
 from tilec.ir.types import bits_of, has_layout, is_tile, named
 
+_MOST_UNROLLED_LOOPS, _MOST_DOTS_IN_BASIC_BLOCK = 24, 8
+"""Past these, the time that ptxas takes grows with the square of a kernel's length."""
 _STREAMED_ELEMENTS = 32
 _LONGEST_STREAM = 24
 """Ops in a chain, each of which takes a few frames of Python's stack."""
@@ -21,9 +24,12 @@ _LONGEST_STREAM = 24
 def lower_block(lower: Context, block: ir.Block, may_fuse: bool = True) -> list[ir.Value]:
     """Gives the terminator's operands, flattened."""
     *ops, end = ops_in(block)
-    streamed = _streamed(ops)
+    streamed, dots = _streamed(ops), [op for op in ops if op.name == "tile.mma"]
+    cuts = set(dots[_MOST_DOTS_IN_BASIC_BLOCK::_MOST_DOTS_IN_BASIC_BLOCK])
     for op in ops:
         with op.location:
+            if cuts and op in cuts:
+                lower.end_basic_block()
             if len(op.results) == 1 and is_tile(op.result) and not has_layout(op.result):
                 define_formula(lower, op)
             elif rule := RULES.get(op.name):
@@ -87,7 +93,9 @@ def _bind(lower: Context, values: Iterable[ir.Value], registers: Sequence[ir.Val
 @lowers("scf.for", "scf.while", "scf.if")
 def _control(lower: Context, op: ir.Operation) -> None:
     emit = lower.emit
-    lowered = emit.op(op.name, _flatten(lower, op.operands), _types(op.results), regions=len(op.regions))
+    is_rolled = op.name == "scf.for" and lower.loop_count > _MOST_UNROLLED_LOOPS
+    hints = {"loop_annotation": parsed("#llvm.loop_annotation<unroll = <disable = true>>")} if is_rolled else {}
+    lowered = emit.op(op.name, _flatten(lower, op.operands), _types(op.results), regions=len(op.regions), **hints)
     for region, block in enumerate(blocks_of(op)):
         with emit.inside(lowered, region, _types(block.arguments)) as arguments:
             _bind(lower, block.arguments, arguments)

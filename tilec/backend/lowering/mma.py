@@ -138,21 +138,25 @@ def _wgmma(lower: Context, op: ir.Operation, tiling: Tiling, sums: dict[Point, i
     instruction = f"{atom.instruction.rsplit('.', 2)[0]}.{kinds}"
     transposes = [int(lower[x].layout.contiguous_axis != k_axis) for x, k_axis in ((a, 1), (b, 0)) if is_buffer(x)]
     options = [] if element_name(a) == "i8" else [1, 1, *transposes * (bytes_of(a) == 2)]
-    emit.build(nvvm.wgmma_fence_aligned)
+    # All in one statement: each costs the compiler as much as its accumulators are many.
+    points = [point for corner in corners for point in _fragment(atom.c, rows, corner)]
+    each, lines = len(points) // len(corners), []
+    inputs: list[ir.Value] = []
     for k in steps:
-        for row, column in corners:
-            points, is_first = _fragment(atom.c, rows, (row, column)), starts_afresh and k == 0
-            inputs = [*(fragments[row, k] if is_tile(a) else [a_at(row, k)]), b_at(column, k)]
-            count = len(points)
-            operands = [_list(0, count), _list(count, 4) if is_tile(a) else f"${count}", f"${count + len(inputs) - 1}"]
-            text = f"{instruction} {', '.join(map(str, [*operands, int(not is_first), *options]))};"
-            types = [sums[point].type for point in points]
-            if is_first:
-                constraints = [f"={constraint_of(type_)}" for type_ in types] + [constraint_of(x.type) for x in inputs]
-                results = emit.ptx(text, constraints, inputs, types)
-            else:
-                results = _in_place(lower, text, [sums[point] for point in points], inputs)
-            sums.update(zip(points, results, strict=True))
+        for index, (row, column) in enumerate(corners):
+            first = len(points) + len(inputs)
+            inputs += [*(fragments[row, k] if is_tile(a) else [a_at(row, k)]), b_at(column, k)]
+            factors = [_list(first, 4) if is_tile(a) else f"${first}", f"${len(points) + len(inputs) - 1}"]
+            operands = [_list(index * each, each), *factors, int(k > 0 or not starts_afresh), *options]
+            lines.append(f"{instruction} {', '.join(map(str, operands))};")
+    text, accumulators = "\n\t".join(lines), [sums[point] for point in points]
+    emit.build(nvvm.wgmma_fence_aligned)
+    if starts_afresh:
+        constraints = [f"={constraint_of(x.type)}" for x in accumulators] + [constraint_of(x.type) for x in inputs]
+        results = emit.ptx(text, constraints, inputs, [x.type for x in accumulators])
+    else:
+        results = _in_place(lower, text, accumulators, inputs)
+    sums.update(zip(points, results, strict=True))
     emit.build(nvvm.wgmma_commit_group_sync_aligned)
 
 

@@ -7,13 +7,10 @@ from mlir.dialects import nvvm
 
 from tilec.backend.lowering.context import Context, lowers, points_of
 from tilec.backend.lowering.emitter import Index, parsed
-from tilec.backend.lowering.packing import constraint_of
 from tilec.errors import SourceLocation
 from tilec.ir.declare import attribute
 from tilec.ir.locations import source_location
 from tilec.ir.types import bits_of, element_name, is_float, is_pointer, is_tile, layout_of, named
-
-_NEVER_TAKEN = "{ .reg .pred p; setp.eq.s32 p, $0, 0; @p trap; }"
 
 
 def _in_grid(lower: Context, register: str, axis: int) -> ir.Value:
@@ -44,9 +41,7 @@ def _barrier(lower: Context, op: ir.Operation) -> None:
 
 @lowers("tile.schedule_fence")
 def _schedule_fence(lower: Context, op: ir.Operation) -> None:
-    """ptxas schedules a basic block at a time, and this branch, which is never taken, ends one."""
-    inputs = [lower.special("nctaid.x"), *lower.pack.words(lower[op.operands[0]].elements)]
-    lower.emit.ptx(_NEVER_TAKEN, [constraint_of(value.type) for value in inputs], inputs)
+    lower.end_basic_block(*lower.pack.words(lower[op.operands[0]].elements))
 
 
 @lowers("tile.grid_dependency")
