@@ -55,8 +55,8 @@ def test_any_count_of_trips(backend, rng, options, is_interleaved):
 
 
 @on_hopper
-def test_a_tall_product_in_bands(backend, rng):
-    assert "128 rows at a time" in check(rng, 251, 3, ROWS=256, COLUMNS=128, num_warps=8)
+def test_three_warpgroups_have_no_registers_for_a_second_product(backend, rng):
+    assert "started before" not in check(rng, 187, 4, ROWS=192, COLUMNS=128, num_warps=12)
 
 
 @tilec.jit

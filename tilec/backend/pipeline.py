@@ -28,7 +28,6 @@ from tilec.passes.simplify import simplify
 from tilec.passes.skip_masks import skip_masks
 from tilec.passes.specialize_warps import specialize_warps
 from tilec.passes.split_batched_dots import split_batched_dots
-from tilec.passes.split_tall_dots import split_tall_dots
 from tilec.passes.split_wide_tiles import split_wide_tiles
 from tilec.passes.stagger_warpgroups import stagger_warpgroups
 from tilec.passes.trim_rows import trim_rows
@@ -57,7 +56,7 @@ def pipeline(options: Options) -> list[str]:
         make_persistent,
         *on_hopper(specialize_warps, multicast, overlap_dots, interleave_dots),
         assign_layouts,
-        *on_hopper(split_tall_dots, schedule_mma),
+        *on_hopper(schedule_mma),
         prefetch,
         allocate_shared,
         insert_barriers,

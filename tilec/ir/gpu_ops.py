@@ -91,11 +91,6 @@ def mma_wait(op: Op, values: list[Value], results: list[Value]) -> None:
     require([v.type for v in values if is_tile(v)] == [r.type for r in results], "each tile must have its result")
 
 
-@declare("value: tile", "", Effect.ORDERED)
-def schedule_fence(op: Op, value: Value) -> None:
-    """Does nothing, but keeps LLVM and ptxas from putting off the work on a tile until after it."""
-
-
 @declare(
     "", "ring: ring", Effect.ORDERED,
     slots=Attribute(int), slot_bytes=Attribute(int), signal=one_of("groups", "mbarriers", default="groups"),

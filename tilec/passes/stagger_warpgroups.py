@@ -11,7 +11,7 @@ from tilec.ir import builder
 from tilec.ir.declare import attribute
 from tilec.ir.hardware import CONSUMER, COPIES, WARPS, is_wgmma, role_named
 from tilec.ir.module import kernel_of, options_of, remark
-from tilec.ir.traverse import body_of, is_elementwise, is_zero, ops_in, walk
+from tilec.ir.traverse import body_of, is_elementwise, ops_in, walk
 from tilec.ir.types import is_tile
 from tilec.passes.registry import tile_pass
 from tilec.target import WARPGROUP_WARPS
@@ -32,22 +32,16 @@ def stagger_warpgroups(module: ir.Module) -> None:
     if attribute(consumer, WARPS) == WARPGROUP_WARPS or attribute(consumer, COPIES, 1) > 1:
         return
     for loop in walk(consumer, "scf.for"):
-        for dots in _turns(module, loop):
+        ops = ops_in(body_of(loop))
+        if walk(loop, "scf.for", "scf.while") or not any(is_wgmma(op) and is_tile(op.operands[0]) for op in ops):
+            continue
+        opening = takewhile(_is_on_its_own, dropwhile(lambda op: not is_wgmma(op), ops))
+        if dots := list(filter(is_wgmma, opening)):
             with builder.before(dots[0]):
                 builder.create("tile.take_baton")
             with builder.after(dots[-1]):
                 builder.create("tile.pass_baton")
             remark(module, dots[0], "dot: warpgroups start it in turn")
-
-
-def _turns(module: ir.Module, loop: ir.Operation) -> list[list[ir.Operation]]:
-    """The dots that a warpgroup starts each time it has the baton."""
-    ops = ops_in(body_of(loop))
-    if walk(loop, "scf.for", "scf.while"):
-        return []
-    if any(is_wgmma(op) and is_tile(op.operands[0]) for op in ops):
-        return [list(filter(is_wgmma, takewhile(_is_on_its_own, dropwhile(lambda op: not is_wgmma(op), ops))))]
-    return [[op] for op in ops if is_wgmma(op) and is_zero(op.operands[2])] if options_of(module).overlap else []
 
 
 def _is_on_its_own(op: ir.Operation) -> bool:

@@ -4,8 +4,8 @@ from tests.fuzz.dtypes import F16, F32, I32
 from tests.fuzz.families.matmul import product
 from tests.fuzz.writer import round_up
 
-TILES = {(64, 16, 4): 4, (64, 64, 4): 3, (128, 48, 8): 3, (64, 64, 8): 1, (256, 112, 8): 1, (128, 128, 4): 1}
-"""The last two leave no room for a whole product beside the sum."""
+TILES = {(64, 16, 4): 4, (64, 64, 4): 3, (128, 48, 8): 3, (64, 64, 8): 1, (192, 32, 12): 1, (128, 64, 4): 1}
+"""Rows, columns and warps."""
 
 
 def _address(writer, name, offset, step):

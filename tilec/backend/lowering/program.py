@@ -39,11 +39,6 @@ def _barrier(lower: Context, op: ir.Operation) -> None:
     lower.sync()
 
 
-@lowers("tile.schedule_fence")
-def _schedule_fence(lower: Context, op: ir.Operation) -> None:
-    lower.end_basic_block(*lower.pack.words(lower[op.operands[0]].elements))
-
-
 @lowers("tile.grid_dependency")
 def _grid_dependency(lower: Context, op: ir.Operation) -> None:
     if lower.options.is_hopper:  # Before Hopper, kernels never overlap.
