@@ -85,3 +85,14 @@ def scaled(a, b, scales, c, size, ROWS: tl.constexpr = 64, COLUMNS: tl.constexpr
         x, y = tl.load(a + rows * size + (k + ks)[None, :]), tl.load(b + (k + ks)[:, None] * size + columns)
         total += tl.dot(x, y) * factor
     tl.store(c + rows * size + columns, total)
+
+
+@tilec.jit
+def grouped(a, b, groups, c, size):
+    """Each row of tiles has its own B."""
+    top, left = tl.program_id(0) * 64, tl.program_id(1) * 64
+    b += tl.load(groups + tl.program_id(0)) * size * size
+    total = tl.zeros((64, 64), tl.float32)
+    for k in range(0, size, 64):
+        total = tl.dot(tl.load(window(a, top, k, size)), tl.load(window(b, k, left, size)), total)
+    tl.store(window(c, top, left, size), total)

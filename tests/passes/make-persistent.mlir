@@ -23,3 +23,10 @@
 // OFF-NOT:  tile.persistent
 // OFF:      tile.program_id
 // OFF-NOT:  tile.programs
+
+// Programs go in patches, the last of them shorter, even if B follows both axes. Else every column would reread all of A.
+// RUN: tilec-opt %S/kernels.py:grouped -s '*fp16:16, *fp16:16, *i32:16, *fp32:16, i32:16' \
+// RUN:   --print-ir-after=make-persistent --emit=nvvm -o /dev/null 2>&1 | filecheck %s --check-prefix=PATCHES
+// PATCHES:      "tile.num_blocks"
+// PATCHES:      arith.minui
+// PATCHES:      "tile.load"

@@ -1,8 +1,9 @@
 """Launches only as many blocks as the GPU holds at once, and has each loop over programs.
 
-The order of programs is the compiler's to choose. Where loads follow two axes of the grid apart, as a matmul's do,
-neighbours in the order form a patch and share operands in L2. Where later programs loop for longer, as under a causal
-mask, they go first, and every other round is dealt backwards so that the blocks finish together.
+The order of programs is the compiler's to choose. Where one load follows only the grid's first axis and another
+follows the second, as a matmul's do, neighbours in the order form a patch and share operands in L2. Where later
+programs loop for longer, as under a causal mask, they go first, and every other round is dealt backwards so that the
+blocks finish together.
 """
 
 from functools import partial, reduce
@@ -35,7 +36,7 @@ def make_persistent(module: ir.Module) -> None:
         return
     uneven_axes = _axes(trips)
     followed = [_axes(Liveness([op])) - {2} for op in walk(kernel, "tile.tma_load", "tile.copy")]
-    in_patches = {0} in followed and {1} in followed and not uneven_axes
+    in_patches = {0} in followed and any(1 in axes for axes in followed) and not uneven_axes
     body = body_of(kernel)
     ops, ids = [op for op in ops_in(body)[:-1] if op.name != "tile.ring"], walk(kernel, "tile.program_id")
     rank = 1 + max((attribute(op, "axis") for op in ids), default=0)
