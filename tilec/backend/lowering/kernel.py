@@ -150,7 +150,7 @@ def _scalar_producer_registers(consumer: ir.Operation) -> int:
     """As many as the consumers can spare."""
     warps = attribute(consumer, hardware.WARPS)
     if warps * attribute(consumer, hardware.COPIES, 1) > 8:
-        return 24
+        return 32
     dots = walk(consumer, "tile.mma")
     accumulators = sum(size_of(dot.result) for dot in dots) // (warps * WARP_SIZE)
     are_carried = all(isinstance(dot.operands[2], ir.BlockArgument) for dot in dots)
