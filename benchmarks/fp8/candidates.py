@@ -49,7 +49,7 @@ def _triton_kernel() -> Any:
 
 
 def launch_of(compiler: str, problem: Problem, config: GroupedConfig | None = None) -> ProductLaunch:
-    (config, *_), planned = problem.plan(config)
+    config, planned = problem.plan(config)
     types = (operand and operand.dtype.numpy.name for operand in problem.described())
     features = "".join(f" {'' if wanted else 'no-'}{name}" for name, wanted in config.options.items())
     label = f"{config.block_m}x{config.block_n} w{config.warps} s{config.stages}{features.replace(' persistent', '')}"
@@ -65,21 +65,15 @@ def triton_configs(problem: Problem) -> list[GroupedConfig]:
 
 def other_configs(problem: Problem) -> list[GroupedConfig]:
     """What the heuristic might have chosen instead."""
-    chosen, *others = problem.plan().configs
+    chosen = problem.plan().config
 
-    def with_options(config: GroupedConfig, **options: bool) -> GroupedConfig:
-        return replace(config, options={**config.options, **options})
+    def flipped(option: str) -> GroupedConfig:
+        return replace(chosen, options={**chosen.options, option: chosen.options.get(option) is False})
 
-    if problem.grouping != "masked":
-        others.append(with_options(chosen, multicast=not chosen.options["multicast"]))
-    if problem.M <= 128:
-        return [*others[:1], others[-1], with_options(chosen, overlap=False), with_options(chosen, ping_pong=False)]
-    square = replace(chosen, block_m=128, block_n=128, warps=8, stages=5)
-    wide = replace(square, block_n=192, stages=4)
-    others += [with_options(chosen, overlap=True), square, wide, with_options(wide, overlap=True)]
-    others += [with_options(square, overlap=False), with_options(square, overlap=True)]
-    if problem.grouping != "contiguous":
-        others.append(replace(square, block_m=192, warps=12, stages=4))
-    if problem.K <= 2048:
-        others += [replace(square, stages=4, block_m=64, warps=4)]
-    return [config for index, config in enumerate(others) if config not in (chosen, *others[:index])]
+    if problem.M > 128:
+        tiles = [(128, 128), (128, 192), *[(192, 128)] * (problem.grouping != "contiguous")]
+    else:
+        tiles = [(64, 64), (64, 128), *[(128, 96)] * (problem.M > 64)]
+    tiles = [tile for tile in tiles if tile != (chosen.block_m, chosen.block_n)]
+    resized = [replace(chosen, block_m=m, block_n=n, warps=m // 16, stages=4) for m, n in tiles]
+    return [*resized, flipped("overlap"), flipped("multicast" if problem.M > 256 else "persistent")]

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import random
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -15,7 +16,7 @@ from benchmarks.fp8.problems import Problem
 from tilec.ops._grouped import Arguments
 
 TOLERANCE = 5e-3
-ROUNDS = 9
+ROUNDS = 15
 _FLUSH_BYTES = 256 << 20
 _MARKER_CYCLES, _MARKER_NAME = 100_000, "spin_kernel"
 _MARGIN_SECONDS = 0.01
@@ -62,12 +63,15 @@ def _checked_error(call: Callable[[], None], out: Any, exact: Any) -> float:
 def _kernel_times(calls: Sequence[Callable[[], None]]) -> list[float]:
     """Median microseconds with a cold L2. They come from the profiler, as events would count the launch too."""
     flush = torch.ones(_FLUSH_BYTES // 4, device="cuda")
-    with profile(activities=[ProfilerActivity.CUDA]) as profiler:
+    # Shuffled, since the clock that a kernel meets depends on the power that the one before it drew.
+    shuffler = random.Random(0)
+    order = [index for _ in range(ROUNDS) for index in shuffler.sample(range(len(calls)), len(calls))]
+    with profile(activities=[ProfilerActivity.CUDA], acc_events=True) as profiler:
         time.sleep(_MARGIN_SECONDS)  # It drops what seems, by the GPU's clock, to lie outside its span.
-        for call in list(calls) * ROUNDS:
+        for index in order:
             flush.sum()  # Writing would leave dirty lines, for the kernel to pay for.
             torch.cuda._sleep(_MARKER_CYCLES)
-            call()
+            calls[index]()
             torch.cuda._sleep(_MARKER_CYCLES)
         torch.cuda.synchronize()
         time.sleep(_MARGIN_SECONDS)
@@ -75,6 +79,6 @@ def _kernel_times(calls: Sequence[Callable[[], None]]) -> list[float]:
     in_order = sorted(on_gpu, key=lambda event: event.time_range.start)
     runs = itertools.groupby(in_order, lambda event: _MARKER_NAME in event.name)
     spans = [sum(event.time_range.elapsed_us() for event in run) for is_marker, run in runs if not is_marker][1::2]
-    if len(spans) != len(calls) * ROUNDS:
-        raise RuntimeError(f"the profiler saw {len(spans)} of {len(calls) * ROUNDS} launches")
-    return [statistics.median(spans[index :: len(calls)]) for index in range(len(calls))]
+    if len(spans) != len(order):
+        raise RuntimeError(f"the profiler saw {len(spans)} of {len(order)} launches")
+    return [statistics.median(span for span, ran in zip(spans, order) if ran == index) for index in range(len(calls))]

@@ -7,7 +7,7 @@ from ml_dtypes import bfloat16, float8_e4m3fn
 import tilec
 from tests.end_to_end.support import on_hopper
 from tilec.ops import _grouped, fp8
-from tilec.ops.kernels.grouped_config import GroupedConfig, ranked_configs
+from tilec.ops.kernels.grouped_config import GroupedConfig, choose_config
 from tilec.ops.machine import typical_machine
 from tilec.ops.operands import describe
 
@@ -59,7 +59,7 @@ def check_masked(rng, is_scaled, counts, expected_m, M, N, K):
 
 def check_tile(rng, M, N, K, height, width):
     (lhs, a), (rhs, b) = operands(rng, True, (M, K), (N, K))
-    out, config = np.zeros((M, N), bfloat16), GroupedConfig(height, width, 128, 8, 2, {"persistent": True})
+    out, config = np.zeros((M, N), bfloat16), GroupedConfig(height, width, 128, height // 16, 2, {"persistent": True})
     _grouped.multiply("dense", True, _grouped.Arguments(*lhs, *rhs, out), config=config)
     assert_rows(out, a @ b.T)
 
@@ -70,9 +70,9 @@ def test_dense_tiles_that_straddle_two_scales(backend, rng):
 
 @on_hopper
 @pytest.mark.parametrize(
-    "M, N, K, height, width", [(36, 168, 640, 128, 48), (200, 136, 256, 256, 112), (4, 392, 128, 128, 192)]
+    "M, N, K, height, width", [(36, 168, 640, 128, 48), (200, 136, 256, 192, 128), (4, 392, 128, 128, 192)]
 )
-def test_tiles_whose_dots_are_rearranged(backend, rng, M, N, K, height, width):
+def test_the_other_kinds_of_tile(backend, rng, M, N, K, height, width):
     check_tile(rng, M, N, K, height, width)
 
 
@@ -145,13 +145,13 @@ def test_quantisers(backend, rng, cast, height):
     assert scales.strides[1:] == ((4, 132 * 4) if height == 1 else (8, 4))
 
 
-@pytest.mark.parametrize("M, N, tile", [(256, 7168, (128, 112)), (64, 2112, (64, 16)), (4096, 4096, (256, 128))])
+@pytest.mark.parametrize("M, N, tile", [(256, 7168, (128, 112)), (64, 2112, (64, 16)), (4096, 2112, (192, 128))])
 def test_widths_give_the_fewest_and_fullest_waves(M, N, tile):
-    config = ranked_configs(1, M, N, 256, 1, typical_machine())[0]
+    config = choose_config(1, M, N, 1, False, typical_machine())
     assert (config.block_m, config.block_n) == tile
 
 
-@pytest.mark.parametrize("grouping, M", [("dense", 256), ("contiguous", 4096), ("masked", 256)])
+@pytest.mark.parametrize("grouping, M", [("dense", 4096), ("contiguous", 4096), ("masked", 256)])
 def test_hopper_gets_the_fast_path(monkeypatch, grouping, M):
     monkeypatch.setenv("TILEC_TARGET", "sm_90a")
     a_groups, b_groups = (4,) * (grouping == "masked"), (4,) * (grouping != "dense")

@@ -7,14 +7,13 @@ from typing import Any, Literal, NamedTuple
 from tilec import LaunchError, cdiv, dtypes
 from tilec.dtypes import DType
 from tilec.ops import operands
-from tilec.ops.kernels.grouped_config import GroupedConfig, ranked_configs
+from tilec.ops.kernels.grouped_config import GroupedConfig, choose_config
 from tilec.ops.kernels.grouped_gemm import multiply_groups
 from tilec.ops.launch import CACHED_PLANS, Launch
 from tilec.ops.machine import Machine, machine_for
 from tilec.ops.operands import Operand, describe
 
 SCALE_SPAN = 128
-_ROWS_OF_ONE_GROUP = 128
 
 Grouping = Literal["dense", "contiguous", "masked"]
 _AXES = {"dense": ("MK", "NK"), "contiguous": ("MK", "GNK"), "masked": ("GMK", "GNK")}
@@ -33,8 +32,7 @@ class Arguments(NamedTuple):
 
 
 class Plan(NamedTuple):
-    configs: list[GroupedConfig]
-    """The one that is launched, then the heuristic's next choices."""
+    config: GroupedConfig
     launch: Launch
 
 
@@ -62,9 +60,7 @@ def make_plan(
     lhs, rhs, index = described.lhs, described.rhs, described.m_indices or described.masked_m
     (M, K), N, groups = lhs.shape[-2:], rhs.shape[-2], 1 if grouping == "dense" else rhs.shape[0]
     matrices, rows = (groups, min(max(expected_m, 1), M)) if grouping == "masked" else (min(groups, 1), M)
-    tallest = _ROWS_OF_ONE_GROUP if grouping == "contiguous" else 256
-    configs = [config] if config else ranked_configs(matrices, rows, N, tallest, lhs.dtype.itemsize, machine)[:4]
-    config = configs[0]
+    config = config or choose_config(matrices, rows, N, lhs.dtype.itemsize, grouping == "contiguous", machine)
     launch = Launch(
         multiply_groups,
         (cdiv(rows, config.block_m), cdiv(N, config.block_n), matrices),
@@ -72,7 +68,7 @@ def make_plan(
         {"N": N, "K": K, "BM": config.block_m, "BN": config.block_n, "BK": config.block_k}
         | {"num_warps": config.warps, "num_stages": config.stages, **config.options},
     )
-    return Plan(configs, launch)
+    return Plan(config, launch)
 
 
 def strides_of(operand: Operand) -> tuple[int, ...]:

@@ -1,20 +1,20 @@
 """The choice of tiles for `grouped_gemm`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from tilec import cdiv
 from tilec.ops.machine import Machine
 
 _STEP_BYTES = 128
-_NARROW = range(16, 129, 16)
-_WIDTHS: dict[int, dict[int, Sequence[int]]] = {
-    1: {64: _NARROW, 128: (*_NARROW, 144, 160, 192), 256: _NARROW},
-    2: {64: range(16, 257, 16), 128: range(16, 257, 16)},
+_TILES = {
+    1: [*((m, n) for m in (64, 128) for n in range(16, 129, 16)), (128, 192), (192, 128)],
+    2: [(m, n) for m in (64, 128) for n in range(16, 257, 16)],
 }
-"""By the size of an operand's element, and the tile's height. An fp8 tile meets at most two of B's scales."""
+"""By the size of an operand's element. An fp8 tile needs a second accumulator, and meets at most two of B's scales."""
 _PRODUCTS_PER_LOADED_ROW = 48
 """How many of a tile's elements take as long to multiply as one row of an operand takes to load."""
+_STRADDLING_COST = 1.1
 _SHORTEST_MULTICAST = 1024
 _OUTPUT_STAGING_BYTES, _SCALE_BYTES = 34 << 10, 1 << 10
 _FEWEST_STAGES, _MOST_STAGES = 4, 16
@@ -31,22 +31,25 @@ class GroupedConfig:
     """Launch options, such as `multicast`."""
 
 
-def ranked_configs(matrices: int, M: int, N: int, tallest: int, itemsize: int, machine: Machine) -> list[GroupedConfig]:
-    """For so many results of M by N, the most promising first."""
+def choose_config(matrices: int, M: int, N: int, itemsize: int, is_contiguous: bool, machine: Machine) -> GroupedConfig:
+    """For so many results of M by N. In a contiguous product, a tile must lie within 128 rows of one group."""
     block_k = _STEP_BYTES // itemsize
     if not machine.is_hopper:
-        return [GroupedConfig(64, 64, block_k, 4, 3)]
+        return GroupedConfig(64, 64, block_k, 4, 3)
 
-    def duration(tile: tuple[int, int]) -> int:
-        # The last wave takes as long as any other, however few programs it has.
+    def waves(m: int, n: int) -> int:
+        return cdiv(matrices * cdiv(M, m) * cdiv(N, n), machine.multiprocessors)
+
+    def duration(tile: tuple[int, int]) -> float:
         m, n = tile
-        waves = cdiv(matrices * cdiv(M, m) * cdiv(N, n), machine.multiprocessors)
-        return waves * (m * n + (m + n) * _PRODUCTS_PER_LOADED_ROW)
+        straddles = itemsize == 1 and 128 % n
+        # The last wave takes as long as any other, however few programs it has.
+        return waves(m, n) * (m * n + (m + n) * _PRODUCTS_PER_LOADED_ROW) * (_STRADDLING_COST if straddles else 1)
 
-    def config(m: int, n: int) -> GroupedConfig:
-        fitting = (machine.shared_bytes - _OUTPUT_STAGING_BYTES) // ((m + n) * _STEP_BYTES + _SCALE_BYTES)
-        options = {"persistent": True, "multicast": M >= _SHORTEST_MULTICAST}
-        return GroupedConfig(m, n, block_k, min(m // 16, 8), min(max(fitting, _FEWEST_STAGES), _MOST_STAGES), options)
-
-    tiles = [(m, n) for m, widths in _WIDTHS[itemsize].items() if m <= tallest for n in widths]
-    return [config(*tile) for tile in sorted(tiles, key=duration)]
+    m, n = min((tile for tile in _TILES[itemsize] if tile[0] <= 128 or not is_contiguous), key=duration)
+    # Small tiles wait on memory, so they prefetch as far as shared memory allows.
+    fitting = (machine.shared_bytes - _OUTPUT_STAGING_BYTES) // ((m + n) * _STEP_BYTES + _SCALE_BYTES)
+    options = {"persistent": True, "multicast": M >= _SHORTEST_MULTICAST}
+    if waves(m, n) == 1:
+        options["ping_pong"] = False  # A second consumer would have nothing to do.
+    return GroupedConfig(m, n, block_k, m // 16, min(max(fitting, _FEWEST_STAGES), _MOST_STAGES), options)
