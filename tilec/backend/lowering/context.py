@@ -8,7 +8,7 @@ from mlir import ir
 from mlir.dialects import nvvm
 
 from tilec.backend.lowering.emitter import Condition, Emitter, Index, parsed
-from tilec.backend.lowering.packing import SHARED_POINTER, Packer, constraint_of
+from tilec.backend.lowering.packing import SHARED_POINTER, Packer
 from tilec.ir import hardware
 from tilec.ir.declare import attribute
 from tilec.ir.module import kernel_of, options_of
@@ -195,12 +195,11 @@ class Context:
         else:
             emit.op("nvvm.barrier0")
 
-    def end_basic_block(self, *computed: ir.Value) -> None:
+    def end_basic_block(self) -> None:
         """With a branch that is never taken, which ptxas moves nothing across. It would merge two with one test."""
         text = f"{{ .reg .pred p; setp.eq.s32 p, $0, {-self._boundaries}; @p trap; }}"
         self._boundaries += 1
-        inputs = [self.special("nctaid.x"), *computed]
-        self.emit.ptx(text, [constraint_of(value.type) for value in inputs], inputs)
+        self.emit.ptx(text, ["r"], [self.special("nctaid.x")])
 
     def fence_for_async_reads(self) -> None:
         """wgmma and TMA see what threads wrote to shared memory only after this."""
