@@ -66,10 +66,13 @@ class JITFunction(TileFunction, Launchable):
         return compiled
 
     def written_arrays(self, /, *args: Any, grid: Any = None, warmup: bool = False, **keywords: Any) -> list[Array]:
-        """Those that this launch may write. Compiles it for the active backend, and does not run it."""
+        """Those that this launch may write. Compiles it for the active backend, or only to tile IR with `warmup`."""
         values, others = self._bind(args, keywords)
         arguments = Arguments(values, self._rules)
-        specialization = self._make_launcher(values, others, keywords, arguments).specialization
+        if warmup:
+            specialization = self._specialize(values, others, keywords, "interp", None)
+        else:
+            specialization = self._make_launcher(values, others, keywords, arguments).specialization
         specialization.variant(arguments)
         return [arguments.arrays[index] for index in specialization.written_arrays(arguments)]
 

@@ -5,7 +5,7 @@ import fcntl
 import json
 import os
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 from tilec import config
 from tilec.errors import Error
@@ -19,6 +19,8 @@ class Tuning(TypedDict):
     """Of the fastest among the kernel's configs."""
     summary: str
     """For people to read."""
+    microseconds: NotRequired[dict[str, float]]
+    """Of each candidate by name, where the choice among them is made again at each use."""
 
 
 Tunings = dict[str, dict[str, Tuning]]
@@ -68,7 +70,10 @@ def write(path: Path, tunings: Tunings) -> None:
 def _checked(tuning: Any) -> Tuning:
     if type(tuning["index"]) is not int or tuning["index"] < 0:
         raise ValueError
-    return Tuning(index=tuning["index"], summary=str(tuning["summary"]))
+    checked = Tuning(index=tuning["index"], summary=str(tuning["summary"]))
+    if "microseconds" in tuning:
+        checked["microseconds"] = {name: float(time) for name, time in tuning["microseconds"].items()}
+    return checked
 
 
 def _path() -> Path | None:
