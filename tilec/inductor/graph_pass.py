@@ -1,0 +1,134 @@
+"""The pass that Inductor runs on each forward and backward graph."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from tilec import config
+from tilec.errors import Error
+from tilec.inductor import fusion, gemms
+from tilec.inductor.choice import Choice, Timings, choose, time_all
+from tilec.inductor.contest import Contest
+from tilec.inductor.gemms import Unsupported
+from tilec.inductor.reporting import Entry, first_line, record
+from tilec.inductor.rewrite import rewrite
+from tilec.inductor.samples import layout_of
+from tilec.inductor.torch_private import CustomGraphPass, real_tensors
+from tilec.inductor.translate import Translation, translate
+from tilec.runtime import driver
+from tilec.runtime.fingerprint import compiler_fingerprint
+from tilec.runtime.machine import machine_for
+
+
+@dataclass
+class _Site:
+    """A GEMM that tilec could run."""
+
+    name: str
+    bare: Translation
+    fused: Translation | None
+    contest: Contest
+    obstacle: str
+
+
+class GemmPass(CustomGraphPass):  # type: ignore[misc]
+    def __init__(self, tunes: bool = True, earlier: Sequence[Any] = ()) -> None:
+        """`earlier` are the user's own passes, whose place this one takes."""
+        self._tunes, self._earlier = tunes, earlier
+
+    def __call__(self, graph: Any) -> None:
+        for earlier in self._earlier:
+            earlier(graph)
+        sites = _find_sites(graph)
+        timed = [site.contest for site in sites if self._tunes and _can_time(site.contest.device)]
+        with real_tensors():
+            timings = time_all(timed)
+        replaced: dict[Any, Any] = {}
+        for site in sites:
+            _apply(site, timings.get(site.contest), replaced)
+
+    def uuid(self) -> Any:
+        """Part of the key of Inductor's cache. None turns that off."""
+        earlier = [each.uuid() if isinstance(each, CustomGraphPass) else None for each in self._earlier]
+        if config.cache_dir() is None or not all(earlier):
+            return None
+        return compiler_fingerprint(), self._tunes, config.backend(), config.target(), *earlier
+
+
+def _find_sites(graph: Any) -> list[_Site]:
+    sites: list[_Site] = []
+    claimed = fusion.Claims()
+    for node in filter(gemms.is_gemm, graph.nodes):
+        name = node.name
+        try:
+            name = gemms.describe(node)
+            sites.append(site := _site(name, node, claimed))
+        except Unsupported as reason:
+            record(Entry(name, "inductor", reason=str(reason)))
+        except Exception as error:  # A graph that we misread must not fail the model.
+            record(Entry(name, "inductor", reason=f"tilec could not read it: {first_line(error)}"))
+        else:
+            if site.fused:
+                claimed.add(site.fused.region)
+    return sites
+
+
+def _site(name: str, node: Any, claimed: fusion.Claims) -> _Site:
+    gemm, device = gemms.recognise(node), node.meta["val"].device
+    _check_device(device)
+    bare, region = translate(fusion.alone(gemm)), fusion.fuse(gemm, claimed)
+    fused = translate(region) if len(region.chain) > 1 else None
+    layouts = tuple(layout_of(tensor.meta["val"]) for tensor in (fused or bare).tensors)
+    return _Site(
+        name, bare, fused, Contest(bare.recipe, fused.recipe if fused else None, layouts, device), region.obstacle
+    )
+
+
+def _check_device(device: Any) -> None:
+    is_emulated = config.backend() in ("interp", "sim")
+    if device.type != "cuda" and not (device.type == "cpu" and is_emulated):
+        raise Unsupported(f"it is on the {device.type}, and tilec's kernels are for CUDA")
+    try:
+        if not is_emulated and driver.active_backend() != "cuda":
+            raise Unsupported("tilec finds no NVIDIA GPU; `tilec doctor` says why")
+        machine_for(device.index)
+    except Error as error:
+        raise Unsupported(first_line(error)) from None
+
+
+def _can_time(device: Any) -> bool:
+    return bool(device.type == "cuda" and driver.active_backend() == "cuda")
+
+
+def _apply(site: _Site, timings: Timings | None, replaced: dict[Any, Any]) -> None:
+    # An earlier rewrite may have moved one of its inputs, or one of its users.
+    may_fuse = site.fused is not None and site.fused.region.is_in_order(replaced)
+    with real_tensors():
+        if timings is None:
+            choice = Choice(next(each for each in site.contest.candidates() if may_fuse or not each.is_fused))
+        else:
+            choice = choose(site.contest, timings, _epilogue_share(site), may_fuse)
+    microseconds = timings.microseconds if timings else {}
+    if choice.candidate is None:
+        record(Entry(site.name, "inductor", speedup=choice.speedup, reason=choice.reason, microseconds=microseconds))
+        return
+    chosen = site.fused if site.fused and choice.candidate.is_fused else site.bare
+    schedule, operations = choice.candidate.schedule, chosen.operations
+    notes = [choice.reason, site.obstacle and f"the epilogue ends where {site.obstacle}"]
+    notes.append("it is faster unfused" if may_fuse and chosen is site.bare else "")
+    rewrite(chosen, schedule, replaced)
+    reason = "; ".join(filter(None, notes))
+    record(Entry(site.name, "tilec", str(schedule), operations, choice.speedup, reason, microseconds))
+
+
+def _epilogue_share(site: _Site) -> float:
+    """An epilogue that could ride in one of Inductor's kernels costs that kernel only the reading of its inputs."""
+    if site.fused is None or site.fused.region.needs_own_kernel:
+        return 1.0
+    inputs = site.contest.layouts[len(site.bare.tensors) :]
+    read = sum(math.prod(layout.shape) * getattr(torch, layout.dtype).itemsize for layout in inputs)
+    result = site.bare.region.gemm.node.meta["val"]
+    return float(read / (read + 2 * math.prod(layout_of(result).shape) * result.element_size()))

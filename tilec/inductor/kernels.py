@@ -1,0 +1,149 @@
+"""The GEMM that every epilogue is fused into, and the loads and stores that epilogues are made of.
+
+An epilogue is `epilogue(total, tensors, strides, place)`. Its place is the tile's matrix, rows and columns, and the
+bounds of those two.
+"""
+
+import tilec
+import tilec.language as tl
+from tilec.ops.kernels.annotations import Value, constexpr
+from tilec.ops.kernels.leading_axes import offset_of
+
+_BAND_TILES = 16
+
+
+@tilec.jit
+def multiply(
+    a: Value, b: Value, a_scales: Value, b_scales: Value, spans: Value, tensors: Value,
+    a_strides: Value, b_strides: Value, a_scale_strides: Value, b_scale_strides: Value, strides: Value,
+    M: Value, N: Value, K: Value, down: Value, splits: Value, depth: Value, one: Value,
+    epilogue: constexpr, GROUPING: constexpr, BATCHED: constexpr, A_BLOCK: constexpr, B_BLOCK: constexpr,
+    BM: constexpr, BN: constexpr, BK: constexpr,
+) -> None:  # fmt: skip
+    """A program sums `depth` of K for one tile. B's strides, like A's, are for its matrix, its outer axis and K.
+
+    `spans` is from `find_spans`. `one` is None, or 1.0 to keep each step's product out of the tensor cores' sum.
+    """
+    matrix, tile_row, tile_column = find_tile(down, tl.cdiv(N, BN), BATCHED)
+    batch, first = matrix // splits, matrix % splits * depth
+    top, left = tile_row * BM, tile_column * BN
+    if GROUPING == "rows":
+        batch, top, M = load_span(spans, tile_row)
+        matrix, depth = batch, tl.where(top < M, depth, 0)
+    if GROUPING == "depth":
+        _, first, K = load_span(spans, batch)
+        depth = K - first
+    rows, columns = top + tl.arange(0, BM)[:, None], left + tl.arange(0, BN)[None, :]
+    a += batch * a_strides[0] + rows * a_strides[1]
+    b += batch * b_strides[0] + columns * b_strides[1]
+    total = tl.zeros((BM, BN), tl.float32)
+    for step in range(tl.cdiv(depth, BK)):
+        ks = first + step * BK + tl.arange(0, BK)
+        a_tile = tl.load(a + ks[None, :] * a_strides[2], (rows < M) & (ks[None, :] < K), 0.0)
+        b_tile = tl.load(b + ks[:, None] * b_strides[2], (ks[:, None] < K) & (columns < N), 0.0)
+        if A_BLOCK:
+            of_a = load_scales(a_scales, a_scale_strides, batch, top, rows, M, step, A_BLOCK)
+            of_b = load_scales(b_scales, b_scale_strides, batch, left, columns, N, step, B_BLOCK)
+            total += tl.dot(a_tile, b_tile) * (of_a * of_b)
+        elif one is not None:
+            total += tl.dot(a_tile, b_tile) * one
+        else:
+            total = tl.dot(a_tile, b_tile, total)
+    if a_scales is not None and not A_BLOCK:
+        total *= load_scales(a_scales, a_scale_strides, batch, top, rows, M, 0, 1)
+        total *= load_scales(b_scales, b_scale_strides, batch, left, columns, N, 0, 1)
+    epilogue(total, tensors, strides, (matrix, rows, columns, M, N))
+
+
+@tilec.jit
+def finish(
+    partial: Value, tensors: Value, strides: Value, M: Value, N: Value,
+    epilogue: constexpr, SPLITS: constexpr, BM: constexpr, BN: constexpr,
+) -> None:  # fmt: skip
+    """Adds the sums of a split K in a fixed order, and applies the epilogue."""
+    down, across = tl.cdiv(M, BM), tl.cdiv(N, BN)
+    batch, tile = tl.program_id(0) // (down * across), tl.program_id(0) % (down * across)
+    rows, columns = tile // across * BM + tl.arange(0, BM)[:, None], tile % across * BN + tl.arange(0, BN)[None, :]
+    total = tl.zeros((BM, BN), tl.float32)
+    for split in tl.static_range(SPLITS):
+        at = ((batch * SPLITS + split) * M + rows) * N + columns
+        total += tl.load(partial + at, (rows < M) & (columns < N), 0.0).to(tl.float32)
+    epilogue(total, tensors, strides, (batch, rows, columns, M, N))
+
+
+@tilec.jit
+def keep_partial(total: Value, tensors: Value, strides: Value, place: Value) -> None:
+    write(tensors[0], strides[0], place, total)
+
+
+@tilec.jit
+def find_spans(
+    offsets: Value, spans: Value, stride: Value, groups: Value, extent: Value, GROUPS: constexpr, TILE: constexpr
+) -> None:
+    """Writes a group, a start and an end for each tile of rows, or for each group if `TILE` is 0.
+
+    Whatever the offsets hold, every span lies within `extent`.
+    """
+    group = tl.arange(0, GROUPS)
+    ends = tl.load(offsets + group * stride, group < groups, 0)
+    starts = tl.load(offsets + (group - 1) * stride, (group > 0) & (group < groups), 0)
+    starts = tl.minimum(tl.maximum(starts, 0), extent)
+    ends = tl.maximum(tl.minimum(ends, extent), starts)
+    span = tl.program_id(0)
+    if TILE:
+        tiles = tl.cdiv(ends - starts, TILE)
+        within = span - (tl.cumsum(tiles, 0) - tiles)
+        is_mine, starts = (within >= 0) & (within < tiles), starts + within * TILE
+    else:
+        is_mine = group == span
+    tl.store(spans + span * 3, tl.sum(tl.where(is_mine, group, 0), 0))
+    tl.store(spans + span * 3 + 1, tl.sum(tl.where(is_mine, starts, 0), 0))
+    tl.store(spans + span * 3 + 2, tl.sum(tl.where(is_mine, ends, 0), 0))
+
+
+@tilec.jit
+def load_span(spans: Value, span: Value) -> Value:
+    return tl.load(spans + span * 3), tl.load(spans + span * 3 + 1), tl.load(spans + span * 3 + 2)
+
+
+@tilec.jit
+def find_tile(down: Value, across: Value, BATCHED: constexpr) -> Value:
+    """This program's matrix, and its tile's row and column. Neighbours in a band of rows share operands in L2."""
+    matrix = tl.program_id(0) // (down * across) if BATCHED else 0
+    tile = tl.program_id(0) - matrix * down * across
+    band = tile // (_BAND_TILES * across) * _BAND_TILES
+    in_band, height = tile - band * across, tl.minimum(down - band, _BAND_TILES)
+    return matrix, band + in_band % height, in_band // height
+
+
+@tilec.jit
+def load_scales(
+    scales: Value, strides: Value, batch: Value, first: Value, indices: Value, end: Value, step: Value, BLOCK: constexpr
+) -> Value:
+    """Of a tile's rows or columns, which start at `first`. A tile never crosses from one block into the next."""
+    scales += batch * strides[0] + step * strides[2]
+    if strides[1] is None:
+        return tl.load(scales)
+    if BLOCK > 1:
+        return tl.load(scales + first // BLOCK * strides[1])
+    return tl.load(scales + indices * strides[1], indices < end, 0.0)
+
+
+@tilec.jit
+def read(tensor: Value, strides: Value, place: Value) -> Value:
+    """Each of three strides is as `offset_of` takes it, or is None: the result then has no such axis."""
+    matrix, rows, columns, M, N = place
+    inside: Value = True
+    if strides[0] is not None:
+        tensor += offset_of(matrix, *strides[0])
+    if strides[1] is not None:
+        tensor, inside = tensor + offset_of(rows, *strides[1]), rows < M
+    if strides[2] is not None:
+        tensor, inside = tensor + offset_of(columns, *strides[2]), inside & (columns < N)
+    return tl.load(tensor, inside, 0)
+
+
+@tilec.jit
+def write(tensor: Value, strides: Value, place: Value, value: Value) -> None:
+    matrix, rows, columns, M, N = place
+    tl.store(tensor + matrix * strides[0] + rows * strides[1] + columns * strides[2], value, (rows < M) & (columns < N))

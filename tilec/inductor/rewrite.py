@@ -1,0 +1,51 @@
+"""Puts a call of the operator in the place of a region."""
+
+import operator
+from typing import Any
+
+import torch
+
+from tilec.inductor.fusion import is_reshape
+from tilec.inductor.gemm_operator import gemm
+from tilec.inductor.recipe import Schedule, encode
+from tilec.inductor.translate import Translation
+
+_KEPT_METADATA = ("stack_trace", "nn_module_stack", "from_node", "custom")
+
+
+def rewrite(translation: Translation, schedule: Schedule, replaced: dict[Any, Any]) -> None:
+    """`replaced` has the new node for each that an earlier rewrite removed, and gains this one's."""
+    region, node = translation.region, translation.region.gemm.node
+    graph, tensors = node.graph, [replaced.get(tensor, tensor) for tensor in translation.tensors]
+    values = [tensor.meta["val"] for tensor in tensors]
+    is_dynamic = any(not isinstance(size, int) for value in values for size in value.shape)
+    text = encode(translation.recipe, schedule, is_dynamic)
+    with values[0].fake_mode:
+        results = gemm(values, text)
+
+    def add(target: Any, arguments: tuple[Any, ...], value: Any, origin: Any) -> Any:
+        added = graph.call_function(target, arguments)
+        added.meta = {key: origin.meta[key] for key in _KEPT_METADATA if key in origin.meta} | {"val": value}
+        return added
+
+    with graph.inserting_before(max(node, *(replaced.get(each, each) for each in region.inputs)).next):
+        call = add(gemm, (tensors, text), results, node)
+        items = [add(operator.getitem, (call, index), result, node) for index, result in enumerate(results)]
+        for output, index in translation.results.items():
+            replaced[output] = items[index]
+            if view := _reshape_behind(output, region.chain):
+                with values[0].fake_mode:
+                    value = results[index].view(output.meta["val"].shape)
+                replaced[output] = add(torch.ops.aten.reshape.default, (items[index], view.args[1]), value, output)
+    for output in translation.results:
+        output.replace_all_uses_with(replaced[output])
+    for old in sorted({*region.chain, *region.drawn_in}, reverse=True):
+        if not old.users:
+            graph.erase_node(old)
+
+
+def _reshape_behind(node: Any, chain: list[Any]) -> Any:
+    """The one that gave a node of the chain its shape. None if it has the product's."""
+    while node is not chain[0] and not is_reshape(node):
+        node = next(source for source in node.all_input_nodes if source in chain)
+    return node if is_reshape(node) else None

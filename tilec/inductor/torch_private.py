@@ -1,0 +1,83 @@
+"""Every private name of PyTorch that the backend uses. They are the same from 2.11 to 2.13."""
+
+import contextlib
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch._dynamo import register_backend
+from torch._dynamo.comptime import comptime
+from torch._dynamo.utils import counters
+from torch._inductor import config
+from torch._inductor.cudagraph_trees import reset_cudagraph_trees
+from torch._inductor.custom_graph_pass import CustomGraphPass
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.utils._python_dispatch import _disable_current_modes
+
+__all__ = ["CustomGraphPass", "comptime", "register_backend"]
+
+PASS_OPTION = "post_grad_custom_post_pass"
+SCALED_MM, SCALED_MM_V2 = torch.ops.aten._scaled_mm, torch.ops.aten._scaled_mm_v2
+GROUPED_MM, SCALED_GROUPED_MM = torch.ops.aten._grouped_mm, torch.ops.aten._scaled_grouped_mm
+OTHER_GEMMS = ("_int_mm", "_weight_int4pack_mm", "_weight_int8pack_mm", "_scaled_grouped_mm_v2", "mm_plus_mm")
+
+_HEAD_START_CYCLES = 200_000
+
+
+def inductor(mode: str | None, options: Mapping[str, Any]) -> Any:
+    """The compiler that `backend="inductor"` stands for. It checks the mode and the options."""
+    return torch._TorchCompileInductorWrapper(mode, dict(options), None)
+
+
+def free_cuda_graphs() -> None:
+    reset_cudagraph_trees()
+
+
+def configured_pass() -> Any:
+    return getattr(config, PASS_OPTION)
+
+
+def cached_counters() -> Counter[str]:
+    """What a compilation adds to these is saved with its graph, and is added again when that comes from the cache."""
+    found: Counter[str] = counters["inductor"]
+    return found
+
+
+@contextlib.contextmanager
+def real_tensors() -> Iterator[None]:
+    """Runs operators plainly, from within a compilation."""
+    with _disable_current_modes(), torch.no_grad(), torch._C._DisableAutocast():
+        yield
+
+
+def are_equal(x: Any, y: Any) -> bool:
+    """Whether two sizes are equal for all inputs. It adds no guard."""
+    return bool(statically_known_true(x == y))
+
+
+def example_of(size: Any) -> int | None:
+    """A size's value in the call that is being compiled. None if it depends on data."""
+    example: int | None = size if isinstance(size, int) else size.node.hint
+    return example
+
+
+def schema_of(operator: Any) -> Any:
+    """None for what is not an operator of the dispatcher."""
+    return operator._schema if isinstance(operator, torch._ops.OpOverload) else None
+
+
+def keep_gpu_busy() -> None:
+    """For long enough that the host can queue the next call, whose launch then costs nothing in a timing."""
+    torch.cuda._sleep(_HEAD_START_CYCLES)
+
+
+def trace_instead(original: Callable[..., Any], substitute: Callable[..., Any]) -> None:
+    """Only Dynamo sees the substitute, so a call outside a compiled model pays nothing."""
+    original._torchdynamo_inline = substitute  # type: ignore[attr-defined]
+
+
+def traced_object(context: Any, name: str) -> Any:
+    """The object behind a local variable of the function that called `comptime`."""
+    variable = context.get_local(name)._i_will_not_complain_if_bc_breaks_VariableTracker()
+    return variable.realize().value

@@ -1,0 +1,110 @@
+"""What Dynamo traces in place of `kernel[grid](...)`, so that a user's kernel breaks no graph.
+
+Dynamo follows this file's Python, the grid function and any heuristics. It records one call of `launch_operator.add`.
+"""
+
+import functools
+from typing import Any
+
+import torch
+
+from tilec.dtypes import DType
+from tilec.inductor import launch_operator
+from tilec.inductor.launch_operator import DESCRIPTOR, HELD, TUPLE, VALUE
+from tilec.inductor.torch_private import comptime, trace_instead, traced_object
+from tilec.language.constants import constexpr
+from tilec.language.function import TileFunction
+from tilec.runtime.autotune import Autotuner
+from tilec.runtime.descriptor import TensorDescriptor
+from tilec.runtime.jit import JITFunction
+from tilec.runtime.launchable import Launchable
+from tilec.runtime.wrappers import Heuristics, KernelWrapper
+
+
+def install() -> None:
+    trace_instead(Launchable.__getitem__, _on_grid)
+    trace_instead(KernelWrapper.__getitem__, _on_grid)
+
+
+def _on_grid(self: Any, grid: Any) -> Any:
+    return functools.partial(_launch, self, grid)
+
+
+def _launch(kernel: Any, grid: Any, /, *args: Any, **keywords: Any) -> Any:
+    if not torch.compiler.is_dynamo_compiling() or not _is_traceable(kernel) or not _has_plain(args, keywords):
+        return _launch_outside_the_graph(kernel, grid, args, keywords)
+    variants = []
+    for config, added in _completions(kernel, args, keywords):
+        extents = grid(_by_name(kernel, args, keywords, added)) if callable(grid) else grid
+        variants.append((config, tuple(extents), _packed_keywords(added)))
+    launch_operator.add(_handle_of(kernel), _packed(args), _packed_keywords(keywords), variants)
+    return None
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _launch_outside_the_graph(kernel: Any, grid: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    return kernel[grid](*args, **keywords)
+
+
+def _is_traceable(kernel: Any) -> bool:
+    """A subclass may launch in any way, and a kernel from a file has no source to find its writes in."""
+    if type(kernel) is Autotuner and kernel.early_config_prune is not None:
+        return False  # It may make configs that have no grid here.
+    return _is_traceable(kernel.fn) if type(kernel) in (Autotuner, Heuristics) else isinstance(kernel, JITFunction)
+
+
+def _has_plain(args: tuple[Any, ...], keywords: dict[str, Any]) -> bool:
+    return "stream" not in keywords and all(_is_plain(value) for value in (*args, *keywords.values()))
+
+
+def _is_plain(value: Any) -> bool:
+    if type(value) is tuple:
+        return all(_is_plain(item) for item in value)
+    if isinstance(value, TensorDescriptor):
+        return isinstance(value.base, torch.Tensor)
+    return value is None or isinstance(value, (torch.Tensor, int, float, str, DType, TileFunction, constexpr))
+
+
+def _completions(kernel: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> list[tuple[Any, dict[str, Any]]]:
+    """For each way in which the wrappers may launch: the configs' places, and the keywords that they add."""
+    if isinstance(kernel, JITFunction):
+        return [((), {})]
+    found = []
+    if isinstance(kernel, Autotuner):
+        choices = [((place,), config.all_kwargs()) for place, config in enumerate(kernel.configs)]
+    else:
+        computed: dict[str, Any] = {}
+        for name, compute in kernel.values.items():
+            computed[name] = compute({**dict(zip(kernel.arg_names, args)), **keywords, **computed})
+        choices = [((), computed)]  # type: ignore[list-item]
+    for places, added in choices:
+        for inner_places, inner_added in _completions(kernel.fn, args, {**keywords, **added}):
+            found.append((places + inner_places, {**added, **inner_added}))
+    return found
+
+
+def _by_name(kernel: Any, args: tuple[Any, ...], keywords: dict[str, Any], added: dict[str, Any]) -> dict[str, Any]:
+    function = kernel.fn if isinstance(kernel, JITFunction) else kernel.base_fn
+    defaults = dict(zip(reversed(kernel.arg_names), reversed(function.__defaults__ or ())))
+    return {**defaults, **dict(zip(kernel.arg_names, args)), **keywords, **added}
+
+
+def _packed(value: Any) -> tuple[Any, ...]:
+    """As a graph can hold it."""
+    if isinstance(value, tuple):
+        return TUPLE, [_packed(item) for item in value]
+    if isinstance(value, TensorDescriptor):
+        parts = value.base, tuple(value.shape), tuple(value.strides), tuple(value.block_shape), value.padding
+        return DESCRIPTOR, [_packed(part) for part in parts]
+    if isinstance(value, (DType, TileFunction, constexpr)):
+        return HELD, _handle_of(value)
+    return VALUE, value
+
+
+def _packed_keywords(keywords: dict[str, Any]) -> list[tuple[str, Any]]:
+    return [(name, _packed(value)) for name, value in keywords.items()]
+
+
+def _handle_of(value: Any) -> int:
+    comptime(lambda context: launch_operator.hold(traced_object(context, "value")))
+    return id(value)  # Dynamo guards on the identity of what it is asked the id of.
