@@ -25,6 +25,7 @@ _SHORT_NEGATIONS = (
     (r"\tneg\.s16 \t(%rs\d+), (%rs\d+);", r"\tmul.lo.s16 \t\1, \2, -1;"),
     (r"\tabs\.s16 \t(%rs\d+), (%rs\d+);", r"\t{ .reg .b16 minus; mul.lo.s16 minus, \2, -1; max.s16 \1, \2, minus; }"),
 )
+_FEW_PASSES = ("sroa", "instruction_combine", "simplify_cfg", "loop_rotate", "aggressive_dce", "simplify_cfg")
 _CONTRACT = re.compile(r"(= f(?:add|sub|mul|neg)\b[a-z ]*?) contract\b")
 
 
@@ -57,7 +58,7 @@ def emit_ptx(llvm_ir: str, options: Options) -> str:
             _link_libdevice(module, context)
         llvm_checks.check_calls([function.name for function in module.functions if function.is_declaration])
         module.verify()
-        _optimize(module, machine)
+        _optimize(module, machine, in_full="@__nv_" in llvm_ir or "@llvm.nvvm.cp.async.c" in llvm_ir)
         ptx: str = machine.emit_assembly(module)
     for pattern, replacement in _SHORT_NEGATIONS:
         ptx = re.sub(pattern, replacement, ptx)
@@ -102,9 +103,17 @@ def _link_libdevice(module: Any, context: Any) -> None:
             function.linkage = "internal"
 
 
-def _optimize(module: Any, machine: Any) -> None:
-    """The lowering has chosen the vectors, and ptxas unrolls loops by itself."""
+def _optimize(module: Any, machine: Any, in_full: bool) -> None:
+    """The lowering has chosen the vectors and merged twins, and ptxas hoists and unrolls, so a few passes mostly do.
+
+    libdevice needs the full set, and loops of `cp.async`, which are full of addresses, gain from it.
+    """
     tuning = llvm.create_pipeline_tuning_options(speed_level=2)
     tuning.loop_unrolling = tuning.loop_interleaving = tuning.loop_vectorization = tuning.slp_vectorization = False
     builder = llvm.create_pass_builder(machine, tuning)
-    builder.getModulePassManager().run(module, builder)
+    manager = builder.getModulePassManager() if in_full else llvm.create_new_module_pass_manager()
+    for name in () if in_full else _FEW_PASSES:
+        getattr(manager, f"add_{name}_pass")()
+    manager.run(module, builder)
+    llvm.newpassmanagers.NewPassManager._dispose(manager)  # llvmlite's `close` finds a base class's empty one first.
+    manager.detach()

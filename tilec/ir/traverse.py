@@ -8,6 +8,7 @@ from mlir import ir
 from tilec.ir.declare import DECLARATIONS, Effect, attribute
 
 TERMINATORS = ("scf.yield", "scf.condition", "func.return")
+_ADVANCE = ir.WalkResult.ADVANCE
 
 
 def ops_in(block: ir.Block) -> list[ir.Operation]:
@@ -44,16 +45,15 @@ def walk(root: ir.Operation, *names: str) -> list[ir.Operation]:
     """The ops inside `root`, each before its own contents; only those with these names, if any are given."""
     found: list[ir.Operation] = []
 
-    def visit(parent: ir.Operation) -> None:
-        for block in blocks_of(parent):
-            for op in ops_in(block):
-                if not names or op.name in names:
-                    found.append(op)
-                if len(op.regions):
-                    visit(op)
+    def visit(op: ir.Operation) -> ir.WalkResult:
+        if not names or op.name in names:
+            found.append(op)
+        return _ADVANCE
 
-    visit(root)
-    return found
+    if not len(root.regions):
+        return found
+    root.operation.walk(visit, ir.WalkOrder.PRE_ORDER)
+    return found[1:] if not names or root.operation.name in names else found
 
 
 def ancestors(op: ir.Operation) -> Iterator[ir.Operation]:

@@ -43,10 +43,9 @@ def simplify(module: ir.Module) -> None:
     """Fold, merge twins, hoist out of loops and drop dead code."""
     kernel = kernel_of(module)
     _Simplifier().block(body_of(kernel))
-    sweep(kernel)
     if any([_hoist(loop) for loop in reversed(walk(kernel, "scf.for", "scf.while"))]):  # noqa: C419 - hoist in all
         _Simplifier().block(body_of(kernel))
-        sweep(kernel)
+    sweep(kernel)
 
 
 def _hoist(loop: ir.Operation) -> bool:
