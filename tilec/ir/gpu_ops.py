@@ -185,4 +185,4 @@ def take_baton(op: Op) -> None:
 
 @declare("", "", Effect.ORDERED)
 def pass_baton(op: Op) -> None:
-    """Lets the next warpgroup through its `tile.take_baton`. No barrier of the whole consumer may lie between the two."""
+    """Lets the next warpgroup through its `tile.take_baton`. No barrier may lie between the two."""

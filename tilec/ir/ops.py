@@ -201,7 +201,8 @@ def load(op: Op, pointer: Value, mask: Value, other: Value, result: Value) -> No
 
 @declare(
     "pointer: any, mask: any, value: any", "", Effect.WRITE,
-    cache=one_of("", "wb", "cg", "cs", "wt", default=""), evict=_EVICT, vector=VECTOR, along=ALONG, contiguous=CONTIGUOUS,
+    cache=one_of("", "wb", "cg", "cs", "wt", default=""), evict=_EVICT,
+    vector=VECTOR, along=ALONG, contiguous=CONTIGUOUS,
 )  # fmt: skip
 def store(op: Op, pointer: Value, mask: Value, value: Value) -> None:
     """Writes global memory where the mask holds."""
