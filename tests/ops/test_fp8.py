@@ -8,10 +8,16 @@ import tilec
 from tests.end_to_end.support import on_hopper
 from tilec.ops import _grouped, fp8
 from tilec.ops.kernels.grouped_config import GroupedConfig, choose_config
-from tilec.ops.machine import typical_machine
+from tilec.ops.machine import machine_for, typical_machine
 from tilec.ops.operands import describe
 
 UNTOUCHED = 7.0
+
+
+@pytest.fixture
+def several_waves(monkeypatch):
+    """Small shapes then get the persistent kernels that large ones do."""
+    monkeypatch.setattr(_grouped, "machine_for", lambda device: machine_for(device)._replace(multiprocessors=2))
 
 
 def scaled(rng, *shape, rows_per_scale=1, order="C"):
@@ -77,12 +83,18 @@ def test_the_other_kinds_of_tile(backend, rng, M, N, K, height, width):
 
 
 @pytest.mark.parametrize("is_scaled", [True, False], ids=["fp8", "bf16"])
-def test_contiguous_skips_what_is_not_a_group(backend, rng, is_scaled):
+def test_contiguous_skips_what_is_not_a_group(backend, several_waves, rng, is_scaled):
     check_contiguous(rng, is_scaled, [1, -1, 2, 0], 400, 32, 256 if is_scaled else 80)
 
 
-def test_masked_clamps_its_counts_and_outruns_its_hint(backend, rng):
+def test_masked_clamps_its_counts_and_outruns_its_hint(backend, several_waves, rng):
     check_masked(rng, True, [70, -5, 2**31 - 1, 3], 20, 80, 32, 256)
+
+
+@on_hopper
+def test_grouped_products_of_one_wave(backend, rng):
+    check_contiguous(rng, True, [-1, 1], 136, 16, 128)
+    check_masked(rng, True, [70, 0], 20, 72, 16, 128)
 
 
 @pytest.mark.gpu

@@ -49,7 +49,7 @@ def choose_config(matrices: int, M: int, N: int, itemsize: int, is_contiguous: b
     m, n = min((tile for tile in _TILES[itemsize] if tile[0] <= 128 or not is_contiguous), key=duration)
     # Small tiles wait on memory, so they prefetch as far as shared memory allows.
     fitting = (machine.shared_bytes - _OUTPUT_STAGING_BYTES) // ((m + n) * _STEP_BYTES + _SCALE_BYTES)
-    options = {"persistent": True, "multicast": M >= _SHORTEST_MULTICAST}
-    if waves(m, n) == 1:
-        options["ping_pong"] = False  # A second consumer would have nothing to do.
+    # A lone wave starts sooner with no loop over programs, but multicast needs one.
+    is_tall = M >= _SHORTEST_MULTICAST
+    options = {"persistent": is_tall or waves(m, n) > 1, "multicast": is_tall}
     return GroupedConfig(m, n, block_k, m // 16, min(max(fitting, _FEWEST_STAGES), _MOST_STAGES), options)
