@@ -61,7 +61,7 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("compat", "language", "ops", "testing"):
+    if name in ("compat", "language", "ops", "superopt", "testing"):
         return importlib.import_module(f"tilec.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'tilec' has no attribute {name!r}")

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from tilec import __version__
-from tilec.cli import cache, compile, doctor, tunings
+from tilec.cli import cache, compile, doctor, superopt, tunings
 from tilec.errors import Error
 
 
@@ -15,7 +15,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser("tilec", description="Compiles and keeps kernels. tilec-opt works on their IR.")
     parser.add_argument("--version", action="version", version=f"tilec {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, module in {"compile": compile, "cache": cache, "tunings": tunings, "doctor": doctor}.items():
+    modules = {"compile": compile, "superopt": superopt, "cache": cache, "tunings": tunings, "doctor": doctor}
+    for name, module in modules.items():
         command = commands.add_parser(name, help=module.SUMMARY, description=module.SUMMARY)
         module.add_flags(command)
         command.set_defaults(run=module.run)

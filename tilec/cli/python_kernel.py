@@ -1,10 +1,12 @@
 """Finds the kernel that `file.py:name` means, and reads the signature to compile it for."""
 
 import ast
+import contextlib
 import functools
 import runpy
 import sys
 import traceback
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -34,13 +36,11 @@ STRING: /"[^"]*"|'[^']*'/
 _KEYWORDS = {"None": None, "True": True, "False": False, "inf": float("inf"), "nan": float("nan")}
 
 
-def load_kernel(path: str, name: str) -> tuple[TileFunction, dict[str, Any]]:
-    """Runs the file, though not as `__main__`, and gives the kernel and the file's globals."""
-    if not Path(path).is_file():
-        raise Error(f"there is no file {path}")
-    sys.path.insert(0, str(Path(path).resolve().parent))
+@contextlib.contextmanager
+def errors_located(path: str, doing: str) -> Iterator[None]:
+    """Turns what the user's code raises into an error at its line in that file."""
     try:
-        namespace = runpy.run_path(path, run_name=Path(path).stem.replace(".", "_") + "_kernels")
+        yield
     except Error:
         raise
     except SyntaxError as error:
@@ -48,10 +48,25 @@ def load_kernel(path: str, name: str) -> tuple[TileFunction, dict[str, Any]]:
         raise CompilationError(error.msg, where) from None
     except (Exception, SystemExit) as error:
         lines = [frame.lineno or 1 for frame in traceback.extract_tb(error.__traceback__) if frame.filename == path]
-        message = f"running the file raised {type(error).__name__}: {error}"
+        message = f"{doing} raised {type(error).__name__}: {error}"
         raise Error(message, SourceLocation(path, lines[-1] if lines else 1)) from None
+
+
+def run_file(path: str) -> dict[str, Any]:
+    """Runs it, though not as `__main__`, and gives its globals."""
+    if not Path(path).is_file():
+        raise Error(f"there is no file {path}")
+    sys.path.insert(0, str(Path(path).resolve().parent))
+    try:
+        with errors_located(path, "running the file"):
+            return runpy.run_path(path, run_name=Path(path).stem.replace(".", "_") + "_kernels")
     finally:
         sys.path.pop(0)
+
+
+def load_kernel(path: str, name: str) -> tuple[TileFunction, dict[str, Any]]:
+    """Gives the kernel and the file's globals."""
+    namespace = run_file(path)
     kernel = namespace.get(name)
     while not isinstance(kernel, TileFunction) and hasattr(kernel, "fn"):  # Decorators such as a tuner wrap it.
         kernel = getattr(kernel, "fn", None)

@@ -1,0 +1,1 @@
+"""The superoptimizer's searches, and its kernels against torch.compile."""

@@ -1,0 +1,58 @@
+"""Tests of a graph that owe nothing to the e-graph. They run the kernels that it lowers to, on random arrays."""
+
+from typing import Any
+
+import numpy as np
+
+from tilec.superopt.arithmetics import Fields, Floats
+from tilec.superopt.evaluation import PIECES, evaluate, shape_of
+from tilec.superopt.graph import Graph
+from tilec.superopt.lowering import Kernel, lower
+from tilec.superopt.terms import Term, View, extent_symbol, views_in, walk
+
+_LARGEST_FP16 = 65504.0
+_RANGES = ((-1, 1), (0, 1), (-16, 16), (-200, 200))
+"""At 200, an exponential overflows fp32, and the product of two values just fits in fp16."""
+_TOLERANCE = 1e-2
+_TRUSTED_ERROR = 1e-3
+_UNSPLIT_EXTENT = 3
+
+
+def agrees_over_fields(graph: Graph, target: Term, result: View) -> bool:
+    extents, fields, generator = _extents(graph, target), Fields(), np.random.default_rng(0)
+    arrays = {view.array: fields.random(generator, shape_of(view, extents)) for view in views_in(target)}
+    exact = evaluate([Kernel(((result, target),))], arrays, extents, fields)
+    try:
+        return fields.agree(evaluate(lower(graph, result), arrays, extents, fields), exact)
+    except ValueError:
+        return False
+
+
+def agrees_in_floats(graph: Graph, target: Term, result: View) -> bool:
+    """It must be right wherever the target, as it is written, is right in fp32."""
+    extents, generator, as_written = _extents(graph, target), np.random.default_rng(0), [Kernel(((result, target),))]
+    for low, high in _RANGES:
+        shapes = {view.array: shape_of(view, extents) for view in views_in(target)}
+        arrays = {name: generator.uniform(low, high, shape).astype(np.float32) for name, shape in shapes.items()}
+        exact = evaluate(as_written, {n: x.astype(float) for n, x in arrays.items()}, extents, Floats(np.float64))
+        for floats in (Floats(np.float32), Floats(np.float32, _LARGEST_FP16)):
+            with np.errstate(all="ignore"):
+                trusted = abs(evaluate(as_written, arrays, extents, floats) - exact) <= _TRUSTED_ERROR * abs(exact)
+            trusted &= np.isfinite(exact)
+            if not _is_close(evaluate(lower(graph, result), arrays, extents, floats)[trusted], exact[trusted]):
+                return False
+    return True
+
+
+def _is_close(got: Any, exact: Any) -> bool:
+    return bool(np.linalg.norm(got - exact) <= _TOLERANCE * np.linalg.norm(exact))
+
+
+def _extents(graph: Graph, target: Term) -> dict[str, int]:
+    """No piece has extent 1, at which broadcasting would hide a mismatch."""
+    extents = {term.detail: _UNSPLIT_EXTENT for term in walk(target) if term.op == "extent"}
+    cuts: dict[str, int] = {}
+    for axis in {axis for view in views_in(target) for axis in view.named}:
+        count = sum(axis in axes for axes in (graph.grid, graph.loop, graph.split))
+        cuts[extent_symbol(axis)] = max(count, cuts.get(extent_symbol(axis), 0))
+    return extents | {symbol: 2 * PIECES**count if count else _UNSPLIT_EXTENT for symbol, count in cuts.items()}

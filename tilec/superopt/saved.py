@@ -1,0 +1,106 @@
+"""A search's findings as a file. Reading one needs no egglog, and checks all that reaches generated source."""
+
+import math
+import re
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from tilec.errors import Error
+from tilec.runtime.files import Format
+from tilec.superopt.counts import STAGES, Counts
+from tilec.superopt.graph import Graph, Piece
+from tilec.superopt.program import Program
+from tilec.superopt.search import Findings
+from tilec.superopt.terms import ACCUMULATORS, BINARY, FOLDS, MERGES, READS, UNARY, Axes, Term, View, walk
+from tilec.superopt.tracing import PLAIN_NAME
+
+FORMAT = Format("search", 1)
+_AXIS = re.compile(r"[a-y]\d*", re.ASCII)
+_OPERANDS = (
+    dict.fromkeys((*READS, "constant", "extent"), 0)
+    | dict.fromkeys((*UNARY, *FOLDS, *ACCUMULATORS, *MERGES), 1)
+    | dict.fromkeys((*BINARY, "matmul"), 2)
+)
+
+
+def write(findings: Findings, path: Path) -> None:
+    program, pieces = findings.program, [piece for plan in findings.plans for piece in plan]
+    roots = (*program.targets, *(term for each in pieces for term in (each.target, *(g.root for g in each.graphs))))
+    number = {term: index for index, term in enumerate(walk(*roots))}
+
+    def piece_record(piece: Piece) -> Any:
+        graphs = [[number[g.root], sorted(g.grid), sorted(g.loop), sorted(g.split)] for g in piece.graphs]
+        return {"target": number[piece.target], "result": piece.result, "graphs": graphs}
+
+    record = {
+        "terms": [[term.op, term.detail, *map(number.get, term.args)] for term in number],
+        "name": program.name,
+        "inputs": program.inputs,
+        "result": program.result,
+        "targets": [number[target] for target in program.targets],
+        "fixed": program.fixed,
+        "plans": [list(map(piece_record, plan)) for plan in findings.plans],
+        "counts": [findings.counts.seen, findings.counts.pruned],
+        "complete": findings.is_complete,
+    }
+    try:
+        FORMAT.write(path, record)
+    except OSError as error:
+        raise Error(f"cannot write {path}: {error.strerror}") from None
+
+
+def read(path: Path) -> Findings:
+    record = FORMAT.read(path)
+    try:
+        return _findings(record)
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
+        raise Error(f"{path} does not hold a valid search: {error}") from None
+
+
+def _findings(record: Any) -> Findings:
+    terms: list[Term] = []
+    for op, detail, *args in record["terms"]:
+        if _OPERANDS.get(op) != len(args):
+            raise ValueError(f"{op!r} is no operator of {len(args)} operands")
+        terms.append(Term(op, *(terms[arg] for arg in args), detail=_detail(op, detail)))
+
+    def piece(entry: Any) -> Piece:
+        graphs = tuple(Graph(terms[root], *map(_axes, mapping)) for root, *mapping in entry["graphs"])
+        return Piece(terms[entry["target"]], _view(entry["result"]), graphs)
+
+    program = Program(
+        _matching(PLAIN_NAME, record["name"]),
+        tuple(map(_view, record["inputs"])),
+        _view(record["result"]),
+        tuple(terms[target] for target in record["targets"]),
+        {_matching(_AXIS, symbol): int(extent) for symbol, extent in record["fixed"].items()},
+    )
+    counts = Counts(*(Counter({stage: int(each.get(stage, 0)) for stage in STAGES}) for each in record["counts"]))
+    plans = tuple(tuple(map(piece, plan)) for plan in record["plans"])
+    return Findings(program, plans, counts, bool(record["complete"]))
+
+
+def _detail(op: str, detail: Any) -> Any:
+    if op in READS:
+        return _view(detail)
+    if op == "constant" and not math.isfinite(detail):
+        raise ValueError(f"{detail} is no finite constant")
+    return (
+        float(detail) if op == "constant" else _matching(_AXIS, detail) if op in (*FOLDS, "matmul", "extent") else None
+    )
+
+
+def _view(entry: Any) -> View:
+    array, axes = entry
+    return View(_matching(PLAIN_NAME, array), tuple(None if axis is None else _matching(_AXIS, axis) for axis in axes))
+
+
+def _axes(names: Any) -> Axes:
+    return frozenset(_matching(_AXIS, name) for name in names)
+
+
+def _matching(pattern: re.Pattern[str], text: str) -> str:
+    if not pattern.fullmatch(text):
+        raise ValueError(f"{text!r} is no plain name")
+    return text

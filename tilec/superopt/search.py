@@ -1,0 +1,140 @@
+"""The search: structures, then mappings, then proofs, for the whole program and if need be for pieces of it."""
+
+import itertools
+import math
+import time
+from collections import defaultdict
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+
+from tilec.ops.operands import Operand
+from tilec.superopt import cost, plans
+from tilec.superopt.checks import agrees_in_floats, agrees_over_fields
+from tilec.superopt.counts import Counts
+from tilec.superopt.egraph import Prover
+from tilec.superopt.graph import Graph, Piece, Plan
+from tilec.superopt.mappings import mappings
+from tilec.superopt.program import Program
+from tilec.superopt.proof import parallel_term
+from tilec.superopt.sampling import Sampler
+from tilec.superopt.structures import Enumeration
+from tilec.superopt.terms import Axes, Term, View, extent_symbol, reduced_in, views_in
+from tilec.superopt.tiling import Setting
+
+Progress = Callable[[str], None]
+
+_MOST_REDUCED_AXES, _MOST_AXES = 8, 16
+_FAMILIES_RANKED, _FAMILIES_KEPT = 16, 5
+_GRAPHS_TRIED, _GRAPHS_KEPT = 6, 2
+"""In each family, which is the graphs that map alike."""
+_NEAR_ENOUGH = 1.25
+
+
+@dataclass(frozen=True)
+class Findings:
+    program: Program
+    plans: tuple[Plan, ...]
+    """The proved ones. The unfused program is not among them."""
+    counts: Counts
+    is_complete: bool
+    """False if the time ran out."""
+
+
+def search(program: Program, examples: Sequence[Operand], seconds: float, progress: Progress) -> Findings:
+    """The examples only guide it. What it finds is right for every shape."""
+    searcher = _Searcher(program, examples, time.monotonic() + seconds, progress)
+    found = searcher.run()
+    return Findings(program, tuple(found), searcher.counts, searcher.is_complete)
+
+
+def is_verified(graph: Graph, target: Term, result: View, prover: Prover, counts: Counts) -> bool:
+    return (
+        counts.passes("proof", prover.proves(parallel_term(graph)))
+        and counts.passes("field", agrees_over_fields(graph, target, result))
+        and counts.passes("float", agrees_in_floats(graph, target, result))
+    )
+
+
+class _Searcher:
+    def __init__(self, program: Program, examples: Sequence[Operand], deadline: float, progress: Progress) -> None:
+        self._program, self._examples, self._deadline, self._progress = program, examples, deadline, progress
+        self._pieces: dict[tuple[Term, View], tuple[float, Piece]] = {}
+        self.counts = Counts()
+        self.is_complete = True
+
+    def run(self) -> list[Plan]:
+        found = [self._plan(target, ()) for target in self._program.targets]
+        read = sum(math.prod(each.shape) * each.dtype.itemsize for each in self._examples)
+        if min(microseconds for microseconds, _ in found) > _NEAR_ENOUGH * cost.least_time(2, read):
+            found.append(self._in_pieces(self._program.targets[0]))
+        return list(dict.fromkeys(plan for _, plan in found if plan))
+
+    def _in_pieces(self, target: Term) -> tuple[float, Plan]:
+        """Starts with every cut, and mends each whose loss makes the estimate better."""
+        cuts, tried = plans.natural_cuts(target), None
+        best = self._plan(target, cuts)
+        while tried != cuts:
+            tried = cuts
+            for mended in tried:
+                fewer = [each for each in cuts if each is not mended]
+                if (plan := self._plan(target, fewer))[0] < best[0]:
+                    best, cuts = plan, fewer
+        return best
+
+    def _plan(self, target: Term, cuts: Collection[Term]) -> tuple[float, Plan]:
+        """With its estimate. It is empty if some piece has no graph."""
+        parts = plans.cut(self._program, target, cuts)
+        setting = plans.setting_for(self._program, self._examples, {view: term for term, view in parts})
+        for part in parts:
+            if part not in self._pieces:
+                self._pieces[part] = self._piece(*part, setting)
+        times, pieces = zip(*(self._pieces[part] for part in parts))
+        return sum(times), pieces if all(piece.graphs for piece in pieces) else ()
+
+    def _is_late(self, deadline: float) -> bool:
+        is_late = time.monotonic() >= deadline
+        self.is_complete &= not is_late
+        return is_late
+
+    def _piece(self, target: Term, result: View, setting: Setting) -> tuple[float, Piece]:
+        axes = {axis for view in views_in(target) for axis in view.named}
+        if len(reduced_in(target)) > _MOST_REDUCED_AXES or len(axes) > _MOST_AXES or self._is_late(self._deadline):
+            return math.inf, Piece(target, result, ())
+        # No stage may take so long that the later ones, or other pieces, get nothing.
+        now, label = time.monotonic(), f"piece {len(self._pieces) + 1}"
+        eighth = (self._deadline - now) / 8
+        self._progress(f"{label}: finding equal expressions")
+        prover = Prover(target, now + eighth)
+        self._is_late(now + eighth)
+        self._progress(f"{label}: enumerating structures over {len(prover.nodes):,} operators")
+        enumeration = Enumeration(target, prover, setting.extents, self.counts)
+        families: dict[tuple[Axes, ...], list[Graph]] = defaultdict(list)
+        for structure in enumeration.complete(now + 2 * eighth):
+            for graph in mappings(structure, enumeration.tables, self.counts):
+                families[graph.grid, graph.loop, graph.split, structure.traits.held].append(graph)
+        self._is_late(now + 2 * eighth)
+
+        self._progress(f"{label}: ranking {sum(map(len, families.values())):,} graphs")
+        ranked: list[tuple[cost.Estimate, list[Graph]]] = []
+        # Families that hold the least whole are the likeliest to fit, and come first.
+        for key in sorted(families, key=lambda key: _elements(key[-1], setting))[:_FAMILIES_RANKED]:
+            if not ranked or not self._is_late(now + 3 * eighth):
+                ranked.append((Sampler(families[key][0], result, setting).instances()[0].estimate, families[key]))
+        ranked.sort(key=lambda pair: pair[0])
+
+        self._progress(f"{label}: proving")
+        kept: list[Graph] = []
+        best, proofs, room = math.inf, self.counts.seen["proof"], _FAMILIES_KEPT
+        for estimate, family in ranked:
+            if not room or (kept and self._is_late(now + 4 * eighth)):
+                break
+            verified = (g for g in family[:_GRAPHS_TRIED] if is_verified(g, target, result, prover, self.counts))
+            if graphs := list(itertools.islice(verified, _GRAPHS_KEPT)):
+                kept, room = kept + graphs, room - 1
+                best = min(best, math.inf if estimate.excess else estimate.microseconds)
+        self.counts.note("ranking", sum(map(len, families.values())), self.counts.seen["proof"] - proofs)
+        return best, Piece(target, result, tuple(kept))
+
+
+def _elements(axes: Axes, setting: Setting) -> int:
+    return math.prod(setting.extents[extent_symbol(axis)] for axis in axes)
