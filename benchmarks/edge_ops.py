@@ -56,6 +56,11 @@ def _divides(x: int, y: int, dtype: tl.dtype) -> bool:
     return y != 0 and not (y == -1 and x == dtype.get_int_min_value())
 
 
+def _negates(x: int, y: int, dtype: tl.dtype) -> bool:
+    """Under Triton, ptxas gives +32768, which no int16 holds."""
+    return (x, dtype) != (-32768, tl.int16)
+
+
 def _shifts(x: int, y: int, dtype: tl.dtype) -> bool:
     return 0 <= y < dtype.primitive_bitwidth
 
@@ -108,9 +113,9 @@ OPS = [
     _binary("tl.randint(x, y)", WIDE_INTEGERS, is_folded=False),
     _binary("tl.rand(x, y)", WIDE_INTEGERS, is_folded=False),
     _binary("tl.randn(x, y)", WIDE_INTEGERS, is_folded=False, steps=16),
-    Op("-x", NUMBERS),
+    Op("-x", NUMBERS, is_defined=_negates),
     Op("~x", BITS),
-    Op("tl.abs(x)", NUMBERS),
+    Op("tl.abs(x)", NUMBERS, is_defined=_negates),
     *(Op(f"tl.{name}(x)", FLOATS, WIDE_FLOATS, is_defined=_is_normal) for name in ("floor", "ceil")),
     *(Op(f"tl.{name}(x)", FLOATS, WIDE_FLOATS, steps=4, is_defined=_is_normal) for name in _APPROXIMATE),
     Op("tl.sqrt_rn(x)", FLOATS, ("float32",)),

@@ -178,3 +178,23 @@ def test_functions(backend):
     functions[(1,)](out, x, num_warps=1)
     expected = [np.exp(a), np.exp2(a), np.log(a), np.sqrt(a), 1 / np.sqrt(a), np.floor(a), np.ceil(a), 3 / a]
     np.testing.assert_allclose(out, [*expected, np.fmod(a, 1.5)], rtol=1e-6)
+
+
+def test_the_low_bits_of_a_float_are_stored_as_bits(backend):
+    @tilec.jit
+    def low_bits(x, out, sums, WHOLE: tl.constexpr):
+        at = tl.arange(0, 128)
+        tile = tl.load(x + at)
+        tl.store(out + at, (tile + tile).to(WHOLE, bitcast=True))
+        tl.store(sums, tl.sum(tile))
+
+    for real, whole, low in (
+        (np.float64, tl.int64, np.int32),
+        (np.float32, tl.int32, np.int16),
+        (np.float16, tl.int16, np.int8),
+    ):
+        x, out, sums = np.arange(-70, 58).astype(real) * real(0.25), np.zeros(128, low), np.zeros(1, real)
+        compiled = low_bits[(1,)](x, out, sums, whole)
+        assert_equal(out, (x + x).view(whole.numpy).astype(low))
+        assert sums[0] == -208
+        assert backend == "interp" or "F2I" not in compiled.asm["sass"]

@@ -10,6 +10,7 @@ from mlir.dialects.llvm import translate_module_to_llvmir
 from mlir.passmanager import PassManager
 
 from tilec.backend import llvm_checks, toolkit
+from tilec.backend.ptxas_faults import avoid_ptxas_faults
 from tilec.options import Options
 from tilec.target import target_named
 
@@ -20,11 +21,6 @@ _TO_LLVM_DIALECT = (
     "ensure-debug-info-scope-on-llvm-func{emission-kind=DebugDirectivesOnly})"
 )
 _WARP_WIDE_ASM = re.compile(r'^(.* asm (?:sideeffect |"[^"\n]*\.sync).*\))((?: #\d+)?(?:, !\S+ !\d+)*)$', re.MULTILINE)
-# ptxas negates -32768 to +32768, and keeps that when it widens the result.
-_SHORT_NEGATIONS = (
-    (r"\tneg\.s16 \t(%rs\d+), (%rs\d+);", r"\tmul.lo.s16 \t\1, \2, -1;"),
-    (r"\tabs\.s16 \t(%rs\d+), (%rs\d+);", r"\t{ .reg .b16 minus; mul.lo.s16 minus, \2, -1; max.s16 \1, \2, minus; }"),
-)
 _FEW_PASSES = ("sroa", "instruction_combine", "simplify_cfg", "loop_rotate", "aggressive_dce", "simplify_cfg")
 _CONTRACT = re.compile(r"(= f(?:add|sub|mul|neg)\b[a-z ]*?) contract\b")
 
@@ -60,10 +56,8 @@ def emit_ptx(llvm_ir: str, options: Options) -> str:
         module.verify()
         _optimize(module, machine, in_full="@__nv_" in llvm_ir or "@llvm.nvvm.cp.async.c" in llvm_ir)
         ptx: str = machine.emit_assembly(module)
-    for pattern, replacement in _SHORT_NEGATIONS:
-        ptx = re.sub(pattern, replacement, ptx)
     # Comments quote the user's paths, and ptxas takes only ASCII.
-    return ptx.encode("ascii", "replace").decode()
+    return avoid_ptxas_faults(ptx).encode("ascii", "replace").decode()
 
 
 def _limit_registers(module: ir.Module, registers: int) -> None:
