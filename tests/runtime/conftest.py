@@ -105,8 +105,11 @@ class FakeDriver:
     def cuCtxPopCurrent(self):
         return OK, self.contexts.pop()
 
+    def cuCtxGetCurrent(self):
+        return OK, real.CUcontext(self.contexts[-1] if self.contexts else 0)
+
     def cuCtxGetDevice(self):
-        return (OK, self.contexts[-1] - 100) if self.contexts else (real.CUresult.CUDA_ERROR_INVALID_CONTEXT, None)
+        return OK, self.contexts[-1] - 100
 
     def cuPointerGetAttribute(self, attribute, address):
         return OK, self.devices[self._block_of(address)]

@@ -208,8 +208,10 @@ def device(ordinal: int) -> Device:
 
 def current_device() -> Device:
     """This thread's device, or the first if it has none."""
-    status, ordinal = cuda().cuCtxGetDevice()
-    return device(0 if status else int(ordinal))
+    api = cuda()
+    # Asking for the device of no context would do, but compute-sanitizer counts that as an error.
+    has_context = int(check(api.cuCtxGetCurrent()))
+    return device(int(check(api.cuCtxGetDevice())) if has_context else 0)
 
 
 def device_holding(address: int) -> int:
