@@ -11,14 +11,13 @@ from tilec.ir import builder
 from tilec.ir.declare import attribute
 from tilec.ir.hardware import CONSUMER, COPIES, WARPS, is_wgmma, role_named
 from tilec.ir.module import kernel_of, options_of, remark
-from tilec.ir.traverse import body_of, is_elementwise, ops_in, walk
+from tilec.ir.traverse import body_of, is_elementwise, ops_in, owner_of, walk
 from tilec.ir.types import is_tile
 from tilec.passes.registry import tile_pass
 from tilec.target import WARPGROUP_WARPS
 
 _ON_ITS_OWN = (
-    "tile.mma", "tile.ring_wait", "tile.ring_buffer", "tile.transposed", "tile.splat", "tile.broadcast", "tile.reshape",
-    "arith.constant",
+    "tile.mma", "tile.ring_buffer", "tile.transposed", "tile.splat", "tile.broadcast", "tile.reshape", "arith.constant",
 )  # fmt: skip
 """What a warpgroup can finish while the others wait for the baton."""
 
@@ -45,4 +44,6 @@ def stagger_warpgroups(module: ir.Module) -> None:
 
 
 def _is_on_its_own(op: ir.Operation) -> bool:
+    if op.name == "tile.ring_wait":  # Without mbarriers, it ends in a barrier of all the warpgroups.
+        return bool(attribute(owner_of(op.operands[0]), "signal") == "mbarriers")
     return op.name in _ON_ITS_OWN or (is_elementwise(op) and op.name != "tile.inline_ptx")
