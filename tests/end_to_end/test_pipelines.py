@@ -410,3 +410,32 @@ def test_a_signal_only_holds_back_the_loads_that_follow_it(backend, rng, signals
     assert np.array_equal(out, a.astype(np.float32) @ b) and done[0] == 1 + signals_first
     if backend.endswith("sm_90a"):
         assert any("load: TMA" in remark for remark in compiled.remarks) != signals_first
+
+
+@on_hopper
+def test_a_warpgroup_does_not_hold_the_baton_at_a_barrier(backend, rng):
+    """The kernel writes `gathered`, so the consumer fetches it, and waits for it between two dots."""
+
+    @tilec.jit
+    def two_part_scores(q, keys, gathered, out, trips):
+        i, j = tl.arange(0, 128)[:, None], tl.arange(0, 16)
+        tl.store(gathered + j, 1.0)
+        queries, total = tl.load(q + i * 16 + j[None, :]), tl.zeros((128, 16), tl.float32)
+        for trip in range(trips):
+            rows = trip * 16 + j[:, None]
+            k, g = tl.load(keys + rows * 16 + j[None, :]), tl.load(gathered + (rows ^ 1) * 16 + j[None, :])
+            total = tl.dot(tl.dot(queries, g, tl.dot(queries, k)).to(k.dtype), k, total)
+        tl.store(out + i * 16 + j[None, :], total)
+
+    q, keys, gathered = (small_integers(rng, shape, np.float16) for shape in ((128, 16), (3, 16, 16), (3, 16, 16)))
+    out = np.zeros((128, 16), np.float32)
+    compiled = two_part_scores[(1,)](q, keys, gathered, out, 3, num_warps=8, warp_specialize=True)
+    assert_equal(out, product(product(q, keys + gathered[:, np.arange(16) ^ 1]), keys).sum(0))
+    assert says(compiled, "in turn")
+
+
+def test_an_accumulator_too_large_for_the_registers_is_blamed_on_its_dot(monkeypatch):
+    monkeypatch.setenv("TILEC_TARGET", "sm_90a")
+    a, c = np.zeros(64, BF16), np.zeros(64, np.float32)
+    with pytest.raises(tilec.OutOfResources, match=r"(?s)test_pipelines.py:\d+.*more registers.*total = tl.dot\(left"):
+        one_tile.warmup(a, a, c, None, 64, 64, 5, ROWS=256, COLUMNS=256, grid=(1,), num_warps=16).asm["cubin"]

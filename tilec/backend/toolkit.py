@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tilec import config
-from tilec.errors import CompilationError, Error, OutOfResources
+from tilec.errors import CompilationError, Error, OutOfResources, SourceLocation
 
 OLDEST_PTXAS = (12, 9)
 _USUAL_ROOT = Path("/usr/local/cuda")
@@ -58,8 +58,25 @@ def assemble(ptx: str, target: str, *, fp_fusion: bool = True) -> Cubin:
         if done.returncode == 0:
             return Cubin(image.read_bytes(), log)
     if re.search(r"Register allocation failed|Insufficient registers", log):
-        raise OutOfResources(f"the kernel needs more registers than a thread can have; shrink the tiles\n{log.strip()}")
+        advice = "shrink the tiles, or change num_warps or maxnreg"
+        message = f"the kernel needs more registers than a thread can have; {advice}\n{log.strip()}"
+        raise OutOfResources(message, _blamed_source(ptx, log))
     raise Rejected(f"ptxas failed with status {done.returncode}:\n{log.strip()}")
+
+
+def _blamed_source(ptx: str, log: str) -> SourceLocation | None:
+    """The source of the instruction that ptxas names, or else of the kernel's first."""
+    named = re.search(r"at line (\d+)", log)
+    text = "\n".join(ptx.split("\n")[: int(named[1])]) if named else ptx
+    places = re.findall(r"^\s*\.loc\s+(\d+) ([1-9]\d*) (\d+)", text, re.MULTILINE)
+    if not places:
+        return None
+    number, line, column = places[-1 if named else 0]
+    file = re.search(rf'^\s*\.file\s+{number} "(.*?)"$', ptx, re.MULTILINE)
+    if not file:
+        return None
+    path = os.fsdecode(file[1].encode().decode("unicode_escape").encode("latin-1"))  # Other bytes come in octal.
+    return SourceLocation(path, int(line), int(column))
 
 
 def disassemble(image: bytes) -> str:
