@@ -90,6 +90,29 @@ def test_mathematics(compute, dtype, tolerance):
     assert_allclose(compute(stacked(FUNCTIONS), x=x, y=0), expected, rtol=tolerance)
 
 
+def extern(symbol, takes="tl.uint32", gives="tl.uint32"):
+    return f"tl.extern_elementwise('', '', [x], {{({takes},): ('{symbol}', {gives})}}, is_pure=True)"
+
+
+def test_libdevice_by_symbol(compute):
+    found = compute(extern("__nv_brev"), x=np.array([1, 6], np.uint32))
+    assert found.dtype == np.uint32 and found.tolist() == [1 << 31, 3 << 29]
+
+
+@pytest.mark.parametrize(
+    "expression, message",
+    [
+        (extern("my_function"), "'my_function' is not among the symbols"),
+        (extern("__nv_tanhf"), "__nv_tanhf takes"),
+        (extern("__nv_brev", gives="tl.float32"), "gives int32"),
+        (extern("__nv_brev", takes="tl.int32"), "no entry for"),
+    ],
+)
+def test_a_wrong_symbol_or_signature_is_refused(type_of, expression, message):
+    with pytest.raises(tilec.CompilationError, match=message):
+        type_of(expression, x=np.ones(2, np.uint32))
+
+
 @pytest.mark.parametrize("dtype", [np.uint32, np.uint64])
 def test_umulhi(compute, dtype):
     x = edges(dtype)

@@ -49,6 +49,7 @@ from tilec.language.casts import cast
 from tilec.language.constants import const, constexpr
 from tilec.language.debug import device_assert, device_print, static_assert, static_print
 from tilec.language.dots import dot, dot_scaled
+from tilec.language.extern import extern_elementwise
 from tilec.language.foreign import inline_asm_elementwise, map_elementwise
 from tilec.language.loops import condition, range, static_range
 from tilec.language.math import (
@@ -199,6 +200,7 @@ __all__ = [
     "exp",
     "exp2",
     "expand_dims",
+    "extern_elementwise",
     "extra",
     "fdiv",
     "flip",

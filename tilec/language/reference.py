@@ -24,7 +24,7 @@ _SECTIONS = {
     "Sorting": ("sorting",),
     "Random numbers": ("random",),
     "Debugging": ("debug",),
-    "Inline PTX and scalar functions": ("foreign",),
+    "Inline PTX and scalar functions": ("foreign", "extern"),
     "The GPU": ("cuda", "target_info"),
 }
 _INTRODUCTION = """# Language reference
