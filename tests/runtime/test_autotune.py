@@ -187,6 +187,22 @@ def test_hooks_and_zeroing(gpu):
     assert (x == 2).all()
 
 
+def test_tilecs_own_arrays_are_zeroed(gpu):
+    gpu.cuMemsetD8Async = lambda address, value, size, stream: (OK, ctypes.memset(address, value, size))
+    x = tilec.to_device(np.full(64, 5, np.float32))
+    tuned(reset_to_zero=["x"])[grid](x, x, 64, 1)
+    assert (np.asarray(x) == 1).all()
+
+
+def test_each_device_and_element_type_has_a_key_of_its_own(gpu):
+    kernel, zeros = tuned(CONFIGS[:2]), np.zeros(32, np.float32)
+    arrays = zeros, gpu.array(zeros), gpu.array(zeros, device=1), gpu.array(zeros.astype(np.int32))
+    for count, x in enumerate(arrays, 1):
+        kernel[grid](x, x, 32, 1)
+        kernel[grid](x, x, 32, 1)
+        assert len(kernel.cache) == count
+
+
 def test_restore_value_covers_what_a_hook_changes(gpu):
     def spoil(named, reset_only=False):
         named["x"][0] += not reset_only

@@ -15,6 +15,8 @@ from cuda.bindings.driver import CUresult, CUstream
 
 import tilec
 import tilec.language as tl
+from tilec import ops
+from tilec.ops import fp8
 from tilec.runtime import dlpack
 
 
@@ -44,6 +46,18 @@ def test_arrays_without_a_framework(fake_gpu, double, dtype):
     assert list(fake_gpu.memory) == [exported.address]
     del exported
     assert fake_gpu.memory == {} and np.asarray(tilec.to_device(host[:0])).shape == (0, 2)
+
+
+def test_ops_take_and_give_them(fake_gpu, rng):
+    host = rng.integers(-3, 4, (6, 256)).astype(np.float16)
+    x = tilec.to_device(host, device=1)
+    gram = ops.matmul(x, tilec.to_device(host.T, device=1), out_dtype=np.float32)
+    assert gram.kind.device == 1 and np.array_equal(np.asarray(gram), host.astype(np.float32) @ host.T)
+    _, scales = fp8.per_token_cast_to_fp8(x)
+    assert np.array_equal(np.asarray(scales), np.full((6, 2), np.float32(3) / 448))
+    assert list(dlpack.export(scales, 1).strides) == [1, 8]
+    with pytest.raises(tilec.LaunchError, match="'a' is a tilec array and 'b' is a NumPy array"):
+        ops.matmul(x, host.T)
 
 
 def test_they_are_numpys_where_kernels_run_on_the_host(interpreter, double):

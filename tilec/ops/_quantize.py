@@ -9,7 +9,7 @@ from tilec.ops import operands
 from tilec.ops._grouped import SCALE_SPAN, check_depth, strides_of
 from tilec.ops.kernels.quantize import quantize
 from tilec.ops.launch import CACHED_PLANS, Launch
-from tilec.ops.operands import Operand, allocate, describe
+from tilec.ops.operands import Operand, allocate, allocate_transposed, describe
 
 _ROWS_PER_PROGRAM = 32
 _SCALES_IN_16_BYTES = 4
@@ -24,9 +24,8 @@ class Plan(NamedTuple):
 
 def cast_to_fp8(x: Any, per_row: bool) -> tuple[Any, Any]:
     plan = _make_plan(describe("x", x), per_row)
-    data, scales = allocate(plan.data, x), allocate(plan.scales, x)
-    if per_row:
-        scales = scales.swapaxes(-1, -2)[..., : x.shape[-2], :]
+    data = allocate(plan.data, x)
+    scales = allocate_transposed(plan.scales, x.shape[-2], x) if per_row else allocate(plan.scales, x)
     if 0 not in plan.launch.grid:
         plan.launch(x, data, scales)
     return data, scales

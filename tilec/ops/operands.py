@@ -12,11 +12,12 @@ import numpy as np
 from tilec import LaunchError, dtypes
 from tilec.dtypes import DType
 from tilec.ops.launch import CACHED_PLANS
-from tilec.runtime import arrays
+from tilec.runtime import arrays, driver
+from tilec.runtime.device_array import DeviceArray
 
 HALVES = (dtypes.float16, dtypes.bfloat16)
 FLOATS = (*HALVES, dtypes.float32)
-_TYPE_NAMES = {"numpy": "a NumPy array", "torch": "a PyTorch tensor", "cupy": "a CuPy array"}
+_TYPE_NAMES = {"numpy": "a NumPy array", "torch": "a PyTorch tensor", "cupy": "a CuPy array", "tilec": "a tilec array"}
 
 
 class Operand(NamedTuple):
@@ -42,7 +43,7 @@ def describe(name: str, array: Any) -> Operand:
             if array.layout is not sys.modules["torch"].strided or array.is_nested:
                 raise ValueError("it is not a plain strided tensor")
             return _torch_operand(name, array.device, array.dtype, array.shape, array.stride())
-        device = array.data.device_id if framework == "cupy" else None
+        device = array.data.device_id if framework == "cupy" else array.kind.device if framework == "tilec" else None
         return _numpy_style_operand(name, framework, device, array.dtype, array.shape, array.strides)
     except ValueError as error:
         raise LaunchError(f"argument '{name}': {error}") from None
@@ -70,10 +71,12 @@ def describe_optional(name: str, array: Any) -> Operand | None:
 
 @functools.cache
 def _framework_of(array_type: type) -> str:
+    if array_type is DeviceArray:
+        return "tilec"
     for module, name in (("numpy", "ndarray"), ("torch", "Tensor"), ("cupy", "ndarray")):
         if issubclass(array_type, getattr(sys.modules.get(module), name, ())):
             return module
-    raise ValueError(f"it is of type {array_type.__name__}, not a NumPy, PyTorch or CuPy array")
+    raise ValueError(f"it is of type {array_type.__name__}, not an array of NumPy, PyTorch, CuPy or tilec")
 
 
 def dense(name: str, like: Operand, dtype: DType, shape: Sequence[int]) -> Operand:
@@ -89,7 +92,18 @@ def allocate(operand: Operand, like: Any) -> Any:
     if operand.framework == "cupy":
         with like.device:
             return sys.modules["cupy"].empty(operand.shape, operand.dtype.numpy)
+    if operand.framework == "tilec":
+        return DeviceArray(operand.shape, operand.dtype, driver.device(like.kind.device))
     return np.empty(operand.shape, operand.dtype.numpy)
+
+
+def allocate_transposed(operand: Operand, rows: int, like: Any) -> Any:
+    """The first rows of a new array's transpose, which is column-major and padded."""
+    if operand.framework != "tilec":
+        return allocate(operand, like).swapaxes(-1, -2)[..., :rows, :]
+    (*leading, columns, _), (*steps, column_step, row_step) = operand.shape, operand.strides
+    device = driver.device(like.kind.device)
+    return DeviceArray((*leading, rows, columns), operand.dtype, device, (*steps, row_step, column_step))
 
 
 @functools.cache

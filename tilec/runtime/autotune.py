@@ -6,7 +6,7 @@ import contextlib
 import functools
 import statistics
 import threading
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,8 +15,9 @@ from tilec.backend.compiler import CompiledKernel
 from tilec.errors import LaunchError, OutOfResources, StaticAssertionError
 from tilec.runtime import driver, streams, timing, tunings
 from tilec.runtime.arguments import Arguments, Rule
-from tilec.runtime.arrays import DEFAULT_STREAM, Array, reader_for
+from tilec.runtime.arrays import DEFAULT_STREAM, Array, read_torch, reader_for
 from tilec.runtime.descriptor import TensorDescriptor
+from tilec.runtime.device_array import DeviceArray
 from tilec.runtime.fingerprint import Opaque, fingerprint
 from tilec.runtime.jit import JITFunction
 from tilec.runtime.progress import progress
@@ -31,6 +32,7 @@ _PRUNING_KEYS = ("early_config_prune", "perf_model", "top_k")
 # Two threads that tuned at once would spoil each other's timings.
 _tuning = threading.RLock()
 _dtype_name = functools.cache(str)
+_NEVER_ARRAYS = frozenset((int, float, bool, str, type(None)))
 
 
 @dataclass
@@ -125,16 +127,16 @@ class Autotuner(KernelWrapper):
     def drafts(self, /, *args: Any, **keywords: Any) -> list[CompiledKernel]:
         return [draft for drafts in self._try_each(self.fn.drafts, args, keywords).values() for draft in drafts]
 
-    def _key(self, named: dict[str, Any]) -> Hashable:
+    def _key(self, named: dict[str, Any]) -> tuple[Hashable, ...]:
+        """The named values, the arrays' element types, and last the first array's device."""
         key = [value if type(value := named[name]) is int else _as_key(value) for name in self.keys if name in named]
-        for name in self.arg_names:
-            value = named.get(name)
-            dtype = getattr(value.base if type(value) is TensorDescriptor else value, "dtype", None)
-            if dtype is not None:
-                key.append(_dtype_name(dtype))
-        return tuple(key)
+        found = _raw_arrays(map(named.get, self.arg_names))
+        for array in found:
+            dtype = getattr(array, "dtype", None)
+            key.append(_dtype_name(_arrays_in(array)[0].kind.dtype if dtype is None else dtype))
+        return (*key, _device_of(found[0]) if found else None)
 
-    def _choose(self, key: Hashable, args: tuple[Any, ...], keywords: dict[str, Any]) -> Config:
+    def _choose(self, key: tuple[Hashable, ...], args: tuple[Any, ...], keywords: dict[str, Any]) -> Config:
         backend, named = driver.active_backend(), self._by_name(args, keywords)
         if backend != "cuda":
             where = key, backend, settings.target()
@@ -144,7 +146,7 @@ class Autotuner(KernelWrapper):
             return self._untimed[where]
         arrays = [array for value in named.values() for array in _arrays_in(value)]
         device, stream = _place(arrays, None if "stream" in self.arg_names else keywords.get("stream"))
-        label = self._label(key, device, arrays)
+        label = self._label(key[:-1], device, arrays)
         with device.current():
             is_capturing = streams.is_capturing(stream)
         if is_capturing:
@@ -325,10 +327,12 @@ class Autotuner(KernelWrapper):
             array = self._argument(named, name)
             if hasattr(array, "zero_"):
                 array.detach().zero_()
+            elif isinstance(array, DeviceArray):
+                array.queue_zeroing(_place([each for value in named.values() for each in _arrays_in(value)], None)[1])
             elif hasattr(array, "fill"):
                 array.fill(0)
             elif array is not None:
-                raise LaunchError(f"reset_to_zero needs '{name}' to be an array of NumPy, PyTorch or CuPy")
+                raise LaunchError(f"reset_to_zero needs '{name}' to be an array of NumPy, PyTorch, CuPy or tilec")
 
 
 def _as_key(value: Any) -> Hashable:
@@ -337,12 +341,34 @@ def _as_key(value: Any) -> Hashable:
     return tuple(value.shape) if getattr(value, "shape", ()) else constant_key(value)
 
 
+def _raw_arrays(values: Iterable[Any]) -> list[Any]:
+    """The arrays among them, and inside tuples and descriptors, as the user gave them."""
+    found = []
+    for value in values:
+        if type(value) in _NEVER_ARRAYS:
+            continue
+        if reader_for(value):
+            found.append(value)
+        elif isinstance(value, tuple):
+            found += _raw_arrays(value)
+        elif isinstance(value, TensorDescriptor):
+            found += _raw_arrays([value.base])
+    return found
+
+
 def _arrays_in(value: Any) -> list[Array]:
-    if isinstance(value, tuple):
-        return [array for item in value for array in _arrays_in(item)]
-    if isinstance(value, TensorDescriptor):
-        return _arrays_in(value.base)
-    return Arguments([value], [Rule("an array")]).arrays if reader_for(value) else []
+    return [Arguments([array], [Rule("an array")]).arrays[0] for array in _raw_arrays([value])]
+
+
+def _device_of(array: Any) -> Hashable:
+    """Every launch asks, so it avoids reading the whole array where it can."""
+    reader = reader_for(array)
+    if reader is read_torch:
+        return None if (ordinal := array.get_device()) < 0 else ordinal
+    try:
+        return reader and reader(array).kind.device
+    except ValueError:  # The launch refuses it, by name.
+        return None
 
 
 def _place(arrays: list[Array], asked: Any) -> tuple[driver.Device, int]:

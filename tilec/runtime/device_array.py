@@ -19,13 +19,18 @@ from tilec.runtime.driver import active_backend, check
 
 
 class DeviceArray:
-    """Row-major. `np.asarray` copies it to the host, and any framework's `from_dlpack` shares it."""
+    """`np.asarray` copies it to the host, and any framework's `from_dlpack` shares it. `nbytes` counts padding too."""
 
-    def __init__(self, shape: tuple[int, ...], element: DType, device: driver.Device) -> None:
+    def __init__(
+        self, shape: tuple[int, ...], element: DType, device: driver.Device, steps: Sequence[int] | None = None
+    ) -> None:
+        """`steps` are strides in elements, none negative. Without them it is row-major."""
+        steps = steps or [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
         self.shape, self.dtype, self.itemsize = shape, element.numpy, element.itemsize
         self.size = math.prod(shape)
-        self.nbytes = self.size * self.itemsize
-        self.strides = tuple(self.itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+        self.strides = tuple(self.itemsize * step for step in steps)
+        last = sum((extent - 1) * stride for extent, stride in zip(shape, self.strides, strict=True))
+        self.nbytes = last + self.itemsize if self.size else 0
         self.kind, self._device = arrays.kind_of(element, device.ordinal), device
         with device.current():
             self.address = int(check(driver.cuda().cuMemAlloc(self.nbytes or 1), f"allocating {self.nbytes} bytes"))
@@ -37,7 +42,7 @@ class DeviceArray:
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
         if copy is False:
             raise ValueError("an array on the GPU cannot reach NumPy without a copy")
-        host = np.empty(self.shape, self.dtype)
+        host: Any = np.ndarray(self.shape, self.dtype, np.empty(self.nbytes, np.uint8), strides=self.strides)
         with self._device.current():
             self._wait()
             if self.nbytes:
@@ -55,8 +60,13 @@ class DeviceArray:
         with self._device.current():
             self._wait()
         described = {"version": 3, "shape": self.shape, "typestr": f"<u{self.itemsize}", "data": (self.address, False)}
-        never_read = np.asarray(SimpleNamespace(__array_interface__=described, owner=self))
+        never_read = np.asarray(SimpleNamespace(__array_interface__=described | {"strides": self.strides}, owner=self))
         return dlpack.relabelled(never_read.__dlpack__(max_version=max_version), self.kind.dtype, self._device.ordinal)
+
+    def queue_zeroing(self, stream: int) -> None:
+        if self.nbytes:
+            with self._device.current():
+                check(driver.cuda().cuMemsetD8Async(self.address, 0, self.nbytes, stream), "zeroing an array")
 
     def _wait(self) -> None:
         """It has no stream of its own: a kernel on any may be writing it."""
