@@ -22,7 +22,7 @@ def print_report(records: Sequence[Record], with_candidates: bool) -> None:
             if with_candidates or is_wrong or not place:
                 verdict = f" WRONG by {each['error']:.2g}" * is_wrong
                 print(f" {each['cold']:.2f} {each['stream']:.1f} {each['model']:.1f} {each['sizes']}{verdict}")
-    for failure in of_kind("failure"):
+    for failure in {(each["side"], each["case"]): each for each in of_kind("failure")}.values():
         print(f"{failure['side']} failed at {failure['case']}: {failure['text'][-600:]}")
 
     machine = next(iter(of_kind("machine")), None)

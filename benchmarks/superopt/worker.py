@@ -33,6 +33,7 @@ class Entry:
         self._function: Callable[..., Any] = FUNCTIONS[case.program]
         self._exact = self._function(*(x.double() for x in self._arrays))
         self._calls = measure.rotation(self._arrays)
+        measure.in_graph(torch.neg, [self._arrays[:1]], 1)  # The first capture is slow, so it should not take a turn.
 
     def compile(self, searches: Path) -> None:
         if self._side == "torch":
@@ -46,8 +47,7 @@ class Entry:
         with measure.turn(self._folder):
             cold, result = measure.in_graph(self._function, self._calls, _FINAL_REPLAYS)
             warm, _ = measure.in_graph(self._function, [self._arrays] * len(self._calls), _TUNING_REPLAYS)
-            error = measure.error(result, self._exact)
-        size = sum(x.nbytes for x in self._arrays)
+        error, size = measure.error(result, self._exact), sum(x.nbytes for x in self._arrays)
         self.tell("result", cold=cold, warm=warm, error=error, bytes=size, is_quiet=is_quiet)
 
     def tell(self, kind: str, **facts: Any) -> None:
@@ -55,11 +55,16 @@ class Entry:
 
     def _time_candidate(self, candidate: Any) -> float:
         self.tell("trying", sizes=str(candidate))
-        candidate(*self._arrays)  # Loading it needs no turn.
-        with measure.turn(self._folder):
-            microseconds, result = measure.in_graph(candidate, self._calls, _TUNING_REPLAYS)
-            error = measure.error(result, self._exact) if candidate.step.result == RESULT else 0
-            on_stream = time_on_stream(candidate)
+        try:
+            candidate(*self._arrays)  # Loading it needs no turn.
+            with measure.turn(self._folder):
+                microseconds, result = measure.in_graph(candidate, self._calls, _TUNING_REPLAYS)
+                on_stream = time_on_stream(candidate)
+        except Exception as failure:
+            self.tell("failure", text=f"{candidate}: {failure!r}"[:300])
+            torch.cuda.synchronize()  # Raises in turn if CUDA is lost.
+            return math.inf
+        error = measure.error(result, self._exact) if candidate.step.result == RESULT else 0
         estimate = candidate.step.instance.estimate.microseconds
         self.tell("candidate", sizes=str(candidate), cold=microseconds, stream=on_stream, model=estimate, error=error)
         return microseconds if error < TOLERANCE else math.inf

@@ -17,6 +17,8 @@ from tilec.superopt.terms import Axes, View, extent_symbol
 from tilec.superopt.tiling import Setting, Sizes, Tiling
 
 _DRAWS, _WALKS = 60, 4
+_SECOND_NEIGHBOURS = 3
+"""A second kernel's sizes matter little, so they would crowd out the first's."""
 _LONGEST_SPAN = 8192
 _SPLITS = (2, 4, 8, 16, 32, 64, 128)
 _STEPS = (16, 32, 64, 128, 256, 512, 1024, 2048, 4096)
@@ -62,9 +64,10 @@ class Sampler:
         first, *later = instance.tilings
         found = [self._instance(sizes) for sizes in self._space.around(first.sizes)]
         for second in later:
-            for sizes in _Space(second.kernel, second.setting.extents).around(second.sizes):
-                found.append(self._joined(first, Tiling(second.kernel, sizes, second.setting)))
-        return sorted(found, key=lambda each: each.estimate)
+            around = _Space(second.kernel, second.setting.extents).around(second.sizes)
+            varied = [self._joined(first, Tiling(second.kernel, sizes, second.setting)) for sizes in around]
+            found += sorted(varied, key=lambda each: each.estimate)[:_SECOND_NEIGHBOURS]
+        return sorted((each for each in found if not each.estimate.excess), key=lambda each: each.estimate)
 
     def _instance(self, sizes: Sizes) -> Instance:
         first = Tiling(self._kernels[0], sizes, self._setting_for(sizes.splits))

@@ -52,7 +52,9 @@ def kernel_source(name: str, tiling: Tiling, opening: Sequence[str] = ()) -> str
 class _Writer:
     def __init__(self, tiling: Tiling) -> None:
         self._tiling, self._kernel = tiling, tiling.kernel
-        self._lines: dict[Stage, list[str]] = {stage: [] for stage in Stage}
+        self._has_loop = tiling.sizes.trips > 1
+        straight: list[str] = []
+        self._lines = {stage: [] if self._has_loop else straight for stage in Stage}
         self._stage = Stage.BEFORE
         self._tiles: dict[Term, _Tile] = {}
         self._variables: dict[tuple[Stage, str], str] = {}
@@ -61,15 +63,17 @@ class _Writer:
 
     def body(self) -> list[str]:
         self._place_block()
-        for term in self._kernel.terms:
+        # Reads come first, since none can be moved past a reduction's barrier, and so they would wait in turn.
+        for term in sorted(self._kernel.terms, key=lambda term: term.op not in READS):
             self._stage = term.stage
             self._tiles[term] = self._tile(term)
         self._stage = Stage.AFTER
         for view, term in self._kernel.stores:
             self._store(view, term)
-        loop = [f"    {line}" for line in self._lines[Stage.LOOP]]
-        header = [f"for trip in range({self._tiling.sizes.trips}):"] * bool(loop)
-        return [*self._lines[Stage.BEFORE], *header, *loop, *self._lines[Stage.AFTER]]
+        if not self._has_loop:
+            return self._lines[Stage.BEFORE]
+        loop = [f"for trip in range({self._tiling.sizes.trips}):", *(f"    {line}" for line in self._lines[Stage.LOOP])]
+        return [*self._lines[Stage.BEFORE], *loop, *self._lines[Stage.AFTER]]
 
     def _place_block(self) -> None:
         inner = self._tiling.blocks
@@ -97,7 +101,7 @@ class _Writer:
         stage, name = (Stage.LOOP, f"{axis}_step") if is_stepped else (Stage.BEFORE, axis)
         length, dimension = tiling.lengths(stage)[axis], SPLIT if axis in self._kernel.split else axis
         parts = [_times(f"{dimension}_block", tiling.spans[axis])] * (tiling.grid.get(dimension, 1) > 1)
-        parts += [_times("trip", length)] * is_stepped + [f"tl.arange(0, {length})"] * (length > 1)
+        parts += [_times("trip", length)] * (is_stepped and self._has_loop) + [f"tl.arange(0, {length})"] * (length > 1)
         if (line := f"{name} = {' + '.join(parts) or 0}") not in self._lines[stage]:
             self._write(line, stage)
         return _Tile(name, (axis,) * (length > 1))
@@ -133,9 +137,9 @@ class _Writer:
             name = self._named(term.detail.array, f"tl.load({pointers}{mask}{', other=0.0' * bool(mask)})")
             return _Tile(name, order, self._array(term.detail).dtype, term.axes)
         if op == "running_max":
-            return self._running_max(term, self._widened(args[0]))
+            return self._running_max(term, args[0]) if self._has_loop else self._elementwise("finite", args)
         if op.startswith("accumulate"):
-            return self._accumulator(term)
+            return self._accumulator(term) if self._has_loop else _Tile(args[0].text, args[0].axes)
         if dot := self._tiling.dot(term):
             return self._dot(dot, term.detail)
         if op == "matmul":
@@ -192,6 +196,7 @@ class _Writer:
         return _Tile(name, like.axes)
 
     def _running_max(self, term: Term, share: _Tile) -> _Tile:
+        share = self._widened(share)
         peak = self._carried("peak", share, _LOWEST)
         raised = self._named("raised", f"tl.maximum({peak.text}, {share.text})")
         self._fades[term] = _Tile(self._named("fade", f"tl.exp({peak.text} - {raised})"), share.axes)

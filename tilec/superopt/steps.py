@@ -83,7 +83,8 @@ class Candidate:
 
 def _options(tiling: Tiling) -> dict[str, Any]:
     options: dict[str, Any] = {"num_warps": tiling.sizes.warps, "num_stages": tiling.sizes.stages}
-    if tiling.blocks <= tiling.setting.machine.multiprocessors:  # No block has a second tile to turn to.
+    # Persistence pays only for many more blocks than multiprocessors, and then nothing would need to be split.
+    if tiling.kernel.split or tiling.blocks <= tiling.setting.machine.multiprocessors:
         options |= {"persistent": False, "multicast": False}
     return options
 

@@ -95,6 +95,7 @@ class Tiling:
         """Whether a sum waits until after the loop, so that no trip has to exchange values among threads."""
         return (
             term.op == "sum"
+            and self.sizes.trips > 1
             and [user.op for user in self.kernel.users[term]] == ["accumulate"]
             and self.elements(term.args[0]) <= _MOST_DEFERRED_REGISTERS * self.threads
         )
@@ -103,6 +104,8 @@ class Tiling:
         sizes = self.sizes
         parts = [" ".join(f"{axis}={self.spans[axis]}" for axis in sorted(self.kernel.grid))]
         parts += [f"{sizes.splits} splits"] * bool(self.kernel.split)
-        parts += [f"{axis}={sizes.trips}x{step} in the loop" for axis, step in sorted(self.steps.items())]
+        parts += [f"{axis}={sizes.trips}x{step} in the loop" for axis, step in sorted(self.steps.items())] * (
+            sizes.trips > 1
+        )
         parts += [f"{sizes.warps} warps", *[f"{sizes.stages} stages"] * (sizes.stages > 1)]
         return ", ".join(filter(None, [*parts, "transposed" * sizes.transposed]))

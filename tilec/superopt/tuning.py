@@ -27,9 +27,11 @@ Timer = Callable[[Candidate], float]
 """Gives microseconds."""
 _StepTimer = Callable[[Step, Arrays], float]
 
-_SHORTLIST, _REFINEMENTS = 14, 8
+_SHORTLIST, _REFINEMENTS = 16, 10
 _WORTH_TIMING = 2
 """The cost model may be wrong by this factor."""
+_RIVAL_PLAN = 1.1
+"""Timing a second plan takes as long as the first for each of its pieces, so it has to look nearly as good."""
 _WARMUP_MILLISECONDS, _TIMED_MILLISECONDS = 1, 4
 
 
@@ -46,8 +48,7 @@ def tune(findings: Findings, inputs: Sequence[Operand], arrays: Arrays, timer: T
     unfused = plans.unfused(program)
     ranked: list[tuple[float, Plan, list[_Choice]]] = []
     for plan in (*findings.plans, unfused):
-        margin = _WORTH_TIMING if timer else 1
-        if ranked and len(plan) * cost.LAUNCH > margin * ranked[0][0]:
+        if ranked and cost.least_time(len(plan), 0) > _RIVAL_PLAN * ranked[0][0]:
             continue
         setting = plans.setting_for(program, inputs, {piece.result: piece.target for piece in plan})
         choices = [_Choice(piece, setting) for piece in plan]
@@ -61,7 +62,7 @@ def tune(findings: Findings, inputs: Sequence[Operand], arrays: Arrays, timer: T
 
     tunings, timed = list[tuple[tuple[Step, ...], bool]](), list[Step]()
     for microseconds, plan, choices in ranked:
-        if tunings and (not timer or microseconds > _WORTH_TIMING * ranked[0][0]):
+        if tunings and (not timer or microseconds > _RIVAL_PLAN * ranked[0][0]):
             break
         held, steps = dict(arrays), []
         with contextlib.suppress(OutOfResources):
@@ -98,9 +99,7 @@ class _Choice:
         if not steps:
             raise OutOfResources(f"no candidate for {name} fits")
         leader, sources = steps[0].instance, {step.source for step in steps}
-        near = [
-            Step(name, each) for each in self._samplers[leader.graph].neighbours(leader) if not each.estimate.excess
-        ]
+        near = [Step(name, each) for each in self._samplers[leader.graph].neighbours(leader)]
         steps += _race([step for step in near if step.source not in sources][:_REFINEMENTS], arrays, timer)
         timed += steps
         best = min(steps, key=lambda step: step.microseconds)
@@ -111,17 +110,20 @@ class _Choice:
         """The best of each kind, since the model errs most between kinds."""
         kinds: dict[Hashable, Instance] = {}
         for instance in self.instances:
-            graph, first = instance.graph, instance.tilings[0]
-            kinds.setdefault((graph.loop, graph.split, first.sizes.transposed, *first.grid.values()), instance)
-        mapped_alike = Counter[Hashable]()
+            kinds.setdefault((_style(instance), *instance.tilings[0].grid.values()), instance)
+        taken = Counter[Hashable]()
 
         def turn(instance: Instance) -> int:
-            key = instance.graph.loop, instance.graph.split, instance.tilings[0].sizes.transposed
-            mapped_alike[key] += 1
-            return mapped_alike[key]
+            taken[_style(instance)] += 1
+            return taken[_style(instance)]
 
         limit = _WORTH_TIMING * self.instances[0].estimate.microseconds
         return sorted((each for each in kinds.values() if each.estimate.microseconds <= limit), key=turn)[:_SHORTLIST]
+
+
+def _style(instance: Instance) -> Hashable:
+    sizes = instance.tilings[0].sizes
+    return sizes.trips > 1 and instance.graph.loop, instance.graph.split, sizes.transposed
 
 
 def _race(steps: list[Step], arrays: Arrays, timer: _StepTimer) -> list[Step]:
@@ -131,7 +133,7 @@ def _race(steps: list[Step], arrays: Arrays, timer: _StepTimer) -> list[Step]:
         bound = (pair for step in steps for pair in step.bound(dict(arrays)))
         return [d for launch, args in bound for d in launch.kernel.drafts(*args, grid=launch.grid, **launch.keywords)]
 
-    while compile_all(drafts()):
+    while driver.active_backend() == "cuda" and compile_all(drafts()):
         pass
     with progress("Timing", len(steps)) as advance:
         for step in steps:
