@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+import runpy
 import shlex
 
 import numpy as np
@@ -30,6 +31,13 @@ def break_simplify(monkeypatch, tmp_path):
     monkeypatch.setenv("TILEC_DUMP_DIR", str(tmp_path))
     passes = registered_passes()
     return lambda run: monkeypatch.setitem(passes, "simplify", dataclasses.replace(passes["simplify"], run=run))
+
+
+def test_a_kernels_path_may_hold_any_character(tmp_path, monkeypatch):
+    monkeypatch.delenv("TILEC_BACKEND", raising=False)
+    path = tmp_path / 'é \\"quoted".py'
+    path.write_text("import tilec.language as tl\ndef fill(out):\n    tl.store(out, 1)\n")
+    assert tilec.jit(runpy.run_path(str(path))["fill"]).warmup(tl.int32, grid=(1,)).asm["cubin"]
 
 
 @pytest.mark.parametrize("target", ["sm_80", "sm_90a"])

@@ -22,6 +22,7 @@ _TO_LLVM_DIALECT = (
 )
 _WARP_WIDE_ASM = re.compile(r'^(.* asm (?:sideeffect |"[^"\n]*\.sync).*\))((?: #\d+)?(?:, !\S+ !\d+)*)$', re.MULTILINE)
 _FEW_PASSES = ("sroa", "instruction_combine", "simplify_cfg", "loop_rotate", "aggressive_dce", "simplify_cfg")
+_FILE_NAME = re.compile(r'^\t\.file\t.*(?="$)', re.MULTILINE)
 _CONTRACT = re.compile(r"(= f(?:add|sub|mul|neg)\b[a-z ]*?) contract\b")
 
 
@@ -56,6 +57,7 @@ def emit_ptx(llvm_ir: str, options: Options) -> str:
         module.verify()
         _optimize(module, machine, in_full="@__nv_" in llvm_ir or "@llvm.nvvm.cp.async.c" in llvm_ir)
         ptx: str = machine.emit_assembly(module)
+    ptx = _FILE_NAME.sub(lambda name: name[0].replace('\\"', "\\042"), ptx)  # ptxas ends a string at any quote.
     # Comments quote the user's paths, and ptxas takes only ASCII.
     return avoid_ptxas_faults(ptx).encode("ascii", "replace").decode()
 
