@@ -53,3 +53,7 @@ def test_swizzle2d_runs_down_each_band(compute):
     rows, columns = np.indices((3, 2), np.int32)
     got = compute("tl.join(*tl.swizzle2d(i, j, 3, 2, 2))", i=rows, j=columns)
     assert got.reshape(6, 2).tolist() == [[0, 0], [1, 0], [0, 1], [1, 1], [2, 0], [2, 1]]
+
+
+def test_a_tiles_type_gives_its_shape(type_of):
+    assert type_of("tl.zeros(x.type.get_block_shapes(), tl.int8)", x=np.zeros((2, 3)))[1] == (2, 3)

@@ -36,6 +36,9 @@ class block_type:
     def numel(self) -> int:
         return math.prod(self.shape)
 
+    def get_block_shapes(self) -> Shape:
+        return self.shape
+
     def is_block(self) -> bool:
         return True
 
