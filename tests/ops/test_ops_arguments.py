@@ -75,6 +75,8 @@ def test_torch_tensors_give_torch_tensors(device):
         torch.testing.assert_close(got.double(), expected, rtol=1e-2, atol=1e-2)
     with pytest.raises(tilec.LaunchError, match="'a' is a PyTorch tensor and 'b' is a NumPy array"):
         ops.matmul(x, M)
+    with pytest.raises(tilec.LaunchError, match="'x': .*resolve_neg"):
+        ops.softmax(torch.ones(4, dtype=torch.complex64, device=device).conj().imag)
 
 
 @pytest.mark.gpu

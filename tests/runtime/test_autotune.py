@@ -288,6 +288,19 @@ def test_mistakes(interpreter, settings, keywords, message):
         tuned(**settings)[grid](x, x, 64, 1, **keywords)
 
 
+@pytest.mark.parametrize(
+    "decorator, message",
+    [
+        (tilec.autotune([{"BLOCK": 32}], key=["n"]), "must be a tilec.Config"),
+        (tilec.autotune(CONFIGS, key="stride"), "key must be a list of names"),
+        (tilec.heuristics({"BLOCK": 32}), "heuristic for 'BLOCK' must be a function"),
+    ],
+)
+def test_a_decorator_refuses_settings_of_the_wrong_type(decorator, message):
+    with pytest.raises(TypeError, match=message):
+        decorator(tilec.jit(increment))
+
+
 def test_the_decorators_go_above_jit():
     with pytest.raises(TypeError, match="goes above @tilec.jit"):
         tilec.autotune(CONFIGS, key=[])(increment)

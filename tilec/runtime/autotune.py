@@ -87,7 +87,13 @@ class Autotuner(KernelWrapper):
         cache_results: bool = False,
     ) -> None:
         super().__init__(fn, arg_names)
+        for name, names in (("key", key), ("reset_to_zero", reset_to_zero), ("restore_value", restore_value)):
+            if isinstance(names, str) and not set(names) <= set(arg_names):  # Each letter would be taken for a name.
+                raise TypeError(f"{name} must be a list of names, such as [{names!r}]")
         self.configs, self.keys = list(configs) or [Config({})], list(key)
+        for config in self.configs:
+            if not hasattr(config, "all_kwargs"):
+                raise TypeError(f"each of the configs must be a tilec.Config, not {config!r}")
         self.reset_to_zero, self.restore_value = list(reset_to_zero or ()), list(restore_value or ())
         self.pre_hook, self.post_hook = pre_hook or self._zero, post_hook
         self.user_defined_pre_hook, self.user_defined_post_hook = bool(pre_hook), bool(post_hook)

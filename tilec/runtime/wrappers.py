@@ -52,6 +52,9 @@ class Heuristics(KernelWrapper):
         self, fn: JITFunction | KernelWrapper, arg_names: list[str], values: Mapping[str, Callable[..., Any]]
     ) -> None:
         super().__init__(fn, arg_names)
+        for name, compute in values.items():
+            if not callable(compute):
+                raise TypeError(f"the heuristic for '{name}' must be a function of the arguments, not {compute!r}")
         self.values = values
 
     def run(self, /, *args: Any, **keywords: Any) -> Any:
