@@ -71,8 +71,9 @@ def _wgmma_behind(tile: ir.Value) -> ir.Operation | None:
         if (value := work.pop()) not in seen:
             seen.add(value)
             if is_wgmma(op := owner_of(value)):
-                return op
-            work += op.operands if is_elementwise(op) else sources_of(value)
+                return op if shape_of(value) == shape_of(tile) else None
+            # An epilogue may take the product in pieces, and join them again.
+            work += op.operands if is_elementwise(op) or op.name in ("tile.slice", "tile.concat") else sources_of(value)
     return None
 
 
