@@ -19,6 +19,7 @@ EXAMPLES = Path(__file__).parents[1] / "examples"
         ("add", (2500,), 1e-9),
         ("softmax", (3, 931), 1e-5),
         ("matmul", (130, 72, 136), 1e-3),
+        ("hardware_tanh", (2048,), 1e-3),
         ("layer_norm", (260, 24), 1e-5),
         ("attention", (2, 100, 32, True), 1e-3),
     ],

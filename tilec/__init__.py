@@ -9,10 +9,13 @@ from typing import TYPE_CHECKING, Any
 from tilec.errors import CompilationError, Error, InternalError, KernelFault, LaunchError, OutOfResources
 
 if TYPE_CHECKING:
+    from tilec.backend.pipeline import default_pipeline
+    from tilec.passes.registry import tile_pass
     from tilec.runtime.autotune import Config, autotune
     from tilec.runtime.descriptor import TensorDescriptor
     from tilec.runtime.device_array import empty, to_device
     from tilec.runtime.driver import active_backend
+    from tilec.runtime.edited import from_ir
     from tilec.runtime.gemm_model import gemm_model
     from tilec.runtime.grid import cdiv, next_power_of_2
     from tilec.runtime.jit import JITFunction, jit
@@ -33,12 +36,15 @@ __all__ = [
     "active_backend",
     "autotune",
     "cdiv",
+    "default_pipeline",
     "empty",
+    "from_ir",
     "gemm_model",
     "heuristics",
     "jit",
     "load",
     "next_power_of_2",
+    "tile_pass",
     "to_device",
 ]
 
@@ -50,12 +56,15 @@ _HOMES = {
     "active_backend": "tilec.runtime.driver",
     "autotune": "tilec.runtime.autotune",
     "cdiv": "tilec.runtime.grid",
+    "default_pipeline": "tilec.backend.pipeline",
     "empty": "tilec.runtime.device_array",
+    "from_ir": "tilec.runtime.edited",
     "gemm_model": "tilec.runtime.gemm_model",
     "heuristics": "tilec.runtime.wrappers",
     "jit": "tilec.runtime.jit",
     "load": "tilec.runtime.saved",
     "next_power_of_2": "tilec.runtime.grid",
+    "tile_pass": "tilec.passes.registry",
     "to_device": "tilec.runtime.device_array",
 }
 

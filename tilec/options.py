@@ -23,6 +23,8 @@ class Options:
     multicast: bool | None = None
     ping_pong: bool | None = None
     overlap: bool | None = None
+    pipeline: str = ""
+    """The passes to run in place of the default ones, with semicolons between."""
 
     # The launch finds these out; a user does not pass them.
     target: str = DEFAULT_TARGET
@@ -43,6 +45,8 @@ class Options:
         _require_count("num_stages", self.num_stages, 0, MAX_STAGES)
         if self.maxnreg is not None:
             _require_count("maxnreg", self.maxnreg, 24, 256)
+        if not isinstance(self.pipeline, str):
+            raise CompilationError(f"pipeline must be a list of passes, not {self.pipeline!r}")
         for name in FEATURES:
             if not isinstance(getattr(self, name), bool | None):
                 raise CompilationError(f"{name} must be True, False or None, not {getattr(self, name)!r}")
@@ -52,12 +56,21 @@ class Options:
         return self.shared_limit or target_named(self.target).shared_bytes
 
     @property
+    def passes(self) -> list[str]:
+        return self.pipeline.split(";") if self.pipeline else []
+
+    @property
+    def has_outside_passes(self) -> bool:
+        """A user's pass may depend on anything, and only the process that defined it can run it."""
+        return "@" in self.pipeline
+
+    @property
     def is_hopper(self) -> bool:
         return target_named(self.target).is_hopper
 
 
 FEATURES = ("tma", "warp_specialize", "persistent", "multicast", "ping_pong", "overlap")
-LAUNCH_OPTIONS = ("num_warps", "num_stages", "maxnreg", "enable_fp_fusion", "debug", *FEATURES)
+LAUNCH_OPTIONS = ("num_warps", "num_stages", "maxnreg", "enable_fp_fusion", "debug", "pipeline", *FEATURES)
 
 
 def _require_count(name: str, value: object, low: int, high: int) -> None:

@@ -42,6 +42,8 @@ class Products:
     remarks: list[str] | None = None
     written: list[int] | None = None
     ptxas_log: str = ""
+    is_edited: bool = False
+    """Its IR is a user's, so a later step's failure need not be tilec's fault."""
 
 
 class CompiledKernel:
@@ -213,8 +215,7 @@ class CompiledKernel:
         return module
 
     def _run_pipeline(self, module: ir.Module) -> None:
-        from tilec.backend.pass_manager import print_module, run_passes
-        from tilec.backend.pipeline import pipeline
+        from tilec.backend.pass_manager import print_module, remaining_passes, run_passes
         from tilec.ir.declare import attribute
         from tilec.ir.module import remarks_of
 
@@ -227,9 +228,11 @@ class CompiledKernel:
 
         if self.products.written is None:
             self._find_written(module)
-        names = pipeline(self.options)
+        names = remaining_passes(module)
         run_passes(module, names, text=self.asm["tile"], verify_each=config.verify_each(), after_pass=after_pass)
-        self.products.plan = LaunchPlan.from_json(attribute(module.operation, "tile.launch"))
+        if (plan := attribute(module.operation, "tile.launch")) is None:
+            raise CompilationError("the pipeline must include lower-to-nvvm")
+        self.products.plan = LaunchPlan.from_json(plan)
         self.products.remarks = remarks_of(module)
 
     def _find_written(self, module: ir.Module) -> None:
@@ -267,6 +270,8 @@ class CompiledKernel:
         except Exception as error:
             if isinstance(error, Error) and not isinstance(error, InternalError):
                 raise
+            if self.products.is_edited:
+                raise CompilationError(f"{doing} failed for the IR given: {error}") from None
             raise our_fault(doing, error, self.asm["tile"], [f"--emit={stage}"]) from error
         self.seconds[doing] = time.perf_counter() - start
 

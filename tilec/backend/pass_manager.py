@@ -1,19 +1,20 @@
 """Runs tile passes and upstream MLIR passes, by name, on one module."""
 
 import time
+import traceback
 from collections.abc import Callable, Sequence
 
 from mlir import ir
 from mlir.passmanager import PassManager
 
 from tilec.backend.faults import our_fault
-from tilec.backend.pipeline import pipeline
-from tilec.errors import CompilationError, InternalError, OutOfResources
+from tilec.backend.pipeline import default_pipeline, for_target, pipeline
+from tilec.errors import CompilationError, InternalError, OutOfResources, SourceLocation
 from tilec.ir.declare import attribute, set_attribute
 from tilec.ir.locations import source_location
 from tilec.ir.module import options_of
 from tilec.ir.verify import is_lowered, verify
-from tilec.passes.registry import PASSES, Pass
+from tilec.passes.registry import PASSES, Pass, find_pass
 
 AfterPass = Callable[[str, ir.Module, float], None]
 """Gets a pass's name, the module that it left, and the seconds that it took."""
@@ -28,8 +29,18 @@ def registered_passes() -> dict[str, Pass]:
 
 def remaining_passes(module: ir.Module) -> list[str]:
     """The pipeline from where the module left it; all of it, if its passes were not the pipeline's first."""
-    names, done = pipeline(options_of(module)), [name for name in _history(module) if name in PASSES]
+    names = pipeline(options_of(module))
+    done = [name for name in _history(module) if name in names or _is_own(name)]
     return names[_reached(names, done) or 0 :]
+
+
+def has_begun(module: ir.Module) -> bool:
+    """Whether passes have acted on the module's options."""
+    return any(name != _ANYWHERE for name in _history(module) if _is_own(name)) or is_lowered(module)
+
+
+def _is_own(name: str) -> bool:
+    return name in PASSES and not PASSES[name].is_outside
 
 
 def _history(module: ir.Module) -> list[str]:
@@ -46,6 +57,13 @@ def _reached(names: list[str], done: list[str]) -> int | None:
 
 
 def _misplaced(module: ir.Module, name: str, done: list[str], error: Exception) -> CompilationError:
+    if (outside := find_pass(name)) and outside.is_outside:
+        file = outside.run.__code__.co_filename
+        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == file]
+        if not lines:
+            return CompilationError(f"after the pass {outside.name}, {error}")
+        message = f"the pass {outside.name} raised {type(error).__name__}: {error}"
+        return CompilationError(message, SourceLocation(file, lines[-1] or 1))
     if name not in PASSES:
         return CompilationError(f"the upstream pass {name} does not suit tile IR: {error}")
     message = f"{name} cannot take this IR, which has been through {', '.join(done) or 'no passes'}"
@@ -71,15 +89,15 @@ def run_passes(
     """
     runners = [_runner(name) for name in names]
     text = text or print_module(module)
-    order, done = pipeline(options_of(module)), _history(module)
+    order, done = for_target(default_pipeline(), options_of(module)), _history(module)
     for count, (name, run) in enumerate(zip(names, runners), 1):
-        if name in PASSES and is_lowered(module):
+        if _is_own(name) and is_lowered(module):
             raise CompilationError(f"{name} takes tile IR, and this is lowered", source_location(module.operation))
         start = time.perf_counter()
         try:
             run(module)
             seconds = time.perf_counter() - start
-            if verify_each:
+            if verify_each or not _is_own(name):
                 verify_own_work(module)
         except Exception as error:
             if isinstance(error, CompilationError | OutOfResources) and not isinstance(error, InternalError):
@@ -103,7 +121,7 @@ def verify_own_work(module: ir.Module) -> None:
 
 
 def _runner(name: str) -> Callable[[ir.Module], None]:
-    if registered := registered_passes().get(name):
+    if registered := find_pass(name):
         return registered.run
     try:
         manager = PassManager.parse(f"builtin.module({name})")

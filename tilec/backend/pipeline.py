@@ -1,8 +1,6 @@
 """The passes that take a kernel from the frontend's tile IR to NVVM, in order."""
 
-from collections.abc import Callable
-
-from mlir import ir
+from collections.abc import Sequence
 
 from tilec.backend.lowering.kernel import lower_to_nvvm
 from tilec.options import Options
@@ -33,34 +31,60 @@ from tilec.passes.stagger_warpgroups import stagger_warpgroups
 from tilec.passes.trim_rows import trim_rows
 from tilec.passes.widen_offsets import widen_offsets
 
+_PASSES = (
+    widen_offsets,
+    simplify,
+    normalize_loops,
+    split_batched_dots,
+    pad_tiles,
+    simplify,
+    split_wide_tiles,
+    trim_rows,
+    map_tensor_cores,
+    promote_to_shared,
+    defer_scales,
+    skip_masks,
+    recognize_views,
+    fetch_small_loads,
+    simplify,
+    assign_rings,
+    make_persistent,
+    specialize_warps,
+    multicast,
+    overlap_dots,
+    interleave_dots,
+    assign_layouts,
+    schedule_mma,
+    prefetch,
+    allocate_shared,
+    insert_barriers,
+    stagger_warpgroups,
+    lower_to_nvvm,
+)
+_FOR_HOPPER = {
+    name_of(run)
+    for run in (
+        trim_rows,
+        recognize_views,
+        fetch_small_loads,
+        specialize_warps,
+        multicast,
+        overlap_dots,
+        interleave_dots,
+        schedule_mma,
+        stagger_warpgroups,
+    )
+}
+
+
+def default_pipeline() -> list[str]:
+    """The names of the passes, in order, to edit and give as the launch option `pipeline`."""
+    return list(map(name_of, _PASSES))
+
+
+def for_target(names: Sequence[str], options: Options) -> list[str]:
+    return [name for name in names if options.is_hopper or name not in _FOR_HOPPER]
+
 
 def pipeline(options: Options) -> list[str]:
-    def on_hopper(*passes: Callable[[ir.Module], None]) -> tuple[Callable[[ir.Module], None], ...]:
-        return passes if options.is_hopper else ()
-
-    passes = [
-        widen_offsets,
-        simplify,
-        normalize_loops,
-        split_batched_dots,
-        pad_tiles,
-        simplify,
-        split_wide_tiles,
-        *on_hopper(trim_rows),
-        map_tensor_cores,
-        promote_to_shared,
-        defer_scales,
-        skip_masks,
-        *on_hopper(recognize_views, fetch_small_loads, simplify),
-        assign_rings,
-        make_persistent,
-        *on_hopper(specialize_warps, multicast, overlap_dots, interleave_dots),
-        assign_layouts,
-        *on_hopper(schedule_mma),
-        prefetch,
-        allocate_shared,
-        insert_barriers,
-        *on_hopper(stagger_warpgroups),
-        lower_to_nvvm,
-    ]
-    return [name_of(run) for run in passes]
+    return for_target(options.passes or default_pipeline(), options)

@@ -19,6 +19,8 @@ from tilec.backend.compiler import THRIFTIER, CompiledKernel
 from tilec.backend.pass_manager import print_module, registered_passes, remaining_passes, run_passes
 from tilec.backend.pipeline import pipeline
 from tilec.cli.opt_flags import parse_flags, signature_of
+from tilec.cli.python_kernel import describe_arguments, load_kernel, run_file
+from tilec.cli.trial import Trial
 from tilec.errors import Error, OutOfResources
 from tilec.ir.context import ir_scope
 from tilec.ir.module import options_of, remarks_of, set_options
@@ -47,6 +49,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _run(flags: argparse.Namespace) -> int:
+    for path in flags.load:
+        run_file(path)
     if flags.list_passes:
         print(_pass_list(Options(**flags.options)))
         return 0
@@ -71,6 +75,7 @@ class _Job:
     def __init__(self, flags: argparse.Namespace) -> None:
         self._flags = flags
         self._times: list[tuple[str, float]] = []
+        self._trial: Trial | None = None
 
     def process(self, make_module: Callable[[], ir.Module]) -> bytes:
         flags, start = self._flags, time.perf_counter()
@@ -80,9 +85,14 @@ class _Job:
         options = dataclasses.replace(options_of(module), **flags.options)
         if flags.options:
             set_options(module, options)
+        if flags.verify_each_run:
+            self._trial = Trial(module, flags.grid, flags.argument, flags.seed)
+        self._run_passes(module, _passes_before(module, flags.up_to))
         self._run_passes(module, flags.passes)
         if flags.emit != "tile" and not is_lowered(module):
             module = self._lowered(module)
+        if self._trial:
+            print(self._trial.summary(), file=sys.stderr)
         if flags.remarks:
             sys.stderr.writelines(f"{remark}\n" for remark in remarks_of(module))
         result = self._emit(module, options)
@@ -113,6 +123,8 @@ class _Job:
         if self._flags.print_ir_after_all or name.partition("{")[0] in self._flags.print_ir_after:
             text = print_module(module, locations=self._flags.print_debuginfo)
             print(f"// -----// IR Dump After {name} //----- //\n{text}", file=sys.stderr)
+        if self._trial:
+            self._trial.check(name, module)
 
     def _emit(self, module: ir.Module, options: Options) -> str | bytes:
         stage = self._flags.emit
@@ -122,6 +134,13 @@ class _Job:
         self._times += [(name, seconds) for name, seconds in compiled.seconds.items() if "frontend" not in name]
         result: str | bytes = compiled.asm[stage]
         return result
+
+
+def _passes_before(module: ir.Module, name: str | None) -> list[str]:
+    names = remaining_passes(module) if name else []
+    if name and name not in names:
+        raise Error(f"--up-to: {name} is not among the passes still to run, which are {', '.join(names)}")
+    return names[: names.index(name)] if name else []
 
 
 def _inputs(flags: argparse.Namespace) -> Iterator[Callable[[], ir.Module]]:
@@ -141,7 +160,6 @@ def _inputs(flags: argparse.Namespace) -> Iterator[Callable[[], ir.Module]]:
 
 
 def _python_input(path: str, name: str, flags: argparse.Namespace) -> Callable[[], ir.Module]:
-    from tilec.cli.python_kernel import describe_arguments, load_kernel
     from tilec.frontend import build_module
 
     kernel, namespace = load_kernel(path, name)

@@ -87,12 +87,20 @@ def _parser() -> tuple[argparse.ArgumentParser, set[str]]:
 
     group = parser.add_argument_group("passes")
     add("--pass-pipeline", metavar="PASSES", help="passes to run, such as 'simplify,cse'")
+    add("--load", action="append", default=[], metavar="FILE", help="a Python file that defines passes")
+    add("--up-to", metavar="PASS", help="before the passes given, run the pipeline until just before this one")
     switch("--list-passes", help="list tilec's passes, and the target's pipeline")
     switch("--print-ir-after-all", "--mlir-print-ir-after-all", help="print the IR to standard error after each pass")
     add("--print-ir-after", "--mlir-print-ir-after", action="append", default=[], metavar="PASS", help="or after one")
     switch("--timing", "--mlir-timing", help="print the time of each step to standard error")
     switch("--remarks", help="print the compiler's remarks to standard error")
     add("--verify-each", action=argparse.BooleanOptionalAction, default=True, help="verify the IR after each pass")
+
+    group = parser.add_argument_group("running the IR, on seeded inputs")
+    switch("--verify-each-run", help="run it after each pass, and name the first that changes the result")
+    add("--grid", default="2", metavar="X[,Y[,Z]]", help="the grid to run on; 2 by default")
+    add("--argument", action="append", default=[], metavar="NAME=NUMBER", help="a scalar's value, or an array's length")
+    add("--seed", type=int, default=0, help="of the arrays' contents")
 
     group = parser.add_argument_group("compiler options, which override the module's tile.options")
     add_compiler_options(add)
@@ -120,5 +128,5 @@ def add_compiler_options(add: Callable[..., Any]) -> None:
 
 def compiler_options(flags: argparse.Namespace) -> dict[str, Any]:
     """Those that were given."""
-    values = {field.name: getattr(flags, field.name) for field in dataclasses.fields(Options)}
+    values = {field.name: getattr(flags, field.name, None) for field in dataclasses.fields(Options)}
     return {name: value for name, value in values.items() if value is not None}

@@ -22,6 +22,7 @@ BLOCKS_PER_PROGRAM = "tile.blocks_per_program"
 RESIDENT_BLOCKS = "tile.resident_blocks"
 SHARED_BYTES = "tile.shared_bytes"
 NOT_NEGATIVE = "tile.not_negative"
+INTERFACE = "tile.interface"
 # On the loop over programs, and on a loop whose depth of prefetch the user chose.
 PROGRAMS = "tile.programs"
 NUM_STAGES = "tile.num_stages"

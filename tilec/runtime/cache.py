@@ -44,7 +44,7 @@ def load_or_build(
 ) -> CompiledKernel:
     """The kernel has at least its tile IR, and saves itself as it gains later stages."""
     place = folder()
-    if place is None or config.dump_dir():
+    if place is None or config.dump_dir() or options.has_outside_passes:
         return _build(function, descriptions, options, stage)
     try:
         path, draft = _path(place, function, dict(descriptions), options), None

@@ -3,7 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
+from tilec.errors import LaunchError
 from tilec.options import LAUNCH_OPTIONS, Options
+from tilec.passes.registry import find_pass, revision_of
 
 # Triton's hints for its own compiler or for other GPUs. A kernel means the same without them.
 _IGNORED = frozenset(
@@ -31,7 +33,9 @@ def options_from(
     given = {name: keywords[name] for name in _ALSO_WHEN_PARAMETERS if name in keywords}
     unknown = {}
     for name, value in unbound.items():
-        if name in LAUNCH_OPTIONS:
+        if name == "pipeline" and value is not None:
+            given[name] = _joined(value)
+        elif name in LAUNCH_OPTIONS:
             given[name] = value
         elif name == "launch_cooperative_grid":
             if value:  # Its programs wait for one another, so they cannot take turns on one block.
@@ -39,3 +43,12 @@ def options_from(
         elif name not in _IGNORED and name not in NOT_COMPILED_FOR:
             unknown[name] = value
     return Options(**{**defaults, **{name: value for name, value in given.items() if value is not None}}), unknown
+
+
+def _joined(passes: Any) -> str:
+    if not isinstance(passes, list | tuple) or not passes:
+        raise LaunchError(f"pipeline must be a list of passes, such as tilec.default_pipeline(), not {passes!r}")
+    for name in passes:
+        if isinstance(name, str) and (found := find_pass(name)) and found.is_outside:
+            raise LaunchError(f"give the pass {name} as its function, so that a new definition of it is noticed")
+    return ";".join(name if isinstance(name, str) else revision_of(name) for name in passes)

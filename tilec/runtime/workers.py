@@ -30,9 +30,10 @@ def compile_all(kernels: Iterable[CompiledKernel]) -> int:
     if not pending:
         return 0
     with progress(f"Compiling {pending[0].name}", len(pending)) as advance:
-        count = min(config.jobs(), len(pending) // _KERNELS_PER_WORKER)
+        portable = [kernel for kernel in pending if not kernel.options.has_outside_passes]
+        count = min(config.jobs(), len(portable) // _KERNELS_PER_WORKER)
         if count > 1 and sys.executable:
-            _share_out(deque(pending), count, advance)
+            _share_out(deque(portable), count, advance)
         # What a worker failed at is done again here, so that its error is raised whole.
         for kernel in filter(_is_pending, pending):
             _assemble(kernel)

@@ -1,5 +1,6 @@
 """The kernel's entry point: its parameters, its prologue, the roles of its warps, and the plan for launching it."""
 
+import json
 import re
 
 from mlir import ir
@@ -23,6 +24,7 @@ from tilec.ir.module import kernel_of, options_of, recorded
 from tilec.ir.traverse import body_of, ops_in, values_in, walk
 from tilec.ir.types import is_tile, size_of
 from tilec.launch_plan import LaunchPlan
+from tilec.passes.analysis.interface import interface_of
 from tilec.passes.registry import tile_pass
 from tilec.target import REGISTERS_PER_BLOCK, WARP_SIZE, WARPGROUP_WARPS
 
@@ -46,6 +48,7 @@ def lower_to_nvvm(module: ir.Module) -> None:
     copies = {attribute(op, "map"): op for op in walk(kernel, "tile.tma_load", "tile.tma_store")}
     plan = _plan(module, kernel, list(copies.values()))
     arguments = list(body_of(kernel).arguments)
+    set_attribute(module.operation, hardware.INTERFACE, json.dumps(interface_of(module)))
     with kernel.location:
         function = _declare(module, plan, arguments, is_specialized=role_named(kernel, PRODUCER) is not None)
         entry = body_of(function)

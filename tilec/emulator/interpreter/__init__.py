@@ -1,4 +1,4 @@
-"""The interpreter: runs the IR that the frontend emits on NumPy, one program after another, checking as it goes."""
+"""The interpreter: runs tile IR on NumPy, one program after another, checking as it goes."""
 
 import functools
 import itertools
@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 # Importing these gives the ops their meanings.
-from tilec.emulator.interpreter import access, debugging, elementwise, folds, inline_ptx, shapes  # noqa: F401
+from tilec.emulator.interpreter import access, debugging, elementwise, folds, hardware, inline_ptx, shapes  # noqa: F401
 from tilec.emulator.interpreter.control import Block, Translator
 from tilec.emulator.interpreter.program import Observer, Program
 from tilec.emulator.memory import GlobalMemory
@@ -65,7 +65,7 @@ def interpret(
     with np.errstate(all="ignore"):
         scalars = [_scalar(number, dtype) for number, (_, dtype) in zip(arguments, kernel.parameters)]
         owned = access.memory_by_argument(memory, [name for name, _ in kernel.parameters], arguments)
-        program = Program([np.empty(0)] * kernel.value_count, (0, 0, 0), grid, memory, owned, observe)
+        program = Program([np.empty(0)] * kernel.value_count, (0, 0, 0), grid, memory, owned, arguments, observe)
         for z, y, x in itertools.product(*map(range, reversed(grid))):
             program.id = (x, y, z)
             kernel.body(program, scalars)

@@ -61,10 +61,13 @@ class Translator:
             return _while_loop(self.block(body_of(op)), self.block(body_of(op, 1)))
         if name == "scf.if":
             return (_both_arms if self._vectorised else _one_arm)(*map(self.block, blocks_of(op)))
+        if name == "scf.execute_region":
+            role = self.block(body_of(op))
+            return lambda program: role(program, ())
         if name == "tile.hint" and self._vectorised:
             return lambda program, source: (source,)
         if name not in MEANINGS:
-            message = f"the interpreter runs the IR that the frontend emits, and '{name}' is not part of it"
+            message = f"the interpreter runs tile IR, and '{name}' is not part of it"
             raise CompilationError(message, source_location(op))
         return MEANINGS[name](op)
 

@@ -13,6 +13,7 @@ from tilec.ir.declare import attribute
 from tilec.ir.semantics import Array, Operator, numpy_dtype
 from tilec.ir.traverse import ancestors, body_of
 from tilec.ir.types import element_name, is_integer
+from tilec.layout.tiling import FMA
 
 _Combiner: TypeAlias = Callable[[Program, Sequence[Array], Sequence[Array]], list[Array]]
 _TF32_BITS = np.uint32(0xFFFFE000)
@@ -24,7 +25,8 @@ def _dot(op: ir.Operation) -> Operator:
     if is_integer(op.result):
         # Doubles hold these sums exactly, and only floats go through BLAS.
         return lambda a, b, total: total + (a.astype(float) @ b.astype(float)).astype(np.int64).astype(dtype)
-    is_tf32 = element_name(op.operands[0]) == "f32" and attribute(op, "precision") == "tf32"
+    is_rounded = attribute(op, "precision") == "tf32" or attribute(op, "unit", FMA) != FMA
+    is_tf32 = element_name(op.operands[0]) == "f32" and is_rounded
     working = np.promote_types(dtype, np.float32)
 
     def operand(tile: Array) -> Array:

@@ -21,6 +21,7 @@ class Program:
     grid: tuple[int, int, int]
     memory: GlobalMemory
     memory_of_argument: Mapping[int, GlobalMemory]
+    arguments: Sequence[int | float]
     observe: Observer | None = None
 
 

@@ -95,10 +95,9 @@ def _always_precedes(first: ir.Operation, second: ir.Operation) -> bool:
 
 
 def written_parameters(module: ir.Module) -> list[int]:
-    """Of a kernel as the frontend gives it."""
     kernel = kernel_of(module)
     pointers = frozenset(index for index, argument in enumerate(body_of(kernel).arguments) if is_pointer(argument))
-    written: set[int] = set()
+    written = {view_of(module, op).parameter for op in walk(kernel, "tile.tma_store")}
     for op in walk(kernel, "tile.store", *ATOMICS):
         written |= parameters_behind(op.operands[0]) or pointers
     return sorted(pointers if any(map(is_synchronizing, walk(kernel, "tile.inline_ptx"))) else written)

@@ -1,0 +1,221 @@
+"""The ops that passes add: buffers, rings, tensor maps and the roles of warps.
+
+Only their values are modelled. A ring has no limit, so a producer runs to its end before its consumer starts, and a
+persistent kernel has a block for each program. Timing and capacity are for the simulator to check.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from mlir import ir
+
+from tilec.emulator.interpreter.program import MEANINGS, Fault, Meaning, Program, function_of, meaning_of
+from tilec.emulator.memory import BadAccess
+from tilec.ir.declare import attribute
+from tilec.ir.hardware import View, view_of
+from tilec.ir.semantics import Array, Operator, numpy_dtype
+from tilec.ir.traverse import ancestors
+from tilec.ir.types import is_tile, shape_of
+from tilec.launch_plan import evaluate
+
+
+@dataclass
+class _Ring:
+    acquired: int = 0
+    published: int = 0
+    awaited: int = 0
+    released: int = 0
+    slots: dict[int, dict[int, Array]] = field(default_factory=dict)
+    """By their number since the start, and then by offset."""
+
+
+@dataclass
+class _Place:
+    """A buffer in a ring's slot. Any other buffer is just its contents."""
+
+    ring: _Ring
+    slot: int
+    offset: int
+    is_transposed: bool = False
+
+    def fill(self, contents: Array) -> Sequence[Array]:
+        if not self.ring.published <= self.slot < self.ring.acquired:
+            raise Fault("this fills a slot that has been published")
+        self.ring.slots[self.slot][self.offset] = contents
+        return ()
+
+
+def _contents(buffer: Any) -> Array:
+    if not isinstance(buffer, _Place):
+        return np.asarray(buffer)
+    if buffer.slot < buffer.ring.released or buffer.offset not in buffer.ring.slots[buffer.slot]:
+        raise Fault("this reads a buffer that was never filled, or whose slot has been released")
+    contents = buffer.ring.slots[buffer.slot][buffer.offset]
+    return contents.T if buffer.is_transposed else contents
+
+
+@function_of("tile.convert_layout", "tile.to_shared", "tile.from_shared")
+def _same(op: ir.Operation) -> Operator:
+    return _contents
+
+
+@meaning_of("tile.transposed")
+def _transposed(op: ir.Operation) -> Meaning:
+    def transposed(program: Program, buffer: Any) -> Sequence[Any]:
+        if isinstance(buffer, _Place):
+            return (_Place(buffer.ring, buffer.slot, buffer.offset, not buffer.is_transposed),)
+        return (buffer.T,)
+
+    return transposed
+
+
+@meaning_of("tile.mma")
+def _mma(op: ir.Operation) -> Meaning:
+    dot = MEANINGS["tile.dot"](op)
+    return lambda program, a, b, total: dot(program, _contents(a), _contents(b), total)
+
+
+@meaning_of("tile.mma_wait")
+def _mma_wait(op: ir.Operation) -> Meaning:
+    tiles = [index for index, operand in enumerate(op.operands) if is_tile(operand)]
+    return lambda program, *operands: [operands[index] for index in tiles]
+
+
+@meaning_of("tile.tma_store_wait", "tile.take_turn", "tile.pass_turn", "tile.take_baton", "tile.pass_baton")
+def _wait(op: ir.Operation) -> Meaning:
+    return lambda program, *operands: ()
+
+
+@meaning_of("tile.block_id", "tile.num_blocks", "tile.consumer_id")
+def _place_among_blocks(op: ir.Operation) -> Meaning:
+    name = op.name
+
+    def number(program: Program) -> int:
+        if name == "tile.block_id":
+            return int(np.ravel_multi_index(program.id, program.grid, order="F"))
+        return math.prod(program.grid) if name == "tile.num_blocks" else 0
+
+    return lambda program: (np.array(number(program), np.int32),)
+
+
+@meaning_of("tile.ring")
+def _ring(op: ir.Operation) -> Meaning:
+    def make(program: Program) -> Sequence[Any]:
+        return (_Ring(),)
+
+    return make
+
+
+@meaning_of("tile.ring_buffer")
+def _ring_buffer(op: ir.Operation) -> Meaning:
+    offset = attribute(op, "offset")
+
+    def find(program: Program, ring: _Ring, slot: Array) -> Sequence[Any]:
+        return (_Place(ring, int(slot), offset),)
+
+    return find
+
+
+@meaning_of("tile.ring_acquire", "tile.ring_publish", "tile.ring_wait", "tile.ring_release")
+def _advance(op: ir.Operation) -> Meaning:
+    name, is_empty = op.name, attribute(op, "empty", False)
+
+    def advance(program: Program, ring: _Ring) -> Sequence[Array]:
+        if name == "tile.ring_acquire":
+            ring.slots[ring.acquired] = {}
+            ring.acquired += 1
+            return (np.array(ring.acquired - 1, np.int32),)
+        if name == "tile.ring_wait":
+            ring.awaited += 1
+            if ring.awaited > ring.published:
+                raise Fault("deadlock: this waits for a slot that is never published")
+            return (np.array(ring.awaited - 1, np.int32),)
+        if name == "tile.ring_publish":
+            ring.published += not is_empty
+        else:
+            ring.slots.pop(ring.released, None)
+            ring.released += 1
+        if ring.published > ring.acquired or ring.released > ring.awaited:
+            raise Fault("this passes on a slot that was never taken")
+        return ()
+
+    return advance
+
+
+@meaning_of("tile.copy")
+def _copy(op: ir.Operation) -> Meaning:
+    load = MEANINGS["tile.load"](op)
+    return lambda program, pointer, mask, other, place: place.fill(*load(program, pointer, mask, other))
+
+
+@meaning_of("tile.copy_scalar")
+def _copy_scalar(op: ir.Operation) -> Meaning:
+    load, zero = MEANINGS["tile.load"](op), np.zeros((), numpy_dtype(op.operands[2]))
+    return lambda program, pointer, mask, place: place.fill(load(program, pointer, mask, zero)[0].reshape(1, 1))
+
+
+def _view(op: ir.Operation) -> View:
+    *_, module = ancestors(op)
+    return view_of(module, op)
+
+
+def _box(program: Program, view: View, shape: tuple[int, ...], at: Sequence[Array], width: int) -> tuple[Array, Array]:
+    """Which of a box's elements lie inside its map, and their addresses."""
+    extents = [evaluate(extent, program.arguments) for extent in view.extents]
+    strides = [width, *(evaluate(stride, program.arguments) for stride in view.strides)]
+    corner = evaluate(view.address, program.arguments) + sum(int(c) * stride for c, stride in zip(at, strides))
+    across, along = np.indices(shape) if view.contiguous_axis else np.indices(shape)[::-1]
+    inside = (int(at[0]) + along < extents[0]) & (int(at[1]) + across < extents[1])
+    return inside, ((corner + 2**63) % 2**64 - 2**63 + along * strides[0] + across * strides[1])[inside]
+
+
+def _box_reader(op: ir.Operation, buffer: ir.Value) -> Meaning:
+    view, shape, dtype = _view(op), shape_of(buffer), numpy_dtype(buffer)
+
+    def read(program: Program, *at: Array) -> Sequence[Array]:
+        box = np.zeros(shape, dtype)
+        inside, addresses = _box(program, view, shape, at, dtype.itemsize)
+        try:
+            box[inside] = program.memory.read(addresses, dtype)
+        except BadAccess as bad:
+            raise Fault(f"TMA: {bad}") from None
+        return (box,)
+
+    return read
+
+
+@meaning_of("tile.fetch")
+def _fetch(op: ir.Operation) -> Meaning:
+    load = MEANINGS["tile.load"](op)
+    read = _box_reader(op, op.result) if attribute(op, "map") >= 0 else None
+
+    def fetch(
+        program: Program, pointer: Array, mask: Array, other: Array, is_view: Array, *at: Array
+    ) -> Sequence[Array]:
+        return read(program, *at) if read and is_view else load(program, pointer, mask, other)
+
+    return fetch
+
+
+@meaning_of("tile.tma_load")
+def _tma_load(op: ir.Operation) -> Meaning:
+    read = _box_reader(op, op.operands[0])
+    return lambda program, place, is_shared, *at: place.fill(*read(program, *at))
+
+
+@meaning_of("tile.tma_store")
+def _tma_store(op: ir.Operation) -> Meaning:
+    view = _view(op)
+
+    def store(program: Program, tile: Array, *at: Array) -> Sequence[Array]:
+        inside, addresses = _box(program, view, tile.shape, at, tile.itemsize)
+        try:
+            program.memory.write(addresses, tile[inside])
+        except BadAccess as bad:
+            raise Fault(f"TMA: {bad}") from None
+        return ()
+
+    return store
