@@ -4,10 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from tilec.superopt.arithmetics import Fields, Floats
+from tilec.superopt.arithmetics import Arithmetic, Fields, Floats
 from tilec.superopt.evaluation import PIECES, evaluate, shape_of
 from tilec.superopt.graph import Graph
 from tilec.superopt.lowering import Kernel, lower
+from tilec.superopt.program import Extents
 from tilec.superopt.terms import Term, View, extent_symbol, views_in, walk
 
 _LARGEST_FP16 = 65504.0
@@ -22,10 +23,8 @@ def agrees_over_fields(graph: Graph, target: Term, result: View) -> bool:
     extents, fields, generator = _extents(graph, target), Fields(), np.random.default_rng(0)
     arrays = {view.array: fields.random(generator, shape_of(view, extents)) for view in views_in(target)}
     exact = evaluate([Kernel(((result, target),))], arrays, extents, fields)
-    try:
-        return fields.agree(evaluate(lower(graph, result), arrays, extents, fields), exact)
-    except ValueError:
-        return False
+    got = _result(graph, result, arrays, extents, fields)
+    return got is not None and fields.agree(got, exact)
 
 
 def agrees_in_floats(graph: Graph, target: Term, result: View) -> bool:
@@ -39,9 +38,18 @@ def agrees_in_floats(graph: Graph, target: Term, result: View) -> bool:
             with np.errstate(all="ignore"):
                 trusted = abs(evaluate(as_written, arrays, extents, floats) - exact) <= _TRUSTED_ERROR * abs(exact)
             trusted &= np.isfinite(exact)
-            if not _is_close(evaluate(lower(graph, result), arrays, extents, floats)[trusted], exact[trusted]):
+            got = _result(graph, result, arrays, extents, floats)
+            if got is None or not _is_close(got[trusted], exact[trusted]):
                 return False
     return True
+
+
+def _result(graph: Graph, result: View, arrays: dict[str, Any], extents: Extents, arithmetic: Arithmetic) -> Any:
+    """None if its tiles do not line up."""
+    try:
+        return evaluate(lower(graph, result), arrays, extents, arithmetic)
+    except ValueError:
+        return None
 
 
 def _is_close(got: Any, exact: Any) -> bool:

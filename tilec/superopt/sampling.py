@@ -53,7 +53,7 @@ class Sampler:
 
         def rank(sizes: Sizes) -> Estimate:
             if sizes not in tried:
-                tried[sizes] = self._instance(sizes)
+                tried[sizes] = self.instance(sizes)
             return tried[sizes].estimate
 
         self._space.descend(rank)
@@ -62,14 +62,14 @@ class Sampler:
     def neighbours(self, instance: Instance) -> list[Instance]:
         """Those that differ from it by one notch in one size, of either kernel."""
         first, *later = instance.tilings
-        found = [self._instance(sizes) for sizes in self._space.around(first.sizes)]
+        found = [self.instance(sizes) for sizes in self._space.around(first.sizes)]
         for second in later:
             around = _Space(second.kernel, second.setting.extents).around(second.sizes)
             varied = [self._joined(first, Tiling(second.kernel, sizes, second.setting)) for sizes in around]
             found += sorted(varied, key=lambda each: each.estimate)[:_SECOND_NEIGHBOURS]
         return sorted((each for each in found if not each.estimate.excess), key=lambda each: each.estimate)
 
-    def _instance(self, sizes: Sizes) -> Instance:
+    def instance(self, sizes: Sizes) -> Instance:
         first = Tiling(self._kernels[0], sizes, self._setting_for(sizes.splits))
         if len(self._kernels) == 1:
             return Instance(estimate(first), self._graph, (first,))

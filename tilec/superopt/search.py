@@ -28,6 +28,9 @@ _FAMILIES_RANKED, _FAMILIES_KEPT = 16, 5
 _GRAPHS_TRIED, _GRAPHS_KEPT = 6, 2
 """In each family, which is the graphs that map alike."""
 _NEAR_ENOUGH = 1.25
+"""Pieces are searched only if the whole is this far from the best that two kernels could do."""
+_STAGE_ENDS = (0.15, 0.4, 0.55, 0.7)
+"""As shares of the time that is left when a piece is begun."""
 
 
 @dataclass(frozen=True)
@@ -102,23 +105,23 @@ class _Searcher:
             return math.inf, Piece(target, result, ())
         # No stage may take so long that the later ones, or other pieces, get nothing.
         now, label = time.monotonic(), f"piece {len(self._pieces) + 1}"
-        eighth = (self._deadline - now) / 8
+        saturated, enumerated, rated, proved = (now + share * (self._deadline - now) for share in _STAGE_ENDS)
         self._progress(f"{label}: finding equal expressions")
-        prover = Prover(target, now + eighth)
-        self._is_late(now + eighth)
+        prover = Prover(target, saturated)
+        self._is_late(saturated)
         self._progress(f"{label}: enumerating structures over {len(prover.nodes):,} operators")
         enumeration = Enumeration(target, prover, setting.extents, self.counts)
         families: dict[tuple[Axes, ...], list[Graph]] = defaultdict(list)
-        for structure in enumeration.complete(now + 2 * eighth):
+        for structure in enumeration.complete(enumerated):
             for graph in mappings(structure, enumeration.tables, self.counts):
                 families[graph.grid, graph.loop, graph.split, structure.traits.held].append(graph)
-        self._is_late(now + 2 * eighth)
+        self._is_late(enumerated)
 
         self._progress(f"{label}: ranking {sum(map(len, families.values())):,} graphs")
         ranked: list[tuple[cost.Estimate, list[Graph]]] = []
         # Families that hold the least whole are the likeliest to fit, and come first.
         for key in sorted(families, key=lambda key: _elements(key[-1], setting))[:_FAMILIES_RANKED]:
-            if not ranked or not self._is_late(now + 3 * eighth):
+            if not ranked or not self._is_late(rated):
                 ranked.append((Sampler(families[key][0], result, setting).instances()[0].estimate, families[key]))
         ranked.sort(key=lambda pair: pair[0])
 
@@ -126,7 +129,7 @@ class _Searcher:
         kept: list[Graph] = []
         best, proofs, room = math.inf, self.counts.seen["proof"], _FAMILIES_KEPT
         for estimate, family in ranked:
-            if not room or (kept and self._is_late(now + 4 * eighth)):
+            if not room or (kept and self._is_late(proved)):
                 break
             verified = (g for g in family[:_GRAPHS_TRIED] if is_verified(g, target, result, prover, self.counts))
             if graphs := list(itertools.islice(verified, _GRAPHS_KEPT)):

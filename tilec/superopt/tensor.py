@@ -117,6 +117,8 @@ class Tensor:
 
     def transpose(self, *order: Any) -> Tensor:
         """Two numbers name the axes to swap, as in PyTorch. Any other count is NumPy's whole order."""
+        if order == (0, 1) and self.ndim == 2:
+            refuse("transpose(0, 1) of a matrix means one thing in NumPy and another in PyTorch; write .T")
         return self.swapaxes(*order) if len(order) == 2 else self.permute(*order) if order else self.T
 
     def permute(self, *order: Any) -> Tensor:
@@ -144,9 +146,12 @@ class Tensor:
         return self._folded("mean", axis, keepdims, torch_names)
 
     def max(self, axis: Any = None, keepdims: bool = False, **torch_names: Any) -> Tensor:
-        return self._folded("max", axis, keepdims, torch_names)
+        if torch_names:
+            unsupported("PyTorch's max along a dimension, which gives indices too (write amax)")
+        return self.amax(axis, keepdims)
 
-    amax = max
+    def amax(self, axis: Any = None, keepdims: bool = False, **torch_names: Any) -> Tensor:
+        return self._folded("max", axis, keepdims, torch_names)
 
     def rsqrt(self) -> Tensor:
         return 1 / apply("sqrt", self)
