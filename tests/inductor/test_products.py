@@ -165,7 +165,12 @@ def test_lowered_kernels(backend, monkeypatch, schedule):
     with monkeypatch.context() as patched:
         patched.setenv("TILEC_BACKEND", "interp")
         text, operands = call_in(traced(model, *tensors), *tensors)
-    assert_same(Plan(decode(text)[0], schedule, operands)(operands), list(model(*tensors)))
+    plan = Plan(decode(text)[0], schedule, operands)
+    assert_same(outputs := plan(operands), list(model(*tensors)))
+    if backend == "sim-sm_90a":
+        launch, arguments = next(plan.calls(operands, outputs))
+        compiled = launch.kernel.warmup(*arguments, *launch.trailing, **launch.keywords)
+        assert len(compiled.plan.tensor_maps) == 3  # The loads, and the store of a tile that was joined from pieces.
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 from tilec import config
-from tilec.errors import Error, KernelFault
+from tilec.errors import KernelFault
 from tilec.inductor import contest as contests
 from tilec.inductor import kernels
 from tilec.inductor.contest import ATEN, EPILOGUE, Candidate, Contest
@@ -42,27 +42,26 @@ _known: dict[Contest, Timings] = {}
 def time_all(wanted: Collection[Contest]) -> dict[Contest, Timings]:
     """The kernels of all that are new are compiled at once."""
     with _timing:
-        for contest in set(wanted) - _known.keys():
-            if saved := _recall(contest):
-                _known[contest] = saved
-        new = [contest for contest in dict.fromkeys(wanted) if contest not in _known]
-        # A second round takes the variants that a launch turns out to need. Errors come up again in the contest.
-        with contextlib.suppress(Error, torch.OutOfMemoryError):
+        # A second round takes the variants that a launch turns out to need. An error comes up again in its contest.
+        with contextlib.suppress(Exception):
+            new = [contest for contest in dict.fromkeys(wanted) if not _recall(contest)]
             while compile_all([draft for contest in new for draft in contests.drafts(contest)]):
                 pass
-        failed = {}
-        for contest in new:
-            try:
-                microseconds, faults = contests.run(contest)
-            except KernelFault:
-                raise
-            except (Error, RuntimeError) as error:
-                failed[contest] = Timings({}, f"it could not be timed: {first_line(error)}")
-            else:
-                _known[contest] = Timings(microseconds, *faults[:1])
-                if not faults:
-                    _save(contest, microseconds)
-        return {contest: failed.get(contest) or _known[contest] for contest in wanted}
+        return {contest: _timings_of(contest) for contest in dict.fromkeys(wanted)}
+
+
+def _timings_of(contest: Contest) -> Timings:
+    try:
+        if not _recall(contest):
+            microseconds, faults = contests.run(contest)
+            _known[contest] = Timings(microseconds, *faults[:1])
+            if not faults:  # A fault may pass, as a lack of memory does.
+                _save(contest, microseconds)
+    except KernelFault:
+        raise  # CUDA is lost to the process, so there is nothing to fall back on.
+    except Exception as error:
+        return Timings({}, f"it could not be timed: {first_line(error)}")
+    return _known[contest]
 
 
 def choose(contest: Contest, timings: Timings, epilogue_share: float, may_fuse: bool = True) -> Choice:
@@ -83,11 +82,15 @@ def choose(contest: Contest, timings: Timings, epilogue_share: float, may_fuse: 
     return Choice(best, speedup, timings.fault)
 
 
-def _recall(contest: Contest) -> Timings | None:
+def _recall(contest: Contest) -> bool:
+    """Whether its timings are known, in this process or from the disk."""
+    if contest in _known:
+        return True
     saved = tunings.saved().get(_gpu_name(contest), {}).get(_label(contest))
     times = saved.get("microseconds", {}) if saved else {}
-    is_whole = ATEN in times and all(0 < time < math.inf for time in times.values())
-    return Timings(times) if is_whole else None
+    if ATEN in times and all(0 < time < math.inf for time in times.values()):
+        _known[contest] = Timings(times)
+    return contest in _known
 
 
 def _save(contest: Contest, microseconds: dict[str, float]) -> None:

@@ -1,5 +1,6 @@
 """One GEMM's candidates: checked against ATen, and timed beside it."""
 
+import collections
 import contextlib
 import functools
 import math
@@ -12,13 +13,12 @@ import torch
 from tilec.backend.compiler import CompiledKernel
 from tilec.errors import CompilationError, InternalError, OutOfResources
 from tilec.inductor import reference, samples
-from tilec.inductor.plan import Call, Plan, epilogue_tensors, finishing_launch
+from tilec.inductor.plan import Call, Plan, finishing_launch, inputs_of
 from tilec.inductor.recipe import Recipe, Schedule, Step
 from tilec.inductor.reporting import first_line
 from tilec.inductor.samples import Layout
 from tilec.inductor.schedules import best_schedules
 from tilec.inductor.torch_private import keep_gpu_busy
-from tilec.runtime import driver, timing
 from tilec.runtime.machine import machine_for
 
 ATEN, EPILOGUE = "aten", "epilogue alone"
@@ -26,7 +26,7 @@ _UNFIT = (CompilationError, InternalError, OutOfResources)
 _CHECKED_ROWS = 256
 _ERROR_OF_ROUNDING = {1: 0.1, 2: 0.02, 4: 0.02}
 """By the size of the narrowest type on the way, relative to the norm."""
-_ROUNDS, _ROUND_MILLISECONDS = 3, 3
+_RUNS, _FLUSH_BYTES = 11, 128 << 20
 
 
 class Candidate(NamedTuple):
@@ -61,7 +61,8 @@ def drafts(contest: Contest) -> list[CompiledKernel]:
     tensors, found = [samples.empty(layout, contest.device) for layout in contest.layouts], []
     for launch, arguments in _all_calls(contest, tensors):
         with contextlib.suppress(*_UNFIT):  # `run` meets it again, and says so.
-            found += launch.kernel.drafts(*arguments, *launch.trailing, grid=launch.grid, **launch.keywords)
+            keywords = {**launch.keywords, "grid": launch.grid, "warmup": True}
+            found += launch.kernel.drafts(*arguments, *launch.trailing, **keywords)
     return found
 
 
@@ -93,15 +94,22 @@ def run(contest: Contest) -> tuple[dict[str, float], list[str]]:
 
 
 def time_side_by_side(calls: Mapping[str, Callable[[], Any]], device: Any) -> dict[str, float]:
-    """In microseconds. The order turns round, so that all meet the same clocks."""
-    gpu, stream = driver.device(device.index), torch.cuda.current_stream(device).cuda_stream
-    order, runs = list(calls), {name: [] for name in calls}  # type: ignore[var-annotated]
+    """Median microseconds, from a cold L2. They take turns run by run, so that all meet the same clocks."""
+    order, spans = list(calls), collections.defaultdict(list)
     with torch.cuda.device(device):
-        for _ in range(_ROUNDS):
+        flush = torch.zeros(_FLUSH_BYTES // 4, dtype=torch.float32, device=device)
+        for _ in range(_RUNS):
             for name in order:
-                runs[name] += timing.time_on_gpu(calls[name], keep_gpu_busy, 0, _ROUND_MILLISECONDS, gpu, stream)
-            order.reverse()
-    return {name: round(statistics.median(times) * 1e3, 2) for name, times in runs.items()}
+                start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+                flush.sum()  # Writing would leave dirty lines, for the call to pay for.
+                keep_gpu_busy()
+                start.record()
+                calls[name]()
+                end.record()
+                spans[name].append((start, end))
+            order = order[1:] + order[:1]
+        torch.cuda.synchronize()
+    return {name: round(1e3 * statistics.median(x.elapsed_time(y) for x, y in spans[name]), 2) for name in calls}
 
 
 def _all_calls(contest: Contest, tensors: Sequence[Any]) -> Iterator[Call]:
@@ -118,7 +126,7 @@ def _epilogue_alone(recipe: Recipe, tensors: Sequence[Any], result: Any) -> Call
     steps[recipe.aten.result] = Step("product")
     rest = recipe._replace(steps=tuple(steps), outputs=tuple(set(recipe.outputs) - {recipe.aten.result}))
     outputs = [torch.empty_like(result, dtype=getattr(torch, steps[step].dtype)) for step in rest.outputs]
-    return finishing_launch(rest, tensors, 1), (result, epilogue_tensors(rest, tensors, outputs))
+    return finishing_launch(rest, tensors, 1), (result, inputs_of(rest, tensors), tuple(outputs))
 
 
 def _agree(contest: Contest, recipe: Recipe, got: Any, want: Any, rows: slice) -> bool:

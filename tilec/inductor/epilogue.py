@@ -8,7 +8,6 @@ from typing import Any
 
 import tilec
 import tilec.language as tl
-from tilec.inductor import kernels
 from tilec.inductor.pointwise import OPERATIONS, TYPES, operand_types, result_type
 from tilec.inductor.recipe import Recipe, Step
 from tilec.language.extra import libdevice
@@ -21,22 +20,20 @@ _LANGUAGE_NAMES = {name: name for name in TYPES} | {
 
 
 def epilogue_of(recipe: Recipe) -> tilec.JITFunction:
-    """Its tensors are the recipe's inputs and then its outputs. Equal epilogues share a function, and so kernels."""
+    """Equal epilogues share a function, and so kernels."""
     return _define(source_of(recipe))
 
 
 def source_of(recipe: Recipe) -> str:
     """Only numbers and the texts of `OPERATIONS` get into it, so no name from the model does."""
     lines = [f"v{index} = {_expression(step, recipe.steps)}" for index, step in enumerate(recipe.steps)]
-    for index, step in enumerate(recipe.outputs, len(recipe.inputs)):
-        lines.append(f"write(tensors[{index}], strides[{index}], place, v{step:d})")
-    return "def epilogue(total, tensors, strides, place):\n" + "".join(f"    {line}\n" for line in lines)
+    lines.append(f"return ({''.join(f'v{step:d}, ' for step in recipe.outputs)})")
+    return "def epilogue(total, inputs):\n" + "".join(f"    {line}\n" for line in lines)
 
 
 def _expression(step: Step, steps: tuple[Step, ...]) -> str:
     if step.operation == "input":
-        text = "read(tensors[{0:d}], strides[{0:d}], place)".format(*step.operands)
-        return _converted(text, step.dtype, _working_type(step))
+        return _converted(f"inputs[{step.operands[0]:d}]", step.dtype, _working_type(step))
     if step.operation == "product":
         text, dtype = "total", "float32"
     elif step.operation == "constant":
@@ -64,6 +61,6 @@ def _converted(text: str, source: str, target: str) -> str:
 def _define(source: str) -> tilec.JITFunction:
     filename = f"<tilec epilogue {hashlib.sha256(source.encode()).hexdigest()[:12]}>"
     linecache.cache[filename] = len(source), None, source.splitlines(keepends=True), filename
-    names: dict[str, Any] = {"tl": tl, "libdevice": libdevice, "read": kernels.read, "write": kernels.write}
+    names: dict[str, Any] = {"tl": tl, "libdevice": libdevice}
     exec(compile(source, filename, "exec"), names)
     return tilec.jit(names["epilogue"])

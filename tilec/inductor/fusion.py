@@ -103,7 +103,11 @@ def _longest_chain(gemm: Gemm, claimed: Claims) -> tuple[list[Any], str]:
     for node in _nodes_after(gemm.node):
         if not waiting or len(chain) == _MOST_NODES or _mutates(node):
             break
-        if node in waiting and node not in claimed.all and later.isdisjoint(set(node.all_input_nodes).difference(chain)):
+        if (
+            node in waiting
+            and node not in claimed.all
+            and later.isdisjoint(set(node.all_input_nodes).difference(chain))
+        ):
             if (reason := _why_not_in_chain(node, chain, gemm)) is None:
                 chain.append(node)
                 waiting.update(node.users)

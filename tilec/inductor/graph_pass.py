@@ -48,7 +48,10 @@ class GemmPass(CustomGraphPass):  # type: ignore[misc]
             timings = time_all(timed)
         replaced: dict[Any, Any] = {}
         for site in sites:
-            _apply(site, timings.get(site.contest), replaced)
+            try:
+                record(_apply(site, timings.get(site.contest), replaced))
+            except Exception as error:
+                record(Entry(site.name, "inductor", reason=f"tilec could not rewrite it: {first_line(error)}"))
 
     def uuid(self) -> Any:
         """Part of the key of Inductor's cache. None turns that off."""
@@ -103,7 +106,7 @@ def _can_time(device: Any) -> bool:
     return bool(device.type == "cuda" and driver.active_backend() == "cuda")
 
 
-def _apply(site: _Site, timings: Timings | None, replaced: dict[Any, Any]) -> None:
+def _apply(site: _Site, timings: Timings | None, replaced: dict[Any, Any]) -> Entry:
     # An earlier rewrite may have moved one of its inputs, or one of its users.
     may_fuse = site.fused is not None and site.fused.region.is_in_order(replaced)
     with real_tensors():
@@ -113,15 +116,14 @@ def _apply(site: _Site, timings: Timings | None, replaced: dict[Any, Any]) -> No
             choice = choose(site.contest, timings, _epilogue_share(site), may_fuse)
     microseconds = timings.microseconds if timings else {}
     if choice.candidate is None:
-        record(Entry(site.name, "inductor", speedup=choice.speedup, reason=choice.reason, microseconds=microseconds))
-        return
+        return Entry(site.name, "inductor", speedup=choice.speedup, reason=choice.reason, microseconds=microseconds)
     chosen = site.fused if site.fused and choice.candidate.is_fused else site.bare
     schedule, operations = choice.candidate.schedule, chosen.operations
     notes = [choice.reason, site.obstacle and f"the epilogue ends where {site.obstacle}"]
     notes.append("it is faster unfused" if may_fuse and chosen is site.bare else "")
     rewrite(chosen, schedule, replaced)
     reason = "; ".join(filter(None, notes))
-    record(Entry(site.name, "tilec", str(schedule), operations, choice.speedup, reason, microseconds))
+    return Entry(site.name, "tilec", str(schedule), operations, choice.speedup, reason, microseconds)
 
 
 def _epilogue_share(site: _Site) -> float:

@@ -1,7 +1,7 @@
 """The GEMM that every epilogue is fused into, and the loads and stores that epilogues are made of.
 
-An epilogue is `epilogue(total, tensors, strides, place)`. Its place is the tile's matrix, rows and columns, and the
-bounds of those two.
+An epilogue takes a tile of the product and those of its inputs, and gives those of its outputs. A tile's place is its
+matrix, rows and columns, and the bounds of those two.
 """
 
 import tilec
@@ -14,15 +14,16 @@ _BAND_TILES = 16
 
 @tilec.jit
 def multiply(
-    a: Value, b: Value, a_scales: Value, b_scales: Value, spans: Value, tensors: Value,
-    a_strides: Value, b_strides: Value, a_scale_strides: Value, b_scale_strides: Value, strides: Value,
-    M: Value, N: Value, K: Value, down: Value, splits: Value, depth: Value, one: Value,
-    epilogue: constexpr, GROUPING: constexpr, BATCHED: constexpr, A_BLOCK: constexpr, B_BLOCK: constexpr,
-    BM: constexpr, BN: constexpr, BK: constexpr,
+    a: Value, b: Value, a_scales: Value, b_scales: Value, spans: Value, inputs: Value, outputs: Value,
+    a_strides: Value, b_strides: Value, a_scale_strides: Value, b_scale_strides: Value,
+    input_strides: Value, output_strides: Value, M: Value, N: Value, K: Value, down: Value, splits: Value, depth: Value,
+    one: Value, epilogue: constexpr, GROUPING: constexpr, BATCHED: constexpr, A_BLOCK: constexpr, B_BLOCK: constexpr,
+    BM: constexpr, BN: constexpr, BK: constexpr, PIECE: constexpr, AHEAD: constexpr,
 ) -> None:  # fmt: skip
     """A program sums `depth` of K for one tile. B's strides, like A's, are for its matrix, its outer axis and K.
 
     `spans` is from `find_spans`. `one` is None, or 1.0 to keep each step's product out of the tensor cores' sum.
+    The epilogue takes `PIECE` columns at a time, to fit in registers, and reads its inputs `AHEAD` pieces early.
     """
     matrix, tile_row, tile_column = find_tile(down, tl.cdiv(N, BN), BATCHED)
     batch, first = matrix // splits, matrix % splits * depth
@@ -36,6 +37,8 @@ def multiply(
     rows, columns = top + tl.arange(0, BM)[:, None], left + tl.arange(0, BN)[None, :]
     a += batch * a_strides[0] + rows * a_strides[1]
     b += batch * b_strides[0] + columns * b_strides[1]
+    places = [(matrix, rows, left + at + tl.arange(0, PIECE)[None, :], M, N) for at in range(0, BN, PIECE)]
+    pieces = [read_all(inputs, input_strides, place) for place in places[:AHEAD]]
     total = tl.zeros((BM, BN), tl.float32)
     for step in range(tl.cdiv(depth, BK)):
         ks = first + step * BK + tl.arange(0, BK)
@@ -52,12 +55,20 @@ def multiply(
     if a_scales is not None and not A_BLOCK:
         total *= load_scales(a_scales, a_scale_strides, batch, top, rows, M, 0, 1)
         total *= load_scales(b_scales, b_scale_strides, batch, left, columns, N, 0, 1)
-    epilogue(total, tensors, strides, (matrix, rows, columns, M, N))
+    gathered = []  # type: ignore[var-annotated]
+    for at in tl.static_range(len(places)):
+        if at + AHEAD < len(places):
+            pieces = [*pieces, read_all(inputs, input_strides, places[at + AHEAD])]
+        values = epilogue(total[:, at * PIECE : (at + 1) * PIECE], pieces[at])
+        write_all(outputs[:-1], output_strides, places[at], values[:-1])
+        # Only a whole tile is stored by TMA, and there are registers to gather one.
+        gathered = [*gathered, values[-1].to(outputs[-1].dtype.element_ty)]
+    write_all(outputs[-1:], output_strides, (matrix, rows, columns, M, N), (join_columns(gathered),))
 
 
 @tilec.jit
 def finish(
-    partial: Value, tensors: Value, strides: Value, M: Value, N: Value,
+    partial: Value, inputs: Value, outputs: Value, input_strides: Value, output_strides: Value, M: Value, N: Value,
     epilogue: constexpr, SPLITS: constexpr, BM: constexpr, BN: constexpr,
 ) -> None:  # fmt: skip
     """Adds the sums of a split K in a fixed order, and applies the epilogue."""
@@ -68,12 +79,13 @@ def finish(
     for split in tl.static_range(SPLITS):
         at = ((batch * SPLITS + split) * M + rows) * N + columns
         total += tl.load(partial + at, (rows < M) & (columns < N), 0.0).to(tl.float32)
-    epilogue(total, tensors, strides, (batch, rows, columns, M, N))
+    place = batch, rows, columns, M, N
+    write_all(outputs, output_strides, place, epilogue(total, read_all(inputs, input_strides, place)))
 
 
 @tilec.jit
-def keep_partial(total: Value, tensors: Value, strides: Value, place: Value) -> None:
-    write(tensors[0], strides[0], place, total)
+def unchanged(total: Value, inputs: Value) -> Value:
+    return (total,)
 
 
 @tilec.jit
@@ -130,10 +142,23 @@ def load_scales(
 
 
 @tilec.jit
+def join_columns(pieces: Value) -> Value:
+    tile = pieces[0]
+    for piece in pieces[1:]:
+        tile = tl.cat(tile, piece, dim=1)
+    return tile
+
+
+@tilec.jit
+def read_all(tensors: Value, strides: Value, place: Value) -> Value:
+    return [read(tensor, its_strides, place) for tensor, its_strides in zip(tensors, strides)]
+
+
+@tilec.jit
 def read(tensor: Value, strides: Value, place: Value) -> Value:
     """Each of three strides is as `offset_of` takes it, or is None: the result then has no such axis."""
     matrix, rows, columns, M, N = place
-    inside: Value = True
+    inside = True
     if strides[0] is not None:
         tensor += offset_of(matrix, *strides[0])
     if strides[1] is not None:
@@ -144,6 +169,8 @@ def read(tensor: Value, strides: Value, place: Value) -> Value:
 
 
 @tilec.jit
-def write(tensor: Value, strides: Value, place: Value, value: Value) -> None:
+def write_all(tensors: Value, strides: Value, place: Value, values: Value) -> None:
     matrix, rows, columns, M, N = place
-    tl.store(tensor + matrix * strides[0] + rows * strides[1] + columns * strides[2], value, (rows < M) & (columns < N))
+    for tensor, value in zip(tensors, values):
+        at = tensor + matrix * strides[0] + rows * strides[1] + columns * strides[2]
+        tl.store(at, value, (rows < M) & (columns < N))

@@ -129,7 +129,8 @@ def _written(kernel: Any, args: Packed, keywords: Sequence[Any], completions: Se
 
 
 def _keywords_of(kernel: Any, places: Sequence[int]) -> dict[str, Any]:
-    remaining, keywords = list(places), {}
+    remaining = list(places)
+    keywords: dict[str, Any] = {}
     while isinstance(kernel, KernelWrapper):
         if isinstance(kernel, Autotuner):
             keywords |= kernel.configs[remaining.pop(0)].all_kwargs()

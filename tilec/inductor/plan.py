@@ -1,5 +1,6 @@
 """The launches that compute a recipe, worked out once for a schedule and a set of shapes and strides."""
 
+import operator
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -12,12 +13,17 @@ from tilec.inductor.recipe import Recipe, Schedule
 from tilec.inductor.shapes import axes_of_input, shape_of
 from tilec.ops.kernels.leading_axes import flatten
 from tilec.ops.launch import Launch
+from tilec.runtime.gemm_model import Tiling
+from tilec.target import WARP_SIZE
 
 Call = tuple[Launch, tuple[Any, ...]]
 """A launch, and its tensors."""
 
 _FINISH_ELEMENTS, _FINISH_COLUMNS = 1024, 256
 _ALIGNED_STRIDE = 16
+_PIECE_VALUES, _WAITING_PIECES = 32, 4
+"""Of a piece in one thread; and how many pieces of inputs fit in its registers beside the product."""
+_swap = operator.itemgetter(0, 2, 1)
 
 
 class Plan:
@@ -38,15 +44,15 @@ class Plan:
             None if side[1] is None else _scale_strides(recipe, tensors[side[1]], outer, side[4])
             for side, outer in zip(sides, (0, 1))
         ]
-        epilogue, strides = epilogue_of(recipe), epilogue_strides(recipe, tensors)
+        epilogue, (input_strides, output_strides) = epilogue_of(recipe), _epilogue_strides(recipe, tensors)
         self._finish = None
         if splits > 1:
             self._partial_shape = (matrices * splits, M, N)
             self._finish = finishing_launch(recipe, tensors, splits)
-            epilogue, strides = kernels.keep_partial, ((M * N, N, 1),)
+            epilogue, input_strides, output_strides = kernels.unchanged, (), (M * N, N, 1)
         if schedule.is_swapped:
             sides, scale_strides = sides[::-1], scale_strides[::-1]
-            strides = tuple((matrix, column, row) for matrix, row, column in strides)
+            input_strides, output_strides = tuple(map(_swap, input_strides)), _swap(output_strides)
         (a, a_scales, a_block, a_strides, M), (b, b_scales, b_block, b_strides, N) = sides
         self._operands = a, b, a_scales, b_scales
 
@@ -63,10 +69,13 @@ class Plan:
         self._multiply = Launch(
             kernels.multiply,
             (matrices * splits * down * across,),
-            (a_strides, b_strides, *scale_strides, strides, *sizes),
+            (a_strides, b_strides, *scale_strides, input_strides, output_strides, *sizes),
             {"epilogue": epilogue, "GROUPING": grouping, "BATCHED": matrices * splits > 1}
             | {"A_BLOCK": a_block, "B_BLOCK": b_block, "BM": block_m, "BN": block_n, "BK": block_k}
-            | {"num_warps": warps, "num_stages": stages, "multicast": None if min(down, across) > 1 else False},
+            | _pieces(schedule.tiling, input_strides)
+            | {"num_warps": warps, "num_stages": stages, "multicast": None if min(down, across) > 1 else False}
+            # With a K that is not a constant, a third accumulator spills.
+            | {"overlap": False if a_block or product.promotes else None},
         )
 
     def __call__(self, tensors: Sequence[Any]) -> list[Any]:
@@ -86,41 +95,50 @@ class Plan:
             spans = tensors[0].new_empty((self._find_spans.grid[0], 3), dtype=torch.int32)
             yield self._find_spans, (tensors[self._recipe.product.offsets or 0], spans)
         operands = [None if place is None else tensors[place] for place in self._operands]
-        of_epilogue = epilogue_tensors(self._recipe, tensors, outputs)
+        of_epilogue = inputs_of(self._recipe, tensors), tuple(outputs)
         if self._finish:
             partial = tensors[0].new_empty(self._partial_shape, dtype=torch.float32)
-            yield self._multiply, (*operands, spans, (partial,))
-            yield self._finish, (partial, of_epilogue)
+            yield self._multiply, (*operands, spans, (), (partial,))
+            yield self._finish, (partial, *of_epilogue)
         else:
-            yield self._multiply, (*operands, spans, of_epilogue)
+            yield self._multiply, (*operands, spans, *of_epilogue)
 
 
 def finishing_launch(recipe: Recipe, tensors: Sequence[Any], splits: int) -> Launch:
-    """The epilogue as a kernel of its own. It takes a dense product, or its parts, and `epilogue_tensors`."""
+    """The epilogue as a kernel of its own. It takes a dense product, or its parts; the inputs and the outputs."""
     matrices, M, N = (1, *shape_of(recipe.product, tensors))[-3:]
     columns = min(next_power_of_2(max(N, 1)), _FINISH_COLUMNS)
     rows = _FINISH_ELEMENTS // columns
     return Launch(
         kernels.finish,
         (matrices * cdiv(M, rows) * cdiv(N, columns),),
-        (epilogue_strides(recipe, tensors), M, N),
+        (*_epilogue_strides(recipe, tensors), M, N),
         {"epilogue": epilogue_of(recipe), "SPLITS": splits, "BM": rows, "BN": columns},
     )
 
 
-def epilogue_tensors(recipe: Recipe, tensors: Sequence[Any], outputs: Sequence[Any]) -> tuple[Any, ...]:
-    return (*[tensors[spec.tensor] for spec in recipe.inputs], *outputs)
+def inputs_of(recipe: Recipe, tensors: Sequence[Any]) -> tuple[Any, ...]:
+    return tuple([tensors[spec.tensor] for spec in recipe.inputs])
 
 
-def epilogue_strides(recipe: Recipe, tensors: Sequence[Any]) -> tuple[Any, ...]:
-    """Of each input as `read` takes them, and of each output as `write` does."""
+def _epilogue_strides(recipe: Recipe, tensors: Sequence[Any]) -> tuple[tuple[Any, ...], tuple[int, ...]]:
+    """Of each input, and of all outputs, for the matrix, the row and the column."""
     shape = shape_of(recipe.product, tensors)
-    inputs = [
+    of_inputs = tuple(
         tuple(flatten(*axes) if any(axes[1]) else None for axes in axes_of_input(spec, tensors[spec.tensor], shape))
         for spec in recipe.inputs
-    ]
+    )
     M, N = shape[-2:]
-    return (*inputs, *[(M * N if len(shape) == 3 else 0, N, 1)] * len(recipe.outputs))
+    return of_inputs, (M * N if len(shape) == 3 else 0, N, 1)
+
+
+def _pieces(tiling: Tiling, input_strides: Sequence[Any]) -> dict[str, int]:
+    """How the epilogue goes through a tile. One that only adds a bias or the like takes it whole."""
+    reads_tiles = any(None not in strides[1:] for strides in input_strides)
+    wide_inputs = max(sum(strides[2] is not None for strides in input_strides), 1)
+    width = _PIECE_VALUES * tiling.warps * WARP_SIZE // tiling.block_m
+    piece = min(width, tiling.block_n) if reads_tiles else tiling.block_n
+    return {"PIECE": piece, "AHEAD": max(_WAITING_PIECES // wide_inputs - 1, 1)}
 
 
 def _operand_strides(matrix: Any, outer_axis: int, depth_axis: int) -> tuple[int, int, int]:

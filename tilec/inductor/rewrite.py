@@ -28,17 +28,20 @@ def rewrite(translation: Translation, schedule: Schedule, replaced: dict[Any, An
         added.meta = {key: origin.meta[key] for key in _KEPT_METADATA if key in origin.meta} | {"val": value}
         return added
 
+    substitutes = {}
     with graph.inserting_before(max(node, *(replaced.get(each, each) for each in region.inputs)).next):
         call = add(gemm, (tensors, text), results, node)
         items = [add(operator.getitem, (call, index), result, node) for index, result in enumerate(results)]
         for output, index in translation.results.items():
-            replaced[output] = items[index]
+            substitutes[output] = items[index]
             if view := _reshape_behind(output, region.chain):
                 with values[0].fake_mode:
                     value = results[index].view(output.meta["val"].shape)
-                replaced[output] = add(torch.ops.aten.reshape.default, (items[index], view.args[1]), value, output)
-    for output in translation.results:
-        output.replace_all_uses_with(replaced[output])
+                substitutes[output] = add(torch.ops.aten.reshape.default, (items[index], view.args[1]), value, output)
+    # The graph changes its meaning only from here on, where nothing can fail.
+    replaced.update(substitutes)
+    for output, substitute in substitutes.items():
+        output.replace_all_uses_with(substitute)
     for old in sorted({*region.chain, *region.drawn_in}, reverse=True):
         if not old.users:
             graph.erase_node(old)

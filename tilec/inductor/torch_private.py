@@ -22,7 +22,7 @@ SCALED_MM, SCALED_MM_V2 = torch.ops.aten._scaled_mm, torch.ops.aten._scaled_mm_v
 GROUPED_MM, SCALED_GROUPED_MM = torch.ops.aten._grouped_mm, torch.ops.aten._scaled_grouped_mm
 OTHER_GEMMS = ("_int_mm", "_weight_int4pack_mm", "_weight_int8pack_mm", "_scaled_grouped_mm_v2", "mm_plus_mm")
 
-_HEAD_START_CYCLES = 200_000
+_HEAD_START_CYCLES = 300_000
 
 
 def inductor(mode: str | None, options: Mapping[str, Any]) -> Any:

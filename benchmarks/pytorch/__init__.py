@@ -1,0 +1,1 @@
+"""Whole models under torch.compile: tilec's backend against Inductor alone."""
