@@ -16,7 +16,8 @@ BELOW_BACKEND = {"passes", "ir", "layout"}
 BELOW_RUNTIME = {"emulator", "backend", "frontend", "language", *BELOW_BACKEND}
 BELOW_THE_TOP = {"__init__", "superopt", "ops", "testing", "runtime", *BELOW_RUNTIME}
 MAY_IMPORT = {
-    "cli": BELOW_THE_TOP,
+    "cli": {"explain", *BELOW_THE_TOP},
+    "explain": BELOW_RUNTIME,
     "inductor": BELOW_THE_TOP,
     "compat": BELOW_THE_TOP,
     "superopt": BELOW_THE_TOP,

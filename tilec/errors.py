@@ -5,6 +5,8 @@ from __future__ import annotations
 import linecache
 from dataclasses import dataclass
 
+from tilec.text import underlined
+
 
 @dataclass(frozen=True)
 class SourceLocation:
@@ -28,7 +30,7 @@ class SourceLocation:
         end = len(text[: max(self.end_column - 1, 0)].expandtabs())
         shown = text.expandtabs()
         indent = min(len(shown) - len(shown.lstrip()), start)
-        return f"\n    {shown[indent:]}\n    {' ' * (start - indent)}{'^' * max(end - start, 1)}"
+        return underlined(shown[indent:], start - indent, end - start)
 
     def explain(self, message: str) -> str:
         lines = [f"{self}: {message}{self.excerpt()}"]

@@ -1,6 +1,6 @@
 """Shows a user's text in a message or a picture, without letting it act on whatever displays it."""
 
-_WIDEST_EXCERPT = 160
+_WIDEST_EXCERPT = 400
 
 
 def printable(text: str) -> str:

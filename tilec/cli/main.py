@@ -6,17 +6,17 @@ import sys
 from collections.abc import Sequence
 
 from tilec import __version__
-from tilec.cli import cache, compile, doctor, superopt, tunings
+from tilec.cli import cache, compile, doctor, explain, layout, superopt, tunings
 from tilec.errors import Error
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """The exit status: 0, 1 for an error, and 2 for one in the flags."""
-    parser = argparse.ArgumentParser("tilec", description="Compiles and keeps kernels. tilec-opt works on their IR.")
+    parser = argparse.ArgumentParser("tilec", description="Explains and compiles kernels. See also tilec-opt.")
     parser.add_argument("--version", action="version", version=f"tilec {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    modules = {"compile": compile, "superopt": superopt, "cache": cache, "tunings": tunings, "doctor": doctor}
-    for name, module in modules.items():
+    for module in (explain, layout, compile, superopt, cache, tunings, doctor):
+        name = module.__name__.rpartition(".")[2]
         command = commands.add_parser(name, help=module.SUMMARY, description=module.SUMMARY)
         module.add_flags(command)
         command.set_defaults(run=module.run)

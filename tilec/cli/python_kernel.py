@@ -1,8 +1,6 @@
-"""Finds the kernel that `file.py:name` means, and reads the signature to compile it for."""
+"""Finds the kernel that `file.py:name` means, and fits a signature to its parameters."""
 
-import ast
 import contextlib
-import functools
 import runpy
 import sys
 import traceback
@@ -10,30 +8,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import lark
-
-from tilec import dtypes
+from tilec.cli.signature_text import Entry, mistake, read_signature
 from tilec.dtypes import DType
 from tilec.errors import CompilationError, Error, SourceLocation
 from tilec.language.function import TileFunction
 from tilec.runtime.arguments import Arguments, Rule, make_binder, rules_of
 from tilec.signature import Constant, Description, Pointer, Scalar, Tuple
-
-_GRAMMAR = r"""
-signature: (argument ("," argument)* ","?)?
-argument: [NAME "="] value
-?value: "*" NAME [":" COUNT]             -> pointer
-      | NAME ":" COUNT                   -> scalar
-      | NAME                             -> name
-      | (NUMBER | STRING)                -> literal
-      | "(" (value ("," value)* ","?)? ")" -> items
-NAME: /[^\W\d][\w.]*/
-COUNT: /\d+/
-NUMBER: /[-+]?(0[xX][\da-fA-F]+|(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?)/
-STRING: /"[^"]*"|'[^']*'/
-%ignore /\s+/
-"""
-_KEYWORDS = {"None": None, "True": True, "False": False, "inf": float("inf"), "nan": float("nan")}
 
 
 @contextlib.contextmanager
@@ -52,14 +32,15 @@ def errors_located(path: str, doing: str) -> Iterator[None]:
         raise Error(message, SourceLocation(path, lines[-1] if lines else 1)) from None
 
 
-def run_file(path: str) -> dict[str, Any]:
-    """Runs it, though not as `__main__`, and gives its globals."""
+def run_file(path: str, as_main: bool = False) -> dict[str, Any]:
+    """Runs it, and gives its globals."""
     if not Path(path).is_file():
         raise Error(f"there is no file {path}")
     sys.path.insert(0, str(Path(path).resolve().parent))
     try:
         with errors_located(path, "running the file"):
-            return runpy.run_path(path, run_name=Path(path).stem.replace(".", "_") + "_kernels")
+            name = "__main__" if as_main else Path(path).stem.replace(".", "_") + "_kernels"
+            return runpy.run_path(path, run_name=name)
     finally:
         sys.path.pop(0)
 
@@ -78,71 +59,43 @@ def load_kernel(path: str, name: str) -> tuple[TileFunction, dict[str, Any]]:
 
 def describe_arguments(kernel: TileFunction, signature: str, namespace: dict[str, Any]) -> dict[str, Description]:
     """Names in the signature that are not types are looked up in `namespace`."""
-    positional: list[Any] = []
-    keywords: dict[str, Any] = {}
-    for argument in _parse(signature).children:
-        name, value = argument.children
-        if name is None and keywords:
-            raise Error(f"in the signature, every argument after {next(iter(keywords))} needs a name")
-        if name is None:
-            positional.append(_evaluate(value, namespace))
-        else:
-            keywords[str(name)] = _evaluate(value, namespace)
+    entries = _by_parameter(kernel, signature, read_signature(signature, namespace))
+    positional = [entry.value for entry in entries.values() if entry.name is None]
+    keywords = {entry.name: entry.value for entry in entries.values() if entry.name}
     try:
         values, others = make_binder(kernel.__name__, kernel.signature)(*positional, **keywords)
     except TypeError as error:
-        raise Error(f"{error}. Give them with --signature; the parameters are {', '.join(kernel.arg_names)}") from None
-    described = {rule.name: _describe(value, rule) for value, rule in zip(values, rules_of(kernel, (), ()))}
+        cause = f"{error}. Give them with --signature; the parameters are {', '.join(kernel.arg_names)}"
+        raise (mistake(signature, len(signature.rstrip()), cause) if entries else Error(cause)) from None
+    described = {}
+    for value, rule in zip(values, rules_of(kernel, (), ())):
+        try:
+            described[rule.name] = _describe(value, rule)
+        except Error as error:
+            if rule.name not in entries:
+                raise
+            raise mistake(signature, entries[rule.name].position, error.message) from None
     return described | {name: Constant(value) for name, value in others.items()}
 
 
-@functools.cache
-def _parser() -> lark.Lark:
-    return lark.Lark(_GRAMMAR, start="signature", parser="lalr")
-
-
-def _parse(signature: str) -> Any:
-    try:
-        return _parser().parse(signature)
-    except lark.UnexpectedInput as error:
-        at_end = isinstance(error, lark.UnexpectedToken) and error.token.type == "$END"
-        column = len(signature) if at_end else error.pos_in_stream or 0
-        raise Error(f"cannot read the signature\n    {signature}\n    {' ' * column}^") from None
-
-
-def _evaluate(tree: Any, namespace: dict[str, Any]) -> Any:
-    if tree.data == "items":
-        return tuple(_evaluate(item, namespace) for item in tree.children)
-    text = str(tree.children[0])
-    try:
-        if tree.data == "literal":
-            return ast.literal_eval(text)
-        if tree.data == "name":
-            return _look_up(text, namespace)
-        dtype = dtypes.from_name(text)
-    except (ValueError, SyntaxError) as error:
-        raise Error(f"in the signature: {error}") from None
-    count = int(tree.children[1] or dtype.itemsize)
-    if count not in (1, 2, 4, 8, 16):
-        raise Error(f"in the signature, the number after '{text}:' must be 1, 2, 4, 8 or 16, not {count}")
-    if tree.data == "pointer":
-        return Pointer(dtype, max(count, dtype.itemsize))
-    if not dtype.is_int():
-        raise Error(f"in the signature, '{text}:{count}' is not an integer, so it has no divisibility")
-    return Scalar(dtype, count, is_one=count == 1)
-
-
-def _look_up(name: str, namespace: dict[str, Any]) -> Any:
-    first, *attributes = name.split(".")
-    if name in _KEYWORDS:
-        return _KEYWORDS[name]
-    try:
-        return dtypes.from_name(name)
-    except ValueError:
-        try:
-            return functools.reduce(getattr, attributes, namespace[first])
-        except (KeyError, AttributeError):
-            raise ValueError(f"{name!r} is neither a type, such as fp32 or i64, nor a name in the file") from None
+def _by_parameter(kernel: TileFunction, signature: str, entries: list[Entry]) -> dict[str, Entry]:
+    parameters = kernel.signature.parameters.values()
+    names = [parameter.name for parameter in parameters if parameter.kind != parameter.VAR_KEYWORD]
+    takes_any_name = len(names) < len(parameters)
+    listed = f"the parameters of {kernel.__name__} are {', '.join(names) or 'none'}"
+    found: dict[str, Entry] = {}
+    for index, entry in enumerate(entries):
+        if entry.name is None and index and (before := entries[index - 1].name):
+            raise mistake(signature, entry.position, f"every argument after {before} needs a name")
+        if entry.name is None and index >= len(names):
+            raise mistake(signature, entry.position, f"this is one argument too many; {listed}")
+        name = entry.name or names[index]
+        if name in found:
+            raise mistake(signature, entry.position, f"{name} is given twice")
+        if name not in names and not takes_any_name:
+            raise mistake(signature, entry.position, f"there is no parameter {name}; {listed}")
+        found[name] = entry
+    return found
 
 
 def _describe(value: Any, rule: Rule) -> Description:

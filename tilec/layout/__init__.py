@@ -7,6 +7,7 @@ from tilec.layout.algebra import (
     composition,
     filter_zeros,
     flat_divide,
+    flat_product,
     left_inverse,
     logical_divide,
     logical_product,
@@ -18,8 +19,11 @@ from tilec.layout.algebra import (
     zipped_product,
 )
 from tilec.layout.atoms import CopyAtom, MmaAtom, cp_async_atom, ldmatrix_atom, mma_sync_atom, stmatrix_atom, wgmma_atom
+from tilec.layout.banks import bank_conflicts
 from tilec.layout.core import Layout
+from tilec.layout.drawing import draw
 from tilec.layout.swizzle import Swizzle, SwizzledLayout
+from tilec.layout.tiled import TiledCopy, TiledMma
 
 __all__ = [
     "CopyAtom",
@@ -27,13 +31,18 @@ __all__ = [
     "MmaAtom",
     "Swizzle",
     "SwizzledLayout",
+    "TiledCopy",
+    "TiledMma",
+    "bank_conflicts",
     "blocked_product",
     "coalesce",
     "complement",
     "composition",
     "cp_async_atom",
+    "draw",
     "filter_zeros",
     "flat_divide",
+    "flat_product",
     "ldmatrix_atom",
     "left_inverse",
     "logical_divide",

@@ -136,6 +136,12 @@ def tiled_product(block: Layout, tiler: Tiler) -> Layout:
     return Layout.stack(within, *copies)
 
 
+def flat_product(block: Layout, tiler: Tiler) -> Layout:
+    """`logical_product`, regrouped as `(M, N, CopiesM, CopiesN, L, ...)`."""
+    within, copies = zipped_product(block, tiler)
+    return Layout.stack(*within, *copies)
+
+
 def blocked_product(block: Layout, grid: Layout) -> Layout:
     """Copies of `block` side by side in the order of `grid`: `((M, CopiesM), (N, CopiesN), ...)`."""
     return Layout.stack(*(Layout.stack(within, copies) for within, copies in _product_modes(block, grid)))

@@ -5,10 +5,11 @@ from functools import cache
 
 from tilec.errors import LayoutError
 from tilec.layout.core import Layout
+from tilec.layout.notebook import ShownAsPicture
 
 
 @dataclass(frozen=True)
-class MmaAtom:
+class MmaAtom(ShownAsPicture):
     """One instruction that computes `C += A @ B.T`, for A of (m, k), B of (n, k) and C of (m, n).
 
     An operand's layout maps (thread, value) to the column-major index in its tile. Values come in PTX's
@@ -24,13 +25,14 @@ class MmaAtom:
 
 
 @dataclass(frozen=True)
-class CopyAtom:
+class CopyAtom(ShownAsPicture):
     """One instruction that moves elements. Both layouts map (thread, value) to one numbering of those elements."""
 
     instruction: str
     threads: int
     source: Layout
     destination: Layout
+    from_registers: bool = False
 
 
 # By element type: how many elements one register holds, and the accumulator's type.
@@ -98,17 +100,19 @@ def ldmatrix_atom(count: int, transposed: bool = False) -> CopyAtom:
 def stmatrix_atom(count: int, transposed: bool = False) -> CopyAtom:
     """The reverse of `ldmatrix_atom`, with the same numbering."""
     instruction, rows, registers = _matrix_copy("stmatrix", count, transposed)
-    return CopyAtom(instruction, threads=32, source=registers, destination=rows)
+    return CopyAtom(instruction, threads=32, source=registers, destination=rows, from_registers=True)
 
 
 @cache
-def cp_async_atom(nbytes: int) -> CopyAtom:
-    """One thread's asynchronous copy from global to shared memory. Its elements are bytes."""
+def cp_async_atom(nbytes: int, element_bytes: int = 1) -> CopyAtom:
+    """One thread's asynchronous copy of neighbouring elements from global to shared memory."""
     if nbytes not in (4, 8, 16):
         raise LayoutError(f"cp.async copies 4, 8 or 16 bytes, not {nbytes}")
+    if element_bytes not in (1, 2, 4, 8, 16) or element_bytes > nbytes:
+        raise LayoutError(f"elements of {element_bytes} bytes do not make up a copy of {nbytes}")
     # Only the 16-byte form can bypass L1.
     cache_policy = "cg" if nbytes == 16 else "ca"
-    run = Layout((1, nbytes), (0, 1))
+    run = Layout((1, nbytes // element_bytes), (0, 1))
     return CopyAtom(f"cp.async.{cache_policy}.shared.global", threads=1, source=run, destination=run)
 
 

@@ -13,7 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tilec.errors import LayoutError
-from tilec.layout.notation import MAX_DEPTH, IntTuple, format_tuple, parse_shape_and_stride
+from tilec.layout.notation import MAX_DEPTH, IntTuple, blaming, format_tuple, parse_tree, shape_and_stride
+from tilec.layout.notebook import ShownAsPicture
 
 # Sizes and values stay below this, so that int64 arithmetic on them is exact.
 MAX_SIZE = 2**62
@@ -24,7 +25,7 @@ Coordinate: TypeAlias = "SupportsIndex | tuple[Coordinate, ...]"
 
 
 @dataclass(frozen=True, init=False, repr=False)
-class Layout:
+class Layout(ShownAsPicture):
     """Maps a coordinate within `shape` to its inner product with `stride`.
 
     An integer stands for a coordinate at any level of nesting, with the first mode running fastest.
@@ -60,7 +61,10 @@ class Layout:
     @staticmethod
     def parse(text: str) -> Layout:
         """Read `shape:stride` as `str` prints it, or a shape alone."""
-        return Layout(*parse_shape_and_stride(text))
+        tree = parse_tree(text, "layout")
+        shape, stride = shape_and_stride(text, tree)
+        with blaming(text, tree):
+            return Layout(shape, stride)
 
     @cached_property
     def flat_modes(self) -> tuple[Mode, ...]:

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import TYPE_CHECKING, TypeAlias
 
 from tilec.errors import LayoutError
+from tilec.text import mistake_at
 
 if TYPE_CHECKING:
     from lark import Lark, Token, Tree
@@ -18,19 +21,27 @@ MAX_DIGITS = 19
 
 # CuTe prints a compile-time integer as `_4`; accepting that lets its output be pasted in.
 _GRAMMAR = r"""
-    start: _item (":" _item)?
+    expression: layout | call ("o" layout)?
+    call: NAME "(" _argument ("," _argument)* ")"
+    _argument: NAME | INTEGER | NEGATIVE | QUOTED
+    layout: _item (":" _item)?
     _item: INTEGER | group
     group: LPAR _item ("," _item)* ","? ")"
     LPAR: "("
     INTEGER: /_?[0-9]+/
+    NEGATIVE: /-[0-9]+/
+    NAME: /[A-Za-z][A-Za-z0-9_]*/
+    QUOTED: /'[a-z0-9]*'|"[a-z0-9]*"/
     %ignore /[\s\ufeff]+/
 """
 _TERMINAL_NAMES = {
     "INTEGER": "a non-negative integer",
+    "NAME": "a name",
     "LPAR": "'('",
     "RPAR": "')'",
     "COMMA": "','",
     "COLON": "':'",
+    "O": "'o'",
     "$END": "the end",
 }
 
@@ -40,30 +51,45 @@ def format_tuple(tree: IntTuple) -> str:
     return str(tree) if isinstance(tree, int) else f"({','.join(map(format_tuple, tree))})"
 
 
-def parse_shape_and_stride(text: str) -> tuple[IntTuple, IntTuple | None]:
-    """The two sides of `shape:stride`, nested alike; the stride is None where the text gives none."""
+def parse_tree(text: str, rule: str) -> Tree[Token]:
+    """Of a "layout", or of an "expression", which may also be an atom or have a swizzle."""
     from lark import UnexpectedCharacters, UnexpectedToken
 
     if len(text) > MAX_TEXT_LENGTH:
-        raise LayoutError(f"a layout's text has at most {MAX_TEXT_LENGTH} characters, and this has {len(text)}")
+        cause = f"a layout's text has at most {MAX_TEXT_LENGTH} characters, and this has {len(text)}"
+        raise _error_at(text, MAX_TEXT_LENGTH, cause)
     try:
-        shape, *stride = _parser().parse(text).children
+        return _parser(rule).parse(text)
     except UnexpectedCharacters as error:
         raise _error_at(text, error.pos_in_stream or 0, f"unexpected character {error.char!r}") from None
     except UnexpectedToken as error:
         expected = " or ".join(name for terminal, name in _TERMINAL_NAMES.items() if terminal in error.accepts)
         position = len(text.rstrip()) if error.token.type == "$END" else _start(error.token)
         raise _error_at(text, position, f"expected {expected}") from None
+
+
+def shape_and_stride(text: str, layout: Tree[Token]) -> tuple[IntTuple, IntTuple | None]:
+    """The two sides of `shape:stride`, nested alike; the stride is None where the text gives none."""
+    shape, *stride = layout.children
     shape_tuple = _read(text, shape, like=None)
     return shape_tuple, _read(text, stride[0], like=shape_tuple) if stride else None
 
 
+@contextmanager
+def blaming(text: str, node: Token | Tree[Token]) -> Iterator[None]:
+    """Gives a `LayoutError` the place of `node`."""
+    try:
+        yield
+    except LayoutError as error:
+        raise _error_at(text, _start(node), error.message) from None
+
+
 @cache
-def _parser() -> Lark:
+def _parser(rule: str) -> Lark:
     # Importing lark takes tens of milliseconds, which a launch from the cache should not pay.
     from lark import Lark
 
-    return Lark(_GRAMMAR, parser="lalr", lexer="basic")
+    return Lark(_GRAMMAR, start=rule, parser="lalr", lexer="basic")
 
 
 def _read(text: str, node: Token | Tree[Token], like: IntTuple | None, depth: int = 0) -> IntTuple:
@@ -92,9 +118,4 @@ def _start(node: Token | Tree[Token]) -> int:
 
 
 def _error_at(text: str, position: int, cause: str) -> LayoutError:
-    earlier_lines = text.count("\n", 0, position)
-    offset = position - (text.rfind("\n", 0, position) + 1)
-    line = "".join(character if character.isprintable() else " " for character in text.split("\n")[earlier_lines])
-    return LayoutError(
-        f"malformed layout at line {earlier_lines + 1}, column {offset + 1}: {cause}\n  {line}\n  {' ' * offset}^"
-    )
+    return LayoutError(mistake_at(text, position, "layout", cause))

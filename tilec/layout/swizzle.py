@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from tilec.errors import LayoutError
 from tilec.layout.core import Coordinate, Layout, checked_integer
+from tilec.layout.notebook import ShownAsPicture
 
 _Offsets = TypeVar("_Offsets", int, NDArray[np.int64])
 
@@ -45,7 +46,7 @@ class Swizzle:
 
 
 @dataclass(frozen=True)
-class SwizzledLayout:
+class SwizzledLayout(ShownAsPicture):
     """`swizzle` applied to the values of `layout`."""
 
     swizzle: Swizzle
@@ -70,3 +71,7 @@ class SwizzledLayout:
 
     def __str__(self) -> str:
         return f"{self.swizzle} o {self.layout}"
+
+
+def unswizzled(layout: Layout | SwizzledLayout) -> Layout:
+    return layout.layout if isinstance(layout, SwizzledLayout) else layout

@@ -1,0 +1,42 @@
+"""Learns a kernel's arguments by running a script until it is about to compile that kernel."""
+
+import contextlib
+import sys
+from collections.abc import Mapping
+from typing import Any
+from unittest import mock
+
+from tilec.cli.python_kernel import run_file
+from tilec.errors import Error
+from tilec.language.function import TileFunction
+from tilec.options import Options
+from tilec.runtime.jit import JITFunction
+from tilec.signature import Description
+
+
+class _Reached(BaseException):
+    """Not an `Exception`, so that the script does not catch it."""
+
+
+def first_launch(path: str, name: str) -> tuple[TileFunction, Mapping[str, Description], Options]:
+    """The script runs as `__main__`, with no arguments, and what it prints goes to standard error."""
+    compile_variant, others = JITFunction.compile, dict[str, None]()
+
+    def watch(kernel: JITFunction, arguments: Mapping[str, Description], options: Options, *rest: Any) -> Any:
+        if kernel.__name__ == name:
+            raise _Reached(kernel, arguments, options)
+        others[kernel.__name__] = None
+        return compile_variant(kernel, arguments, options, *rest)
+
+    try:
+        with (
+            mock.patch.object(JITFunction, "compile", watch),
+            mock.patch.object(sys, "argv", [path]),
+            contextlib.redirect_stdout(sys.stderr),
+        ):
+            run_file(path, as_main=True)
+    except _Reached as reached:
+        kernel, arguments, options = reached.args
+        return kernel, arguments, options
+    launched = f"launches only {', '.join(others)}" if others else "launches no kernel"
+    raise Error(f"as a script, {path} {launched}, so give the arguments of {name} with --signature")

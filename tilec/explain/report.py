@@ -1,0 +1,95 @@
+"""Compiles a kernel, and gathers what there is to say about it."""
+
+import dataclasses
+import re
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property, partial
+
+from mlir import ir
+
+from tilec.backend.compiler import CompiledKernel
+from tilec.backend.pass_manager import print_module, remaining_passes, run_passes
+from tilec.errors import Error
+from tilec.explain.buffers import Buffer, buffers_of
+from tilec.explain.disassembly import disassemble_with_lines
+from tilec.explain.layouts import UsedLayout, layouts_of
+from tilec.explain.listings import Line, Place, llvm_lines, mlir_lines, ptx_lines, sass_lines, with_callers
+from tilec.explain.occupancy import Occupancy, occupancy
+from tilec.frontend import build_module
+from tilec.ir.context import ir_scope
+from tilec.ir.module import options_of, set_options
+from tilec.ir.verify import is_lowered
+from tilec.language.function import TileFunction
+from tilec.options import FEATURES, Options
+from tilec.signature import Description
+
+FRONTEND = "frontend"
+
+
+@dataclass
+class Report:
+    compiled: CompiledKernel
+    signature: str
+    dropped: list[str]
+    """The features that the compiler turned off, since shared memory could not hold the kernel with them."""
+    buffers: list[Buffer]
+    layouts: list[UsedLayout]
+    after_passes: list[tuple[str, str]]
+    """The frontend's IR and then each pass's, by name, with locations."""
+
+    @property
+    def occupancy(self) -> Occupancy:
+        compiled = self.compiled
+        return occupancy(
+            threads=compiled.plan.threads,
+            registers=compiled.registers,
+            shared_bytes=compiled.shared_bytes,
+            shared_limit=compiled.options.shared_bytes,
+            barriers=self.from_ptxas(r"used (\d+) barriers") if compiled.options.is_hopper else 0,
+        )
+
+    def from_ptxas(self, pattern: str) -> int:
+        return max(map(int, re.findall(pattern, self.compiled.cubin.log)), default=0)
+
+    @cached_property
+    def sass(self) -> list[Line]:
+        """If it cannot be had, one line that says why."""
+        try:
+            return sass_lines(disassemble_with_lines(self.compiled.asm["cubin"]))
+        except Error as error:
+            return [Line(str(error))]
+
+    def spills(self) -> Counter[Place]:
+        """How many instructions each line of the source has that store to local memory, or load from it."""
+        lines = self.sass if self.compiled.spill_bytes else ()
+        return Counter(line.places[0] for line in lines if line.places and re.search(r" (STL|LDL)\b", line.text))
+
+    def listings(self) -> list[tuple[str, list[Line]]]:
+        with ir_scope():
+            passes = [(name, mlir_lines(ir.Module.parse(text))) for name, text in self.after_passes]
+        llvm = llvm_lines(self.compiled.asm["llvm"])
+        ptx, sass = (with_callers(lines, llvm) for lines in (ptx_lines(self.compiled.asm["ptx"]), self.sass))
+        return [*passes, ("LLVM IR", llvm), ("PTX", ptx), ("SASS", sass)]
+
+
+def investigate(kernel: TileFunction, arguments: Mapping[str, Description], options: Options, signature: str) -> Report:
+    compiled = CompiledKernel.build(kernel.__name__, options, partial(build_module, kernel, arguments, options), "nvvm")
+    after_passes = [(FRONTEND, compiled.asm["tile"])]
+    last_tile_ir = compiled.asm["tile"]
+
+    def keep(name: str, module: ir.Module, seconds: float) -> None:
+        nonlocal last_tile_ir
+        after_passes.append((name.partition("@")[0], print_module(module)))
+        last_tile_ir = last_tile_ir if is_lowered(module) else after_passes[-1][1]
+
+    with ir_scope():
+        # The compiler may have tried several sets of options. This runs the passes again with the one that fitted.
+        fitted = options_of(ir.Module.parse(compiled.asm["nvvm"]))
+        module = ir.Module.parse(compiled.asm["tile"])
+        changed = {name: getattr(fitted, name) for name in FEATURES if getattr(fitted, name) != getattr(options, name)}
+        set_options(module, dataclasses.replace(options, **changed))
+        run_passes(module, remaining_passes(module), after_pass=keep)
+        module = ir.Module.parse(last_tile_ir)
+        return Report(compiled, signature, list(changed), buffers_of(module), layouts_of(module), after_passes)

@@ -1,0 +1,1 @@
+"""Grids of coloured, labelled cells, and their forms for a terminal, a browser and LaTeX."""
