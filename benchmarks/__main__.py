@@ -20,7 +20,7 @@ from benchmarks.suites import SUITES
 from benchmarks.supervise import measure_all
 from tilec.backend import toolkit
 
-PEERS = ["tilec", "tilec-no-tma", "triton", "triton-descriptors", "cublas", "cudnn", "torch", "copy"]
+PEERS = ["tilec", "tilec-no-tma", "tilec-edited", "triton", "triton-descriptors", "cublas", "cudnn", "torch", "copy"]
 
 
 def main() -> None:

@@ -1,6 +1,7 @@
 """What a benchmark is made of: a case, and the candidates that each peer enters for it. Every tensor is bf16."""
 
 import functools
+import importlib
 import math
 import sys
 import types
@@ -67,6 +68,15 @@ class Launch:
             return tensor_named(item) if isinstance(item, str) else item
 
         return [value_of(item) for item in self.arguments]
+
+
+class ImportedLaunch(Launch):
+    """Of a kernel outside kernels.py. It goes by its full name, which a worker can be sent."""
+
+    @property
+    def kernel(self) -> Any:
+        module, _, name = self.kernel_name.rpartition(".")
+        return getattr(importlib.import_module(module), name)
 
 
 @dataclass(frozen=True)

@@ -2,12 +2,11 @@
 
 import dataclasses
 import functools
-import importlib
 from collections.abc import Iterator
 from typing import Any
 
 import tilec.language as tl
-from benchmarks.cases import Case, Launch, Library, Tensors
+from benchmarks.cases import Case, ImportedLaunch, Launch, Library, Tensors
 from tilec import ops
 from tilec.ops import _attention, _matmul, _rows, launch, operands
 from tilec.ops.kernels.attention import AttentionConfig
@@ -56,18 +55,9 @@ QUERY_SHAPE, KEY_SHAPE = (4, 32, 4096, 96), (4, 8, 4096, 96)
 NORM_WIDTHS, NORM_ELEMENTS = (128, 1024, 4096, 32768), 2**27
 
 
-class _OpsLaunch(Launch):
-    """Only compiled, never timed. Its kernel goes by its full name, which a worker can be sent."""
-
-    @property
-    def kernel(self) -> Any:
-        module, _, name = self.kernel_name.rpartition(".")
-        return getattr(importlib.import_module(module), name)
-
-
 def _ahead(planned: launch.Launch, *leading: Any) -> Launch:
     name = f"{planned.kernel.__module__}.{planned.kernel.__name__}"
-    return _OpsLaunch("tilec", name, planned.grid, (*leading, *planned.trailing), dict(planned.keywords), name)
+    return ImportedLaunch("tilec", name, planned.grid, (*leading, *planned.trailing), dict(planned.keywords), name)
 
 
 def _operand(name: str, shape: tuple[int, ...]) -> operands.Operand:

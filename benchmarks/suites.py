@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from benchmarks import ops_suite
+from benchmarks import ops_suite, workbench_suite
 from benchmarks.cases import Case, Described, Launch, Library, Tensors
 from tilec import cdiv, next_power_of_2
 
@@ -141,4 +141,15 @@ def rms_norm() -> Iterator[Case]:
     return _row_cases("rms_norm", lambda t: torch.rms_norm(t["x"], t["weight"].shape, t["weight"], EPSILON))
 
 
-SUITES = {"matmul": matmul, "attention": attention, "softmax": softmax, "rms_norm": rms_norm, "ops": ops_suite.cases}
+def workbench() -> Iterator[Case]:
+    return workbench_suite.cases([matmul_launch("tilec", (size,) * 3, (128, 256, 64, 8, 4)) for size in (4096, 8192)])
+
+
+SUITES = {
+    "matmul": matmul,
+    "attention": attention,
+    "softmax": softmax,
+    "rms_norm": rms_norm,
+    "ops": ops_suite.cases,
+    "workbench": workbench,
+}

@@ -169,7 +169,7 @@ class LaunchPlan:
             return "tma"
         if self.persistent and (math.prod(grid) >= MAX_PERSISTENT_PROGRAMS or math.prod(grid[self.grid_rank :]) > 1):
             return "persistent"
-        if self.persistent and math.prod(grid) % self.cluster:
+        if (math.prod(grid) if self.persistent else grid[0] * self.blocks_per_program) % self.cluster:
             return "multicast"
         return None
 

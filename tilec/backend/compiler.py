@@ -150,13 +150,16 @@ class CompiledKernel:
         return self.spill_bytes // 4
 
     def interpretable(self) -> str:
-        """The tile IR with the meaning that these options give it."""
-        if not self.options.wide_offsets:
-            return str(self.asm["tile"])
-        from tilec.backend.pass_manager import print_module, run_passes
+        """The tile IR with the meaning that these options give it, and with any roles of warps spelt out."""
+        text = str(self.asm["tile"])
+        is_explicit = any(f'"tile.{name}"' in text for name in ("ring", "mma", "pin", "is_producer"))
+        names = ["check-schedule", "assign-roles"] * is_explicit + ["widen-offsets"] * self.options.wide_offsets
+        if not names:
+            return text
+        from tilec.backend.pass_manager import print_module, remaining_passes, run_passes
 
         with self._parsed() as module:
-            run_passes(module, ["widen-offsets"], text=self.asm["tile"])
+            run_passes(module, [name for name in names if name in remaining_passes(module)], text=text)
             return print_module(module)
 
     def __repr__(self) -> str:

@@ -7,7 +7,10 @@ from tilec.options import Options
 from tilec.passes.allocate_shared import allocate_shared
 from tilec.passes.assign_layouts import assign_layouts
 from tilec.passes.assign_rings import assign_rings
+from tilec.passes.assign_roles import assign_roles
+from tilec.passes.check_schedule import check_schedule
 from tilec.passes.defer_scales import defer_scales
+from tilec.passes.demand_tma import demand_tma
 from tilec.passes.fetch_small_loads import fetch_small_loads
 from tilec.passes.insert_barriers import insert_barriers
 from tilec.passes.interleave_dots import interleave_dots
@@ -32,6 +35,7 @@ from tilec.passes.trim_rows import trim_rows
 from tilec.passes.widen_offsets import widen_offsets
 
 _PASSES = (
+    check_schedule,
     widen_offsets,
     simplify,
     normalize_loops,
@@ -44,11 +48,13 @@ _PASSES = (
     promote_to_shared,
     defer_scales,
     skip_masks,
+    demand_tma,
     recognize_views,
     fetch_small_loads,
     simplify,
     assign_rings,
     make_persistent,
+    assign_roles,
     specialize_warps,
     multicast,
     overlap_dots,
@@ -65,8 +71,10 @@ _FOR_HOPPER = {
     name_of(run)
     for run in (
         trim_rows,
+        demand_tma,
         recognize_views,
         fetch_small_loads,
+        assign_roles,
         specialize_warps,
         multicast,
         overlap_dots,

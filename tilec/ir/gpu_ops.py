@@ -46,6 +46,22 @@ def convert_layout(op: Op, source: Value, result: Value) -> None:
     _check_same_tile(source, result)
 
 
+@declare("source: tile", "result: tile", layout=Attribute(str))
+def pin(op: Op, source: Value, result: Value) -> None:
+    """The same tile, which `assign-layouts` must give this layout."""
+    _check_same_tile(source, result)
+
+
+@declare("", "answer: i1")
+def is_producer(op: Op, answer: Value) -> None:
+    """Whether producer warps run this code. `assign-roles` makes a copy of the kernel for each answer."""
+
+
+@declare("", "", Effect.ORDERED, blocks=Attribute(int))
+def cluster(op: Op) -> None:
+    """Asks `split-wide-tiles` to spread each program over this many blocks."""
+
+
 @declare("source: tile", "buffer: buffer")
 def to_shared(op: Op, source: Value, buffer: Value) -> None:
     """A new buffer that holds the tile."""
@@ -94,9 +110,13 @@ def mma_wait(op: Op, values: list[Value], results: list[Value]) -> None:
 @declare(
     "", "ring: ring", Effect.ORDERED,
     slots=Attribute(int), slot_bytes=Attribute(int), signal=one_of("groups", "mbarriers", default="groups"),
+    explicit=Attribute(bool, False),
 )  # fmt: skip
 def ring(op: Op, result: Value) -> None:
-    """A ring, whose readers learn of a full slot through `cp.async` groups or through mbarriers."""
+    """A ring, whose readers learn of a full slot through `cp.async` groups or through mbarriers.
+
+    An `explicit` one is the kernel's own: no pass resizes it or moves its filling.
+    """
     require(attribute(op, "slots") > 0 and attribute(op, "slot_bytes") > 0, "it needs a positive size")
 
 
@@ -132,6 +152,7 @@ def ring_release(op: Op, ring: Value) -> None:
     vector=VECTOR,
     along=ALONG,
     contiguous=CONTIGUOUS,
+    demand=one_of("", "tma", "multicast", default=""),
 )
 def copy(op: Op, pointer: Value, mask: Value, other: Value, buffer: Value) -> None:
     """Loads into an acquired buffer: with `cp.async` where `other` is zero and 4 bytes or more move at once."""

@@ -13,6 +13,16 @@ from tilec.layout.tiling import WGMMA, Tiling
 from tilec.target import WARP_SIZE
 
 PRODUCER, CONSUMER = "producer", "consumer"
+EXPLICIT_OPS = (
+    "tile.ring",
+    "tile.copy",
+    "tile.mma",
+    "tile.to_shared",
+    "tile.from_shared",
+    "tile.pin",
+    "tile.is_producer",
+)
+"""Before `map-tensor-cores`, only `tilec.language.hopper` makes these."""
 
 # On the module.
 PERSISTENT = "tile.persistent"

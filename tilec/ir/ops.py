@@ -201,11 +201,11 @@ def load(op: Op, pointer: Value, mask: Value, other: Value, result: Value) -> No
 
 @declare(
     "pointer: any, mask: any, value: any", "", Effect.WRITE,
-    cache=one_of("", "wb", "cg", "cs", "wt", default=""), evict=_EVICT,
+    cache=one_of("", "wb", "cg", "cs", "wt", default=""), evict=_EVICT, demand=one_of("", "tma", default=""),
     vector=VECTOR, along=ALONG, contiguous=CONTIGUOUS,
 )  # fmt: skip
 def store(op: Op, pointer: Value, mask: Value, value: Value) -> None:
-    """Writes global memory where the mask holds."""
+    """Writes global memory where the mask holds. The kernel may `demand` TMA for it."""
     check_access(pointer, mask, value)
 
 

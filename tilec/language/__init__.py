@@ -25,7 +25,7 @@ from tilec.dtypes import (
     uint64,
     void,
 )
-from tilec.language import extra, indexing, math, target_info, values  # noqa: F401 - indexing gives tensors their []
+from tilec.language import extra, hopper, indexing, math, target_info, values  # noqa: F401 - indexing gives tensors their []
 from tilec.language.arithmetic import PropagateNan, add, cdiv, clamp, maximum, minimum, mul, sub, where
 from tilec.language.atomics import (
     atomic_add,
@@ -218,6 +218,7 @@ __all__ = [
     "gather",
     "get_int_dtype",
     "histogram",
+    "hopper",
     "inline_asm_elementwise",
     "int1",
     "int8",

@@ -40,7 +40,8 @@ def allocate_shared(module: ir.Module) -> None:
     position = {op: index for index, op in enumerate(ops)}
     buffers = [_lifetime(module, op, position) for op in ops if owned_bytes(module, op)]
     rings = [op for op in ops if op.name == "tile.ring"]
-    elastic = [ring for ring in rings if attribute(ring, "slots") > 1 and is_specialized(ring)]
+    prefetched = [ring for ring in rings if attribute(ring, "slots") > 1 and is_specialized(ring)]
+    elastic = [ring for ring in prefetched if not attribute(ring, "explicit")]
     stores = [op for op in ops if op.name == "tile.tma_store"]
 
     def fits() -> bool:
@@ -68,7 +69,7 @@ def allocate_shared(module: ir.Module) -> None:
         grow(elastic, "slots", 4)
         grow(stores, "buffers", 2)
         grow(elastic, "slots", _DEEPEST_RING)
-    grow(stores, "buffers", 4 if elastic else 2)
+    grow(stores, "buffers", 4 if prefetched else 2)
     set_attribute(module.operation, hardware.SHARED_BYTES, _place(module, buffers))
     for ring in elastic:
         for op in fillers_of(ring):
@@ -83,6 +84,7 @@ def _lifetime(module: ir.Module, op: ir.Operation, position: dict[ir.Operation, 
     if op.name == "tile.ring":
         # The copy engine writes unordered with what threads wrote, so its bytes have no earlier owner.
         is_concurrent = attribute(module.operation, hardware.PERSISTENT, False) and is_specialized(op)
+        is_concurrent = is_concurrent or attribute(op, "explicit")
         from_start = attribute(op, "signal") == "mbarriers"
         touching = [op] * from_start + accessors(op.result)
     else:

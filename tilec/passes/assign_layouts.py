@@ -19,7 +19,7 @@ from tilec.ir import builder
 from tilec.ir.declare import attribute, set_attribute
 from tilec.ir.hardware import blocks_per_program, threads_of, tiling_of
 from tilec.ir.module import kernel_of
-from tilec.ir.rewrite import after_definition, sweep, wrap_uses
+from tilec.ir.rewrite import after_definition, replace, sweep, wrap_uses
 from tilec.ir.traverse import is_elementwise, owner_of, producer, targets_of, values_in, walk
 from tilec.ir.types import (
     bytes_of,
@@ -66,6 +66,8 @@ def assign_layouts(module: ir.Module) -> None:
     tiles = [value for value in values_in(kernel) if is_tile(value)]
     if tiles and not any(map(has_layout, tiles)):
         _Assignment(module, walk(kernel), tiles).run()
+        for pin in walk(kernel, "tile.pin"):
+            replace(pin, pin.operands)
         sweep(kernel)
 
 
@@ -160,6 +162,8 @@ class _Assignment:
             for data in (*list(op.operands)[2:], *op.results):
                 self._edge(op, data, lambda layout: layout)
                 self._edge(data, op, partial(self._for_access, self._accesses[op]))
+        elif name == "tile.pin":
+            self._edge(op.result, op.operands[0], lambda layout: layout)
         elif name == "tile.reduce":
             for result in op.results:
                 self._edge(op, result, lambda layout: layout.reduced(attribute(op, "axis")))
@@ -178,6 +182,8 @@ class _Assignment:
     def _anchor(self) -> list[Node]:
         wishes: list[tuple[int, Node, RegisterLayout]] = []
         for op in self._ops:
+            if op.name == "tile.pin":
+                wishes.append((-1, op.result, _pinned(op)))
             if op.name == "tile.mma":
                 wishes.append((0, op.result, self._wanted(op, 2)))
             if op.name in ("tile.mma", "tile.tma_store") and is_tile(op.operands[0]):
@@ -244,6 +250,8 @@ class _Assignment:
             return tiling.a(shape_of(operand)[1]) if (name, index) == ("tile.mma", 0) else tiling.accumulator
         if name in (*_ACCESSES, "tile.reduce", "tile.scan", "tile.print") or is_elementwise(op):
             return self._working(op)
+        if name == "tile.pin":
+            return _pinned(op)
         if name == "tile.broadcast":
             return layout_of(op.result).collapsed(shape_of(operand))
         if name == "tile.concat":
@@ -253,7 +261,7 @@ class _Assignment:
     def _given(self, op: ir.Operation, result: ir.Value) -> RegisterLayout:
         """The layout in which an op, whose operands are settled, gives a result."""
         name, assigned = op.name, layout_of(result)
-        if name in _ACCESSES:
+        if name in (*_ACCESSES, "tile.pin"):
             return layout_of(op.operands[0])
         if name == "tile.mma":
             return layout_of(op.operands[2])
@@ -322,6 +330,10 @@ class _Assignment:
                         wrap_uses(result, partial(_convert, assigned))
             if op.name in _ACCESSES and op.name != "tile.atomic_cas":
                 _set_vector(self._accesses[op])
+
+
+def _pinned(pin: ir.Operation) -> RegisterLayout:
+    return RegisterLayout.parse(shape_of(pin.result), attribute(pin, "layout"))
 
 
 def _convert(type_: ir.Type, tile: ir.Value) -> ir.Value:

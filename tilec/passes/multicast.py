@@ -53,7 +53,11 @@ def _may_share(load: ir.Operation, program: ir.Value) -> bool:
     ring = storage_of(load.operands[0])
     if shared_layout_of(load.operands[0]).is_vector:
         return False
-    if attribute(ring, "slots") == 1 or any(op.name == "tile.copy" for op in accessors(ring.result)):
+    if (
+        attribute(ring, "explicit")
+        or attribute(ring, "slots") == 1
+        or any(op.name == "tile.copy" for op in accessors(ring.result))
+    ):
         return False
     needed = Liveness(values=list(load.operands)[2:])
     # The partner's coordinates come from a copy of straight-line code.

@@ -9,8 +9,11 @@ from collections import defaultdict
 
 from mlir import ir
 
+from tilec.errors import CompilationError
 from tilec.ir import builder
 from tilec.ir.declare import attribute
+from tilec.ir.hardware import EXPLICIT_OPS
+from tilec.ir.locations import source_location
 from tilec.ir.module import add_function, kernel_of
 from tilec.ir.rewrite import clone, erase, replace, sweep
 from tilec.ir.traverse import body_of, constant_of, ops_in, producer, terminator, values_in, walk
@@ -36,7 +39,7 @@ def pad_tiles(module: ir.Module) -> None:
     if any(widened):
         sweep(kernel)
     multiples: dict[int, int] = defaultdict(lambda: 1)
-    for dot in walk(kernel, "tile.dot"):
+    for dot in walk(kernel, "tile.dot", "tile.mma"):
         (m, k), n = shape_of(dot.operands[0]), shape_of(dot.result)[1]
         width = bytes_of(dot.operands[0])
         for extent, multiple in ((m, 16), (n, 16 if width == 1 else 8), (k, max(32 // width, 8))):
@@ -47,6 +50,12 @@ def pad_tiles(module: ir.Module) -> None:
         return
     changed = {value: shape for value, shape in shapes.items() if any(padded[extent] != extent for extent in shape)}
     affected = [op for op in walk(kernel) if any(value in changed for value in (*op.operands, *op.results))]
+    for op in (op for op in affected if op.name in EXPLICIT_OPS):
+        shape = next(changed[value] for value in (*op.operands, *op.results) if value in changed)
+        message = (
+            f"threads cannot share a tile of {list(shape)} evenly; make it {[padded[n] for n in shape]}, and mask it"
+        )
+        raise CompilationError(message, source_location(op))
     true_shapes = {op: [shape_of(value) for value in (*op.operands, *op.results)] for op in affected}
     for value, shape in changed.items():
         value.set_type(tile_type([padded[extent] for extent in shape], element_of(value)))

@@ -25,7 +25,7 @@ def pipeline(module: ir.Module) -> None:
     loops: dict[ir.Operation, list[ir.Operation]] = {}
     for publish in walk(kernel, "tile.ring_publish"):
         ring = producer(publish.operands[0])
-        if ring and attribute(ring, "slots") > 1 and not is_specialized(ring):
+        if ring and attribute(ring, "slots") > 1 and not is_specialized(ring) and not attribute(ring, "explicit"):
             loops.setdefault(publish.parent.operation, []).append(ring)
     order = walk(kernel, "scf.for")
     unwanted: set[ir.Operation] = set()

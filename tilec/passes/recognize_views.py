@@ -49,7 +49,7 @@ def recognize_views(module: ir.Module) -> None:
     if not options.is_hopper or options.tma is False or not (options.tma or streams):
         return
     facts, memory = Contiguity(module), Memory(module)
-    stores = {store: mma for store in walk(kernel, "tile.store") if (mma := _wgmma_behind(store.operands[2]))}
+    stores = {store: mma for store in walk(kernel, "tile.store") if (mma := wgmma_behind(store.operands[2]))}
     rivals = {store: _has_rival(memory, kernel, store) for store in stores}
     found = []
     for op in [*fetches, *stores]:
@@ -65,7 +65,7 @@ def recognize_views(module: ir.Module) -> None:
     sweep(kernel)
 
 
-def _wgmma_behind(tile: ir.Value) -> ir.Operation | None:
+def wgmma_behind(tile: ir.Value) -> ir.Operation | None:
     seen, work = set(), [tile]
     while work:
         if (value := work.pop()) not in seen:

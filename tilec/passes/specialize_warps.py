@@ -35,15 +35,7 @@ def specialize_warps(module: ir.Module) -> None:
         return
     for ring in rings:
         set_attribute(ring, "signal", "mbarriers")
-    ops = [op for op in ops_in(body_of(kernel))[:-1] if op.name != "tile.ring"]
-    with ir.InsertionPoint(terminator(body_of(kernel))), kernel.location:
-        producer, consumer = _role(PRODUCER, WARPGROUP_WARPS), _role(CONSUMER, options.num_warps)
-    mapping: ValueMap = {}
-    for op in ops:
-        with ir.InsertionPoint(terminator(body_of(producer))):
-            clone(op, mapping)
-    for op in ops:
-        op.move_before(terminator(body_of(consumer)))
+    producer, consumer = split_in_two(module)
     fillers = {op for ring in rings for op in fillers_of(ring)}
     sweep(producer, lambda op: op in fillers or (op.name, attribute(op, "action")) == ("tile.grid_dependency", "wait"))
     fillers = {op for ring in rings for op in fillers_of(ring)}
@@ -59,6 +51,21 @@ def specialize_warps(module: ir.Module) -> None:
         set_attribute(consumer, hardware.COPIES, 2)
         _take_turns(loop)
         remark(module, kernel, "two consumers take turns")
+
+
+def split_in_two(module: ir.Module) -> tuple[ir.Operation, ir.Operation]:
+    """A producer and a consumer, each with all of the kernel's body but its rings."""
+    kernel = kernel_of(module)
+    ops = [op for op in ops_in(body_of(kernel))[:-1] if op.name != "tile.ring"]
+    with ir.InsertionPoint(terminator(body_of(kernel))), kernel.location:
+        producer, consumer = _role(PRODUCER, WARPGROUP_WARPS), _role(CONSUMER, options_of(module).num_warps)
+    mapping: ValueMap = {}
+    for op in ops:
+        with ir.InsertionPoint(terminator(body_of(producer))):
+            clone(op, mapping)
+    for op in ops:
+        op.move_before(terminator(body_of(consumer)))
+    return producer, consumer
 
 
 def _role(name: str, warps: int) -> ir.Operation:

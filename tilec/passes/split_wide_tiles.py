@@ -8,9 +8,12 @@ import dataclasses
 
 from mlir import ir
 
+from tilec.errors import CompilationError
 from tilec.ir.declare import attribute, set_attribute
-from tilec.ir.hardware import BLOCKS_PER_PROGRAM
+from tilec.ir.hardware import BLOCKS_PER_PROGRAM, EXPLICIT_OPS
+from tilec.ir.locations import source_location
 from tilec.ir.module import kernel_of, options_of, remark, set_options
+from tilec.ir.rewrite import erase
 from tilec.ir.traverse import is_elementwise, is_used, walk
 from tilec.ir.types import is_tile, shape_of, size_of
 from tilec.layout.registers import power_of_two_part
@@ -36,7 +39,9 @@ def split_wide_tiles(module: ir.Module) -> None:
     kernel, options = kernel_of(module), options_of(module)
     makers = [op for op in walk(kernel) if any(map(is_tile, op.results))]
     has_dots = any(op.name == "tile.dot" for op in makers)
-    if not makers:
+    if requests := walk(kernel, "tile.cluster"):
+        _spread_as_asked(module, requests, max((size_of(tile) for op in makers for tile in op.results), default=1))
+    if requests or not makers or walk(kernel, *EXPLICIT_OPS):
         return
 
     def most_values(op: ir.Operation) -> int:
@@ -68,6 +73,22 @@ def split_wide_tiles(module: ir.Module) -> None:
     elif warps != options.num_warps:
         remark(module, widest, f"a tile of {size} elements does not fit {options.num_warps} warps, so it gets {warps}")
     set_options(module, dataclasses.replace(options, num_warps=warps))
+
+
+def _spread_as_asked(module: ir.Module, requests: list[ir.Operation], size: int) -> None:
+    kernel, blocks = kernel_of(module), attribute(requests[0], "blocks")
+    threads = blocks * options_of(module).num_warps * WARP_SIZE
+    for op in walk(kernel):
+        if op.name == "tile.cluster" and (attribute(op, "blocks") != blocks or size % threads):
+            message = f"a kernel has one size of cluster, whose threads ({threads}) must divide its rows ({size})"
+            raise CompilationError(message, source_location(op))
+        if not _suits_cluster(op, size):
+            raise CompilationError(
+                "a cluster's blocks share whole rows, and meet only in reductions", source_location(op)
+            )
+    set_attribute(module.operation, BLOCKS_PER_PROGRAM, blocks)
+    for request in requests:
+        erase(request)
 
 
 def _suits_cluster(op: ir.Operation, size: int) -> bool:

@@ -118,7 +118,9 @@ def compile_ahead(function: TileFunction, descriptions: Mapping[str, Description
         return compiled
 
     variants = [variant()]
-    if variants[0].plan.persistent and variants[0].plan.cluster > 1:  # An odd grid is too common for the slow variant.
+    if (
+        variants[0].plan.cluster > variants[0].plan.blocks_per_program
+    ):  # An odd grid is too common for the slow variant.
         variants.append(variant(multicast=False))
     variants.append(variant(**_FOR_ANY_LAUNCH))
     parts = [part for name, description in descriptions.items() for part in _flattened(name, description)]

@@ -57,7 +57,7 @@ def _contents(buffer: Any) -> Array:
     return contents.T if buffer.is_transposed else contents
 
 
-@function_of("tile.convert_layout", "tile.to_shared", "tile.from_shared")
+@function_of("tile.convert_layout", "tile.pin", "tile.to_shared", "tile.from_shared")
 def _same(op: ir.Operation) -> Operator:
     return _contents
 
@@ -84,7 +84,9 @@ def _mma_wait(op: ir.Operation) -> Meaning:
     return lambda program, *operands: [operands[index] for index in tiles]
 
 
-@meaning_of("tile.tma_store_wait", "tile.take_turn", "tile.pass_turn", "tile.take_baton", "tile.pass_baton")
+@meaning_of(
+    "tile.cluster", "tile.tma_store_wait", "tile.take_turn", "tile.pass_turn", "tile.take_baton", "tile.pass_baton"
+)
 def _wait(op: ir.Operation) -> Meaning:
     return lambda program, *operands: ()
 

@@ -14,7 +14,7 @@ from tilec.passes.analysis.memory import Memory
 from tilec.passes.analysis.run_ahead import fillers_of, why_not_ahead
 from tilec.target import REGISTERS_PER_BLOCK, WARP_SIZE, WARPGROUP_WARPS
 
-_MOST_CONSUMER_WARPS = 16
+MOST_CONSUMER_WARPS = 16
 _REGISTERS_BESIDE_WGMMA = 30
 _REGISTERS_PER_THREAD = 256
 _SHARE_FOR_TILES = 3 / 4
@@ -41,6 +41,11 @@ def fits_in_registers(module: ir.Module, loop: ir.Operation, tiles: Iterable[ir.
     return bool(words <= registers * _SHARE_FOR_TILES)
 
 
+def _has_own_schedule(kernel: ir.Operation) -> bool:
+    ops = walk(kernel, "tile.ring", "tile.is_producer", "scf.execute_region")
+    return any(op.name != "tile.ring" or attribute(op, "explicit") for op in ops)
+
+
 def is_better_as_two_blocks(module: ir.Module) -> bool:
     """Whether a chain of dots is small enough for two blocks on a multiprocessor, with no producer in either.
 
@@ -48,6 +53,8 @@ def is_better_as_two_blocks(module: ir.Module) -> bool:
     """
     kernel, options = kernel_of(module), options_of(module)
     if options.num_warps != 2 * WARPGROUP_WARPS or options.maxnreg is not None or not has_chained_dots(kernel):
+        return False
+    if _has_own_schedule(kernel):
         return False
     if options.warp_specialize or not options.is_hopper or not all(map(is_wgmma, dots := walk(kernel, "tile.mma"))):
         return False
@@ -65,11 +72,11 @@ def is_better_as_two_blocks(module: ir.Module) -> bool:
 def rings_for_producer(module: ir.Module) -> list[ir.Operation]:
     """The rings that producer warps should fill; none if the kernel should not be specialised."""
     kernel, options, memory = kernel_of(module), options_of(module), Memory(module)
-    if options.warp_specialize is False or not options.is_hopper:
+    if options.warp_specialize is False or not options.is_hopper or _has_own_schedule(kernel):
         return []
     if (
         options.num_warps % WARPGROUP_WARPS
-        or options.num_warps > _MOST_CONSUMER_WARPS
+        or options.num_warps > MOST_CONSUMER_WARPS
         or not has_room_for_producer(module)
     ):
         return []
