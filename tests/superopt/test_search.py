@@ -103,6 +103,17 @@ def test_what_is_not_proved_is_not_used(monkeypatch, rng):
     assert not optimized.is_fused and "ran out of time" not in optimized.report()
 
 
+def test_a_piece_with_no_graph_stays_unfused(monkeypatch, rng):
+    pytest.importorskip("egglog")
+    monkeypatch.setattr(search, "_MOST_REDUCED_AXES", 0)
+
+    def function(x):
+        return np.exp(np.square(x).sum(-1) / 64) + 1
+
+    optimized = optimize(function, x := rng.random((4, 32), np.float32))
+    assert "fused into 3 kernels" in optimized.report() and error(function, [x], optimized(x)) < 1e-6
+
+
 def test_time_that_runs_out_leaves_the_best_so_far(monkeypatch):
     pytest.importorskip("egglog")
     clock = [0]

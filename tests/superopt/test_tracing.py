@@ -102,6 +102,7 @@ def in_place(x):
         (lambda x: x * math.inf, "must be finite"),
         (lambda x: (x, x), "must return one tensor, not a tuple"),
         (lambda x, y: x, "cannot call the function with 1 arrays"),
+        (lambda x: sum([x] * 2000), "too long to search"),
         (in_place, "an update in place"),
     ],
 )

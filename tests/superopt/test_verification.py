@@ -42,6 +42,10 @@ RIGHT = {
     "split": (NORMED, graph(divide(merge(PRODUCT), sqrt(merge(SQUARES))), split="j")),
     "whole rows beside a stream": (NORMED, graph(accumulate(matmul(divide(x, sqrt(total(square(X)))), w)))),
     "online softmax": (SOFTMAX, graph(divide(*EXPONENTIALS))),
+    "nested exponentials": (
+        matmul(exp(divide(WEIGHTS, total(WEIGHTS))), W),
+        graph(accumulate(matmul(exp(divide(exp(x), total(exp(X)))), w))),
+    ),
     "split softmax": (SOFTMAX, graph(divide(*map(merge, EXPONENTIALS)), split="j")),
 }
 WRONG = {

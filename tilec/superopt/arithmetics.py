@@ -1,5 +1,7 @@
-"""Two meanings for the operators: in floating point, and exactly, over a pair of finite fields."""
+"""Two meanings for the operators: in floating point, and exactly, over finite fields."""
 
+import itertools
+import math
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -8,10 +10,7 @@ import numpy as np
 from tilec.superopt import functions
 from tilec.superopt.terms import UNARY
 
-_Q = 2**61 - 5283
-_P = 2 * _Q + 1
-"""Both are prime, so 4 has order _Q modulo _P."""
-_MODULI = np.array([_P, _Q], object)
+_LAST_PRIME = 2**61 - 1
 _FLOAT_FUNCTIONS: dict[str, Callable[..., Any]] = {
     "silu": functions.silu,
     "gelu": functions.gelu,
@@ -48,34 +47,42 @@ class Floats:
 
 
 class Fields:
-    """A number is a residue modulo each prime, along a last axis.
+    """A number is a residue modulo each of several primes, along a last axis.
 
-    An exponential raises 4 to the second, to give the first, so that exp(a + b) is exp(a) * exp(b). The other
-    functions are hashes, and the maximum is that of the first residues.
+    An exponential makes each residue by raising a root of unity to the next, so that exp(a + b) is exp(a) * exp(b).
+    That takes one more prime for each level of nesting. The other functions are hashes of the first residue, and the
+    maximum goes by it too.
     """
 
+    def __init__(self, nested_exponentials: int) -> None:
+        primes, roots = [_LAST_PRIME], []
+        for _ in range(nested_exponentials):
+            prime, root = _field_with_root(primes[0])
+            primes, roots = [prime, *primes], [root, *roots]
+        self._primes, self._roots = np.array(primes, object), np.array(roots, object)
+
     def random(self, generator: np.random.Generator, shape: tuple[int, ...]) -> Any:
-        return generator.integers(1, _Q, (*shape, 2)).astype(object)
+        return generator.integers(1, _LAST_PRIME, (*shape, len(self._primes))).astype(object)
 
     def constant(self, value: float) -> Any:
-        return self.apply("divide", *(np.array([whole, whole], object) for whole in value.as_integer_ratio()))
+        return self.apply("divide", *(whole % self._primes for whole in value.as_integer_ratio()))
 
     def apply(self, op: str, *operands: Any) -> Any:
         x, y = operands[0], operands[-1]
         if op == "maximum":
             return np.where(x[..., :1] >= y[..., :1], x, y)
         if op == "divide":
-            return x * _inverse(y, _MODULI) % _MODULI
+            return x * _inverse(y, self._primes) % self._primes
         if op in ("add", "subtract", "multiply", "square"):
-            return getattr(np, op)(*operands) % _MODULI
-        result = _hash(UNARY.index(op), x[..., :1], _MODULI)
+            return getattr(np, op)(*operands) % self._primes
+        result = _hash(UNARY.index(op), x[..., :1], self._primes)
         if op == "exp":
-            result[..., :1] = _power(4, x[..., 1:], _P)
+            result[..., :-1] = _power(self._roots, x[..., 1:], self._primes[:-1])
         return result
 
     def fold(self, op: str, operand: Any, axis: int) -> Any:
         if op == "sum":
-            return operand.sum(axis, keepdims=True) % _MODULI
+            return operand.sum(axis, keepdims=True) % self._primes
         return np.take_along_axis(operand, operand[..., :1].argmax(axis, keepdims=True), axis)
 
     def factor(self, operand: Any) -> Any:
@@ -83,6 +90,16 @@ class Fields:
 
     def agree(self, first: Any, second: Any) -> bool:
         return bool(first.shape == second.shape and (first[..., 0] == second[..., 0]).all())
+
+
+def _field_with_root(order: int) -> tuple[int, int]:
+    """A prime, by Pocklington's test, and a root of unity modulo it that has this prime order."""
+    for factor in itertools.count(2, 2):
+        prime = factor * order + 1
+        root = pow(2, factor, prime)
+        if pow(root, order, prime) == 1 and math.gcd(root - 1, prime) == 1:
+            break
+    return prime, root
 
 
 _power = np.frompyfunc(pow, 3, 1)

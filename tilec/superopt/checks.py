@@ -20,7 +20,10 @@ _UNSPLIT_EXTENT = 3
 
 
 def agrees_over_fields(graph: Graph, target: Term, result: View) -> bool:
-    extents, fields, generator = _extents(graph, target), Fields(), np.random.default_rng(0)
+    nesting: dict[Term, int] = {}
+    for term in walk(target):
+        nesting[term] = (term.op == "exp") + max((nesting[arg] for arg in term.args), default=0)
+    extents, fields, generator = _extents(graph, target), Fields(nesting[target]), np.random.default_rng(0)
     arrays = {view.array: fields.random(generator, shape_of(view, extents)) for view in views_in(target)}
     exact = evaluate([Kernel(((result, target),))], arrays, extents, fields)
     got = _result(graph, result, arrays, extents, fields)

@@ -7,23 +7,24 @@ from tilec.ops.machine import machine_for
 from tilec.ops.operands import Operand, dense
 from tilec.superopt.evaluation import shape_of
 from tilec.superopt.graph import Graph, Piece, Plan
-from tilec.superopt.program import Program
+from tilec.superopt.program import RESULT, Program
 from tilec.superopt.terms import READS, Term, View, is_number, rebuild, walk
 from tilec.superopt.tiling import Setting
 
 
-def cut(program: Program, target: Term, cuts: Collection[Term]) -> list[tuple[Term, View]]:
+def cut(target: Term, result: View, cuts: Collection[Term]) -> list[tuple[Term, View]]:
     """What each piece computes, and where it puts that."""
     pieces, place = [], {term: index for index, term in enumerate(walk(target))}
+    suffix = "" if result.array == RESULT else f"_of_{result.array}"
 
     def stored(original: Term, term: Term) -> Term:
         if original not in cuts or original is target:
             return term
-        pieces.append((term, View(f"tmp{place[original]}", tuple(sorted(term.axes)))))
+        pieces.append((term, View(f"tmp{place[original]}{suffix}", tuple(sorted(term.axes)))))
         return Term("load", detail=pieces[-1][1])
 
     last = rebuild(target, stored)
-    return [*pieces, (last, program.result)]
+    return [*pieces, (last, result)]
 
 
 def operators_of(target: Term) -> list[Term]:
@@ -37,10 +38,9 @@ def natural_cuts(target: Term) -> list[Term]:
     return [term for term in operators if (term.reduced_axis or term in operands) and term is not target]
 
 
-def unfused(program: Program) -> Plan:
+def unfused(target: Term, result: View) -> Plan:
     """A kernel for each operator, which needs no search."""
-    target = program.targets[0]
-    return tuple(Piece(term, view, (_alone(term),)) for term, view in cut(program, target, operators_of(target)))
+    return tuple(Piece(term, view, (_alone(term),)) for term, view in cut(target, result, operators_of(target)))
 
 
 def _alone(term: Term) -> Graph:

@@ -29,7 +29,9 @@ _GRAPHS_TRIED, _GRAPHS_KEPT = 6, 2
 """In each family, which is the graphs that map alike."""
 _NEAR_ENOUGH = 1.25
 """Pieces are searched only if the whole is this far from the best that two kernels could do."""
-_STAGE_ENDS = (0.15, 0.4, 0.55, 0.7)
+_UNFUSED_OPERATOR = 1e9
+"""Stands for its time, so that any graph that fits does better."""
+_STAGE_ENDS = (0.15, 0.45, 0.65, 0.8)
 """As shares of the time that is left when a piece is begun."""
 
 
@@ -66,7 +68,9 @@ class _Searcher:
         self.is_complete = True
 
     def run(self) -> list[Plan]:
-        found = [self._plan(target, ()) for target in self._program.targets]
+        # However hard the whole program is, half the time is left for its pieces.
+        halfway = (time.monotonic() + self._deadline) / 2
+        found = [self._plan(target, (), halfway) for target in self._program.targets]
         read = sum(math.prod(each.shape) * each.dtype.itemsize for each in self._examples)
         if min(microseconds for microseconds, _ in found) > _NEAR_ENOUGH * cost.least_time(2, read):
             found.append(self._in_pieces(self._program.targets[0]))
@@ -75,37 +79,43 @@ class _Searcher:
     def _in_pieces(self, target: Term) -> tuple[float, Plan]:
         """Starts with every cut, and mends each whose loss makes the estimate better."""
         cuts, tried = plans.natural_cuts(target), None
-        best = self._plan(target, cuts)
+        best = self._plan(target, cuts, self._deadline)
         while tried != cuts:
             tried = cuts
             for mended in tried:
+                if self._is_late(self._deadline):
+                    return best
                 fewer = [each for each in cuts if each is not mended]
-                if (plan := self._plan(target, fewer))[0] < best[0]:
+                if (plan := self._plan(target, fewer, self._deadline))[0] < best[0]:
                     best, cuts = plan, fewer
         return best
 
-    def _plan(self, target: Term, cuts: Collection[Term]) -> tuple[float, Plan]:
-        """With its estimate. It is empty if some piece has no graph."""
-        parts = plans.cut(self._program, target, cuts)
+    def _plan(self, target: Term, cuts: Collection[Term], deadline: float) -> tuple[float, Plan]:
+        """With its estimate. A piece with no graph stays unfused, and if no piece has one, the plan is empty."""
+        parts = plans.cut(target, self._program.result, cuts)
         setting = plans.setting_for(self._program, self._examples, {view: term for term, view in parts})
+        microseconds, plan, is_proved = 0.0, list[Piece](), False
         for part in parts:
             if part not in self._pieces:
-                self._pieces[part] = self._piece(*part, setting)
-        times, pieces = zip(*(self._pieces[part] for part in parts))
-        return sum(times), pieces if all(piece.graphs for piece in pieces) else ()
+                self._pieces[part] = self._piece(*part, setting, deadline)
+            estimate, piece = self._pieces[part]
+            microseconds += min(estimate, _UNFUSED_OPERATOR * max(len(plans.operators_of(piece.target)), 1))
+            plan += [piece] if piece.graphs else plans.unfused(*part)
+            is_proved |= bool(piece.graphs)
+        return microseconds, tuple(plan) * is_proved
 
     def _is_late(self, deadline: float) -> bool:
         is_late = time.monotonic() >= deadline
         self.is_complete &= not is_late
         return is_late
 
-    def _piece(self, target: Term, result: View, setting: Setting) -> tuple[float, Piece]:
+    def _piece(self, target: Term, result: View, setting: Setting, deadline: float) -> tuple[float, Piece]:
         axes = {axis for view in views_in(target) for axis in view.named}
-        if len(reduced_in(target)) > _MOST_REDUCED_AXES or len(axes) > _MOST_AXES or self._is_late(self._deadline):
+        if len(reduced_in(target)) > _MOST_REDUCED_AXES or len(axes) > _MOST_AXES or self._is_late(deadline):
             return math.inf, Piece(target, result, ())
         # No stage may take so long that the later ones, or other pieces, get nothing.
         now, label = time.monotonic(), f"piece {len(self._pieces) + 1}"
-        saturated, enumerated, rated, proved = (now + share * (self._deadline - now) for share in _STAGE_ENDS)
+        saturated, enumerated, rated, proved = (now + share * (deadline - now) for share in _STAGE_ENDS)
         self._progress(f"{label}: finding equal expressions")
         prover = Prover(target, saturated)
         self._is_late(saturated)

@@ -13,7 +13,7 @@ from tilec.superopt.terms import Term, View, views_in
 
 PLAIN_NAME = re.compile(r"[A-Za-z]\w*", re.ASCII)
 """Only such names reach generated source."""
-_RESERVED = re.compile(rf"{RESULT}|(arg|tmp|partial)\d+")
+_RESERVED = re.compile(rf"{RESULT}|(arg|tmp|partial)\d\w*")
 Indices = tuple[str | None, ...]
 
 
@@ -50,7 +50,10 @@ def trace(fn: Callable[..., Any], shapes: Sequence[Sequence[int]]) -> Program:
     indices: Indices = ()
     for dimension in result._dimensions:
         indices += (_unused(symbol, indices) if (symbol := symbol_of(dimension)) else None,)
-    targets = [_Naming(symbol_of, avoided).term(result, indices, ()) for avoided in ((), indices)]
+    try:
+        targets = [_Naming(symbol_of, avoided).term(result, indices, ()) for avoided in ((), indices)]
+    except RecursionError:
+        raise CompilationError("the function is too long to search; optimize its layers singly", _place(fn)) from None
     if not views_in(targets[0]):
         raise CompilationError("the function's result does not depend on its arrays", _place(fn))
     name = getattr(fn, "__name__", "")

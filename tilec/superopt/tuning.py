@@ -45,7 +45,7 @@ class Tuning:
 
 def tune(findings: Findings, inputs: Sequence[Operand], arrays: Arrays, timer: Timer | None) -> Tuning:
     program = findings.program
-    unfused = plans.unfused(program)
+    unfused = plans.unfused(program.targets[0], program.result)
     ranked: list[tuple[float, Plan, list[_Choice]]] = []
     for plan in (*findings.plans, unfused):
         if ranked and cost.least_time(len(plan), 0) > _RIVAL_PLAN * ranked[0][0]:
