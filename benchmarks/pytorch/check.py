@@ -81,6 +81,7 @@ PROBLEMS = {
 def check(name: str, device: str = "cuda") -> str:
     """Gives the error and the report. Raises if the result is wrong, or if tilec passed a GEMM over untimed."""
     torch.manual_seed(0)
+    tilec.inductor.report(clear=True)
     with torch.device(device):
         function, calls, settings = PROBLEMS[name]()
     compiled, errors = torch.compile(function, backend="tilec", fullgraph=True, **settings), []
@@ -88,7 +89,7 @@ def check(name: str, device: str = "cuda") -> str:
         torch.compiler.cudagraph_mark_step_begin()
         pairs = zip(_with_gradients(compiled, arguments), _with_gradients(function, arguments))
         errors += [((got - want).norm() / want.norm()).item() for got, want in pairs]
-    report = tilec.inductor.report(clear=True)
+    report = tilec.inductor.report()
     is_sound = all(each.runner == "tilec" or each.speedup for each in report.entries) and report.entries
     if not is_sound or not all(error < TOLERANCE for error in errors):
         raise ArithmeticError(f"the relative errors are {errors}\n{report}")

@@ -24,10 +24,10 @@ class Translation:
 
     @property
     def operations(self) -> list[str]:
-        """The names in the graph of what is fused, in order."""
+        """The names in the graph of what is fused, each once."""
         nodes = sorted({*self.region.chain[1:], *self.region.drawn_in})
         names = (node.target.__name__.partition(".")[0] for node in nodes if not is_reshape(node))
-        return ["cast" if name == "convert_element_type" else name for name in names]
+        return list(dict.fromkeys("cast" if name == "convert_element_type" else name for name in names))
 
 
 def translate(region: Region) -> Translation:
