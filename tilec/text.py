@@ -14,6 +14,12 @@ def _shown(character: str) -> str:
     return " " if character.isspace() or character == "\ufeff" else "\ufffd"
 
 
+def abridged(message: str) -> str:
+    """Printable, and without its middle if it quotes too much."""
+    half = _WIDEST_EXCERPT // 2
+    return printable(message if len(message) <= 2 * _WIDEST_EXCERPT else f"{message[:half]}...{message[-half:]}")
+
+
 def line_and_column(text: str, position: int) -> tuple[int, int]:
     """Both count from 1."""
     return text.count("\n", 0, position) + 1, position - text.rfind("\n", 0, position)
@@ -33,4 +39,4 @@ def mistake_at(text: str, position: int, kind: str, cause: str) -> str:
     """The message for a mistake in a text that has no file, such as a layout or a signature."""
     line, column = line_and_column(text, position)
     excerpt = underlined(text.split("\n")[line - 1], column - 1)
-    return f"malformed {kind} at line {line}, column {column}: {printable(cause)}{excerpt}"
+    return f"malformed {kind} at line {line}, column {column}: {abridged(cause)}{excerpt}"

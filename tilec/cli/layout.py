@@ -22,7 +22,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--tile", type=_tile, metavar="ROWSxCOLUMNS", help="read it as (thread, value) to an index in this tile")
     add("--row-major", action="store_true", help="that index is row-major, as in tile IR, and not column-major")
     add("--memory", metavar="LAYOUT", help="where that tile, or a copy atom's, lies in shared memory")
-    add("--element-bytes", type=int, metavar="N", help="for the banks; 4 by default, or 2 for ldmatrix and stmatrix")
+    add("--element-bytes", type=int, metavar="N", help="for the banks; 4 by default, or a copy atom's own")
     add("--banks", action="store_true", help="print each element's bank in place of its offset")
     add("--format", choices=list(_SUFFIXES.values()), help="text by default, or what the output's suffix says")
     add("-o", "--output", type=Path, metavar="FILE", help="standard output by default")

@@ -45,7 +45,7 @@ def buffers_of(module: ir.Module) -> list[Buffer]:
     return sorted(buffers, key=lambda buffer: buffer.offset)
 
 
-def type_name(value: ir.Value) -> str:
+def _type_name(value: ir.Value) -> str:
     """Such as `128x64 f16`."""
     return f"{'x'.join(map(str, shape_of(value)))} {element_name(value)}".strip()
 
@@ -62,10 +62,10 @@ def _buffer(module: ir.Module, op: ir.Operation) -> Buffer:
 def _purpose(op: ir.Operation) -> str:
     if op.name == "tile.ring":
         views = [user for user in users(op.result) if user.name == "tile.ring_buffer"]
-        held = {attribute(view, "offset"): type_name(view.result) for view in views}
+        held = {attribute(view, "offset"): _type_name(view.result) for view in views}
         slots = attribute(op, "slots")
         contents = " + ".join(held[offset] for offset in sorted(held))
         return f"{slots} stages of {contents}" if slots > 1 else f"loaded {contents}"
     tiles = [value for value in (*op.operands, *op.results) if is_tile(value) or is_buffer(value)]
     name = op.name.removeprefix("tile.")
-    return f"{_PURPOSES.get(op.name, name + ' of')} {type_name(tiles[0])}" if tiles else name
+    return f"{_PURPOSES.get(op.name, name + ' of')} {_type_name(tiles[0])}" if tiles else name

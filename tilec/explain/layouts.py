@@ -7,11 +7,10 @@ from mlir import ir
 from numpy.typing import NDArray
 
 from tilec.errors import SourceLocation
-from tilec.explain.buffers import type_name
 from tilec.ir.locations import source_location
 from tilec.ir.module import kernel_of
 from tilec.ir.traverse import walk
-from tilec.ir.types import has_layout, is_buffer, layout_of, shared_layout_of
+from tilec.ir.types import element_name, has_layout, is_buffer, layout_of, shared_layout_of
 from tilec.layout.drawing import first_holders, holder_cells, offset_cells
 from tilec.layout.picture.model import COLOURS, Cell, Panel, Picture
 from tilec.layout.registers import RegisterLayout
@@ -25,12 +24,13 @@ _VECTOR_ROWS = 8
 @dataclass
 class UsedLayout:
     layout: RegisterLayout | SharedLayout
-    types: dict[str, None] = field(default_factory=dict)
+    elements: dict[str, None] = field(default_factory=dict)
     locations: list[SourceLocation] = field(default_factory=list)
 
     @property
     def heading(self) -> str:
-        return f"{', '.join(self.types)} in {'shared memory' if isinstance(self.layout, SharedLayout) else 'registers'}"
+        place = "shared memory" if isinstance(self.layout, SharedLayout) else "registers"
+        return f"{'x'.join(map(str, self.layout.shape))} in {place}: {', '.join(self.elements)}"
 
     def picture(self) -> Picture:
         return _shared(self.layout) if isinstance(self.layout, SharedLayout) else _registers(self.layout)
@@ -44,7 +44,7 @@ def layouts_of(module: ir.Module) -> list[UsedLayout]:
             if is_buffer(value) or has_layout(value):
                 layout = shared_layout_of(value) if is_buffer(value) else layout_of(value)
                 used = found.setdefault(layout, UsedLayout(layout))
-                used.types[type_name(value)] = None
+                used.elements[element_name(value)] = None
                 used.locations += filter(None, [source_location(op)])
     return list(found.values())
 
@@ -92,4 +92,4 @@ def _shared(layout: SharedLayout) -> Picture:
 
 
 def _title(name: str, shown: NDArray[np.int64], whole: NDArray[np.int64]) -> str:
-    return name if shown.shape == whole.shape else f"{name}, in the first corner"
+    return name if shown.shape == whole.shape else f"{name}, top left corner"

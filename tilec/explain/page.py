@@ -19,6 +19,7 @@ from tilec.text import printable
 
 MAX_LISTED_LINES = 20_000
 MAX_DRAWN_LAYOUTS = 48
+_DEEPEST_HANG = 24
 _NAMES_AND_HISTORY = re.compile(r'%[\w#]+|tile\.passes = "[^"]*",? ?')
 
 
@@ -78,7 +79,9 @@ class _Page:
             listing = _add(pane, "div", style="listing", data_language="python")
             for number, text in lines.items():
                 style = "" if number - 1 in lines or not len(listing) else "apart"
-                line = _add(listing, "div", text.expandtabs(4), style, data_line=str(number), tabindex="0")
+                shown = text.expandtabs(4)
+                line = _add(listing, "div", shown, style, data_line=str(number), tabindex="0")
+                line.set("style", f"--hang:{min(len(shown) - len(shown.lstrip()), _DEEPEST_HANG) + 4}ch")
                 self._link(line, [(file, number)])
 
     def _add_views(self, pane: Element) -> None:
@@ -100,7 +103,7 @@ class _Page:
             key = f"{number}-{name}" if number else name
             forms = [_NAMES_AND_HISTORY.sub("", line.text).strip() for line in lines]
             if forms == before:
-                _add(chooser, "option", f"{name} (no change)", disabled="")
+                _add(chooser, "option", name, disabled="", title="It changes nothing")
                 continue
             _add(chooser, "option", name, value=key)
             self._add_listing(add_view(key, has_tab=False), lines, _added(before or forms, forms))
@@ -156,10 +159,10 @@ class _Page:
         for used in layouts[:MAX_DRAWN_LAYOUTS]:
             places = [place for location in used.locations for place in places_of(location)]
             figure = self._link(_add(view, "figure"), places)
-            made_at = sorted({places_of(location)[-1:] for location in used.locations})
+            in_kernel = sorted({places_of(location)[-1][1] for location in used.locations})
             caption = _add(figure, "figcaption")
             _add(caption, "h2", used.heading)
-            _add(caption, "span", " ".join(map(place_name, made_at)), "place")
+            _add(caption, "span", f"line{'s' * (len(in_kernel) > 1)} {', '.join(map(str, in_kernel))}", "place")
             figure.append(svg_element(used.picture()))
         if len(layouts) > MAX_DRAWN_LAYOUTS:
             _add(view, "p", f"{len(layouts) - MAX_DRAWN_LAYOUTS} more layouts are left out.")

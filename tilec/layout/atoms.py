@@ -32,6 +32,7 @@ class CopyAtom(ShownAsPicture):
     threads: int
     source: Layout
     destination: Layout
+    element_bytes: int = 2
     from_registers: bool = False
 
 
@@ -113,7 +114,7 @@ def cp_async_atom(nbytes: int, element_bytes: int = 1) -> CopyAtom:
     # Only the 16-byte form can bypass L1.
     cache_policy = "cg" if nbytes == 16 else "ca"
     run = Layout((1, nbytes // element_bytes), (0, 1))
-    return CopyAtom(f"cp.async.{cache_policy}.shared.global", threads=1, source=run, destination=run)
+    return CopyAtom(f"cp.async.{cache_policy}.shared.global", 1, run, run, element_bytes)
 
 
 def _fragment(rows: int, columns: int, run: int, warps: int = 1) -> Layout:

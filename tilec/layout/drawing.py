@@ -1,13 +1,13 @@
 """Turns a layout, an atom or a tiled one into a picture, with its bank conflicts in the notes."""
 
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tilec.errors import LayoutError
 from tilec.layout import banks
-from tilec.layout.algebra import filter_zeros
 from tilec.layout.atoms import CopyAtom, MmaAtom
 from tilec.layout.core import Layout
 from tilec.layout.picture.model import COLOURS, EMPTY, Cell, Panel, Picture
@@ -16,8 +16,17 @@ from tilec.layout.tiled import TiledCopy, TiledMma, require_thread_value
 
 MAX_CELLS = 2**14
 """In one panel: the accumulator of the widest wgmma."""
-_MATRIX_COLUMNS = 8
 _Table = NDArray[np.int64]
+
+
+class _Access(NamedTuple):
+    """How threads read or write a tile, and the lengths of vector to count conflicts for."""
+
+    layout: Layout
+    shape: tuple[int, int]
+    row_major: bool
+    element_bytes: int
+    vectors: list[int]
 
 
 def draw(
@@ -33,7 +42,7 @@ def draw(
 
     With a `tile` of (rows, columns), the layout takes (thread, value) to an index in it: column-major, or `row_major`.
     `memory` says where that tile, or a copy's, lies in shared memory; the picture then counts the bank conflicts.
-    `element_bytes` is 4 by default, but 2 for `ldmatrix` and `stmatrix`. `show_banks` prints banks for offsets.
+    `element_bytes` is 4 by default, or a copy atom's own. `show_banks` prints banks in place of offsets.
     """
     if element_bytes is not None:
         banks.require_element_bytes(element_bytes)
@@ -42,11 +51,15 @@ def draw(
         assert isinstance(subject, Layout)
         panel = _holders("", subject, shape, row_major)
         picture = Picture(f"{subject} on a tile of {shape[0]} x {shape[1]}", [panel], _copies_note(subject))
-        return _with_memory(picture, memory, subject, shape, row_major, element_bytes or 4, show_banks)
+        access = _Access(subject, shape, row_major, element_bytes or 4, _vectors(element_bytes or 4))
+        return _with_memory(picture, memory, access, show_banks)
     if row_major:
         raise LayoutError("only a thread-value layout can be row-major; give its tile")
     if isinstance(subject, CopyAtom | TiledCopy):
-        return _copy(subject, memory, element_bytes, show_banks)
+        picture, access = _copy(subject)
+        if element_bytes not in (None, access.element_bytes):
+            raise LayoutError(f"this copy moves elements of {access.element_bytes} bytes, not {element_bytes}")
+        return _with_memory(picture, memory, access, show_banks)
     if memory is not None:
         raise LayoutError("a layout in memory goes with a copy, or with a thread-value layout and its tile")
     if isinstance(subject, MmaAtom | TiledMma):
@@ -117,7 +130,7 @@ def _offsets(layout: Layout | SwizzledLayout, element_bytes: int, show_banks: bo
             name: [_walk_conflict(table, element_bytes, vector, down) for vector in _vectors(element_bytes)]
             for name, down in walks.items()
         }
-        notes += _conflict_table(ways, element_bytes)
+        notes += _conflict_table(ways, element_bytes, _vectors(element_bytes))
     return Picture(str(layout), [panel], notes)
 
 
@@ -140,12 +153,14 @@ def _walk_conflict(table: _Table, element_bytes: int, vector: int, down: bool) -
     return None
 
 
-def _conflict_table(ways: Mapping[str, list[int | None]], element_bytes: int) -> list[str]:
-    rows = {"bytes a lane": [str(vector * element_bytes) for vector in _vectors(element_bytes)]}
+def _conflict_table(ways: Mapping[str, list[int | None]], element_bytes: int, vectors: list[int]) -> list[str]:
+    rows = {"bytes a lane": [str(vector * element_bytes) for vector in vectors]}
     for name, counts in ways.items():
         rows[name] = ["-" if count is None else "none" if count == 1 else f"{count}-way" for count in counts]
     margin = max(map(len, rows))
     lines = [f"  {name:{margin}}{''.join(f'{entry:>8}' for entry in row)}" for name, row in rows.items()]
+    if any(None in counts for counts in ways.values()):
+        lines.append("  A dash: the elements do not lie in aligned runs of that many bytes.")
     return [f"Bank conflicts, with {element_bytes}-byte elements:", *lines]
 
 
@@ -161,47 +176,35 @@ def _mma(mma: MmaAtom | TiledMma) -> Picture:
     return Picture(title, panels, [*_copies_note(*filter(None, (mma.a, mma.b, mma.c))), *notes])
 
 
-def _copy(
-    copy: CopyAtom | TiledCopy, memory: Layout | SwizzledLayout | None, element_bytes: int | None, show_banks: bool
-) -> Picture:
+def _copy(copy: CopyAtom | TiledCopy) -> tuple[Picture, _Access]:
     atom = copy if isinstance(copy, CopyAtom) else copy.atom
-    is_matrix = atom.threads > 1
+    vector = (atom.destination if atom.from_registers else atom.source)[1].size
     if isinstance(copy, TiledCopy):
         title, shape = f"{atom.instruction} by {copy.threads} threads", copy.shape
-    else:
-        size = filter_zeros(atom.source).size
-        columns = _MATRIX_COLUMNS if is_matrix and size % _MATRIX_COLUMNS == 0 else size
-        title, shape = atom.instruction, (size // columns, columns)
+    else:  # An atom numbers its elements along the rows that its addresses point to.
+        title, shape = atom.instruction, (-(-atom.source.cosize // vector), vector)
     row_major = copy is atom
     sides = {"source": copy.source, "destination": copy.destination}
     panels = [_holders(name, layout, shape, row_major) for name, layout in sides.items()]
     notes = [*_copies_note(*sides.values()), *(f"{name}: {layout}" for name, layout in sides.items())]
     in_memory = copy.destination if atom.from_registers else copy.source
-    element_bytes = element_bytes or (2 if is_matrix else 4)
-    return _with_memory(Picture(title, panels, notes), memory, in_memory, shape, row_major, element_bytes, show_banks)
+    return Picture(title, panels, notes), _Access(in_memory, shape, row_major, atom.element_bytes, [vector])
 
 
-def _with_memory(
-    picture: Picture,
-    memory: Layout | SwizzledLayout | None,
-    access: Layout,
-    shape: tuple[int, int],
-    row_major: bool,
-    element_bytes: int,
-    show_banks: bool,
-) -> Picture:
+def _with_memory(picture: Picture, memory: object, access: _Access, show_banks: bool) -> Picture:
     if memory is None:
         if show_banks:
             raise LayoutError("to show banks, give the tile's layout in memory")
         return picture
     if not isinstance(memory, Layout | SwizzledLayout):
         raise LayoutError(f"a tile's place in memory is a layout, not {memory!r}")
+    layout, shape, row_major, element_bytes, vectors = access
     table = _table(memory)
     if table.shape != shape:
         raise LayoutError(f"the tile is {shape[0]} by {shape[1]}, but {memory} is {len(table)} by {len(table[0])}")
     banks.require_small_offsets(memory)
-    offsets = table.ravel("C" if row_major else "F")[access.table()].reshape(-1, access[0].size).T
-    ways = [banks.worst_conflict(offsets, element_bytes, vector) for vector in _vectors(element_bytes)]
+    offsets = table.ravel("C" if row_major else "F")[layout.table()].reshape(-1, layout[0].size).T
+    ways = {"these threads": [banks.worst_conflict(offsets, element_bytes, vector) for vector in vectors]}
     panel = Panel("memory", offset_cells(table, element_bytes, show_banks))
-    notes = [f"memory: {memory}. {_legend(show_banks)}", *_conflict_table({"these threads": ways}, element_bytes)]
+    notes = [f"memory: {memory}. {_legend(show_banks)}", *_conflict_table(ways, element_bytes, vectors)]
     return Picture(picture.title, [*picture.panels, panel], [*picture.notes, *notes])

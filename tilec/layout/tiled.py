@@ -147,7 +147,8 @@ class TiledCopy(ShownAsPicture):
 def require_thread_value(layout: object, shape: object) -> tuple[int, int]:
     """Checks that `layout` takes (thread, value) into a tile of `shape`, and gives that as plain integers."""
     if not isinstance(layout, Layout) or layout.rank != 2:
-        raise LayoutError(f"a thread-value layout has two modes and no swizzle, unlike {layout}")
+        other = "an atom, which has its own tile" if isinstance(layout, MmaAtom | CopyAtom) else layout
+        raise LayoutError(f"a thread-value layout has two modes and no swizzle, unlike {other}")
     if not isinstance(shape, tuple) or len(shape) != 2:
         raise LayoutError(f"a tile's shape is (rows, columns), not {shape!r}")
     rows, columns = (checked_integer(extent, "a tile's extent", minimum=1) for extent in shape)

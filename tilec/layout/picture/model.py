@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
@@ -35,12 +36,12 @@ class Panel:
     def column_labels(self) -> list[str]:
         return [str(column * self.steps[1]) for column in range(len(self.rows[0]))]
 
-    @property
+    @cached_property
     def cell_size(self) -> tuple[int, int]:
         """The characters across and the lines down that fit any cell, and a column's label."""
         cells = [cell.lines for row in self.rows for cell in row]
         widest = max((len(line) for lines in cells for line in lines), default=1)
-        return max(widest, len(self.column_labels[-1])), max(1, *map(len, cells))
+        return max(widest, len(self.column_labels[-1])), max(map(len, cells))
 
 
 @dataclass(frozen=True, repr=False)

@@ -10,7 +10,8 @@ from tilec.text import printable
 FONT_SIZE = 11
 _CHARACTER, _LINE = 6.8, 13
 _MARGIN, _GAP = 12, 24
-_WIDEST_ROW = 1200
+_SMALLEST_CELL = 24
+_WIDEST_ROW = 1300
 
 
 class Box(NamedTuple):
@@ -43,10 +44,12 @@ def place(picture: Picture) -> Sheet:
     sheet = Sheet(height=_MARGIN)
     _add_line(sheet, picture.title, "title")
     left, top = _MARGIN, sheet.height + _MARGIN // 2
+    # One height for all, so that the rows of neighbouring panels line up.
+    height = max(max(panel.cell_size[1] for panel in picture.panels) * _LINE + 5, _SMALLEST_CELL)
     for panel in picture.panels:
         if left > _MARGIN and left + _width(panel) > _WIDEST_ROW:
             left, top = _MARGIN, sheet.height + _MARGIN
-        sheet.height = max(sheet.height, _add_panel(sheet, panel, left, top))
+        sheet.height = max(sheet.height, _add_panel(sheet, panel, left, top, height))
         sheet.width = max(sheet.width, left + _width(panel) + _MARGIN)
         left += _width(panel) + _GAP
     sheet.height += _MARGIN * bool(picture.notes)
@@ -60,9 +63,8 @@ def _pixels(characters: int) -> int:
     return math.ceil(characters * _CHARACTER)
 
 
-def _cell_pixels(panel: Panel) -> tuple[int, int]:
-    characters, lines = panel.cell_size
-    return max(_pixels(characters) // 2 * 2 + 8, 24), max(lines * _LINE + 4, 24)
+def _cell_width(panel: Panel) -> int:
+    return max(_pixels(panel.cell_size[0]) // 2 * 2 + 8, _SMALLEST_CELL)
 
 
 def _axis_pixels(panel: Panel) -> int:
@@ -70,7 +72,7 @@ def _axis_pixels(panel: Panel) -> int:
 
 
 def _width(panel: Panel) -> int:
-    return max(_axis_pixels(panel) + _cell_pixels(panel)[0] * len(panel.rows[0]), _pixels(len(panel.title)))
+    return max(_axis_pixels(panel) + _cell_width(panel) * len(panel.rows[0]), _pixels(len(panel.title)))
 
 
 def _one_line(text: str) -> str:
@@ -84,9 +86,9 @@ def _add_line(sheet: Sheet, text: str, kind: Literal["title", "note"]) -> None:
         sheet.height += _LINE + 2
 
 
-def _add_panel(sheet: Sheet, panel: Panel, left: int, top: int) -> int:
-    """Gives its bottom edge."""
-    (width, height), axis = _cell_pixels(panel), _axis_pixels(panel)
+def _add_panel(sheet: Sheet, panel: Panel, left: int, top: int, height: int) -> int:
+    """`height` is a cell's. Gives its bottom edge."""
+    width, axis = _cell_width(panel), _axis_pixels(panel)
     if panel.title:
         sheet.labels.append(Label(left, top + FONT_SIZE, _one_line(panel.title), "note"))
         top += _LINE + 4
@@ -96,7 +98,7 @@ def _add_panel(sheet: Sheet, panel: Panel, left: int, top: int) -> int:
     for label, row in zip(panel.row_labels, panel.rows):
         sheet.labels.append(Label(left + axis // 2 - 1, top + height // 2 + 4, label, "axis"))
         for column, cell in enumerate(row):
-            x, first = left + axis + column * width, top + (height - len(cell.lines) * _LINE) // 2 + FONT_SIZE - 1
+            x, first = left + axis + column * width, top + (height - len(cell.lines) * _LINE) // 2 + FONT_SIZE
             sheet.boxes.append(Box(x, top, width, height, cell.colour))
             for number, line in enumerate(cell.lines):
                 sheet.labels.append(Label(x + width // 2, first + number * _LINE, _one_line(line), "cell"))
