@@ -1,5 +1,6 @@
 """Cuts a program into pieces, each of whose results goes to memory."""
 
+from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 
 from tilec import dtypes
@@ -32,10 +33,11 @@ def operators_of(target: Term) -> list[Term]:
 
 
 def natural_cuts(target: Term) -> list[Term]:
-    """Around its reductions, where a kernel's one loop begins and ends."""
+    """Around its reductions, where a kernel's one loop begins and ends, and at what several pieces would recompute."""
     operators = operators_of(target)
     operands = {arg for term in operators if term.op == "matmul" for arg in term.args}
-    return [term for term in operators if (term.reduced_axis or term in operands) and term is not target]
+    uses = Counter(arg for term in operators for arg in set(term.args))
+    return [term for term in operators[:-1] if term.reduced_axis or term in operands or uses[term] > 1]
 
 
 def unfused(target: Term, result: View) -> Plan:
