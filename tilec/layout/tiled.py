@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import TypeAlias
 
 import numpy as np
@@ -165,10 +166,17 @@ def _partition(tensor: Tensor, tile: tuple[int, int], held: Layout, thread: int)
         raise LayoutError(f"tiles of {tile[0]} by {tile[1]} do not divide {layout}")
     if checked_integer(thread, "a thread", minimum=0) >= held[0].size:
         raise LayoutError(f"there is no thread {thread}; there are {held[0].size}")
+    threads, each = _by_thread(layout, tile, held)
+    swizzle = tensor.swizzle if isinstance(tensor, SwizzledLayout) else None
+    return Partition(threads(thread), each, swizzle)
+
+
+@lru_cache(maxsize=64)
+def _by_thread(layout: Layout, tile: tuple[int, int], held: Layout) -> tuple[Layout, Layout]:
+    """Each thread's offset, and the layout that all have from there."""
     within, repeats = zipped_divide(layout, tile)
     threads, values = composition(within, held)
-    swizzle = tensor.swizzle if isinstance(tensor, SwizzledLayout) else None
-    return Partition(threads(thread), Layout.stack(values, *repeats), swizzle)
+    return threads, Layout.stack(values, *repeats)
 
 
 def _numbering(given: Layout | tuple[int, ...], role: str) -> Layout:
