@@ -62,6 +62,8 @@ def serve(name: str, peer: str, device: str, lock: Path, parent: Connection) -> 
     if device == "cpu":
         case = case._replace(tokens=min(case.tokens, 24))
     model, inputs = case.build(LLAMA_3_8B if device == "cuda" else TINY, device)
+    for tensor in inputs:
+        torch._dynamo.mark_static_address(tensor)  # Or a CUDA graph would copy it at each step.
     step = case.stepper(model if peer == "eager" else torch.compile(model, **SETTINGS[peer]), model, inputs)
 
     start = time.monotonic()
@@ -73,6 +75,7 @@ def serve(name: str, peer: str, device: str, lock: Path, parent: Connection) -> 
         exact = case.stepper(precise, precise, widened)()
         errors = [_error(_run(step), exact) for _ in range(_WARM_STEPS)]  # The last is a replay of the CUDA graph.
     del precise, exact
+    torch.cuda.empty_cache()
     if not all(error < TOLERANCE for error in errors):
         raise ArithmeticError(f"WRONG RESULT: relative errors of {errors} against fp32")
     facts = {"compile_seconds": seconds, "error": max(errors), "torch": str(torch.__version__)}

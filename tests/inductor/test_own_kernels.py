@@ -114,6 +114,15 @@ def test_what_cannot_be_traced_is_launched_outside_the_graph():
     assert_same_effects(torch.compile(function, backend="aot_eager"), function, 8)
 
 
+def test_a_ready_kernel_runs_between_two_graphs():
+    def function(x, y):
+        return tilec.ops.matmul(x.view(4, 4) + 1, y.view(4, 4)) * 2
+
+    graphs = []
+    assert_same_effects(torch.compile(function, backend=lambda graph, _: graphs.append(graph) or graph), function, 16)
+    assert len(graphs) == 2
+
+
 def test_a_mistake_in_a_kernel_is_reported_at_its_line():
     with pytest.raises(Exception, match="(?s)test_own_kernels.py:.*arange"):
         torch.compile(lambda x: axpy[(1,)](x, x, x, 8, 2.0, BLOCK="wide"), backend="aot_eager")(torch.ones(8))

@@ -6,8 +6,10 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
+from torch._C._dynamo.eval_frame import set_code_exec_strategy
 from torch._dynamo import register_backend
 from torch._dynamo.comptime import comptime
+from torch._dynamo.types import FrameAction, FrameExecStrategy
 from torch._dynamo.utils import counters
 from torch._inductor import config
 from torch._inductor.cudagraph_trees import reset_cudagraph_trees
@@ -75,6 +77,12 @@ def keep_gpu_busy() -> None:
 def trace_instead(original: Callable[..., Any], substitute: Callable[..., Any]) -> None:
     """Only Dynamo sees the substitute, so a call outside a compiled model pays nothing."""
     original._torchdynamo_inline = substitute  # type: ignore[attr-defined]
+
+
+def never_trace(function: Callable[..., Any]) -> None:
+    """As `torch.compiler.disable`, but in place, and at no cost outside a compiled model."""
+    function._torchdynamo_disable = True  # type: ignore[attr-defined]
+    set_code_exec_strategy(function.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
 
 
 def traced_object(context: Any, name: str) -> Any:

@@ -8,12 +8,14 @@ from typing import Any
 
 import torch
 
+from tilec import ops
 from tilec.dtypes import DType
 from tilec.inductor import launch_operator
 from tilec.inductor.launch_operator import DESCRIPTOR, HELD, TUPLE, VALUE
-from tilec.inductor.torch_private import comptime, trace_instead, traced_object
+from tilec.inductor.torch_private import comptime, never_trace, trace_instead, traced_object
 from tilec.language.constants import constexpr
 from tilec.language.function import TileFunction
+from tilec.ops import fp8
 from tilec.runtime.autotune import Autotuner
 from tilec.runtime.descriptor import TensorDescriptor
 from tilec.runtime.jit import JITFunction
@@ -24,6 +26,9 @@ from tilec.runtime.wrappers import Heuristics, KernelWrapper
 def install() -> None:
     trace_instead(Launchable.__getitem__, _on_grid)
     trace_instead(KernelWrapper.__getitem__, _on_grid)
+    for module in (ops, fp8):  # They plan from addresses and exact sizes, which a graph does not have.
+        for name in module.__all__:
+            never_trace(getattr(module, name))
 
 
 def _on_grid(self: Any, grid: Any) -> Any:
