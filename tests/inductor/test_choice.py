@@ -1,4 +1,4 @@
-"""The contest between ATen and tilec's candidates. The candidates do run, in the interpreter; only the clock is fake."""
+"""The contest between ATen and tilec's candidates. They do run, in the interpreter; only the clock is fake."""
 
 import json
 

@@ -148,6 +148,14 @@ def test_gradients_of_a_grouped_product(rewritten):
     assert (report().taken, report().total) == (3, 3)
 
 
+def test_rows_past_the_last_group_still_get_their_epilogue():
+    def model(a, b, offsets, is_real):
+        return torch.where(is_real, torch._grouped_mm(a, b, offsets), 7)
+
+    tensors = integers(200, 16), integers(2, 16, 8), torch.tensor([8, 24]).int(), torch.arange(200)[:, None] < 24
+    assert_same(run_swapped_too(model, *tensors), model(*tensors))
+
+
 def test_wild_offsets_stay_within_the_tensors():
     a, b = integers(32, 16), integers(3, 16, 8)
     module = traced(torch._grouped_mm, a, b, torch.tensor([8, 16, 32]).int())

@@ -29,8 +29,8 @@ def multiply(
     batch, first = matrix // splits, matrix % splits * depth
     top, left = tile_row * BM, tile_column * BN
     if GROUPING == "rows":
-        batch, top, M = load_span(spans, tile_row)
-        matrix, depth = batch, tl.where(top < M, depth, 0)
+        group, top, M = load_span(spans, tile_row)
+        batch, depth = tl.maximum(group, 0), tl.where(group < 0, 0, depth)
     if GROUPING == "depth":
         _, first, K = load_span(spans, batch)
         depth = K - first
@@ -94,11 +94,13 @@ def find_spans(
 ) -> None:
     """Writes a group, a start and an end for each tile of rows, or for each group if `TILE` is 0.
 
-    Whatever the offsets hold, every span lies within `extent`.
+    Rows past the last group get the group -1, as do spare tiles: their product is undefined, but an epilogue that masks
+    it is not. Whatever the offsets hold, every span lies within `extent`.
     """
     group = tl.arange(0, GROUPS)
     ends = tl.load(offsets + group * stride, group < groups, 0)
-    starts = tl.load(offsets + (group - 1) * stride, (group > 0) & (group < groups), 0)
+    ends = tl.where(group == groups, extent, ends)
+    starts = tl.load(offsets + (group - 1) * stride, (group > 0) & (group <= groups), 0)
     starts = tl.minimum(tl.maximum(starts, 0), extent)
     ends = tl.maximum(tl.minimum(ends, extent), starts)
     span = tl.program_id(0)
@@ -108,7 +110,7 @@ def find_spans(
         is_mine, starts = (within >= 0) & (within < tiles), starts + within * TILE
     else:
         is_mine = group == span
-    tl.store(spans + span * 3, tl.sum(tl.where(is_mine, group, 0), 0))
+    tl.store(spans + span * 3, tl.max(tl.where(is_mine & (group < groups), group, -1), 0))
     tl.store(spans + span * 3 + 1, tl.sum(tl.where(is_mine, starts, 0), 0))
     tl.store(spans + span * 3 + 2, tl.sum(tl.where(is_mine, ends, 0), 0))
 

@@ -46,7 +46,7 @@ class _Call:
 
 
 _calls: list[_Call] = []
-"""Tracing always fills this, even when Inductor then takes the graph from its cache."""
+"""Tracing fills this, even when Inductor then takes the graph from its cache."""
 
 
 def hold(value: Any) -> None:
@@ -54,8 +54,13 @@ def hold(value: Any) -> None:
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
-def add(handle: int, args: Packed, keywords: Sequence[tuple[str, Packed]], variants: Sequence[Any]) -> None:
-    """Runs while the graph is traced, and turns into the operator. A variant is configs, a grid and more keywords."""
+def add(
+    process: str, handle: int, args: Packed, keywords: Sequence[tuple[str, Packed]], variants: Sequence[Any]
+) -> None:
+    """Runs while the graph is traced, and turns into the operator. A variant is configs, a grid and more keywords.
+
+    `process` is only for the key of AOTAutograd's cache: a hit from another process would skip this function.
+    """
     kernel = _held[handle]
     written_ids = _written(kernel, args, keywords, [added for _, _, added in variants])
     groups: tuple[list[Any], ...] = [], [], []

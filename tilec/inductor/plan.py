@@ -9,7 +9,7 @@ import torch
 from tilec import cdiv, next_power_of_2
 from tilec.inductor import kernels
 from tilec.inductor.epilogue import epilogue_of
-from tilec.inductor.recipe import Recipe, Schedule
+from tilec.inductor.recipe import Product, Recipe, Schedule
 from tilec.inductor.shapes import axes_of_input, shape_of
 from tilec.ops.kernels.leading_axes import flatten
 from tilec.ops.launch import Launch
@@ -40,8 +40,9 @@ class Plan:
             (product.a, product.a_scales, product.a_block, _operand_strides(tensors[product.a], -2, -1), M),
             (product.b, product.b_scales, product.b_block, _operand_strides(tensors[product.b], -1, -2), N),
         ]
+        is_grouped = product.offsets is not None or len(self._shape) == 3
         scale_strides = [
-            None if side[1] is None else _scale_strides(recipe, tensors[side[1]], outer, side[4])
+            None if side[1] is None else _scale_strides(product, tensors[side[1]], is_grouped, outer, side[4])
             for side, outer in zip(sides, (0, 1))
         ]
         epilogue, (input_strides, output_strides) = epilogue_of(recipe), _epilogue_strides(recipe, tensors)
@@ -61,8 +62,8 @@ class Plan:
         self._find_spans = None
         if product.offsets is not None:
             (groups,), (stride,) = tensors[product.offsets].shape, tensors[product.offsets].stride()
-            count, extent, tile = (down + groups - 1, M, block_m) if grouping == "rows" else (groups, K, 0)
-            constants = {"GROUPS": next_power_of_2(groups), "TILE": tile, "num_warps": 1}
+            count, extent, tile = (down + groups, M, block_m) if grouping == "rows" else (groups, K, 0)
+            constants = {"GROUPS": next_power_of_2(groups + 1), "TILE": tile, "num_warps": 1}
             self._find_spans = Launch(kernels.find_spans, (count,), (stride, groups, extent), constants)
             down = count if grouping == "rows" else down
         sizes = M, N, K, down, splits, cdiv(K, splits * block_k) * block_k, 1.0 if product.promotes else None
@@ -148,13 +149,14 @@ def _operand_strides(matrix: Any, outer_axis: int, depth_axis: int) -> tuple[int
     return matrix.stride(0) if matrix.dim() == 3 else 0, outer, depth
 
 
-def _scale_strides(recipe: Recipe, scales: Any, outer_axis: int, extent: int) -> tuple[int, int | None, int]:
+def _scale_strides(
+    product: Product, scales: Any, is_grouped: bool, outer_axis: int, extent: int
+) -> tuple[int, int | None, int]:
     """For the matrix, the row or column, and the step of K. `outer_axis` is 0 for A's scales, and 1 for B's."""
-    product = recipe.product
     if product.a_block:
         return 0, scales.stride(outer_axis), scales.stride(1 - outer_axis)
     if product.grouping == "depth":
         return extent * scales.stride(0), scales.stride(0), 0
-    if recipe.aten.operator.startswith("_scaled_grouped"):
+    if is_grouped:
         return scales.stride(0) if scales.dim() == 2 else 0, scales.stride(-1), 0
     return 0, None if scales.numel() == 1 else scales.stride(outer_axis), 0

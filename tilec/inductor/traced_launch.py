@@ -4,6 +4,7 @@ Dynamo follows this file's Python, the grid function and any heuristics. It reco
 """
 
 import functools
+import os
 from typing import Any
 
 import torch
@@ -21,6 +22,8 @@ from tilec.runtime.descriptor import TensorDescriptor
 from tilec.runtime.jit import JITFunction
 from tilec.runtime.launchable import Launchable
 from tilec.runtime.wrappers import Heuristics, KernelWrapper
+
+_RUN = os.urandom(8).hex()
 
 
 def install() -> None:
@@ -42,13 +45,18 @@ def _launch(kernel: Any, grid: Any, /, *args: Any, **keywords: Any) -> Any:
     for config, added in _completions(kernel, args, keywords):
         extents = grid(_by_name(kernel, args, keywords, added)) if callable(grid) else grid
         variants.append((config, tuple(extents), _packed_keywords(added)))
-    launch_operator.add(_handle_of(kernel), _packed(args), _packed_keywords(keywords), variants)
+    launch_operator.add(_process(), _handle_of(kernel), _packed(args), _packed_keywords(keywords), variants)
     return None
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _launch_outside_the_graph(kernel: Any, grid: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
     return kernel[grid](*args, **keywords)
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _process() -> str:
+    return f"{_RUN} {os.getpid()}"
 
 
 def _is_traceable(kernel: Any) -> bool:
