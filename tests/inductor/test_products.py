@@ -159,7 +159,7 @@ def test_rows_past_the_last_group_still_get_their_epilogue():
 def test_wild_offsets_stay_within_the_tensors():
     a, b = integers(32, 16), integers(3, 16, 8)
     module = traced(torch._grouped_mm, a, b, torch.tensor([8, 16, 32]).int())
-    assert_same(module(a, b, torch.tensor([-5, 9999, 3]).int()), a @ b[1])
+    assert_same(module(a, b, torch.tensor([-5, 9999, 2**31 - 1]).int()), a @ b[1])
 
 
 @pytest.mark.parametrize(

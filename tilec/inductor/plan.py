@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -26,57 +26,60 @@ _PIECE_VALUES, _WAITING_PIECES = 32, 4
 _swap = operator.itemgetter(0, 2, 1)
 
 
+class _Side(NamedTuple):
+    """An operand and its scales, as places among the tensors. Strides are for the matrix, the outer axis and K."""
+
+    data: int
+    scales: int | None
+    block: int
+    extent: int
+    strides: tuple[int, int, int]
+    scale_strides: tuple[int, int | None, int] | None
+
+
 class Plan:
     def __init__(self, recipe: Recipe, schedule: Schedule, tensors: Sequence[Any]) -> None:
         product, (block_m, block_n, block_k, warps, stages, splits) = recipe.product, schedule.tiling
         self._recipe, self._shape = recipe, shape_of(product, tensors)
         self._dtypes = [getattr(torch, recipe.steps[step].dtype) for step in recipe.outputs]
-        matrices, M, N = (1, *self._shape)[-3:]
-        K = tensors[product.a].shape[-1]
         self._is_empty = 0 in self._shape
+        (matrices, M, N), K = (1, *self._shape)[-3:], tensors[product.a].shape[-1]
 
-        # From here on the names are the kernel's, whose A is the graph's Bᵀ under a swap.
-        sides = [
-            (product.a, product.a_scales, product.a_block, _operand_strides(tensors[product.a], -2, -1), M),
-            (product.b, product.b_scales, product.b_block, _operand_strides(tensors[product.b], -1, -2), N),
-        ]
-        is_grouped = product.offsets is not None or len(self._shape) == 3
-        scale_strides = [
-            None if side[1] is None else _scale_strides(product, tensors[side[1]], is_grouped, outer, side[4])
-            for side, outer in zip(sides, (0, 1))
-        ]
         epilogue, (input_strides, output_strides) = epilogue_of(recipe), _epilogue_strides(recipe, tensors)
-        self._finish = None
+        self._finish, self._partial_shape = None, (matrices * splits, M, N)
         if splits > 1:
-            self._partial_shape = (matrices * splits, M, N)
             self._finish = finishing_launch(recipe, tensors, splits)
             epilogue, input_strides, output_strides = kernels.unchanged, (), (M * N, N, 1)
-        if schedule.is_swapped:
-            sides, scale_strides = sides[::-1], scale_strides[::-1]
-            input_strides, output_strides = tuple(map(_swap, input_strides)), _swap(output_strides)
-        (a, a_scales, a_block, a_strides, M), (b, b_scales, b_block, b_strides, N) = sides
-        self._operands = a, b, a_scales, b_scales
 
-        down, across = cdiv(M, block_m), cdiv(N, block_n)
-        grouping = "rows" if product.grouping == "columns" else product.grouping
+        a, b = _side(product, tensors, is_left=True), _side(product, tensors, is_left=False)
+        if schedule.is_swapped:
+            a, b, input_strides, output_strides = b, a, tuple(map(_swap, input_strides)), _swap(output_strides)
+        self._operands = a.data, b.data, a.scales, b.scales
+
+        down, across = cdiv(a.extent, block_m), cdiv(b.extent, block_n)
+        grouping = "rows" if product.grouping == "columns" else product.grouping  # Columns are always swapped.
         self._find_spans = None
         if product.offsets is not None:
-            (groups,), (stride,) = tensors[product.offsets].shape, tensors[product.offsets].stride()
-            count, extent, tile = (down + groups, M, block_m) if grouping == "rows" else (groups, K, 0)
-            constants = {"GROUPS": next_power_of_2(groups + 1), "TILE": tile, "num_warps": 1}
-            self._find_spans = Launch(kernels.find_spans, (count,), (stride, groups, extent), constants)
-            down = count if grouping == "rows" else down
-        sizes = M, N, K, down, splits, cdiv(K, splits * block_k) * block_k, 1.0 if product.promotes else None
+            offsets = tensors[product.offsets]
+            down += len(offsets) * (grouping == "rows")  # Each group may end within a tile.
+            count, extent, tile = (down, a.extent, block_m) if grouping == "rows" else (len(offsets), K, 0)
+            constants = {"GROUPS": next_power_of_2(len(offsets) + 1), "TILE": tile, "num_warps": 1}
+            self._find_spans = Launch(
+                kernels.find_spans, (count,), (*offsets.stride(), len(offsets), extent), constants
+            )
+
+        strides = a.strides, b.strides, a.scale_strides, b.scale_strides, input_strides, output_strides
+        sizes = a.extent, b.extent, K, down, splits, cdiv(K, splits * block_k) * block_k
         self._multiply = Launch(
             kernels.multiply,
             (matrices * splits * down * across,),
-            (a_strides, b_strides, *scale_strides, input_strides, output_strides, *sizes),
+            (*strides, *sizes, 1.0 if product.promotes else None),
             {"epilogue": epilogue, "GROUPING": grouping, "BATCHED": matrices * splits > 1}
-            | {"A_BLOCK": a_block, "B_BLOCK": b_block, "BM": block_m, "BN": block_n, "BK": block_k}
+            | {"A_BLOCK": a.block, "B_BLOCK": b.block, "BM": block_m, "BN": block_n, "BK": block_k}
             | _pieces(schedule.tiling, input_strides)
             | {"num_warps": warps, "num_stages": stages, "multicast": None if min(down, across) > 1 else False}
             # With a K that is not a constant, a third accumulator spills.
-            | {"overlap": False if a_block or product.promotes else None},
+            | {"overlap": False if a.block or product.promotes else None},
         )
 
     def __call__(self, tensors: Sequence[Any]) -> list[Any]:
@@ -142,21 +145,27 @@ def _pieces(tiling: Tiling, input_strides: Sequence[Any]) -> dict[str, int]:
     return {"PIECE": piece, "AHEAD": max(_WAITING_PIECES // wide_inputs - 1, 1)}
 
 
-def _operand_strides(matrix: Any, outer_axis: int, depth_axis: int) -> tuple[int, int, int]:
-    outer, depth = matrix.stride(outer_axis), matrix.stride(depth_axis)
-    if matrix.shape[outer_axis] == 1:  # Its stride means nothing, so it gets one that suits TMA.
+def _side(product: Product, tensors: Sequence[Any], is_left: bool) -> _Side:
+    data, scales, block = (
+        (product.a, product.a_scales, product.a_block) if is_left else (product.b, product.b_scales, product.b_block)
+    )
+    matrix, axes = tensors[data], (-2, -1) if is_left else (-1, -2)
+    extent, (outer, depth) = matrix.shape[axes[0]], map(matrix.stride, axes)
+    if extent == 1:  # Its stride means nothing, so it gets one that suits TMA.
         outer = _ALIGNED_STRIDE if depth == 1 else 1
-    return matrix.stride(0) if matrix.dim() == 3 else 0, outer, depth
+    strides = matrix.stride(0) if matrix.dim() == 3 else 0, outer, depth
+    of_scales = None if scales is None else _scale_strides(product, tensors[scales], matrix, axes)
+    return _Side(data, scales, block, extent, strides, of_scales)
 
 
-def _scale_strides(
-    product: Product, scales: Any, is_grouped: bool, outer_axis: int, extent: int
-) -> tuple[int, int | None, int]:
-    """For the matrix, the row or column, and the step of K. `outer_axis` is 0 for A's scales, and 1 for B's."""
+def _scale_strides(product: Product, scales: Any, matrix: Any, axes: tuple[int, int]) -> tuple[int, int | None, int]:
+    """`axes` are the matrix's outer one and its K. None stands for one scale that serves every row."""
     if product.a_block:
-        return 0, scales.stride(outer_axis), scales.stride(1 - outer_axis)
+        return 0, scales.stride(axes[0]), scales.stride(axes[1])
     if product.grouping == "depth":
-        return extent * scales.stride(0), scales.stride(0), 0
-    if is_grouped:
-        return scales.stride(0) if scales.dim() == 2 else 0, scales.stride(-1), 0
-    return 0, None if scales.numel() == 1 else scales.stride(outer_axis), 0
+        return matrix.shape[axes[0]] * scales.stride(0), scales.stride(0), 0
+    if matrix.dim() == 3:
+        return scales.stride(0), scales.stride(1), 0
+    if product.grouping:
+        return 0, scales.stride(0), 0
+    return 0, None if scales.numel() == 1 else scales.stride(axes[0]), 0
