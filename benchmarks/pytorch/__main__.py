@@ -22,10 +22,10 @@ _ROUNDS, _ROUND_SECONDS = 5, 10
 class Entrant:
     """A worker process. Its `facts` stay empty until it has compiled or failed."""
 
-    def __init__(self, case: str, peer: str, device: str, scratch: Path) -> None:
+    def __init__(self, case: str, peer: str, flags: argparse.Namespace, scratch: Path) -> None:
         self.case, self.peer, self.facts = case, peer, dict[str, Any]()
         self.pipe, theirs = multiprocessing.Pipe()
-        arguments = case, peer, device, scratch, theirs
+        arguments = case, peer, flags, scratch, theirs
         self._process = multiprocessing.get_context("fork").Process(target=_work, args=arguments)
         self._process.start()
         theirs.close()
@@ -47,17 +47,17 @@ class Entrant:
         self._process.kill()
 
 
-def _work(case: str, peer: str, device: str, scratch: Path, parent: Connection) -> None:
+def _work(case: str, peer: str, flags: argparse.Namespace, scratch: Path, parent: Connection) -> None:
     os.setpgid(0, 0)
     for variable in ("TILEC_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"):
         os.environ[variable] = tempfile.mkdtemp(dir=scratch)
-    os.environ["TILEC_BACKEND"] = "cuda" if device == "cuda" else "interp"
+    os.environ["TILEC_BACKEND"] = "cuda" if flags.device == "cuda" else "interp"
     with (scratch / f"{case}-{peer}.log").open("w") as log:
         os.dup2(log.fileno(), 2)  # max-autotune prints every choice.
     try:
         from benchmarks.pytorch.worker import serve  # Only now, since PyTorch must not be forked.
 
-        serve(case, peer, device, scratch / "gpu.lock", parent)
+        serve(case, peer, flags.device, flags.verbose, scratch / "gpu.lock", parent)
     except Exception:
         parent.send({"failed": "\n".join(traceback.format_exc().splitlines()[-25:])})
 
@@ -96,11 +96,11 @@ def _run(wanted: dict[str, list[str]], flags: argparse.Namespace, scratch: Path,
     while len(results) < len(wanted):
         left = start + flags.seconds - time.monotonic()
         while left > 0 and queue and sum(not each.facts for each in entrants) < flags.jobs:
-            entrants.append(Entrant(*queue.pop(0), flags.device, scratch))
+            entrants.append(Entrant(*queue.pop(0), flags, scratch))
         compiling = {each.pipe: each for each in entrants if not each.facts}
         for pipe in wait(list(compiling), left) if left > 0 else compiling:
             compiling[pipe].receive(0)
-            _print_compiled(compiling[pipe], time.monotonic() - start, flags.verbose)
+            _print_compiled(compiling[pipe], time.monotonic() - start)
         for case, peers in wanted.items():
             ready = [each for each in entrants if each.case == case and each.facts]
             if case not in results and (len(ready) == len(peers) or left <= 0):
@@ -127,12 +127,10 @@ def _measure(entrants: list[Entrant]) -> dict[str, Any]:
     return {entrant.peer: entrant.facts for entrant in entrants}
 
 
-def _print_compiled(entrant: Entrant, seconds: float, verbose: bool) -> None:
+def _print_compiled(entrant: Entrant, seconds: float) -> None:
     facts = entrant.facts
     outcome = facts.get("failed") or f"compiled in {facts['compile_seconds']:.1f} s, error {facts['error']:.1e}"
     lines = [f"[{seconds:3.0f} s] {entrant.case}, {entrant.peer}: {outcome}", facts.get("report")]
-    for entry in facts.get("entries", ()) if verbose else ():
-        lines.append(f"    {entry['gemm']}: " + "; ".join(f"{x} {y:.1f}" for x, y in entry["microseconds"].items()))
     print(*filter(None, lines), sep="\n", flush=True)
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import fcntl
+import functools
 import itertools
 import statistics
 import threading
@@ -51,7 +52,7 @@ class Turns:
                     fcntl.flock(self._file, fcntl.LOCK_UN)
 
 
-def serve(name: str, peer: str, device: str, lock: Path, parent: Connection) -> None:
+def serve(name: str, peer: str, device: str, verbose: bool, lock: Path, parent: Connection) -> None:
     """Compiles and checks, and then times a round whenever it is asked to."""
     turn, case = Turns(lock), case_named(name)
     benchmarker.benchmark_gpu = turn()(benchmarker.benchmark_gpu)
@@ -59,9 +60,13 @@ def serve(name: str, peer: str, device: str, lock: Path, parent: Connection) -> 
         from tilec.inductor import contest, report
 
         contest.time_side_by_side = turn()(contest.time_side_by_side)
+        if verbose:
+            contest.run = functools.partial(_run_aloud, name, contest.run)
     if device == "cpu":
         case = case._replace(tokens=min(case.tokens, 24))
     model, inputs = case.build(LLAMA_3_8B if device == "cuda" else TINY, device)
+    if device == "cuda":
+        threading.Thread(target=_load_cublas).start()
     for tensor in inputs:
         torch._dynamo.mark_static_address(tensor)  # Or a CUDA graph would copy it at each step.
     step = case.stepper(model if peer == "eager" else torch.compile(model, **SETTINGS[peer]), model, inputs)
@@ -87,6 +92,22 @@ def serve(name: str, peer: str, device: str, lock: Path, parent: Connection) -> 
     while parent.recv():
         with turn():
             parent.send(_microseconds(step) if device == "cuda" else None)
+
+
+def _load_cublas() -> None:
+    """That takes seconds, which are no part of compiling."""
+    for dtype in (torch.bfloat16, torch.float32):
+        square = torch.ones(256, 256, dtype=dtype, device="cuda")
+        torch.addmm(square[0], square, square @ square)
+
+
+def _run_aloud(name: str, run: Callable[[Any], Any], contest: Any) -> Any:
+    """At once, so that a case that runs out of time still shows its GEMMs."""
+    microseconds, faults = outcome = run(contest)
+    a, b = (contest.layouts[place].shape for place in contest.bare.product[:2])
+    times = "; ".join(f"{candidate} {time:.1f}" for candidate, time in microseconds.items())
+    print(f"    {name}, {a[-2]}×{b[-1]}×{a[-1]}, µs: {times}", *faults, sep="\n", flush=True)
+    return outcome
 
 
 def _run(step: Callable[[], list[Any]]) -> list[Any]:

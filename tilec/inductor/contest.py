@@ -27,6 +27,7 @@ _CHECKED_ROWS = 256
 _ERROR_OF_ROUNDING = {1: 0.1, 2: 0.02, 4: 0.02}
 """By the size of the narrowest type on the way, relative to the norm."""
 _RUNS, _FLUSH_BYTES = 11, 128 << 20
+_HEAD_STARTS = (300_000, 2_000_000, 10_000_000)
 
 
 class Candidate(NamedTuple):
@@ -100,16 +101,24 @@ def time_side_by_side(calls: Mapping[str, Callable[[], Any]], device: Any) -> di
         flush = torch.zeros(_FLUSH_BYTES // 4, dtype=torch.float32, device=device)
         for _ in range(_RUNS):
             for name in order:
-                start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-                flush.sum()  # Writing would leave dirty lines, for the call to pay for.
-                keep_gpu_busy()
-                start.record()
-                calls[name]()
-                end.record()
-                spans[name].append((start, end))
+                spans[name].append(_run_between_events(calls[name], flush))
             order = order[1:] + order[:1]
         torch.cuda.synchronize()
     return {name: round(1e3 * statistics.median(x.elapsed_time(y) for x, y in spans[name]), 2) for name in calls}
+
+
+def _run_between_events(call: Callable[[], Any], flush: Any) -> tuple[Any, Any]:
+    """Tries again if the GPU got to the call before the host had queued it, since the wait would be counted."""
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    for cycles in _HEAD_STARTS:
+        flush.sum()  # Writing would leave dirty lines, for the call to pay for.
+        keep_gpu_busy(cycles)
+        start.record()
+        call()
+        end.record()
+        if not start.query():
+            break
+    return start, end
 
 
 def _all_calls(contest: Contest, tensors: Sequence[Any]) -> Iterator[Call]:

@@ -24,8 +24,6 @@ SCALED_MM, SCALED_MM_V2 = torch.ops.aten._scaled_mm, torch.ops.aten._scaled_mm_v
 GROUPED_MM, SCALED_GROUPED_MM = torch.ops.aten._grouped_mm, torch.ops.aten._scaled_grouped_mm
 OTHER_GEMMS = ("_int_mm", "_weight_int4pack_mm", "_weight_int8pack_mm", "_scaled_grouped_mm_v2", "mm_plus_mm")
 
-_HEAD_START_CYCLES = 300_000
-
 
 def inductor(mode: str | None, options: Mapping[str, Any]) -> Any:
     """The compiler that `backend="inductor"` stands for. It checks the mode and the options."""
@@ -69,9 +67,8 @@ def schema_of(operator: Any) -> Any:
     return operator._schema if isinstance(operator, torch._ops.OpOverload) else None
 
 
-def keep_gpu_busy() -> None:
-    """For long enough that the host can queue the next call, whose launch then costs nothing in a timing."""
-    torch.cuda._sleep(_HEAD_START_CYCLES)
+def keep_gpu_busy(cycles: int) -> None:
+    torch.cuda._sleep(cycles)
 
 
 def trace_instead(original: Callable[..., Any], substitute: Callable[..., Any]) -> None:
