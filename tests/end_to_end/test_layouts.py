@@ -152,3 +152,18 @@ def test_a_tile_of_pointers_changes_layout(backend, rng):
 
     x, index = indices((16, 16), np.float32), rng.permutation(256).astype(np.int32).reshape(16, 16)
     check(follow, x, [np.roll(x.ravel()[index], -3, 0).T], index)
+
+
+@pytest.mark.parametrize("rows, columns", [(8, 128), (16, 64)])
+def test_a_sum_down_columns_spreads_over_the_banks(rows, columns, monkeypatch):
+    @tilec.jit
+    def add_rows(x, out, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+        at = tl.arange(0, COLUMNS)
+        tl.store(out + at, tl.sum(tl.load(x + tl.arange(0, ROWS)[:, None] * COLUMNS + at[None, :]), 0))
+
+    monkeypatch.setenv("TILEC_BACKEND", "sim")
+    monkeypatch.setenv("TILEC_SIM_PROFILE", "1")
+    x, out = indices((rows, columns), np.float32), np.zeros(columns, np.float32)
+    counts = add_rows[(1,)](x, out, rows, columns, num_warps=8).profile.total
+    assert_equal(out, x.sum(0))
+    assert counts.bank_conflicts <= 3 * counts.shared_requests

@@ -25,6 +25,7 @@ Combine: TypeAlias = Callable[[Item, Item], Item]
 
 _READ_BY_ALL = 4
 """Up to this many warps' partial results, reading them all is quicker than shuffling."""
+_FEW_LANE_BITS = 2
 
 
 def _combine_with(lower: Context, op: ir.Operation, may_fuse: bool) -> Combine:
@@ -112,15 +113,19 @@ def _reduce(lower: Context, op: ir.Operation) -> None:
         emit, parts = lower.emit, math.prod(digit.mode.extent for digit in warps)
         shape = placed(layout.shape, axis, 1)
         partials = _Partials(lower, op, math.prod(shape) * parts)
-        row = emit.mul(_flat(lower, placed(lower.thread_origin(layout), axis, 0), shape), parts)
-        units = row_major_strides([digit.mode.extent for digit in warps])
+        # Where lanes lie side by side across the axis, their results do too, or they would all meet in one bank.
+        is_across = axis < len(shape) - 1 and len(lanes) <= _FEW_LANE_BITS
+        row_step, part_step = (1, math.prod(shape)) if is_across else (parts, 1)
+        row = emit.mul(_flat(lower, placed(lower.thread_origin(layout), axis, 0), shape), row_step)
+        units = [unit * part_step for unit in row_major_strides([digit.mode.extent for digit in warps])]
         part = emit.add(row, *(emit.mul(lower.digit(digit), unit) for digit, unit in zip(warps, units, strict=True)))
-        rows = {point: int(_flat(lower, point, shape)) * parts for point in items}
+        rows = {point: int(_flat(lower, point, shape)) * row_step for point in items}
         _publish(lower, op, layout, partials, [(part, rows[point], item) for point, item in items.items()])
         readers = lanes[: (parts & -parts).bit_length() - 1] if parts > _READ_BY_ALL else []
         share = emit.add(*(emit.mul(emit.rem(emit.div(lower.lane, bit), 2), 1 << i) for i, bit in enumerate(readers)))
+        start = emit.add(row, emit.mul(share, part_step))
         for point in items:
-            mine = [partials.read(emit.add(row, share), rows[point] + at) for at in range(0, parts, 1 << len(readers))]
+            mine = [partials.read(start, rows[point] + at * part_step) for at in range(0, parts, 1 << len(readers))]
             items[point] = across(_tree(combine, mine), readers)
     for index, result in enumerate(op.results):
         lower.define(result, (item[index] for item in items.values()))
