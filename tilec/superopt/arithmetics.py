@@ -55,7 +55,7 @@ class Fields:
     """
 
     def __init__(self, nested_exponentials: int) -> None:
-        primes, roots = [_LAST_PRIME], []
+        primes, roots = [_LAST_PRIME], list[int]()
         for _ in range(nested_exponentials):
             prime, root = _field_with_root(primes[0])
             primes, roots = [prime, *primes], [root, *roots]

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from tilec.errors import Error
 from tilec.superopt.axioms import Axiom, Pattern, axioms
-from tilec.superopt.terms import BINARY, FOLDS, READS, UNARY, Term, walk
+from tilec.superopt.terms import BINARY, FOLDS, UNARY, Term, walk
 
 _MOST_NODES = 4000
 _MOST_EXPANDED_NODES = 1500
@@ -144,7 +144,6 @@ def _pattern(pattern: Pattern) -> str:
 
 
 def _spelled(op: str, operands: list[str]) -> str:
-    assert op not in READS
     variables = {"f": "Unary f", "g": "Binary g", "fold": "Fold fold", "one": "Leaf 0 0"}
     kind = "Unary" if op in UNARY else "Binary" if op in BINARY else "Fold" if op in FOLDS else None
     head = f'{kind} "{op}"' if kind else variables.get(op, op.capitalize())

@@ -22,7 +22,7 @@ _SECOND_NEIGHBOURS = 3
 _LONGEST_SPAN = 8192
 _SPLITS = (2, 4, 8, 16, 32, 64, 128)
 _STEPS = (16, 32, 64, 128, 256, 512, 1024, 2048, 4096)
-_WARPS = (2, 4, 8, 16)
+_WARPS = (1, 2, 4, 8, 16)
 _STAGES = (2, 3, 4, 6, 8)
 Point = tuple[int, ...]
 """For each size, the place of its value among its options."""
@@ -105,7 +105,7 @@ class _Space:
             *(_spans(extents[extent_symbol(axis)]) for axis in sorted(kernel.grid)),
             _up_to(_SPLITS, longest(kernel.split)) if kernel.split else (1,),
             _up_to(_STEPS, next_power_of_2(longest(kernel.loop))),
-            _WARPS,
+            _WARPS[1:] if has_matmul else _WARPS,
             _STAGES if kernel.loop and has_matmul else (1,),
             (False, True) if has_matmul else (False,),
         ]
