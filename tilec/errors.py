@@ -5,7 +5,7 @@ from __future__ import annotations
 import linecache
 from dataclasses import dataclass
 
-from tilec.text import underlined
+from tilec.text import printable, underlined
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class SourceLocation:
     caller: SourceLocation | None = None
 
     def __str__(self) -> str:
-        return f"{self.file}:{self.line}:{self.column}"
+        return f"{printable(self.file)}:{self.line}:{self.column}"
 
     def excerpt(self) -> str:
         """The source line with a caret under the span, or nothing if Python cannot supply the text."""

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 import pytest
 
-from tests.cli.mutations import mutations
+from tests.mutations import mutations
 from tilec.cli.main import main
 from tilec.errors import LayoutError
 from tilec.layout import Layout, Swizzle, SwizzledLayout, draw, ldmatrix_atom, mma_sync_atom, wgmma_atom

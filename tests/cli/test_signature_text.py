@@ -6,7 +6,7 @@ import pytest
 
 import tilec
 import tilec.language as tl
-from tests.cli.mutations import mutations
+from tests.mutations import mutations
 from tilec.cli.python_kernel import describe_arguments
 from tilec.cli.signature_text import format_signature
 from tilec.errors import Error

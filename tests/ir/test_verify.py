@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.mutations import mutations
 from tilec.errors import CompilationError
 from tilec.ir import builder
 from tilec.ir.context import ir_scope
@@ -115,6 +116,8 @@ def test_a_combiner_is_a_pure_scalar_function(combiner, message):
         (module_text(header=f"tile.version = {FORMAT_VERSION + 1}"), f"reads up to {FORMAT_VERSION}"),
         (module_text(header='tile.version = "1"'), "must be an integer"),
         (module_text(header="tile.options = 4"), "must be a dictionary"),
+        (module_text(header='tile.remarks = ["x"]'), "tile.remarks must list"),
+        (module_text().replace("ptr<i32>", "ptr<true>"), "must point to a type"),
         (module_text(header="tile.options = {num_warps = 3}"), "num_warps"),
         (module_text(header="tile.options = {warps = 4}"), "unknown option"),
         (module_text().replace("%n: i32", "%n: i32 {tile.divisibility = 12}"), "power of two"),
@@ -158,6 +161,11 @@ def chain(link, count):
         pytest.param("#a = affine_map<(d) -> (" + "- " * 50_000 + "d)>", "affine", id="negations"),
         pytest.param("module {\0}", "not UTF-8", id="binary"),
         pytest.param("// \udc80", "not UTF-8", id="surrogate"),
+        pytest.param(module_text().replace("<i32>,", "<i32>.,"), "three consecutive dots", id="recovered"),
+        pytest.param('#a = loc("\\ff":1:1)', "not UTF-8", id="escapes"),
+        pytest.param("#a = " + "9" * 300_000, "at most 1024 characters", id="number"),
+        pytest.param("!t = tensor<" + "1x" * 200_000 + "i32>", "at most 1024 characters", id="shape"),
+        pytest.param(module_text("%x = arith.addi %y#4000000000, %n : i32"), "below 65536", id="result"),
     ],
 )
 def test_text_that_would_end_the_process(text, message):
@@ -168,3 +176,11 @@ def test_text_that_would_end_the_process(text, message):
 def test_brackets_in_strings_and_comments_do_not_count():
     noise = "(" * (MAX_NESTING + 1)
     check(module_text(f'"tile.assert"(%flag) {{message = "\\"{noise}"}} : (i1) -> () // {noise}'))
+
+
+def test_damaged_text_is_read_or_located():
+    for text in mutations([module_text(SUM, header="tile.options = {num_warps = 8}")], 300):
+        try:
+            check(text)
+        except CompilationError as fault:
+            assert fault.location.file == "input.mlir" and "\x1b" not in str(fault), text

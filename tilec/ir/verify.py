@@ -21,7 +21,7 @@ from tilec.ir.declare import (
 )
 from tilec.ir.hardware import ROLE, WARPS
 from tilec.ir.locations import source_location
-from tilec.ir.module import FORMAT_VERSION, kernel_of, options_of, parameters_of
+from tilec.ir.module import FORMAT_VERSION, kernel_of, options_of, parameters_of, recorded
 from tilec.ir.parse import located_error, parse_module
 from tilec.ir.traverse import TERMINATORS, blocks_of, constant_of, effect_of, ops_in, walk
 
@@ -93,10 +93,19 @@ def _check_header(module: ir.Module) -> None:
     require(version <= FORMAT_VERSION, f"this IR has version {version}, and tilec reads up to {FORMAT_VERSION}")
     if (options := attribute(module.operation, "tile.options")) is not None:
         require(isinstance(options, ir.DictAttr), "tile.options must be a dictionary")
+    _check_remarks(module)
     try:
         options_of(module)
     except CompilationError as error:
         raise Invalid(error.message) from None
+
+
+def _check_remarks(module: ir.Module) -> None:
+    try:
+        kinds = {tuple(map(type, entry)) for entry in recorded(module, "tile.remarks")}
+    except (ValueError, TypeError, AttributeError, RecursionError):
+        kinds = {()}
+    require(kinds <= {(str, int, int, str)}, "tile.remarks must list strings of JSON: [file, line, column, message]")
 
 
 def _check_function(function: ir.Operation, is_kernel: bool) -> None:
@@ -124,7 +133,10 @@ def _check_type(type_: ir.Type) -> None:
         return
     element = types.element_of(type_)
     while types.is_pointer(element) and _is_scalar(element):
-        element = types.pointee_of(element)
+        try:
+            element = types.pointee_of(element)
+        except ir.MLIRError:
+            raise Invalid(f"{element} must point to a type") from None
     require(_is_scalar(element), f"the type {element} is not supported")
     if _is_scalar(type_):
         return
