@@ -19,6 +19,7 @@ _LLVM_NODE = re.compile(r"^!(\d+) = (?:distinct )?!DI\w+\((.*)\)$", re.MULTILINE
 _LLVM_FIELD = re.compile(r'(\w+): !?("[^"]*"|\d+)')
 _PTX_FILE = re.compile(r'^\s*\.file\s+(\d+) "(.*)"$', re.MULTILINE)
 _PTX_LOC = re.compile(r"\s*\.loc\s+(\d+) (\d+)")
+_PADDING = re.compile(r"[\s\\]")
 _SASS_PLACE = re.compile(r'\s*//## File "(.*)", line (\d+)')
 
 
@@ -75,13 +76,14 @@ def _llvm_string(quoted: str) -> str:
     return os.fsdecode(re.sub(rb"\\(\\|[0-9A-F]{2})", byte, quoted[1:-1].encode()))
 
 
+def _ptx_string(escaped: str) -> str:
+    """Bytes outside ASCII come in octal."""
+    return os.fsdecode(escaped.encode().decode("unicode_escape").encode("latin-1"))
+
+
 def ptx_lines(text: str) -> list[Line]:
     """Without the `.loc` directives and the labels that only they need."""
-    # Bytes outside ASCII come in octal.
-    files = {
-        number: os.fsdecode(name.encode().decode("unicode_escape").encode("latin-1"))
-        for number, name in _PTX_FILE.findall(text)
-    }
+    files = {number: _ptx_string(name) for number, name in _PTX_FILE.findall(text)}
     lines = []
     current: tuple[Place, ...] = ()
     for line in text.rstrip().split("\n"):
@@ -94,13 +96,15 @@ def ptx_lines(text: str) -> list[Line]:
     return lines
 
 
-def sass_lines(text: str) -> list[Line]:
+def sass_lines(text: str, ptx: str) -> list[Line]:
     """Of what `nvdisasm` prints with line information, which comes as comments before each run of instructions."""
+    # It pads file names with spaces, so they are matched with those in the PTX by their other characters.
+    files = {_PADDING.sub("", name): _ptx_string(name) for _, name in _PTX_FILE.findall(ptx)}
     lines: list[Line] = []
     current: tuple[Place, ...] = ()
     for line in text.strip("\n").split("\n"):
         if comment := _SASS_PLACE.match(line):
-            current = (_place(comment[1], comment[2]),)
+            current = (_place(files.get(_PADDING.sub("", comment[1]), comment[1]), comment[2]),)
         elif instruction := re.match(r"\s*(/\*[0-9a-f]{4,}\*/)\s+(@\S+)?\s*(.*)", line):
             lines.append(Line(f"{instruction[1]} {instruction[2] or '':>6} {instruction[3]}", current))
         else:

@@ -6,12 +6,13 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial
+from typing import Any
 
 from mlir import ir
 
-from tilec.backend.compiler import CompiledKernel
+from tilec.backend.compiler import THRIFTIER, CompiledKernel
 from tilec.backend.pass_manager import print_module, remaining_passes, run_passes
-from tilec.errors import Error
+from tilec.errors import Error, OutOfResources
 from tilec.explain.buffers import Buffer, buffers_of
 from tilec.explain.disassembly import disassemble_with_lines
 from tilec.explain.layouts import UsedLayout, layouts_of
@@ -22,7 +23,7 @@ from tilec.ir.context import ir_scope
 from tilec.ir.module import options_of, set_options
 from tilec.ir.verify import is_lowered
 from tilec.language.function import TileFunction
-from tilec.options import FEATURES, Options
+from tilec.options import Options
 from tilec.signature import Description
 
 FRONTEND = "frontend"
@@ -57,7 +58,7 @@ class Report:
     def sass(self) -> list[Line]:
         """If it cannot be had, one line that says why."""
         try:
-            return sass_lines(disassemble_with_lines(self.compiled.asm["cubin"]))
+            return sass_lines(disassemble_with_lines(self.compiled.asm["cubin"]), self.compiled.asm["ptx"])
         except Error as error:
             return [Line(str(error))]
 
@@ -76,20 +77,27 @@ class Report:
 
 def investigate(kernel: TileFunction, arguments: Mapping[str, Description], options: Options, signature: str) -> Report:
     compiled = CompiledKernel.build(kernel.__name__, options, partial(build_module, kernel, arguments, options), "nvvm")
-    after_passes = [(FRONTEND, compiled.asm["tile"])]
-    last_tile_ir = compiled.asm["tile"]
+    with ir_scope():
+        dropped: dict[str, Any] = {}
+        try:
+            after_passes, last = _run_again(compiled.asm["tile"], options)
+        except OutOfResources:
+            fitted = options_of(ir.Module.parse(compiled.asm["nvvm"]))
+            dropped = {name: False for name in THRIFTIER[-1] if getattr(fitted, name) != getattr(options, name)}
+            after_passes, last = _run_again(compiled.asm["tile"], dataclasses.replace(options, **dropped))
+        return Report(compiled, signature, list(dropped), buffers_of(last), layouts_of(last), after_passes)
+
+
+def _run_again(tile_ir: str, options: Options) -> tuple[list[tuple[str, str]], ir.Module]:
+    """A compiled kernel keeps no IR from between its passes. Gives that, and the last module before the lowering."""
+    after_passes, last = [(FRONTEND, tile_ir)], tile_ir
 
     def keep(name: str, module: ir.Module, seconds: float) -> None:
-        nonlocal last_tile_ir
-        after_passes.append((name.partition("@")[0], print_module(module)))
-        last_tile_ir = last_tile_ir if is_lowered(module) else after_passes[-1][1]
+        nonlocal last
+        after_passes.append((name.partition("@")[0], text := print_module(module)))
+        last = last if is_lowered(module) else text
 
-    with ir_scope():
-        # The compiler may have tried several sets of options. This runs the passes again with the one that fitted.
-        fitted = options_of(ir.Module.parse(compiled.asm["nvvm"]))
-        module = ir.Module.parse(compiled.asm["tile"])
-        changed = {name: getattr(fitted, name) for name in FEATURES if getattr(fitted, name) != getattr(options, name)}
-        set_options(module, dataclasses.replace(options, **changed))
-        run_passes(module, remaining_passes(module), after_pass=keep)
-        module = ir.Module.parse(last_tile_ir)
-        return Report(compiled, signature, list(changed), buffers_of(module), layouts_of(module), after_passes)
+    module = ir.Module.parse(tile_ir)
+    set_options(module, options)
+    run_passes(module, remaining_passes(module), after_pass=keep)
+    return after_passes, ir.Module.parse(last)

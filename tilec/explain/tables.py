@@ -80,7 +80,7 @@ def _remarks(report: Report) -> list[Row]:
     rows = []
     if report.dropped:
         rows.append(
-            Row((f"shared memory is too small for {' and '.join(report.dropped)}, so the kernel goes without",))
+            Row((f"compiled with {', '.join(f'{name}=False' for name in report.dropped)}, to fit in shared memory",))
         )
     for remark in report.compiled.remarks:
         located = re.fullmatch(r"(.*?):(\d+):\d+: (.*)", remark, re.DOTALL)

@@ -1,0 +1,77 @@
+"""`tilec explain` in the terminal."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from tilec.cli.main import main
+from tilec.explain.occupancy import occupancy
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+SOFTMAX = f"{EXAMPLES}/softmax.py:softmax_kernel"
+
+
+def number(text):
+    return int(text.replace(",", ""))
+
+
+def test_the_script_gives_the_signature_and_stops_at_the_launch(explained):
+    assert "K=int32:16, MODE='<b>[red]') num_warps=4, num_stages=2, persistent=False\n" in explained.out
+    assert explained.err == "before the launch\n"
+
+
+def test_the_buffers_add_up_to_the_shared_memory(explained):
+    buffers = re.findall(r"^  (\S+:\d+)? +([\d,]+) +([\d,]+)  (.*)", explained.out, re.MULTILINE)
+    total = number(re.search(r"Shared memory +([\d,]+) of 232,448 bytes", explained.out)[1])
+    assert max(number(offset) + number(size) for _, offset, size, _ in buffers) == total
+    place, _, size, purpose = buffers[0]
+    slots = int(re.fullmatch(r"(\d) stages of 64x64 f16 \+ 64x64 f16", purpose)[1])
+    assert (place, number(size)) == ("[bold]<u>.py:8", slots * 2 * 64 * 64 * 2)
+
+
+def test_remarks_stand_at_their_lines(explained):
+    assert re.search(r"\[bold\]<u>\.py:10 +dot: wgmma m64n64k16", explained.out)
+    assert re.search(r"Spills +none", explained.out) and "to fit in shared memory" not in explained.out
+
+
+def test_spills_are_traced_to_lines(capsys):
+    assert main(["explain", SOFTMAX, "-s", "*fp32:16, *fp32:16, 16, 16, 16, 4096", "--maxnreg=24"]) == 0
+    printed = capsys.readouterr().out
+    assert re.search(r"Registers +24 a thread\n +Spills +[\d,]+ bytes stored", printed)
+    assert re.search(r"loads and stores\n +softmax.py:1\d +\d+\n", printed)
+
+
+@pytest.mark.parametrize(
+    "threads, registers, shared_bytes, barriers, blocks, limit",
+    [
+        (384, 41, 46214, 1, 3, "registers"),
+        (64, 50, 20722, 3, 10, "shared memory"),
+        (128, 24, 32, 1, 16, "warp slots"),
+        (32, 16, 0, 0, 32, "block slots"),
+        (32, 6, 220, 16, 4, "barriers"),
+    ],
+)
+def test_occupancy_is_what_cudas_calculator_gives(threads, registers, shared_bytes, barriers, blocks, limit):
+    """The figures are `cudaOccMaxActiveBlocksPerMultiprocessor`'s for an H100."""
+    found = occupancy(
+        threads=threads, registers=registers, shared_bytes=shared_bytes, shared_limit=232_448, barriers=barriers
+    )
+    assert (found.blocks, found.limited_by) == (blocks, [limit])
+
+
+@pytest.mark.parametrize(
+    "arguments, message",
+    [
+        (["kernel"], "as FILE.py:KERNEL"),
+        (["absent.py:kernel"], "there is no file absent.py"),
+        ([f"{EXAMPLES}/add.py:absent"], "launches only add_kernel, so give the arguments of absent with --signature"),
+        ([SOFTMAX, "-s", "*fp32, ?"], "signature at line 1, column 8"),
+        ([SOFTMAX, "--num-warps=3"], "num_warps must be"),
+        ([SOFTMAX, "--html", "softmax.py"], "cannot write the page to softmax.py"),
+        ([SOFTMAX, "--html", "absent/page.html"], "in a folder that exists"),
+    ],
+)
+def test_bad_input(arguments, message, capsys):
+    assert main(["explain", *arguments]) == 1
+    assert message in capsys.readouterr().err
