@@ -39,6 +39,7 @@ _OPERATIONS = {"exp": 4, "sqrt": 4, "divide": 3, "silu": 10, "gelu": 25, "accumu
 _TENSOR_CORES = 4
 _SECTOR_BYTES = 32
 _VECTOR = 4
+_LIVE_TILES = 1.5
 _BASE_REGISTERS, _MOST_REGISTERS = 40, 240
 _SPARE_SHARED_BYTES = 12 << 10
 _MOST_RESIDENT_THREADS = 2048
@@ -52,7 +53,9 @@ class Estimate(NamedTuple):
 
 def estimate(tiling: Tiling) -> Estimate:
     block, machine = _Block(tiling), tiling.setting.machine
-    registers = _BASE_REGISTERS + (block.carried + 1.5 * block.largest) / tiling.threads
+    # What follows the loop mostly works in place of the accumulators.
+    held = max(block.carried + _LIVE_TILES * block.trip.largest, _LIVE_TILES * block.once.largest)
+    registers = _BASE_REGISTERS + held / tiling.threads
     by_registers = REGISTERS_PER_BLOCK / registers / tiling.threads
     by_shared = machine.shared_bytes / (block.shared + _SPARE_SHARED_BYTES)
     room = min(_MOST_REGISTERS / registers, by_registers, by_shared)
@@ -75,7 +78,7 @@ def least_time(kernels: int, bytes_read: int) -> float:
 
 class _Work:
     def __init__(self) -> None:
-        self.bytes = self.operations = self.tensor_time = self.waits = 0.0
+        self.bytes = self.operations = self.tensor_time = self.waits = self.largest = 0.0
 
 
 class _Block:
@@ -86,7 +89,7 @@ class _Block:
         self._dots = {term: dot for term in tiling.kernel.terms if (dot := tiling.dot(term))}
         self._is_prefetched = self._uses_wgmma = False
         self.trip, self.once = _Work(), _Work()
-        self.shared = self.carried = self.largest = 0
+        self.shared = self.carried = 0
         for term in tiling.kernel.terms:
             self._add(term, self.trip if term.stage == Stage.LOOP or term.op.startswith("accumulate") else self.once)
         for view, term in tiling.kernel.stores:
@@ -130,10 +133,10 @@ class _Block:
             work.operations += max(elements, tiling.threads) * _OPERATIONS.get(term.op, 1)
             work.waits += _EXCHANGE * feeds_dot
             if tiling.is_deferred(term) or term.op.startswith("accumulate"):
-                self.carried += elements
+                self.carried, elements = self.carried + elements, 0
             elif term.op in (*FOLDS, "matmul"):
                 self._add_fold(term, elements, work)
-        self.largest = max(self.largest, elements)
+        work.largest = max(work.largest, elements)
 
     def _add_fold(self, term: Term, elements: int, work: _Work) -> None:
         tiling = self._tiling

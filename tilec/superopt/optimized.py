@@ -65,6 +65,8 @@ class Optimized:
         count = sum(len(step.launches) for step in chosen.steps)
         kernels, microseconds = f"{count} kernel{'s' * (count > 1)}", sum(step.microseconds for step in chosen.steps)
         verdict = f"fused into {kernels}" if chosen.is_fused else f"unfused, in {kernels}: nothing better was proved"
+        if len(chosen.steps) == 1 and not chosen.is_fused:
+            verdict = f"{kernels} for its one operator, with nothing to fuse"
         lines = [f"{findings.program.name}: {verdict}."]
         lines += ["The search ran out of time, so this is the best so far."] * (not findings.is_complete)
         if why_not_timed:
