@@ -167,8 +167,8 @@ def test_attention(backend, rng):
 @pytest.mark.parametrize(
     "options",
     [
-        {"rows": 128, "num_warps": 8, "causal": True, "warp_specialize": True},
-        {"rows": 192, "num_warps": 12, "overlap": False},
+        {"rows": 128, "num_warps": 8, "causal": True, "warp_specialize": True, "overlap": True},
+        {"rows": 192, "num_warps": 12, "overlap": False, "multicast": True},
         {"warp_specialize": True, "overlap": False, "multicast": True, "ping_pong": False},
         {"warp_specialize": True, "overlap": True, "multicast": True, "ping_pong": True},
         {"warp_specialize": True, "overlap": True, "tma": False, "persistent": False},
