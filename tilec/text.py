@@ -1,5 +1,8 @@
 """Shows a user's text in a message or a picture, without letting it act on whatever displays it."""
 
+from collections.abc import Mapping
+from typing import Any
+
 _WIDEST_EXCERPT = 400
 
 
@@ -40,3 +43,12 @@ def mistake_at(text: str, position: int, kind: str, cause: str) -> str:
     line, column = line_and_column(text, position)
     excerpt = underlined(text.split("\n")[line - 1], column - 1)
     return f"malformed {kind} at line {line}, column {column}: {abridged(cause)}{excerpt}"
+
+
+def syntax_mistake(text: str, error: Any, terminal_names: Mapping[str, str]) -> tuple[int, str]:
+    """The position and the cause of one of lark's errors. `terminal_names` says what to call each kind of token."""
+    if not hasattr(error, "token"):
+        return error.pos_in_stream, f"unexpected character {error.char!r}"
+    position = len(text.rstrip()) if error.token.type == "$END" else error.token.start_pos
+    expected = " or ".join(name for terminal, name in terminal_names.items() if terminal in error.accepts)
+    return position, f"expected {expected}" if expected else f"unexpected {str(error.token)!r}"

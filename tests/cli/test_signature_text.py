@@ -36,6 +36,7 @@ def test_windows_text_reads_like_clean_text():
     [
         ("*fp32,\n  i32 i32", "line 2, column 7: expected ','"),
         ("*fp32, (i32", "column 12: expected ',' or ')'"),
+        ("*fp32, i32)", "column 11: "),
         ("*fp32, 'text", "column 8: this string has no end"),
         ("*fp32, $", "column 8: unexpected character '$'"),
         ("*fp32, *float", "column 9: there is no type 'float'"),

@@ -2,10 +2,13 @@
 
 import re
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
 from tilec.cli.main import main
+from tilec.errors import Error
+from tilec.explain import disassembly
 from tilec.explain.occupancy import occupancy
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -40,6 +43,17 @@ def test_spills_are_traced_to_lines(capsys):
     printed = capsys.readouterr().out
     assert re.search(r"Registers +24 a thread\n +Spills +[\d,]+ bytes stored", printed)
     assert re.search(r"loads and stores\n +softmax.py:1\d +\d+\n", printed)
+
+
+def test_dropped_features_and_a_missing_nvdisasm_are_explained(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(disassembly, "_candidates", lambda tool: iter(()))
+    monkeypatch.setattr(disassembly, "disassemble", mock.Mock(side_effect=Error("SASS needs nvdisasm")))
+    signature = "*fp16:16, " * 3 + "16, 16, 16, 16, 1, 16, 1, 64, 64, 64"
+    flags = ["-s", signature, "--num-stages=1", "--shared-limit=16384", "--html", str(tmp_path / "page.html")]
+    assert main(["explain", f"{EXAMPLES}/matmul.py:matmul_kernel", *flags]) == 0
+    printed = capsys.readouterr().out
+    assert "tma=False, to fit in shared memory" in printed and "16,384 of 16,384 bytes" in printed
+    assert "SASS needs nvdisasm" in (tmp_path / "page.html").read_text(encoding="utf-8")
 
 
 @pytest.mark.parametrize(

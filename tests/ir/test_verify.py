@@ -120,6 +120,7 @@ def test_a_combiner_is_a_pure_scalar_function(combiner, message):
         (module_text().replace("ptr<i32>", "ptr<true>"), "must point to a type"),
         (module_text(header="tile.options = {num_warps = 3}"), "num_warps"),
         (module_text(header="tile.options = {warps = 4}"), "unknown option"),
+        (module_text(header="tile.options = {warps = 4}") + " loc(unknown)", "unknown option"),
         (module_text().replace("%n: i32", "%n: i32 {tile.divisibility = 12}"), "power of two"),
         (module_text().replace("%n: i32", "%n: tensor<4xi32>"), "must be scalars"),
         ("func.func private @k() attributes {tile.kernel}", "must have a body"),

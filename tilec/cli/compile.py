@@ -24,12 +24,10 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def run(flags: argparse.Namespace) -> int:
     from tilec.cli import c_launcher
-    from tilec.cli.python_kernel import describe_arguments, load_kernel
+    from tilec.cli.python_kernel import describe_arguments, file_and_name, load_kernel
     from tilec.runtime.saved import compile_ahead
 
-    file, _, name = flags.kernel.rpartition(":")
-    if not file:
-        raise Error(f"name the kernel as FILE.py:KERNEL, not as {flags.kernel!r}")
+    file, name = file_and_name(flags.kernel)
     output = flags.output or Path(f"{name}.tilec")
     if output.suffix in (".py", ".c", ".h") or output.is_dir() or not output.parent.is_dir():
         raise Error(f"cannot save as {output}: give a name such as {name}.tilec, in a folder that exists")

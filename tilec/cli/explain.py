@@ -26,15 +26,13 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def run(flags: argparse.Namespace) -> int:
     from tilec.cli.first_launch import first_launch
-    from tilec.cli.python_kernel import describe_arguments, load_kernel
+    from tilec.cli.python_kernel import describe_arguments, file_and_name, load_kernel
     from tilec.cli.signature_text import format_signature
     from tilec.explain.page import page_of
     from tilec.explain.report import investigate
     from tilec.explain.terminal import print_report
 
-    file, _, name = flags.kernel.rpartition(":")
-    if not file:
-        raise Error(f"name the kernel as FILE.py:KERNEL, not as {flags.kernel!r}")
+    file, name = file_and_name(flags.kernel)
     page = None if flags.html is None else Path(flags.html or f"{name}.html")
     if page and (page.suffix.lower() not in (".html", ".htm") or page.is_dir() or not page.parent.is_dir()):
         raise Error(f"cannot write the page to {page}: give a name such as {name}.html, in a folder that exists")
@@ -47,9 +45,10 @@ def run(flags: argparse.Namespace) -> int:
         arguments = dict(launched)
     options = dataclasses.replace(options, **compiler_options(flags))
     report = investigate(kernel, arguments, options, f"({format_signature(arguments)}) {_chosen(options)}")
+    if page:  # First, since a reader such as `head` may end the program as it prints.
+        publish(page, page_of(report).encode())
     print_report(report)
     if page:
-        publish(page, page_of(report).encode())
         print(f"\nWrote {page}")
     return 0
 

@@ -32,6 +32,13 @@ def errors_located(path: str, doing: str) -> Iterator[None]:
         raise Error(message, SourceLocation(path, lines[-1] if lines else 1)) from None
 
 
+def file_and_name(kernel: str) -> tuple[str, str]:
+    file, _, name = kernel.rpartition(":")
+    if not file:
+        raise Error(f"name the kernel as FILE.py:KERNEL, not as {kernel!r}")
+    return file, name
+
+
 def run_file(path: str, as_main: bool = False) -> dict[str, Any]:
     """Runs it, and gives its globals."""
     if not Path(path).is_file():

@@ -11,7 +11,7 @@ import lark
 from tilec import dtypes
 from tilec.errors import Error
 from tilec.signature import Constant, Description, Descriptor, Pointer, Scalar
-from tilec.text import mistake_at
+from tilec.text import mistake_at, syntax_mistake
 
 MAX_TEXT_LENGTH = 16384
 MAX_DEPTH = 16
@@ -90,13 +90,10 @@ def _parse(signature: str) -> Any:
         raise mistake(signature, MAX_TEXT_LENGTH, f"a signature has at most {MAX_TEXT_LENGTH} characters")
     try:
         return _parser().parse(signature)
-    except lark.UnexpectedCharacters as error:
-        cause = "this string has no end" if error.char in "'\"" else f"unexpected character {error.char!r}"
-        raise mistake(signature, error.pos_in_stream or 0, cause) from None
-    except lark.UnexpectedToken as error:
-        position = len(signature.rstrip()) if error.token.type == "$END" else error.token.start_pos or 0
-        expected = " or ".join(name for terminal, name in _TERMINAL_NAMES.items() if terminal in error.accepts)
-        raise mistake(signature, position, f"expected {expected}") from None
+    except lark.UnexpectedInput as error:
+        position, cause = syntax_mistake(signature, error, _TERMINAL_NAMES)
+        is_open_string = isinstance(error, lark.UnexpectedCharacters) and error.char in "'\""
+        raise mistake(signature, position, "this string has no end" if is_open_string else cause) from None
 
 
 def _evaluate(signature: str, tree: Any, namespace: Mapping[str, Any], depth: int = 0) -> Any:

@@ -20,6 +20,7 @@ from tilec.text import printable
 MAX_LISTED_LINES = 20_000
 MAX_DRAWN_LAYOUTS = 48
 _DEEPEST_HANG = 24
+_PANE_PIXELS = 760
 _NAMES_AND_HISTORY = re.compile(r'%[\w#]+|tile\.passes = "[^"]*",? ?')
 
 
@@ -163,7 +164,7 @@ class _Page:
             caption = _add(figure, "figcaption")
             _add(caption, "h2", used.heading)
             _add(caption, "span", f"line{'s' * (len(in_kernel) > 1)} {', '.join(map(str, in_kernel))}", "place")
-            figure.append(svg_element(used.picture()))
+            figure.append(svg_element(used.picture(), _PANE_PIXELS))
         if len(layouts) > MAX_DRAWN_LAYOUTS:
             _add(view, "p", f"{len(layouts) - MAX_DRAWN_LAYOUTS} more layouts are left out.")
         if not layouts:

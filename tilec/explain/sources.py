@@ -22,7 +22,8 @@ def _functions_around(text: list[str], lines: set[int]) -> dict[int, str]:
     shown: set[int] = set()
     for line in lines:
         around = [span for span in spans if line in span] or [range(line, line + 1)]
-        shown.update(min(around, key=len))
+        innermost: range = min(around, key=len)
+        shown.update(innermost)
     return {line: text[line - 1].rstrip() for line in sorted(shown) if 0 < line <= len(text)}
 
 
@@ -33,7 +34,9 @@ def _function_spans(text: str) -> list[range]:
     except SyntaxError:  # The file has been edited since it ran.
         return []
     return [
-        range((node.decorator_list or [node])[0].lineno, (node.end_lineno or node.lineno) + 1)
+        range(
+            node.decorator_list[0].lineno if node.decorator_list else node.lineno, (node.end_lineno or node.lineno) + 1
+        )
         for node in ast.walk(tree)
         if isinstance(node, ast.FunctionDef)
     ]

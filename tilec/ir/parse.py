@@ -55,6 +55,9 @@ def parse_module(text: str, filename: str = "<IR text>") -> ir.Module:
         at = op.location
         if at.is_a_file() and at.filename == _UNNAMED:
             op.location = ir.Location.file(filename, max(at.start_line, 1), max(at.start_col, 1))
+    if from_mlir(module.operation.location) is None:  # As tilec prints it. A fault in its attributes needs a line.
+        start = re.search(r"^module\b", text, re.MULTILINE)
+        module.operation.location = ir.Location.file(filename, *line_and_column(text, start.start() if start else 0))
     return module
 
 

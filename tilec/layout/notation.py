@@ -8,7 +8,7 @@ from functools import cache
 from typing import TYPE_CHECKING, TypeAlias
 
 from tilec.errors import LayoutError
-from tilec.text import mistake_at
+from tilec.text import mistake_at, syntax_mistake
 
 if TYPE_CHECKING:
     from lark import Lark, Token, Tree
@@ -53,19 +53,15 @@ def format_tuple(tree: IntTuple) -> str:
 
 def parse_tree(text: str, rule: str) -> Tree[Token]:
     """Of a "layout", or of an "expression", which may also be an atom or have a swizzle."""
-    from lark import UnexpectedCharacters, UnexpectedToken
+    from lark import UnexpectedInput
 
     if len(text) > MAX_TEXT_LENGTH:
         cause = f"a layout's text has at most {MAX_TEXT_LENGTH} characters, and this has {len(text)}"
         raise _error_at(text, MAX_TEXT_LENGTH, cause)
     try:
         return _parser(rule).parse(text)
-    except UnexpectedCharacters as error:
-        raise _error_at(text, error.pos_in_stream or 0, f"unexpected character {error.char!r}") from None
-    except UnexpectedToken as error:
-        expected = " or ".join(name for terminal, name in _TERMINAL_NAMES.items() if terminal in error.accepts)
-        position = len(text.rstrip()) if error.token.type == "$END" else _start(error.token)
-        raise _error_at(text, position, f"expected {expected}") from None
+    except UnexpectedInput as error:
+        raise _error_at(text, *syntax_mistake(text, error, _TERMINAL_NAMES)) from None
 
 
 def shape_and_stride(text: str, layout: Tree[Token]) -> tuple[IntTuple, IntTuple | None]:

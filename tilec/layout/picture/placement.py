@@ -11,7 +11,7 @@ FONT_SIZE = 11
 _CHARACTER, _LINE = 6.8, 13
 _MARGIN, _GAP = 12, 24
 _SMALLEST_CELL = 24
-_WIDEST_ROW = 1300
+WIDEST_ROW = 1300
 
 
 class Box(NamedTuple):
@@ -39,7 +39,7 @@ class Sheet:
     labels: list[Label] = field(default_factory=list)
 
 
-def place(picture: Picture) -> Sheet:
+def place(picture: Picture, widest_row: int = WIDEST_ROW) -> Sheet:
     """Panels run left to right, and on to a new row where they would get too wide."""
     sheet = Sheet(height=_MARGIN)
     _add_line(sheet, picture.title, "title")
@@ -47,7 +47,7 @@ def place(picture: Picture) -> Sheet:
     # One height for all, so that the rows of neighbouring panels line up.
     height = max(max(panel.cell_size[1] for panel in picture.panels) * _LINE + 5, _SMALLEST_CELL)
     for panel in picture.panels:
-        if left > _MARGIN and left + _width(panel) > _WIDEST_ROW:
+        if left > _MARGIN and left + _width(panel) > widest_row:
             left, top = _MARGIN, sheet.height + _MARGIN
         sheet.height = max(sheet.height, _add_panel(sheet, panel, left, top, height))
         sheet.width = max(sheet.width, left + _width(panel) + _MARGIN)

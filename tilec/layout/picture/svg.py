@@ -3,7 +3,7 @@
 from xml.etree.ElementTree import Element, SubElement, tostring
 
 from tilec.layout.picture.model import PALETTE, Picture
-from tilec.layout.picture.placement import FONT_SIZE, place
+from tilec.layout.picture.placement import FONT_SIZE, WIDEST_ROW, place
 
 _FONTS = "'DejaVu Sans Mono', Menlo, Consolas, monospace"
 _LABEL_STYLES = {
@@ -18,8 +18,8 @@ def svg_text(picture: Picture) -> str:
     return tostring(svg_element(picture), encoding="unicode") + "\n"
 
 
-def svg_element(picture: Picture) -> Element:
-    sheet = place(picture)
+def svg_element(picture: Picture, widest_row: int = WIDEST_ROW) -> Element:
+    sheet = place(picture, widest_row)
     size = {"width": str(sheet.width), "height": str(sheet.height)}
     root = Element("svg", size, xmlns="http://www.w3.org/2000/svg", viewBox=f"0 0 {sheet.width} {sheet.height}")
     root.attrib |= {"role": "img", "font-family": _FONTS, "font-size": str(FONT_SIZE), "fill": "#111"}
