@@ -10,7 +10,7 @@ from mlir import ir
 from tilec.ir import gpu_ops, ops, semantics
 from tilec.ir.declare import DECLARATIONS, MAX_MIXED, Attribute, Declaration
 from tilec.ir.module import FORMAT_VERSION
-from tilec.ir.parse import MAX_CHARACTERS, MAX_NESTING
+from tilec.ir.parse import MAX_CHARACTERS, MAX_NESTING, MAX_RESULT_NUMBER, MAX_WORD
 from tilec.ir.types import FLOAT_BITS, INTEGER_BITS, MAX_TILE_ELEMENTS
 from tilec.ir.verify import UPSTREAM_OPS
 
@@ -99,7 +99,8 @@ MLIR's generic form. This kernel stores 0 to 7:
 A lowered module, one with an `llvm.func`, gets MLIR's own verifier only.
 
 `parse_module(text, filename)` reads up to {MAX_CHARACTERS:,} characters, with brackets nested up to {MAX_NESTING} deep.
-Both limits count aliases as written out. It refuses affine maps.
+Both limits count aliases as written out. It refuses affine maps. A name, a number or a shape has up to
+{MAX_WORD:,} characters, and the result number in a use such as `%pair#1` is below {MAX_RESULT_NUMBER:,}.
 
 ## Upstream ops
 
