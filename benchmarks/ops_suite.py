@@ -11,7 +11,7 @@ from tilec import ops
 from tilec.ops import _attention, _matmul, _rows, launch, operands
 from tilec.ops.kernels.attention import AttentionConfig
 from tilec.ops.kernels.matmul import MatmulConfig
-from tilec.ops.machine import typical_machine
+from tilec.runtime.machine import typical_machine
 
 ALONE, UNSHARED = {"persistent": False}, {"multicast": False}
 MATMUL_ALTERNATIVES = {

@@ -7,7 +7,7 @@ from tilec import cdiv
 from tilec.ops import _grouped, operands
 from tilec.ops._grouped import SCALE_SPAN, Arguments, Grouping
 from tilec.ops.kernels.grouped_config import GroupedConfig
-from tilec.ops.machine import typical_machine
+from tilec.runtime.machine import typical_machine
 
 
 class Problem(NamedTuple):

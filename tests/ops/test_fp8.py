@@ -8,8 +8,8 @@ import tilec
 from tests.end_to_end.support import on_hopper
 from tilec.ops import _grouped, fp8
 from tilec.ops.kernels.grouped_config import GroupedConfig, choose_config
-from tilec.ops.machine import machine_for, typical_machine
 from tilec.ops.operands import describe
+from tilec.runtime.machine import machine_for, typical_machine
 
 UNTOUCHED = 7.0
 

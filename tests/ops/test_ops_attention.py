@@ -7,7 +7,7 @@ from ml_dtypes import bfloat16
 from tilec import ops
 from tilec.ops import _attention
 from tilec.ops.kernels.attention import choose_config
-from tilec.ops.machine import machine_for
+from tilec.runtime.machine import machine_for
 
 
 def attention(q, k, v, causal=False, scale=None):

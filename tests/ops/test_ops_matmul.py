@@ -9,7 +9,7 @@ import tilec.language as tl
 from tilec import ops
 from tilec.ops._matmul import matmul_with
 from tilec.ops.kernels.matmul import MatmulConfig, choose_config
-from tilec.ops.machine import Machine, typical_machine
+from tilec.runtime.machine import Machine, typical_machine
 
 
 @tilec.jit

@@ -8,8 +8,8 @@ from tilec import LaunchError, cdiv
 from tilec.ops import operands
 from tilec.ops.kernels.attention import AttentionConfig, attend, choose_config
 from tilec.ops.launch import CACHED_PLANS, Launch
-from tilec.ops.machine import Machine, machine_for
 from tilec.ops.operands import Operand, allocate, describe, describe_optional
+from tilec.runtime.machine import Machine, machine_for
 
 _HEAD_SIZES = (64, 96, 128)
 _MOST_ON_GRID_AXIS = 65_535

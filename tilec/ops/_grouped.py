@@ -10,8 +10,8 @@ from tilec.ops import operands
 from tilec.ops.kernels.grouped_config import GroupedConfig, choose_config
 from tilec.ops.kernels.grouped_gemm import multiply_groups
 from tilec.ops.launch import CACHED_PLANS, Launch
-from tilec.ops.machine import Machine, machine_for
 from tilec.ops.operands import Operand, describe
+from tilec.runtime.machine import Machine, machine_for
 
 SCALE_SPAN = 128
 

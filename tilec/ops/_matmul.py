@@ -12,8 +12,8 @@ from tilec.ops import operands
 from tilec.ops.kernels.leading_axes import flatten
 from tilec.ops.kernels.matmul import MatmulConfig, add_splits, choose_config, multiply
 from tilec.ops.launch import CACHED_PLANS, Launch
-from tilec.ops.machine import Machine, machine_for
 from tilec.ops.operands import Operand, allocate, describe, describe_optional
+from tilec.runtime.machine import Machine, machine_for
 
 _SUM_ROWS, _SUM_COLUMNS = 8, 64
 _ALIGNED_STRIDE = 16

@@ -9,8 +9,8 @@ from tilec.ops import operands
 from tilec.ops.kernels.leading_axes import flatten
 from tilec.ops.kernels.rows import choose_config, norm_in_chunks, norm_rows, softmax_in_chunks, softmax_rows
 from tilec.ops.launch import CACHED_PLANS, Launch
-from tilec.ops.machine import Machine, machine_for
 from tilec.ops.operands import Operand, allocate, describe, describe_optional
+from tilec.runtime.machine import Machine, machine_for
 
 
 class Plan(NamedTuple):

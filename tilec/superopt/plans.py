@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 
 from tilec import dtypes
-from tilec.ops.machine import machine_for
 from tilec.ops.operands import Operand, dense
+from tilec.runtime.machine import machine_for
 from tilec.superopt.evaluation import shape_of
 from tilec.superopt.graph import Graph, Piece, Plan
 from tilec.superopt.program import RESULT, Program

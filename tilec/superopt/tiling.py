@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from tilec import cdiv, next_power_of_2
 from tilec.dtypes import DType
-from tilec.ops.machine import Machine
 from tilec.ops.operands import Operand
+from tilec.runtime.machine import Machine
 from tilec.superopt.lowering import SPLIT, Kernel
 from tilec.superopt.program import Extents
 from tilec.superopt.terms import Stage, Term, extent_symbol

@@ -8,7 +8,7 @@ import tilec.language as tl
 from tilec import cdiv
 from tilec.ops.kernels.annotations import Value, constexpr
 from tilec.ops.kernels.rows import LOWEST
-from tilec.ops.machine import Machine
+from tilec.runtime.machine import Machine
 
 
 @tilec.jit(do_not_specialize=["first_batch", "query_count", "key_count"])

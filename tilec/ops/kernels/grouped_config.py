@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from tilec import cdiv
-from tilec.ops.machine import Machine
+from tilec.runtime.machine import Machine
 
 _STEP_BYTES = 128
 _TILES = {

@@ -7,7 +7,7 @@ import tilec.language as tl
 from tilec import next_power_of_2
 from tilec.ops.kernels.annotations import Value, constexpr
 from tilec.ops.kernels.leading_axes import offset_of
-from tilec.ops.machine import Machine
+from tilec.runtime.machine import Machine
 
 LOWEST = -3.4028234663852886e38
 """Of fp32. As the start of a running maximum, it keeps -inf from being subtracted from itself."""
