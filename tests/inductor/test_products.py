@@ -5,6 +5,7 @@ import itertools
 import pytest
 import torch
 import torch.nn.functional as F
+from torch._decomp import get_decompositions
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import tilec
@@ -17,7 +18,7 @@ from tilec.runtime.gemm_model import Tiling
 
 
 def traced(function, *tensors):
-    module = make_fx(function, tracing_mode="fake")(*tensors)
+    module = make_fx(function, get_decompositions([torch.ops.aten._to_copy]), tracing_mode="fake")(*tensors)
     GemmPass()(module.graph)
     module.recompile()
     return module
@@ -60,6 +61,15 @@ def powers_of_two(*shape):
 def test_dense_products(function, shapes, dtype):
     tensors = [integers(*shape, dtype=dtype) for shape in shapes]
     assert_same(run_swapped_too(function, *tensors), function(*tensors))
+
+
+def test_an_fp32_result_is_not_rounded_and_fp8_saturates():
+    def model(a, b, x):
+        return (y := torch.mm(a, b, out_dtype=torch.float32)), (y * x.float()).to(E4M3)
+
+    a, b, x = integers(8, 32) * 67, integers(32, 8), integers(8, 8, dtype=E5M2)
+    exact, (wide, narrow) = a.float() @ b.float(), traced(model, a, b, x)(a, b, x)
+    assert_same((wide, narrow.float()), (exact, (exact * x.float()).clamp(-448, 448).to(E4M3).float()))
 
 
 def test_a_beta_of_zero_ignores_nans():
