@@ -38,6 +38,7 @@ def assert_traced_as(function, arrays, exact, example_shapes=None):
         (lambda a, b: a[:, None] * b[None, ...] / a.shape[0], [(3,), (4,)]),
         (lambda a: np.swapaxes(a, 0, 1).transpose(2, 0, 1).mT, [(2, 3, 4)]),
         (lambda a: np.transpose(a, (1, 0)) + a.transpose(1, 0), [(2, 3)]),
+        (lambda a: np.maximum(+a - 1, 0) ** np.float32(2), [(2, 3)]),
     ],
 )
 def test_it_means_what_numpy_means(function, shapes, rng):
@@ -56,8 +57,14 @@ def test_it_means_what_pytorch_means(rng):
 
     arrays = [rng.standard_normal(shape) for shape in ((2, 3, 4), (4, 4), (4,))]
     assert_traced_as(function, arrays, function(*map(torch.from_numpy, arrays)).numpy())
-    with pytest.raises(CompilationError, match="amax"):
-        trace(lambda x: x.max(dim=0), [(2, 3)])
+    for refused, message in (
+        (lambda x: x.max(dim=0), "amax"),
+        (lambda x: torch.max(x, 0), "amax"),
+        (lambda x: F.softmax(x), "no 'dim'"),
+        (lambda x: torch.softmax(x, 0, torch.float32), "'dtype' in softmax"),
+    ):
+        with pytest.raises(CompilationError, match=message):
+            trace(refused, [(2, 3)])
     with pytest.raises(CompilationError, match="'tanh'") as caught:
         trace(lambda x: torch.tanh(x), [(2,)])
     assert caught.value.location.file == __file__
@@ -78,6 +85,18 @@ def test_an_extent_that_became_a_number_cannot_change():
         program.bind([(2, 4)])
 
 
+@pytest.mark.parametrize(
+    "scale",
+    [lambda n: math.sqrt(2 * n), lambda n: n**-0.25, lambda n: {4: 2}.get(n, 1), lambda n: 9 // (n - 1), np.float32],
+)
+def test_any_python_use_of_an_extent_fixes_it(scale, rng):
+    def function(x):
+        return x * scale(x.shape[1])
+
+    assert trace(function, [(2, 4)]).fixed == {"j": 4}
+    assert_traced_as(function, [x := rng.random((2, 4))], function(x))
+
+
 def in_place(x):
     x += 1
     return x
@@ -94,6 +113,12 @@ def in_place(x):
         (lambda x: x * (x > 0), "does not support '>'"),
         (lambda x: x if x else -x, "a branch on a tensor"),
         (lambda x: np.exp(x, dtype=float), "this call of 'exp'"),
+        (lambda x: x.add(x, alpha=2), "this call of 'add'"),
+        (lambda x: np.transpose(x, axes=(1, 0)), "this call of 'transpose'"),
+        (lambda x: np.sum(x, 0, np.float32), "'dtype' or 'out' in sum"),
+        (lambda x: x.sum(()), "over no axes"),
+        (lambda x: np.maximum(x, 1), "'maximum', except with 0"),
+        (lambda x: 1 ^ x, r"does not support '\^'"),
         (lambda x: x.sum(2), r"shape \(2, 3\) has no axis 2"),
         (lambda x: x @ x, r"cannot multiply matrices of shapes \(2, 3\) and \(2, 3\)"),
         (lambda x: x + x.T, r"cannot add shapes \(2, 3\) and \(3, 2\)"),

@@ -11,12 +11,15 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
+import numpy as np
+
 from tilec.errors import CompilationError, SourceLocation
 
 SUPPORTED = (
     "matmul, sum, mean, max, add, subtract, multiply, divide, exp, square, sqrt, silu, gelu, relu, rms_norm, softmax "
     "and transposes"
 )
+METHODS = ("sum", "mean", "max", "amax", "rsqrt", "pow", "swapaxes", "transpose", "permute")
 _NOT_THE_USER = ("tilec.superopt.", "numpy.", "torch.")
 
 
@@ -122,7 +125,7 @@ class Tensor:
         return self.swapaxes(*order) if len(order) == 2 else self.permute(*order) if order else self.T
 
     def permute(self, *order: Any) -> Tensor:
-        places = [self._place(axis) for axis in (order[0] if isinstance(order[0], Sequence) else order)]
+        places = [self._place(axis) for axis in (order[0] if order and isinstance(order[0], Sequence) else order)]
         if sorted(places) != list(range(self.ndim)):
             refuse(f"{tuple(places)} is no order of {self.ndim} axes")
         return self._arranged(places)
@@ -180,6 +183,9 @@ class Tensor:
     def __rtruediv__(self, other: Any) -> Tensor:
         return apply("divide", other, self)
 
+    def __pos__(self) -> Tensor:
+        return self
+
     def __neg__(self) -> Tensor:
         return self * -1
 
@@ -190,19 +196,22 @@ class Tensor:
         return matmul(other, self)
 
     def __pow__(self, power: Any) -> Tensor:
-        if not isinstance(power, int | float) or abs(power) not in (0.5, 1, 2):
+        if not _is_traced_power(power):
             unsupported("a power other than 2, 1, 0.5 or their negatives")
         raised = self if abs(power) == 1 else apply("square" if abs(power) == 2 else "sqrt", self)
         return raised if power > 0 else 1 / raised
 
-    pow = __pow__
+    def pow(self, power: Any) -> Any:
+        return self**power
 
     def __getattr__(self, name: str) -> Any:
         from tilec.superopt.spellings import FUNCTIONS
 
         if name.startswith("_"):
             raise AttributeError(name)
-        return functools.partial(FUNCTIONS[name], self) if name in FUNCTIONS else unsupported(f"'{name}'")
+        return (
+            functools.partial(_checked(name, FUNCTIONS[name]), self) if name in FUNCTIONS else unsupported(f"'{name}'")
+        )
 
     def __array_ufunc__(self, ufunc: Any, method: str, *args: Any, **keywords: Any) -> Any:
         return _call(ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}", args, keywords)
@@ -212,6 +221,8 @@ class Tensor:
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function.__name__ == "max" and len(args) > 1:
+            unsupported("PyTorch's max of two tensors, or along a dimension, which gives indices too (write amax)")
         return _call(function.__name__, args, kwargs or {})
 
     def _example_shape(self) -> tuple[int, ...]:
@@ -231,6 +242,10 @@ class Tensor:
         axis, keepdims = torch_names.pop("dim", axis), torch_names.pop("keepdim", keepdims)
         if torch_names:
             unsupported(f"'{next(iter(torch_names))}' in {op}")
+        if not isinstance(keepdims, numbers.Integral | np.bool_ | None):
+            unsupported(f"'dtype' or 'out' in {op}")  # NumPy has them where PyTorch has keepdim.
+        if isinstance(axis, Sequence) and not axis:
+            refuse(f"a {op} over no axes means one thing in NumPy and another in PyTorch")
         named = range(self.ndim) if axis is None else axis if isinstance(axis, Sequence) else [axis]
         places, folded = sorted({self._place(each) for each in named}, reverse=True), self
         for place in places:
@@ -242,15 +257,53 @@ class Tensor:
         return folded if keepdims else folded._arranged([each for each in range(self.ndim) if each not in places])
 
 
-class Extent(Tensor):
-    """An entry of a shape. Arithmetic keeps it symbolic, but any use as a Python number fixes it for every call."""
+class Number(Tensor):
+    """Follows from shapes. Arithmetic keeps it symbolic, but any use as a Python number fixes them for every call."""
+
+    def __init__(self, op: str, operands: Sequence[Any], detail: Any = None) -> None:
+        super().__init__(op, (), list(map(as_tensor, operands)), [()] * len(operands), detail)
+        self._given = operands
+
+    def _fixed(self) -> Any:
+        from tilec.superopt.arithmetics import Floats
+
+        return np.asarray(Floats(np.float64).apply(self._op, *map(_python_value, self._given))).item()
+
+    def __pow__(self, power: Any) -> Any:
+        return super().__pow__(power) if _is_traced_power(power) else self._fixed() ** _python_value(power)
+
+
+class Extent(Number):
+    """An entry of a shape."""
 
     def __init__(self, dimension: Dimension) -> None:
-        super().__init__("extent", (), detail=dimension)
+        super().__init__("extent", (), dimension)
 
-    def __index__(self) -> int:
+    def _fixed(self) -> int:
         self._detail.is_fixed = True
         return int(self._detail.example)
+
+
+def _python_value(value: Any) -> Any:
+    return value._fixed() if isinstance(value, Number) else value
+
+
+def _is_traced_power(power: Any) -> bool:
+    return isinstance(power, numbers.Real) and abs(power) in (0.5, 1, 2)
+
+
+def _checked(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    """Refuses arguments that it does not take, at the user's line."""
+    signature = inspect.signature(function)
+
+    def call(*args: Any, **keywords: Any) -> Any:
+        try:
+            signature.bind(*args, **keywords)
+        except TypeError as error:
+            refuse(f"the superoptimizer does not support this call of '{name}': {error}")
+        return function(*args, **keywords)
+
+    return call
 
 
 def _call(name: str, args: Sequence[Any], keywords: dict[str, Any]) -> Any:
@@ -258,11 +311,7 @@ def _call(name: str, args: Sequence[Any], keywords: dict[str, Any]) -> Any:
 
     if name not in FUNCTIONS:
         unsupported(f"'{name}'")
-    try:
-        inspect.signature(FUNCTIONS[name]).bind(*args, **keywords)
-    except TypeError as error:
-        refuse(f"the superoptimizer does not support this call of '{name}': {error}")
-    return FUNCTIONS[name](*args, **keywords)
+    return _checked(name, FUNCTIONS[name])(*args, **keywords)
 
 
 def as_tensor(value: Any) -> Tensor:
@@ -277,6 +326,8 @@ def as_tensor(value: Any) -> Tensor:
 
 def apply(op: str, *operands: Any) -> Tensor:
     """An elementwise operator."""
+    if all(isinstance(operand, Number | numbers.Real) for operand in operands):
+        return Number(op, operands)
     tensors = [as_tensor(operand) for operand in operands]
     first, last = tensors[0], tensors[-1]
     complaint = f"cannot {op} shapes {first._example_shape()} and {last._example_shape()}"
@@ -304,19 +355,26 @@ def _refusing(what: str) -> Callable[..., NoReturn]:
     return lambda *_, **__: unsupported(what)
 
 
-def _on_integer(name: str) -> Callable[..., Any]:
-    return lambda *values: getattr(operator, name)(*(int(v) if isinstance(v, Extent) else v for v in values))
+def _on_values(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *values, **keywords: function(*map(_python_value, values), **keywords)
 
 
 _ON_INTEGERS = {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!=", "floordiv": "//", "mod": "%"}
+_OTHER_BINARY = {"and": "&", "or": "|", "xor": "^", "lshift": "<<", "rshift": ">>", "divmod": "divmod"}
+_ON_VALUES: dict[str, Callable[..., Any]] = {
+    **{name: getattr(operator, name) for name in (*_ON_INTEGERS, "index")},
+    **{each.__name__: each for each in (bool, int, float, abs, round, hash, format)},
+    "array": np.array,
+    "rfloordiv": lambda right, left: left // right,
+    "rmod": lambda right, left: left % right,
+    "rpow": lambda right, left: left**right,
+}
 _REFUSED = {
     **{name: f"'{sign}'" for name, sign in _ON_INTEGERS.items()},
     **{name: f"'{name}'" for name in ("abs", "len", "float", "int", "round")},
-    "rfloordiv": "'//'",
-    "rmod": "'%'",
+    **{f"r{name}": f"'{_ON_INTEGERS[name]}'" for name in ("floordiv", "mod")},
+    **{f"{side}{name}": f"'{sign}'" for name, sign in _OTHER_BINARY.items() for side in ("", "r")},
     "rpow": "a tensor as an exponent",
-    "and": "'&'",
-    "or": "'|'",
     "invert": "'~'",
     "bool": "a branch on a tensor",
     "iter": "a loop over a tensor",
@@ -326,7 +384,9 @@ _REFUSED = {
 }
 for _name, _what in _REFUSED.items():
     setattr(Tensor, f"__{_name}__", _refusing(_what))
-for _name in (*_ON_INTEGERS, "truth"):
-    setattr(Extent, "__bool__" if _name == "truth" else f"__{_name}__", _on_integer(_name))
-setattr(Extent, "__int__", Extent.__index__)  # noqa: B010
-setattr(Extent, "__float__", lambda extent: float(int(extent)))  # noqa: B010
+for _name, _function in _ON_VALUES.items():
+    setattr(Number, f"__{_name}__", _on_values(_function))
+for _name in ("add", "sub", "mul", "truediv"):  # A Python number is never updated in place.
+    setattr(Number, f"__i{_name}__", getattr(Tensor, f"__{_name}__"))
+for _name in METHODS:
+    setattr(Tensor, _name, _checked(_name, getattr(Tensor, _name)))
