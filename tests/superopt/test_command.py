@@ -54,6 +54,7 @@ def test_it_searches_saves_draws_and_tunes_again(capsys):
         ("f.py:squares 4 --draw absent/k.svg", 1, "in a folder that exists"),
         ("f.py:squares 4 --seconds nan", 1, "'seconds' must be"),
         ("f.py:squares 4,4", 2, "'4,4' is no shape"),
+        pytest.param(f"f.py:squares {'1x' * 70}1", 2, "more than 32 dimensions", id="71 dimensions"),
     ],
 )
 def test_a_mistake_is_explained(arguments, status, message, capsys):

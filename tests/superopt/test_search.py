@@ -74,6 +74,26 @@ def test_softmax_stays_finite(splits, rng):
     assert error(programs.attention, arrays, got) < TOLERANCE
 
 
+@pytest.mark.parametrize("splits", [1, 2])
+def test_a_softmax_of_nothing_but_the_lowest_float_is_even(splits, rng):
+    q, k, v = random_arrays(programs.attention, rng, np.float32, b=1, d=1, l=40)
+    arrays = [np.ones_like(q), np.full_like(k, np.finfo(np.float32).min), v]
+    got = run_graph(programs.attention, looped(programs.attention, splits > 1), arrays, splits)
+    assert error(programs.attention, arrays, got) < TOLERANCE
+
+
+def test_a_maximum_keeps_a_nan(backend, rng):
+    function = programs.row_maximum
+    x, w = random_arrays(function, rng, d=16)
+    w[3, 40] = np.nan
+    graph = next(each for each in whole_graphs(function) if each.loop == each.split == {"k"})
+    assert np.isnan(run_graph(function, graph, [x, w])).all()
+
+
+def test_too_many_dimensions_to_check_are_not_searched(rng):
+    assert not find(lambda x: x * x + 1, [rng.random((2,) * 11, np.float32)], 60, None).plans
+
+
 def test_every_stage_is_counted():
     counts = findings_of(programs.attention).counts
     assert all(0 < counts.pruned[s] < counts.seen[s] for s in ("expression", "dimensions", "mapping", "ranking"))

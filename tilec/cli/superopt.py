@@ -15,7 +15,7 @@ from tilec.runtime.files import publish
 
 SUMMARY = "search for proved, fused kernels that compute a function of tensors"
 _TYPES = {"fp16": dtypes.float16, "bf16": dtypes.bfloat16, "fp32": dtypes.float32}
-_MOST_ELEMENTS = 1 << 34
+_MOST_ELEMENTS, _MOST_DIMENSIONS = 1 << 34, 32
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -74,6 +74,8 @@ def _shape(text: str) -> tuple[int, ...]:
     shape = tuple(map(int, text.split("x")))
     if math.prod(shape) > _MOST_ELEMENTS:
         raise argparse.ArgumentTypeError(f"{text} has more than {_MOST_ELEMENTS} elements")
+    if len(shape) > _MOST_DIMENSIONS:
+        raise argparse.ArgumentTypeError(f"{text} has more than {_MOST_DIMENSIONS} dimensions")
     return shape
 
 

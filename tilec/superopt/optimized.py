@@ -14,7 +14,7 @@ from tilec.ops.operands import Operand
 from tilec.superopt import drawing, saved, tuning
 from tilec.superopt.program import RESULT
 from tilec.superopt.search import Findings, Progress, search
-from tilec.superopt.source import IMPORTS
+from tilec.superopt.source import module_source
 from tilec.superopt.tracing import parameter_names, trace
 
 
@@ -50,7 +50,7 @@ class Optimized:
 
     @property
     def source(self) -> str:
-        return "\n\n".join([IMPORTS, *(step.source for step in self._described()[0].steps)])
+        return module_source(*(step.source for step in self._described()[0].steps))
 
     @property
     def is_fused(self) -> bool:
@@ -74,7 +74,8 @@ class Optimized:
         else:
             lines.append(f"The fastest of {len(chosen.timed)} timed candidates, at {microseconds:.1f} µs.")
         for step in chosen.steps:
-            lines.append(f"  {step.result}: {step.instance.graph.operators} block operators; {step.instance}")
+            operators = step.instance.graph.operators
+            lines.append(f"  {step.result}: {operators} block operator{'s' * (operators != 1)}; {step.instance}")
         return "\n".join([*lines, "", str(findings.counts)])
 
     def _described(self) -> tuple[tuning.Tuning, str | None]:

@@ -18,12 +18,14 @@ from tilec.superopt.program import Program
 from tilec.superopt.proof import parallel_term
 from tilec.superopt.sampling import Sampler
 from tilec.superopt.structures import Enumeration
-from tilec.superopt.terms import Axes, Term, View, extent_symbol, reduced_in, views_in
+from tilec.superopt.terms import Axes, Term, View, extent_symbol, reduced_in, spanned, views_in, walk
 from tilec.superopt.tiling import Setting
 
 Progress = Callable[[str], None]
 
 _MOST_REDUCED_AXES, _MOST_AXES = 8, 16
+_MOST_SPANNED_AXES = 10
+"""Of one operator. Each multiplies the time and memory of the checks by four."""
 _FAMILIES_RANKED, _FAMILIES_KEPT = 16, 5
 _GRAPHS_TRIED, _GRAPHS_KEPT = 6, 2
 """In each family, which is the graphs that map alike."""
@@ -111,7 +113,8 @@ class _Searcher:
 
     def _piece(self, target: Term, result: View, setting: Setting, deadline: float) -> tuple[float, Piece]:
         axes = {axis for view in views_in(target) for axis in view.named}
-        if len(reduced_in(target)) > _MOST_REDUCED_AXES or len(axes) > _MOST_AXES or self._is_late(deadline):
+        is_too_wide = len(axes) > _MOST_AXES or max(len(spanned(term)) for term in walk(target)) > _MOST_SPANNED_AXES
+        if len(reduced_in(target)) > _MOST_REDUCED_AXES or is_too_wide or self._is_late(deadline):
             return math.inf, Piece(target, result, ())
         # No stage may take so long that the later ones, or other pieces, get nothing.
         now, label = time.monotonic(), f"piece {len(self._pieces) + 1}"

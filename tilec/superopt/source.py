@@ -14,8 +14,13 @@ from tilec.superopt.lowering import SPLIT
 from tilec.superopt.terms import BINARY, FOLDS, READS, Axes, Stage, Term, View, is_number
 from tilec.superopt.tiling import Dot, Tiling
 
-IMPORTS = "import tilec\nimport tilec.language as tl\n"
-_LOWEST, _MINUS_INFINITY = "-3e38", '-float("inf")'
+_IMPORTS = "import tilec\nimport tilec.language as tl\n"
+_LARGER = """@tilec.jit
+def larger(a, b):
+    return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)
+"""
+# A row that is masked throughout with the lowest float needs a shift as low as that.
+_LOWEST, _MINUS_INFINITY = repr(float(np.finfo(np.float32).min)), '-float("inf")'
 _FUNCTIONS = {
     "exp": "tl.exp({0})",
     "square": "{0} * {0}",
@@ -35,6 +40,11 @@ class _Tile(NamedTuple):
     dtype: DType = float32
     zeroed: Axes = frozenset()
     """The axes past whose ends it is known to hold zeros."""
+
+
+def module_source(*kernels: str) -> str:
+    """The kernels' source, after all that they use."""
+    return "\n\n".join([_IMPORTS, *[_LARGER] * any(", larger)" in text for text in kernels), *kernels])
 
 
 def parameters_of(tiling: Tiling) -> list[str]:
@@ -146,8 +156,15 @@ class _Writer:
             return self._folded("sum", term.detail, self._padded(self._elementwise("multiply", args), term.detail))
         if op in FOLDS:
             padded = self._padded(self._widened(args[0]), term.detail, "0.0" if op == "sum" else _MINUS_INFINITY)
+            if op == "max" and term.detail in padded.axes and not self._is_shift(term):
+                return self._folded(op, term.detail, padded, "tl.reduce({}, {}, larger)")
             return padded if self._tiling.is_deferred(term) else self._folded(op, term.detail, padded)
         return self._elementwise(op, args)
+
+    def _is_shift(self, term: Term) -> bool:
+        """Whether a maximum only levels exponentials. Those keep a NaN, so it may use tl.max, which drops one."""
+        users = self._kernel.users[term]
+        return bool(users) and all(user.op in ("running_max", "finite") for user in users)
 
     def _number(self, term: Term) -> float:
         if not term.args:
@@ -175,10 +192,10 @@ class _Writer:
             return tile
         return _Tile(self._named("padded", f"tl.where({tests[0]}, {tile.text}, {fill})"), tile.axes)
 
-    def _folded(self, op: str, axis: str, tile: _Tile) -> _Tile:
+    def _folded(self, op: str, axis: str, tile: _Tile, call: str = "tl.{op}({}, {})") -> _Tile:
         if axis not in tile.axes:
             return _Tile(tile.text, tile.axes)
-        name = self._named(op, f"tl.{op}({tile.text}, {tile.axes.index(axis)})")
+        name = self._named(op, call.format(tile.text, tile.axes.index(axis), op=op))
         return _Tile(name, tuple(each for each in tile.axes if each != axis))
 
     def _dot(self, dot: Dot, axis: str) -> _Tile:
@@ -209,7 +226,7 @@ class _Writer:
             return share
         total = self._carried("accumulator", share, _MINUS_INFINITY if term.op == "accumulate_max" else "0.0")
         if term.op == "accumulate_max":
-            update = f"= tl.maximum({total.text}, {share.text})"
+            update = f"= tl.maximum({total.text}, {share.text}, propagate_nan=tl.PropagateNan.ALL)"
         elif term.op == "accumulate_faded":
             update = f"= {total.text} * {_aligned(self._fades[term.args[1]], share.axes)} + {share.text}"
         else:

@@ -11,7 +11,7 @@ from tilec import JITFunction
 from tilec.ops.launch import Launch
 from tilec.ops.operands import allocate
 from tilec.superopt.sampling import Instance
-from tilec.superopt.source import IMPORTS, kernel_source, parameters_of
+from tilec.superopt.source import kernel_source, module_source, parameters_of
 from tilec.superopt.tiling import Tiling
 
 Arrays = dict[str, Any]
@@ -39,7 +39,7 @@ class Step:
             keywords = ", ".join(f"{key}={value}" for key, value in options.items())
             text = kernel_source(kernel_name, tiling, opening * is_chained)
             texts.append(f"# {kernel_name}[({tiling.blocks},)]({', '.join(parameters_of(tiling))}, {keywords})\n{text}")
-            launch = Launch(_defined(kernel_name, f"{IMPORTS}\n\n{text}"), (tiling.blocks,), (), options)
+            launch = Launch(_defined(kernel_name, module_source(text)), (tiling.blocks,), (), options)
             self.launches.append((launch, parameters_of(tiling)))
         self.source = "\n\n".join(texts)
 
