@@ -144,6 +144,19 @@ def test_narrowing_rounds_once(backend):
     assert_equal(unsigned, [2.0**63 + 2.0**56, 2.0**63])
 
 
+@pytest.mark.parametrize("by_way_of", [tl.int32, tl.float64], ids=str)
+def test_llvm_does_not_merge_the_conversions_that_round_once(by_way_of, monkeypatch):
+    """The simulator stops before LLVM, so this reads the PTX."""
+
+    @tilec.jit
+    def narrow(out, x, TYPE: tl.constexpr):
+        tl.store(out, tl.load(x).to(TYPE).to(tl.bfloat16))
+
+    monkeypatch.setenv("TILEC_TARGET", "sm_80")
+    ptx = narrow.warmup(tl.bfloat16, tl.int32, by_way_of, grid=(1,)).asm["ptx"]
+    assert "cvt.rn.f64.s32" in ptx and "cvt.rn.f32.s32" not in ptx
+
+
 @pytest.mark.parametrize("fp8", [E4M3, E5M2], ids=case_id)
 def test_fp8_widens_exactly_and_narrows_to_nearest_even(backend, fp8):
     every = np.arange(256, dtype=np.uint8).view(fp8).repeat(4)

@@ -112,8 +112,8 @@ def operator_for(lower: Context, op: ir.Operation, may_fuse: bool = True) -> Ope
         return lambda a, b: emit.pure(name, [a, emit.arith("minui", b, 2**32 - 1)], type_)
     if name in ("arith.fptosi", "arith.fptoui"):
         return lambda value: emit.intrinsic(f"{name.removeprefix('arith.')}.sat", [_to_f32(lower, value)], type_)
-    if name in ("arith.sitofp", "arith.uitofp") and result == "bf16" and not lower.options.is_hopper:
-        return lambda value: _integer_to_bf16(lower, name, value, type_)
+    if name in ("arith.sitofp", "arith.uitofp", "arith.truncf") and result == "bf16" and not lower.options.is_hopper:
+        return lambda value: _to_bf16(lower, name, value, type_)
     if name == "arith.extf" and source in _FP8:
         return lambda value: _resize(lower, _fp8_to_half(lower, value, source), type_)
     if name == "arith.truncf" and result in _FP8:
@@ -225,16 +225,21 @@ def _round_to_odd_f32(lower: Context, value: ir.Value) -> ir.Value:
     return lower.pack.bitcast(bits, emit.f32)
 
 
-def _integer_to_bf16(lower: Context, name: str, value: ir.Value, type_: ir.Type) -> ir.Value:
-    """For GPUs without the instruction, where LLVM would round twice. It goes through a float that holds it exactly."""
+def _to_bf16(lower: Context, name: str, value: ir.Value, type_: ir.Type) -> ir.Value:
+    """For GPUs that convert only from f32. LLVM rounds an integer twice, even one that came by way of an f64."""
+    exact = value if name == "arith.truncf" else _integer_to_float(lower, name, value)
+    return lower.emit.pure("arith.truncf", [_round_to_odd_f32(lower, exact)], type_)
+
+
+def _integer_to_float(lower: Context, name: str, value: ir.Value) -> ir.Value:
+    """Exact, or else rounded to odd."""
     emit = lower.emit
     if bits_of(value) == 64:
         sticky = emit.arith("addi", emit.arith("andi", value, _PAST_F64), _PAST_F64)
         to_odd = emit.arith("andi", emit.arith("ori", value, sticky), ~_PAST_F64)
         shifted = emit.arith("addi", value, 2**52 * (name == "arith.sitofp"))
         value = emit.select(emit.compare("ult", shifted, 2**53), value, to_odd)
-    exact = emit.pure(name, [value], named("f64" if bits_of(value) > 16 else "f32"))
-    return emit.pure("arith.truncf", [exact], type_)
+    return emit.pure(name, [value], named("f64" if bits_of(value) > 16 else "f32"))
 
 
 def _f32_to_fp8(lower: Context, value: ir.Value, name: str) -> ir.Value:
