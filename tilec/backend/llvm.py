@@ -20,7 +20,7 @@ _TO_LLVM_DIALECT = (
     "builtin.module(convert-scf-to-cf,convert-nvvm-to-llvm,convert-to-llvm,reconcile-unrealized-casts,"
     "ensure-debug-info-scope-on-llvm-func{emission-kind=DebugDirectivesOnly})"
 )
-_WARP_WIDE_ASM = re.compile(r'^(.* asm (?:sideeffect |"[^"\n]*\.sync).*\))((?: #\d+)?(?:, !\S+ !\d+)*)$', re.MULTILINE)
+_WARP_WIDE_ASM = re.compile(r'( asm (?:sideeffect |"[^"\n]*\.sync).*\))((?: #\d+)?(?:, !\S+ !\d+)*)$', re.MULTILINE)
 _FEW_PASSES = ("sroa", "instruction_combine", "simplify_cfg", "loop_rotate", "aggressive_dce", "simplify_cfg")
 _FILE_NAME = re.compile(r'^\t\.file\t.*(?="$)', re.MULTILINE)
 _CONTRACT = re.compile(r"(= f(?:add|sub|mul|neg)\b[a-z ]*?) contract\b")

@@ -56,7 +56,7 @@ def check_ops(module: ir.Module) -> None:
 
 
 def check_intrinsics(llvm_ir: str, target: Target) -> None:
-    for name in re.findall(r"^declare [^@\n]*@(llvm\.[\w.]+)", llvm_ir, re.MULTILINE):
+    for name in re.findall(r"\ndeclare [^@\n]*@(llvm\.[\w.]+)", f"\n{llvm_ir}"):
         too_new = _NEEDS_A_LATER_GPU.match(name) or (_NEEDS_HOPPER.match(name) and not target.is_hopper)
         if too_new or not _SELECTABLE.match(name):
             raise InternalError(f"{target.name} has no instruction for {name}")

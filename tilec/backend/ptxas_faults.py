@@ -9,7 +9,8 @@ _SHORT_NEGATION = re.compile(r"\t(neg|abs)\.s16 \t(%rs\d+), (%rs\d+);")
 
 
 def avoid_ptxas_faults(ptx: str) -> str:
-    return _STORE.sub(_narrow_before_storing, _SHORT_NEGATION.sub(_multiply_to_negate, ptx))
+    lines = _SHORT_NEGATION.sub(_multiply_to_negate, ptx).split("\n")
+    return "\n".join(_STORE.sub(_narrow_before_storing, line) if "st." in line else line for line in lines)
 
 
 def _multiply_to_negate(found: re.Match[str]) -> str:
