@@ -1,6 +1,7 @@
 """Fixtures for every test: the backends that a kernel should agree on, and seeded random numbers."""
 
 import faulthandler
+import gc
 import os
 import sys
 
@@ -21,6 +22,15 @@ BACKENDS = [
     pytest.param("cuda-sm_90a", marks=pytest.mark.gpu),
     pytest.param("cuda-sm_80", marks=pytest.mark.gpu),
 ]
+
+
+def pytest_configure():
+    gc.set_threshold(20_000, 20, 20)  # The compiler and the simulator make many objects that die young.
+
+
+def pytest_collection_finish():
+    """What the imports made, PyTorch's above all, lives to the end: the collector need not walk it again."""
+    gc.freeze()
 
 
 def pytest_collection_modifyitems(config, items):
