@@ -39,7 +39,7 @@ def plot(results: dict[str, Any], path: Path) -> None:
             values = [row["peers"][peer].get("value", 0) for row in rows]
             colour = _COLOURS.get(peer, _COPY_COLOUR if peer == "copy" else _LIBRARY_COLOUR)
             bars = axes.bar(places, values, width, label=peer, color=colour)
-            axes.bar_label(bars, [_figure(value or None) for value in values], fontsize=7)
+            axes.bar_label(bars, [_figure(value or None) for value in values], fontsize=7 if len(rows) < 6 else 5.5)
         axes.set_xticks(range(len(rows)), [row["case"] for row in rows], fontsize=8)
         axes.set(title=suite + (" (lower is better)" if suite == "compile" else ""), ylabel=rows[0]["unit"])
         axes.margins(y=0.1)
