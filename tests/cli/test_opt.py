@@ -61,10 +61,13 @@ def test_printing_and_timing(opt):
     messages = opt("--simplify", "--cse", "--mlir-print-ir-after-all", "--timing").err
     assert messages.index("IR Dump After simplify") < messages.index("IR Dump After cse") < messages.index("ms  cse")
     assert opt("--simplify", "--cse", "--print-ir-after=cse").err.count("IR Dump") == 1
+    assert "no pass named cse ran" in opt("--simplify", "--print-ir-after=cse").err
 
 
-def test_listing_passes(opt):
+def test_listing_passes(opt, monkeypatch):
     assert "--lower-to-nvvm" in opt("--list-passes").out
+    monkeypatch.setenv("TILEC_TARGET", "sm_80")
+    assert "The pipeline for sm_80" in opt("--list-passes").out
 
 
 def test_option_flags_reach_the_module(opt):
@@ -131,7 +134,17 @@ def test_every_form_of_signature(opt, tmp_path):
     [
         (["absent.mlir"], "absent.mlir: No such file"),
         (["--no-such-pass"], "cannot run 'no-such-pass'"),
-        (["--pass-pipeline=cse)"], "do not match"),
+        (["--pass-pipeline=cse)"], "line 1, column 4: this ')' matches no bracket"),
+        (["--pass-pipeline=cse{)"], "line 1, column 5: this ')' matches no bracket"),
+        (["--pass-pipeline=cse,\nfunc.func(cse"], "line 2, column 10: this '(' is never closed"),
+        (["--pass-pipeline=" + "builtin.module(" * 2000 + ")" * 2000], "nest at most 16 deep"),
+        (["--pass-pipeline=cse,\udcff"], "column 5: unexpected character"),
+        (["--simplify=hard"], "simplify takes no options"),
+        (["--verify-each-run", "--seed=-1", "--cse"], "--seed cannot be negative"),
+        (["--verify-each-run"], "no pass ran"),
+        (["--verify-each-run", "--grid=0", "--cse"], "changes no array"),
+        ([SOFTMAX.rpartition(":")[0]], "softmax.py:KERNEL; its kernels are: softmax_kernel"),
+        ([SOFTMAX.replace("softmax.py", "add.py")], "its kernels are: add_kernel"),
         (["--num-warps=3"], "num_warps must be"),
         (["-s", "i32"], "goes with a Python kernel"),
         (["absent.py:kernel"], "there is no file absent.py"),

@@ -123,6 +123,8 @@ def verify_own_work(module: ir.Module) -> None:
 def _runner(name: str) -> Callable[[ir.Module], None]:
     if registered := find_pass(name):
         return registered.run
+    if registered := find_pass(name.partition("{")[0]):
+        raise CompilationError(f"the pass {registered.name} takes no options")
     try:
         manager = PassManager.parse(f"builtin.module({name})")
     except ValueError as error:

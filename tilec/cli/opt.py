@@ -52,7 +52,7 @@ def _run(flags: argparse.Namespace) -> int:
     for path in flags.load:
         run_file(path)
     if flags.list_passes:
-        print(_pass_list(Options(**flags.options)))
+        print(_pass_list(_fresh_options(flags)))
         return 0
     results: list[bytes] = []
     failures = 0
@@ -91,6 +91,10 @@ class _Job:
         self._run_passes(module, flags.passes)
         if flags.emit != "tile" and not is_lowered(module):
             module = self._lowered(module)
+        ran = {name.partition("{")[0] for name, _ in self._times}
+        for name in flags.print_ir_after:
+            if name not in ran:
+                print(f"tilec-opt: warning: --print-ir-after: no pass named {name} ran", file=sys.stderr)
         if self._trial:
             print(self._trial.summary(), file=sys.stderr)
         if flags.remarks:
@@ -163,8 +167,13 @@ def _python_input(path: str, name: str, flags: argparse.Namespace) -> Callable[[
     from tilec.frontend import build_module
 
     kernel, namespace = load_kernel(path, name)
-    options = Options(**{"target": config.target() or DEFAULT_TARGET, **flags.options})
-    return partial(build_module, kernel, describe_arguments(kernel, signature_of(flags), namespace), options)
+    arguments = describe_arguments(kernel, signature_of(flags), namespace)
+    return partial(build_module, kernel, arguments, _fresh_options(flags))
+
+
+def _fresh_options(flags: argparse.Namespace) -> Options:
+    """For where no module gives any."""
+    return Options(**{"target": config.target() or DEFAULT_TARGET, **flags.options})
 
 
 def _write(content: bytes, flags: argparse.Namespace) -> None:

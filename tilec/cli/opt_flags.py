@@ -11,7 +11,9 @@ from tilec.backend.compiler import STAGES
 from tilec.errors import Error
 from tilec.options import Options
 from tilec.target import TARGETS
+from tilec.text import mistake_at
 
+_MAX_NESTING = 16
 _EXAMPLES = """
 Any other --flag runs the pass of that name, in the order given: tilec's (see --list-passes) or upstream MLIR's.
 
@@ -46,18 +48,33 @@ def parse_flags(argv: Sequence[str]) -> argparse.Namespace:
 
 def split_pipeline(text: str) -> list[str]:
     """`builtin.module(a, b{x=1,2}, func.func(c, d))`, with or without the module, is three passes."""
+    _check_pipeline(text)
     names, depth, start = [], 0, 0
     for position, character in enumerate(text + ","):
         depth += (character in "({") - (character in ")}")
-        if depth < 0:
-            break
         if character == "," and depth == 0:
             name, start = text[start:position].strip(), position + 1
             inner = re.fullmatch(r"builtin\.module\s*\((.*)\)", name, re.DOTALL)
             names += split_pipeline(inner[1]) if inner else [name] * bool(name)
-    if depth:
-        raise Error(f"the brackets of the pipeline {text!r} do not match")
     return names
+
+
+def _check_pipeline(text: str) -> None:
+    def mistake(position: int, cause: str) -> Error:
+        return Error(mistake_at(text, position, "pipeline", cause))
+
+    opened: list[int] = []
+    for position, character in enumerate(text):
+        if not (character.isprintable() or character.isspace()):
+            raise mistake(position, f"unexpected character {character!r}")
+        if character in "({":
+            opened.append(position)
+            if len(opened) > _MAX_NESTING:
+                raise mistake(position, f"brackets nest at most {_MAX_NESTING} deep")
+        elif character in ")}" and (not opened or text[opened.pop()] + character not in ("()", "{}")):
+            raise mistake(position, f"this {character!r} matches no bracket")
+    if opened:
+        raise mistake(opened[-1], f"this {text[opened[-1]]!r} is never closed")
 
 
 def _parser() -> tuple[argparse.ArgumentParser, set[str]]:

@@ -13,6 +13,7 @@ from tilec.dtypes import DType
 from tilec.errors import CompilationError, Error, SourceLocation
 from tilec.language.function import TileFunction
 from tilec.runtime.arguments import Arguments, Rule, make_binder, rules_of
+from tilec.runtime.wrappers import KernelWrapper
 from tilec.signature import Constant, Description, Pointer, Scalar, Tuple
 
 
@@ -59,8 +60,9 @@ def load_kernel(path: str, name: str) -> tuple[TileFunction, dict[str, Any]]:
     while not isinstance(kernel, TileFunction) and hasattr(kernel, "fn"):  # Decorators such as a tuner wrap it.
         kernel = getattr(kernel, "fn", None)
     if not isinstance(kernel, TileFunction):
-        kernels = ", ".join(key for key, value in namespace.items() if isinstance(value, TileFunction)) or "none"
-        raise Error(f"{path} has no kernel named {name!r}; its kernels are: {kernels}")
+        kernels = [key for key, value in namespace.items() if isinstance(value, TileFunction | KernelWrapper)]
+        cause = f"{path} has no kernel named {name!r}" if name else f"name a kernel, as {path}:KERNEL"
+        raise Error(f"{cause}; its kernels are: {', '.join(kernels) or 'none'}")
     return kernel, namespace
 
 

@@ -20,10 +20,13 @@ _ALIGNMENT = 16
 _STEPS = 4
 """Of a float's type, at its own size or that of a typical result, by which two runs may differ."""
 _LEAST_TOLERANCE = 1e-5
+_ADVICE = "Give it values that suit it with --argument NAME=NUMBER and --grid"
 
 
 class Trial:
     def __init__(self, module: ir.Module, grid: str, arguments: Sequence[str], seed: int) -> None:
+        if seed < 0:
+            raise Error(f"--seed cannot be negative, as {seed} is")
         self._text, self._seed, self._passes = print_module(module), seed, 0
         self._parameters = from_ir(self._text).parameters
         try:
@@ -34,9 +37,8 @@ class Trial:
         try:
             self._expected = self._run(module)
         except Error as error:
-            advice = "Give it values that suit it with --argument NAME=NUMBER and --grid"
             raise Error(
-                f"the kernel does not run even before any pass: {error.message}. {advice}", error.location
+                f"the kernel does not run even before any pass: {error.message}. {_ADVICE}", error.location
             ) from None
 
     def _number_from(self, argument: str) -> tuple[str, float]:
@@ -62,9 +64,12 @@ class Trial:
         array[:] = random.integers(-8, 9, length) / 4 if kind.dtype.is_floating() else random.integers(0, 4, length)
         return array
 
-    def _run(self, module: ir.Module) -> dict[str, Any]:
+    def _inputs(self) -> dict[str, Any]:
         random = np.random.default_rng(self._seed)
-        values = {name: self._value(name, kind, random) for name, kind in self._parameters.items()}
+        return {name: self._value(name, kind, random) for name, kind in self._parameters.items()}
+
+    def _run(self, module: ir.Module) -> dict[str, Any]:
+        values = self._inputs()
         with mock.patch.dict(os.environ, TILEC_BACKEND="sim" if is_lowered(module) else "interp"):
             from_ir(self._text)[self._grid](*values.values())
         return {name: value for name, value in values.items() if isinstance(value, np.ndarray)}
@@ -94,4 +99,10 @@ class Trial:
         return np.isclose(found, expected, tolerance, tolerance * typical, equal_nan=True)
 
     def summary(self) -> str:
+        """Raises where agreement would show nothing."""
+        if not self._passes:
+            raise Error("--verify-each-run: no pass ran. Name some, or give --emit=nvvm for the whole pipeline")
+        inputs = self._inputs()
+        if all(np.array_equal(inputs[name], expected) for name, expected in self._expected.items()):
+            raise Error(f"--verify-each-run: the kernel changes no array, so the runs show nothing. {_ADVICE}")
         return f"the result is the same after each of {self._passes} passes"
