@@ -10,10 +10,11 @@ import torch
 import torch.nn.functional as F
 from torch._inductor import config
 from torch._inductor.utils import fresh_cache
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import tilec.inductor
 from tests.inductor.support import assert_same, integers
-from tilec.inductor import graph_pass, report
+from tilec.inductor import graph_pass, report, torch_private
 
 ROOT = Path(__file__).parents[2]
 
@@ -63,6 +64,44 @@ def test_the_users_own_pass_still_runs():
     options = {"post_grad_custom_post_pass": lambda graph: seen.append(str(graph))}
     assert_same(torch.compile(lambda a: a @ a, backend="tilec", options=options)(a), a @ a)
     assert "aten.mm" in seen[0] and report().taken == 1
+
+
+def test_the_users_pass_is_told_of_inference_if_it_asks():
+    if torch_private.InferenceAwarePass is torch_private.CustomGraphPass:
+        pytest.skip("this PyTorch has no such passes")
+
+    class Aware(torch_private.InferenceAwarePass):
+        def __call__(self, graph, is_inference):
+            seen.append(is_inference)
+
+        def uuid(self):
+            return None
+
+    seen = []
+    compiled = torch.compile(lambda a: a @ a, backend="tilec", options={"post_grad_custom_post_pass": Aware()})
+    compiled(integers(8, 8)), compiled(integers(8, 8, grad=True))
+    assert seen == [True, False]
+
+
+@pytest.mark.parametrize(
+    "options, settings, reason",
+    [
+        ({"cpp_wrapper": True}, {}, "cpp_wrapper"),
+        ({}, {"cpp_wrapper": True}, "cpp_wrapper"),
+        ({}, {"deterministic": True}, "deterministic"),
+        ({"deterministic": True, "tilec.tune": False}, {}, ""),
+    ],
+)
+def test_some_settings_leave_every_gemm_to_inductor(monkeypatch, options, settings, reason):
+    def only_the_pass(inductor, graph, inputs):
+        inductor.config["post_grad_custom_post_pass"](graph.graph)
+
+    monkeypatch.setattr(type(torch_private.inductor(None, {})), "__call__", only_the_pass)
+    graph = make_fx(lambda a: a @ a, tracing_mode="fake")(integers(8, 8))
+    with config.patch(settings):
+        tilec.inductor.backend(graph, [], options=options)
+    (entry,) = report().entries
+    assert entry.runner == ("inductor" if reason else "tilec") and reason in entry.reason
 
 
 @pytest.mark.parametrize(

@@ -3,10 +3,12 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import torch
+
 from tilec.errors import Error
 from tilec.inductor import torch_private
 from tilec.inductor.graph_pass import GemmPass
-from tilec.inductor.torch_private import PASS_OPTION
+from tilec.inductor.torch_private import PASS_OPTION, setting
 
 _TUNE = "tilec.tune"
 
@@ -24,15 +26,25 @@ class Backend:
             raise Error(f"the backend has no option {unknown[0]!r}; its only one is {_TUNE!r}")
         if not isinstance(tunes, bool):
             raise Error(f"the option {_TUNE!r} must be True or False, not {tunes!r}")
-        theirs = options.pop(PASS_OPTION, None) or torch_private.configured_pass() or []
+        theirs = options.pop(PASS_OPTION, None) or setting({}, PASS_OPTION) or []
+        earlier = theirs if isinstance(theirs, list | tuple) else [theirs]
         inductor = torch_private.inductor(mode, options)
-        inductor.config[PASS_OPTION] = GemmPass(tunes, theirs if isinstance(theirs, list | tuple) else [theirs])
+        inductor.config[PASS_OPTION] = GemmPass(tunes, earlier, _refusal(inductor.config, tunes))
         compiled: Callable[..., Any] = inductor(graph, inputs)
         return compiled
 
     def reset(self) -> None:
         """`torch.compiler.reset()` calls this."""
         torch_private.free_cuda_graphs()
+
+
+def _refusal(options: Mapping[str, Any], tunes: bool) -> str:
+    """Why these settings leave every GEMM to Inductor, if they do."""
+    if setting(options, "cpp_wrapper"):  # It does not escape the recipe, and it crashes on a list of one result.
+        return "Inductor's cpp_wrapper cannot call tilec's operator"
+    if tunes and (torch.are_deterministic_algorithms_enabled() or setting(options, "deterministic")):
+        return f"in deterministic mode no timing may choose the order of a sum; set {_TUNE!r} to False"
+    return ""
 
 
 backend = Backend()

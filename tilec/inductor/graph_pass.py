@@ -16,7 +16,7 @@ from tilec.inductor.gemms import Unsupported
 from tilec.inductor.reporting import Entry, first_line, record
 from tilec.inductor.rewrite import rewrite
 from tilec.inductor.samples import layout_of
-from tilec.inductor.torch_private import CustomGraphPass, real_tensors
+from tilec.inductor.torch_private import CustomGraphPass, InferenceAwarePass, real_tensors
 from tilec.inductor.translate import Translation, translate
 from tilec.runtime import driver
 from tilec.runtime.fingerprint import compiler_fingerprint
@@ -34,15 +34,15 @@ class _Site:
     obstacle: str
 
 
-class GemmPass(CustomGraphPass):  # type: ignore[misc]
-    def __init__(self, tunes: bool = True, earlier: Sequence[Any] = ()) -> None:
-        """`earlier` are the user's own passes, whose place this one takes."""
-        self._tunes, self._earlier = tunes, earlier
+class GemmPass(InferenceAwarePass):  # type: ignore[misc]
+    def __init__(self, tunes: bool = True, earlier: Sequence[Any] = (), refusal: str = "") -> None:
+        """`earlier` are the user's own passes, whose place this one takes. A `refusal` is why it takes no GEMM."""
+        self._tunes, self._earlier, self._refusal = tunes, earlier, refusal
 
-    def __call__(self, graph: Any) -> None:
+    def __call__(self, graph: Any, **context: Any) -> None:
         for earlier in self._earlier:
-            earlier(graph)
-        sites = _find_sites(graph)
+            earlier(graph, **(context if isinstance(earlier, InferenceAwarePass) else {}))
+        sites = _find_sites(graph, self._refusal)
         timed = [site.contest for site in sites if self._tunes and _can_time(site.contest.device)]
         with real_tensors():
             timings = time_all(timed)
@@ -58,16 +58,18 @@ class GemmPass(CustomGraphPass):  # type: ignore[misc]
         earlier = [each.uuid() if isinstance(each, CustomGraphPass) else None for each in self._earlier]
         if config.cache_dir() is None or not all(earlier):
             return None
-        return compiler_fingerprint(), self._tunes, config.backend(), config.target(), *earlier
+        return compiler_fingerprint(), self._tunes, self._refusal, config.backend(), config.target(), *earlier
 
 
-def _find_sites(graph: Any) -> list[_Site]:
+def _find_sites(graph: Any, refusal: str) -> list[_Site]:
     sites: list[_Site] = []
     claimed = fusion.Claims()
     for node in filter(gemms.is_gemm, graph.nodes):
         name = node.name
         try:
             name = gemms.describe(node)
+            if refusal:
+                raise Unsupported(refusal)
             sites.append(site := _site(name, node, claimed))
         except Unsupported as reason:
             record(Entry(name, "inductor", reason=str(reason)))

@@ -1,4 +1,4 @@
-"""Every private name of PyTorch that the backend uses. They are the same from 2.11 to 2.13."""
+"""Every private name of PyTorch that the backend uses. They hold from 2.11 to 2.13."""
 
 import contextlib
 from collections import Counter
@@ -11,13 +11,16 @@ from torch._dynamo import register_backend
 from torch._dynamo.comptime import comptime
 from torch._dynamo.types import FrameAction, FrameExecStrategy
 from torch._dynamo.utils import counters
-from torch._inductor import config
+from torch._inductor import config, custom_graph_pass
 from torch._inductor.cudagraph_trees import reset_cudagraph_trees
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils._python_dispatch import _disable_current_modes
 
 __all__ = ["CustomGraphPass", "comptime", "register_backend"]
+
+InferenceAwarePass: Any = getattr(custom_graph_pass, "CustomInferenceAwareGraphPass", CustomGraphPass)
+"""A pass that is also told whether its graph is for inference, in the versions that have such passes."""
 
 PASS_OPTION = "post_grad_custom_post_pass"
 SCALED_MM, SCALED_MM_V2 = torch.ops.aten._scaled_mm, torch.ops.aten._scaled_mm_v2
@@ -34,8 +37,9 @@ def free_cuda_graphs() -> None:
     reset_cudagraph_trees()
 
 
-def configured_pass() -> Any:
-    return getattr(config, PASS_OPTION)
+def setting(options: Mapping[str, Any], name: str) -> Any:
+    """One of Inductor's, as `options` leave it."""
+    return options.get(name, getattr(config, name))
 
 
 def cached_counters() -> Counter[str]:
