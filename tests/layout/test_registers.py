@@ -114,6 +114,18 @@ def test_a_run_shrinks_before_a_thread_goes_idle():
     assert (layout.run(0), layout.is_replicated) == (2, False)
 
 
+@pytest.mark.parametrize("text", ["(128,4):(4,1)", "(128,(2,2)):(4,(2,1))", "((8,16),(4,1)):((4,32),(1,9))"])
+def test_any_spelling_of_a_layout_parses(text):
+    assert str(RegisterLayout.parse((16, 32), text).mapping) == "((8,16),4):((4,32),1)"
+
+
+@pytest.mark.parametrize("text", ["(128,2):(4,1)", "(128,4):(4,2)", "(128,4,2):(4,1,0)", "128:4", "(7,4):(4,1)"])
+def test_a_layout_that_misses_or_repeats_elements_is_refused_in_its_own_notation(text):
+    with pytest.raises(LayoutError) as refusal:
+        RegisterLayout.parse((16, 32), text)
+    assert "Mode(" not in str(refusal.value)
+
+
 @pytest.mark.parametrize(
     "make",
     [

@@ -59,6 +59,10 @@ def _merged(modes: Iterable[Mode]) -> tuple[Mode, ...]:
     return tuple(merged)
 
 
+def _unordered(values: Layout) -> tuple[Mode, ...]:
+    return _merged(Mode(extent, 0, stride) for extent, stride in sorted(values.flat_modes, key=lambda mode: mode[1]))
+
+
 def _along_axes(shape: Point, flat: Layout) -> list[Mode]:
     """Cuts modes of a row-major index wherever they cross from one axis to the next."""
     modes = []
@@ -93,15 +97,16 @@ class RegisterLayout:
         object.__setattr__(self, "shape", tuple(shape))
         object.__setattr__(self, "threads", _merged(threads))
         if any(self.shape[mode.axis] % (mode.extent * mode.stride) for mode in self.threads if mode.stride):
-            raise LayoutError(f"thread modes {self.threads} do not divide a tile of shape {self.shape}")
+            raise LayoutError(f"the threads {self._flat(self.threads)} do not divide a tile of shape {self.shape}")
         if math.prod(mode.extent for mode in (*self.value_modes, *self.threads) if mode.stride) != math.prod(shape):
-            raise LayoutError(f"thread modes {self.threads} do not tile the shape {self.shape}")
+            raise LayoutError(f"the threads {self._flat(self.threads)} do not tile the shape {self.shape}")
 
     @staticmethod
     def parse(shape: Point, text: str) -> RegisterLayout:
+        """Any spelling will do that gives each thread the same elements, in whatever order."""
         mapping = Layout.parse(text)
         layout = RegisterLayout(shape, _along_axes(shape, mapping[0]))
-        if layout.mapping != mapping:
+        if mapping.rank != 2 or _unordered(mapping[1]) != _unordered(layout.mapping[1]):
             raise LayoutError(f"for a tile of shape {shape}, the layout with these threads is {layout.mapping}")
         return layout
 
