@@ -336,3 +336,9 @@ def test_tuning_on_a_real_gpu_and_under_capture(monkeypatch):
     graph.replay()
     assert (x[::2] == 2).all() and (x[1::2] == 1).all() and len(kernel.cache) == 1
     assert do_bench(lambda: kernel[grid](x, x, len(x), 1), 1, 1) > 0
+
+
+def test_a_key_that_is_no_parameter_gets_a_warning_at_the_users_line():
+    with pytest.warns(UserWarning, match="the key 'size' is ignored") as caught:
+        tilec.autotune(CONFIGS, key=["n", "size"])(tilec.jit(increment))
+    assert caught[0].filename == __file__

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import statistics
 import threading
+import warnings
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -91,6 +92,9 @@ class Autotuner(KernelWrapper):
             if isinstance(names, str) and not set(names) <= set(arg_names):  # Each letter would be taken for a name.
                 raise TypeError(f"{name} must be a list of names, such as [{names!r}]")
         self.configs, self.keys = list(configs) or [Config({})], list(key)
+        if unknown := [name for name in self.keys if name not in (*arg_names, *Config({}).all_kwargs())]:
+            # No error, since Triton lets kernels have such keys.
+            warnings.warn(f"the key {unknown[0]!r} is ignored: the kernel has no such parameter", stacklevel=3)
         for config in self.configs:
             if not hasattr(config, "all_kwargs"):
                 raise TypeError(f"each of the configs must be a tilec.Config, not {config!r}")
