@@ -73,7 +73,8 @@ def kernel_of(module: ir.Module) -> ir.Operation:
     kernels = [op.operation for op in module.body if "tile.kernel" in op.attributes]
     if len(kernels) != 1:
         message = f"a module must hold one function marked tile.kernel, and this one holds {len(kernels)}"
-        raise CompilationError(message, source_location(module.operation))
+        hint = "" if kernels else ". A pass on tile IR must come before lower-to-nvvm, which leaves none"
+        raise CompilationError(message + hint, source_location(module.operation))
     return kernels[0]
 
 
