@@ -22,6 +22,7 @@ WHOLLY_FUSED = {
     "clamp": (lambda y, x: (1 - y).clamp(-3, 4).square().maximum(x), (16,)),
     "two outputs": (lambda y, x: (y, (y + x).relu(), y <= x), (16,)),
     "rounded constant": (lambda y, x: y * x / 10 == 0.1, (16,)),
+    "rounded scalar": (lambda y, x: (y / 10 == (t := x.float() * 0 + 0.1), t < y / 10), ()),
 }
 
 
@@ -115,6 +116,21 @@ def test_a_read_is_not_moved_past_a_write():
     module.recompile()
     assert_same(module(*[tensor.clone() for tensor in tensors]), model(*tensors))
     assert report().entries[0].fused == ["add"]
+
+
+@pytest.mark.parametrize("place", ["mul", "add"])
+@pytest.mark.parametrize("is_wait", [False, True])
+def test_nothing_is_fused_across_streams(place, is_wait):
+    a = integers(8, 8)
+    graph = make_fx(lambda a: a * 2 + (a @ a).relu(), tracing_mode="fake")(a).graph
+    (node,) = (node for node in graph.nodes if node.name == place)
+    if is_wait:
+        with graph.inserting_after(node if place == "mul" else node.prev):
+            graph.call_function(torch.ops.streams.wait_event.default, (0, 0))
+    else:
+        node.meta["custom"] = {"stream": 1}
+    GemmPass()(graph)
+    assert "mul" in calls(graph) and ("add" in calls(graph)) == (place == "add")
 
 
 def test_two_gemms_that_read_each_other(rewritten):

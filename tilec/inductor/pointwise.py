@@ -48,6 +48,8 @@ class Apply(NamedTuple):
 
     operation: str
     operands: tuple[Any, ...]
+    dtype: str | None = None
+    """The type that it is rounded to, if it is an operand and is rounded."""
 
 
 def type_name(dtype: Any) -> str:
@@ -88,16 +90,21 @@ def _applying(operation: str) -> Callable[..., Any]:
 
 def _comparing(operation: str) -> Callable[..., Any]:
     def compare(x: Any, y: Any) -> Any:
-        if isinstance(y, int | float) and (dtype := x.meta["val"].dtype) in (torch.float16, torch.bfloat16):
-            y = _rounded(y, dtype)  # As eager mode does, so that a bf16 0.1 equals 0.1.
+        values = [each.meta["val"] if isinstance(each, torch.fx.Node) else each for each in (x, y)]
+        is_plain = all(isinstance(value, torch.Tensor | int | float) for value in values)
+        if is_plain and (dtype := torch.result_type(*values)) in (torch.float16, torch.bfloat16):
+            x, y = _rounded(x, dtype), _rounded(y, dtype)  # As eager mode does, so that a bf16 0.1 equals 0.1.
         return Apply(operation, (x, y))
 
     return compare
 
 
-def _rounded(number: float, dtype: Any) -> float:
+def _rounded(operand: Any, dtype: Any) -> Any:
+    """A number, or a tensor of no axes, takes the type of the other operand."""
+    if isinstance(operand, torch.fx.Node):
+        return operand if operand.meta["val"].dtype == dtype else Apply("clone", (operand,), type_name(dtype))
     with np.errstate(over="ignore"):
-        return float(np.float32(number).astype(element_type(dtype).numpy))
+        return float(np.float32(operand).astype(element_type(dtype).numpy))
 
 
 def _power(base: Any, exponent: Any) -> Any:

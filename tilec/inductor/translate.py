@@ -71,7 +71,7 @@ class _Writer:
         if term is PRODUCT:
             return self._shared(Step("product"))
         if isinstance(term, Apply):
-            return self._apply(term, view, result_type(term.operation))
+            return self._apply(term, view, term.dtype or result_type(term.operation))
         if not isinstance(term, torch.fx.Node):
             return self._shared(Step("constant", constant=repr(float(term))))
         if term in self.in_chain:
