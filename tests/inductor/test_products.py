@@ -218,12 +218,15 @@ def test_a_cpu_model_is_not_interpreted_unasked(monkeypatch):
     assert "it is on the cpu" in report().entries[0].reason
 
 
-def test_a_kernel_that_fails_at_run_time_gives_way_to_aten_and_says_so(monkeypatch):
+@pytest.mark.parametrize("error", [tilec.OutOfResources, tilec.LaunchError, tilec.Error])
+def test_a_kernel_that_fails_at_run_time_gives_way_to_aten_and_says_so(monkeypatch, error):
+    monkeypatch.setattr(gemm_operator, "_plans", {})
+
     def model(a, w, gate):
         return (a @ w * gate).clamp(min=-1), a
 
     def refuse(*_):
-        raise tilec.OutOfResources("too many registers")
+        raise error("too many registers")
 
     tensors = integers(2, 7, 8), integers(8, 24), integers(2, 1, 24)
     module = traced(model, *tensors)

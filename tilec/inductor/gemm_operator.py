@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from tilec.errors import CompilationError, InternalError, OutOfResources
+from tilec.errors import Error, KernelFault
 from tilec.inductor import reference
 from tilec.inductor.plan import Plan
 from tilec.inductor.recipe import decode
@@ -30,11 +30,13 @@ def _run(tensors: Sequence[Any], text: str) -> list[Any]:
     key = text, *[(tensor.shape, tensor.stride()) for tensor in tensors]
     try:
         return (_plans.get(key) or remember(_plans, key, _plan(tensors, text)))(tensors)
-    except (CompilationError, InternalError, OutOfResources) as error:
+    except KernelFault:
+        raise  # CUDA is lost to the process, so there is nothing to fall back on.
+    except Error as error:
         # A new size or alignment compiles a new variant, long after the graph could have been left to Inductor.
         recipe = _decode(text)[0]
         name = f"{recipe.aten.operator.partition('.')[0]} {'×'.join(map(str, shape_of(recipe.product, tensors)))}"
-        reason = f"its kernel failed to compile at run time: {first_line(error)}"
+        reason = f"its kernel failed to compile or load at run time: {first_line(error)}"
         record(Entry(name, "aten", reason=reason))
         warnings.warn(f"tilec leaves {name} to ATen, since {reason}", RuntimeWarning, stacklevel=1)
         return remember(_plans, key, functools.partial(reference.evaluate, recipe))(tensors)
