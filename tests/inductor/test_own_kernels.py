@@ -1,5 +1,6 @@
 """A user's kernels inside a compiled function."""
 
+import numpy as np
 import pytest
 import torch
 
@@ -112,6 +113,42 @@ def test_what_cannot_be_traced_is_launched_outside_the_graph():
         return out + 1
 
     assert_same_effects(torch.compile(function, backend="aot_eager"), function, 8)
+
+
+def with_numpy_scalars(x, y):
+    axpy[(1,)](x, x, y, np.prod(x.shape) // 2, factor=np.float32(2))
+    return x + 1
+
+
+def through_run(x, y):
+    axpy.run(x, x, y, 8, 2.0, grid=(1,), warmup=False)
+    increment.run(y, 8, grid=blocks, warmup=False)
+    return x + y
+
+
+bound = axpy[(1,)]
+
+
+def bound_beforehand(x, y):
+    bound(x, x, y, 8, 2.0)
+    return x + 1
+
+
+hooked = tilec.autotune([tilec.Config({}, pre_hook=lambda args: args["y"].zero_())], [])(axpy)
+
+
+def with_a_hook(x, y):
+    out, doubled = torch.empty_like(x), y * 2
+    hooked[(1,)](out, x, doubled, 8, 2.0)
+    return out, doubled + 1
+
+
+@pytest.mark.parametrize("function", [with_numpy_scalars, through_run, bound_beforehand, with_a_hook])
+def test_a_launch_that_breaks_the_graph_is_an_ordinary_one(function):
+    graphs = []
+    compiled = torch.compile(function, backend=lambda graph, _: graphs.append(graph) or graph)
+    assert_same_effects(compiled, function, 8)
+    assert len(graphs) <= 3 and not any("launch_operator" in graph.code for graph in graphs)
 
 
 def test_a_ready_kernel_runs_between_two_graphs():

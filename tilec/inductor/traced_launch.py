@@ -7,6 +7,7 @@ import functools
 import os
 from typing import Any
 
+import numpy as np
 import torch
 
 from tilec import ops
@@ -32,6 +33,9 @@ def install() -> None:
     for module in (ops, fp8):  # They plan from addresses and exact sizes, which a graph does not have.
         for name in module.__all__:
             never_trace(getattr(module, name))
+    # Dynamo would follow these into the launcher, and give it the addresses of tensors that it then frees.
+    for launch in (JITFunction.run, JITFunction.warmup, Autotuner.run, Heuristics.run, Launchable._launch_any_form):
+        never_trace(launch)
 
 
 def _on_grid(self: Any, grid: Any) -> Any:
@@ -51,7 +55,14 @@ def _launch(kernel: Any, grid: Any, /, *args: Any, **keywords: Any) -> Any:
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _launch_outside_the_graph(kernel: Any, grid: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-    return kernel[grid](*args, **keywords)
+    return kernel[grid](*_with_scalars(args), **{name: _with_scalars(value) for name, value in keywords.items()})
+
+
+def _with_scalars(value: Any) -> Any:
+    """Dynamo turns NumPy's scalars into arrays of no axes, which a kernel would take for pointers."""
+    if isinstance(value, tuple):
+        return getattr(type(value), "_make", tuple)(map(_with_scalars, value))
+    return value[()] if isinstance(value, np.ndarray) and value.ndim == 0 else value
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
@@ -63,6 +74,8 @@ def _is_traceable(kernel: Any) -> bool:
     """A subclass may launch in any way, and a kernel from a file has no source to find its writes in."""
     if type(kernel) is Autotuner and kernel.early_config_prune is not None:
         return False  # It may make configs that have no grid here.
+    if type(kernel) is Autotuner and any(config.pre_hook is not None for config in kernel.configs):
+        return False  # It may write to any argument, or set the block shapes that the kernel needs to compile.
     return _is_traceable(kernel.fn) if type(kernel) in (Autotuner, Heuristics) else isinstance(kernel, JITFunction)
 
 
