@@ -33,6 +33,17 @@ def test_pointers_are_cast_compared_and_chosen(backend):
     assert out.tolist() == [0x3F800001, 8]
 
 
+@pytest.mark.parametrize("compare", ["i < n", "n > 0", "n == 1.0"])
+def test_a_pointer_is_not_taken_for_what_it_points_to(compare):
+    @tilec.jit
+    def kernel(n, COMPARE: tl.constexpr):
+        i = tl.arange(0, 2)
+        tl.store(n + i, 0, mask=i < n if COMPARE == "i < n" else n > 0 if COMPARE == "n > 0" else n == 1.0)
+
+    with pytest.raises(tilec.CompilationError, match="cannot compare a pointer with"):
+        kernel.warmup(tl.int32, compare, grid=(1,))
+
+
 @tilec.jit
 def update(memory, values, old, ATOMIC: tl.constexpr):
     i = tl.arange(0, 4)

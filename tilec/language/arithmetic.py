@@ -150,12 +150,21 @@ def __invert__(x: tensor) -> tensor:
     return emit("arith.xori", [x, filled(-1, x)])
 
 
+def _as_address(x: tensor, is_ordered: bool) -> tensor:
+    """One side of a comparison with a pointer. Any integer may stand for null, but `i < pointer` is a slip."""
+    if x.dtype.is_floating() or (is_ordered and x.dtype not in (dtypes.int64, dtypes.uint64) and not _is_pointer(x)):
+        raise CompilationError(f"cannot compare a pointer with {describe(x)}; tl.load gives what it points to")
+    return convert(x, dtypes.uint64)
+
+
 def _comparison(relation: str) -> Callable[[tensor, Operand], Any]:
     def compare(x: tensor, y: Operand) -> Any:
         if relation in ("eq", "ne") and not isinstance(y, tensor | int | float):
             return relation == "ne"
         # A number is not weak here, so that `byte < 300` means what it says.
-        operands = [convert(side, dtypes.uint64) if side.dtype.is_ptr() else side for side in (x, to_tensor(y))]
+        operands = [x, to_tensor(y)]
+        if any(map(_is_pointer, operands)):
+            operands = [_as_address(side, is_ordered=relation not in ("eq", "ne")) for side in operands]
         dtype = operation_type(*operands)
         dtype = dtypes.float32 if dtype.is_fp8() else dtype
         if dtype.is_floating():
