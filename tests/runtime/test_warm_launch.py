@@ -210,3 +210,25 @@ def test_views_of_real_arrays_stay_warm(name, monkeypatch, general_launches):
         aliased = [kernel[(1,)](view, x[64:96], 16).options.aliased for view in (x[:64], x[:66:2], x[:64:2], x[64:])]
     assert aliased == [False, True, False, True] and general_launches == []
     assert x.tolist() == [0] * 64 + [4] * 16 + [0] * 48
+
+
+@pytest.mark.parametrize("framework", ["torch"], indirect=True)
+def test_dynamo_does_not_follow_a_warm_launch_that_was_bound_beforehand(framework, fake_gpu, general_launches):
+    import torch
+
+    fake_gpu.runs_kernels = False
+    kernel, x, graphs = tilec.jit(add_source), torch.zeros(32), []
+    for _ in range(3):
+        kernel[(1,)](x, x, 32)
+    bound = kernel[(1,)]
+    general_launches.clear()
+    pytest.importorskip("tilec.inductor")
+
+    def function(x):
+        doubled = x * 2
+        bound(doubled, doubled, 32)
+        return doubled + 1
+
+    torch.compile(function, backend=lambda graph, _: graphs.append(graph) or graph)(x)
+    assert len(graphs) == 2 and len(fake_gpu.launches) == 4 and not general_launches
+    assert not torch._C._dynamo.eval_frame._debug_get_cache_entry_list(bound.__func__.__code__)

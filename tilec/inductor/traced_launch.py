@@ -18,6 +18,7 @@ from tilec.inductor.torch_private import comptime, never_trace, trace_instead, t
 from tilec.language.constants import constexpr
 from tilec.language.function import TileFunction
 from tilec.ops import fp8
+from tilec.runtime import generated
 from tilec.runtime.autotune import Autotuner
 from tilec.runtime.descriptor import TensorDescriptor
 from tilec.runtime.jit import JITFunction
@@ -36,6 +37,7 @@ def install() -> None:
     # Dynamo would follow these into the launcher, and give it the addresses of tensors that it then frees.
     for launch in (JITFunction.run, JITFunction.warmup, Autotuner.run, Heuristics.run, Launchable._launch_any_form):
         never_trace(launch)
+    generated.watch(never_trace)
 
 
 def _on_grid(self: Any, grid: Any) -> Any:
