@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tilec.dtypes import DType, float32
+from tilec.ops.kernels.rows import LOWEST
 from tilec.ops.operands import Operand
 from tilec.superopt.arithmetics import Floats
 from tilec.superopt.lowering import SPLIT
@@ -20,7 +21,7 @@ def larger(a, b):
     return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)
 """
 # A row that is masked throughout with the lowest float needs a shift as low as that.
-_LOWEST, _MINUS_INFINITY = repr(float(np.finfo(np.float32).min)), '-float("inf")'
+_LOWEST, _MINUS_INFINITY = repr(LOWEST), '-float("inf")'
 _FUNCTIONS = {
     "exp": "tl.exp({0})",
     "square": "{0} * {0}",
