@@ -340,5 +340,5 @@ def test_tuning_on_a_real_gpu_and_under_capture(monkeypatch):
 
 def test_a_key_that_is_no_parameter_gets_a_warning_at_the_users_line():
     with pytest.warns(UserWarning, match="the key 'size' is ignored") as caught:
-        tilec.autotune(CONFIGS, key=["n", "size"])(tilec.jit(increment))
+        tilec.autotune(CONFIGS, key=["n", "maxnreg", "size"])(tilec.jit(increment))
     assert caught[0].filename == __file__

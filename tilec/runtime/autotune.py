@@ -14,6 +14,7 @@ from typing import Any
 from tilec import config as settings
 from tilec.backend.compiler import CompiledKernel
 from tilec.errors import LaunchError, OutOfResources, StaticAssertionError
+from tilec.options import LAUNCH_OPTIONS
 from tilec.runtime import driver, streams, timing, tunings
 from tilec.runtime.arguments import Arguments, Rule
 from tilec.runtime.arrays import DEFAULT_STREAM, Array, read_torch, reader_for
@@ -92,7 +93,7 @@ class Autotuner(KernelWrapper):
             if isinstance(names, str) and not set(names) <= set(arg_names):  # Each letter would be taken for a name.
                 raise TypeError(f"{name} must be a list of names, such as [{names!r}]")
         self.configs, self.keys = list(configs) or [Config({})], list(key)
-        if unknown := [name for name in self.keys if name not in (*arg_names, *Config({}).all_kwargs())]:
+        if unknown := [name for name in self.keys if name not in arg_names and name not in LAUNCH_OPTIONS]:
             # No error, since Triton lets kernels have such keys.
             warnings.warn(f"the key {unknown[0]!r} is ignored: the kernel has no such parameter", stacklevel=3)
         for config in self.configs:
