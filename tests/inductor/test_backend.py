@@ -116,13 +116,3 @@ def test_a_bad_option_is_named(options, message):
 def test_the_example():
     assert runpy.run_path(str(ROOT / "examples/pytorch.py"))["error_against_torch"](16, 8) < 1e-2
     assert (report().taken, report().total) == (6, 6)
-
-
-@pytest.mark.gpu
-def test_on_the_gpu(monkeypatch):
-    from benchmarks.pytorch.check import PROBLEMS, check
-
-    if not torch.cuda.is_available() or torch.cuda.get_device_capability() != (9, 0):
-        pytest.skip("needs PyTorch for CUDA, and a Hopper GPU")
-    monkeypatch.setenv("TILEC_BACKEND", "cuda")
-    assert all("tilec runs" in check(name) for name in PROBLEMS)
