@@ -43,6 +43,19 @@ def dynamic_batches() -> Problem:
     return lambda a, b: (a @ b).relu(), calls, {"options": UNTIMED, "dynamic": True}
 
 
+def decoding() -> Problem:
+    """A chain of short kernels, each of which starts before the last has ended."""
+
+    def model(x: Any, first: Any, second: Any) -> Any:
+        for _ in range(4):
+            x = F.linear(F.linear(x, first).tanh(), second).tanh()
+        return x
+
+    weights = normal(1024, 4096) / 32, normal(4096, 1024) / 16
+    calls = [[normal(rows, 4096), *weights] for rows in (1, 2, 16) for _ in range(3)]
+    return model, calls, {"options": UNTIMED | {"triton.cudagraphs": True}, "dynamic": False}
+
+
 def scaled() -> Problem:
     def model(a: Any, b: Any, of_rows: Any, of_columns: Any, of_a_blocks: Any, of_b_blocks: Any) -> Any:
         by_row = torch._scaled_mm(a, b.T, of_rows, of_columns, out_dtype=torch.bfloat16)
@@ -72,8 +85,8 @@ def own_kernel() -> Problem:
 PROBLEMS = {
     make.__name__: make
     for make in (
-        fused_and_timed, training_under_cuda_graphs, dynamic_batches, scaled, grouped_training, scaled_groups_timed,
-        own_kernel,
+        fused_and_timed, training_under_cuda_graphs, dynamic_batches, decoding, scaled, grouped_training,
+        scaled_groups_timed, own_kernel,
     )
 }  # fmt: skip
 

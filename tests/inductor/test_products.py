@@ -14,7 +14,9 @@ from tilec.inductor import gemm_operator, reference, report
 from tilec.inductor.graph_pass import GemmPass
 from tilec.inductor.plan import Plan
 from tilec.inductor.recipe import Schedule, decode
+from tilec.inductor.schedules import best_schedules
 from tilec.runtime.gemm_model import Tiling
+from tilec.runtime.machine import typical_machine
 
 
 def traced(function, *tensors):
@@ -189,6 +191,50 @@ def test_lowered_kernels(backend, monkeypatch, schedule):
         launch, arguments = next(plan.calls(operands, outputs))
         compiled = launch.kernel.warmup(*arguments, *launch.trailing, **launch.keywords)
         assert len(compiled.plan.tensor_maps) == 3  # The loads, and the store of a tile that was joined from pieces.
+
+
+@pytest.mark.parametrize(
+    "batch, M, N, K", [((), 1, 5, 4104), ((), 2, 13, 1024), ((), 7, 1, 2051), ((2,), 1, 6, 1536), ((2,), 9, 2, 2048)]
+)
+def test_one_or_two_vectors_need_no_tensor_cores(backend, monkeypatch, batch, M, N, K):
+    def model(a, b, x):
+        return (y := a.bmm(b) if batch else a.mm(b)), y.relu() * x
+
+    tensors = integers(*batch, M, K), integers(*batch, N, K).mT, integers(M, N)
+    with monkeypatch.context() as patched:
+        patched.setenv("TILEC_BACKEND", "interp")
+        text, operands = call_in(traced(model, *tensors), *tensors)
+    recipe, machine = decode(text)[0], typical_machine("sm_90a")
+    schedules = [schedule for schedule in best_schedules(recipe.product, operands, machine) if schedule.is_vectors]
+    assert schedules
+    for schedule in schedules:
+        assert_same(Plan(recipe, schedule, operands)(operands), list(model(*tensors)))
+
+
+@pytest.mark.parametrize("a_shape, b_shape", [((), ()), ((2, 1), (1, 16))], ids=["tensor", "row"])
+def test_scaled_vectors(a_shape, b_shape):
+    a, b = integers(2, 1040, dtype=E4M3), integers(16, 1040, dtype=E4M3).T
+    tensors = a, b, powers_of_two(*a_shape), powers_of_two(*b_shape)
+    module = traced(lambda *tensors: torch._scaled_mm(*tensors, out_dtype=BF16), *tensors)
+    assert decode(call_in(module, *tensors)[0])[1].is_vectors
+    assert_same(module(*tensors), (a.float() @ b.float() * tensors[2] * tensors[3]).to(BF16))
+
+
+@pytest.mark.parametrize("first_rows", [2, 5])
+def test_a_dynamic_size_moves_between_vectors_and_tensor_cores(monkeypatch, first_rows):
+    def spy(recipe, schedule, tensors):
+        used.append(schedule.is_vectors)
+        return Plan(recipe, schedule, tensors)
+
+    used, b = [], integers(8, 1024).T
+    module = make_fx(torch.mm, tracing_mode="symbolic")(integers(first_rows, 1024), b)
+    GemmPass()(module.graph)
+    module.recompile()
+    monkeypatch.setattr(gemm_operator, "_plans", {})
+    monkeypatch.setattr(gemm_operator, "Plan", spy)
+    for a in (integers(rows, 1024) for rows in (1, 2, 3, 40)):
+        assert_same(module(a, b), a @ b)
+    assert used == [True, True, False, False]
 
 
 @pytest.mark.parametrize(

@@ -21,7 +21,8 @@ from tilec.inductor.schedules import best_schedules
 from tilec.inductor.torch_private import keep_gpu_busy
 from tilec.runtime.machine import machine_for
 
-ATEN, EPILOGUE = "aten", "epilogue alone"
+ATEN, EPILOGUE, _NOTHING = "aten", "epilogue alone", "nothing"
+_LEAST_MICROSECONDS = 0.5
 _UNFIT = (CompilationError, InternalError, OutOfResources)
 _CHECKED_ROWS = 256
 _ERROR_OF_ROUNDING = {1: 0.1, 2: 0.02, 4: 0.02}
@@ -96,15 +97,17 @@ def run(contest: Contest) -> tuple[dict[str, float], list[str]]:
 
 def time_side_by_side(calls: Mapping[str, Callable[[], Any]], device: Any) -> dict[str, float]:
     """Median microseconds, from a cold L2. They take turns run by run, so that all meet the same clocks."""
-    order, spans = list(calls), collections.defaultdict(list)
+    order, spans = [*calls.items(), (_NOTHING, lambda: None)], collections.defaultdict(list)
     with torch.cuda.device(device):
         flush = torch.zeros(_FLUSH_BYTES // 4, dtype=torch.float32, device=device)
         for _ in range(_RUNS):
-            for name in order:
-                spans[name].append(_run_between_events(calls[name], flush))
+            for name, call in order:
+                spans[name].append(_run_between_events(call, flush))
             order = order[1:] + order[:1]
         torch.cuda.synchronize()
-    return {name: round(1e3 * statistics.median(x.elapsed_time(y) for x, y in spans[name]), 2) for name in calls}
+    medians = {name: 1e3 * statistics.median(x.elapsed_time(y) for x, y in spans[name]) for name in spans}
+    # The events take time too, which a GEMM and its separate epilogue would be charged twice.
+    return {name: round(max(medians[name] - medians[_NOTHING], _LEAST_MICROSECONDS), 2) for name in calls}
 
 
 def _run_between_events(call: Callable[[], Any], flush: Any) -> tuple[Any, Any]:

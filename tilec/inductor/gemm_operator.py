@@ -19,7 +19,7 @@ from tilec.runtime.memo import remember
 
 # `torch.library.custom_op` would add a layer of Python to every call, for checks and gradients that are not needed.
 library = torch.library.Library("tilec", "FRAGMENT")
-library.define("gemm(Tensor[] tensors, str recipe) -> Tensor[]", tags=(torch.Tag.flexible_layout,))
+library.define("gemm(Tensor[] tensors, str recipe) -> Tensor[]", tags=(torch.Tag.needs_exact_strides,))
 gemm = torch.ops.tilec.gemm.default
 
 _decode = functools.lru_cache(4096)(decode)

@@ -1,15 +1,18 @@
-"""The GEMM that every epilogue is fused into, and the loads and stores that epilogues are made of.
+"""The GEMMs that epilogues are fused into, and the loads and stores that epilogues are made of.
 
 An epilogue takes a tile of the product and those of its inputs, and gives those of its outputs. A tile's place is its
-matrix, rows and columns, and the bounds of those two.
+matrix, rows and columns, and the bounds of those two. A kernel that calls `gdc_wait` is launched with `launch_pdl`.
 """
 
 import tilec
 import tilec.language as tl
+from tilec.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from tilec.ops.kernels.annotations import Value, constexpr
 from tilec.ops.kernels.leading_axes import offset_of
 
 _BAND_TILES = 16
+_RUN = 8
+"""Neighbours along K that one thread loads, and so can add up alone."""
 
 
 @tilec.jit
@@ -25,6 +28,7 @@ def multiply(
     `spans` is from `find_spans`. `one` is None, or 1.0 to keep each step's product out of the tensor cores' sum.
     The epilogue takes `PIECE` columns at a time, to fit in registers, and reads its inputs `AHEAD` pieces early.
     """
+    gdc_wait()
     matrix, tile_row, tile_column = find_tile(down, tl.cdiv(N, BN), BATCHED)
     batch, first = matrix // splits, matrix % splits * depth
     top, left = tile_row * BM, tile_column * BN
@@ -52,6 +56,7 @@ def multiply(
             total += tl.dot(a_tile, b_tile) * one
         else:
             total = tl.dot(a_tile, b_tile, total)
+    gdc_launch_dependents()  # Any sooner, the next kernel's blocks would crowd onto the idle multiprocessors.
     if a_scales is not None and not A_BLOCK:
         total *= load_scales(a_scales, a_scale_strides, batch, top, rows, M, 0, 1)
         total *= load_scales(b_scales, b_scale_strides, batch, left, columns, N, 0, 1)
@@ -67,11 +72,46 @@ def multiply(
 
 
 @tilec.jit
+def multiply_vectors(
+    a: Value, b: Value, a_scales: Value, b_scales: Value, inputs: Value, outputs: Value,
+    a_strides: Value, b_strides: Value, a_scale_strides: Value, b_scale_strides: Value,
+    input_strides: Value, output_strides: Value, M: Value, N: Value, K: Value,
+    epilogue: constexpr, BATCHED: constexpr, BM: constexpr, BN: constexpr, BK: constexpr,
+) -> None:  # fmt: skip
+    """For at most `BM` rows, so few that reading B is all the work. Without tensor cores, narrow tiles fill the GPU.
+
+    Threads lie along K. Each keeps a sum of its own for each element of the tile, and they meet only at the end.
+    """
+    matrix = tl.program_id(0) // tl.cdiv(N, BN) if BATCHED else 0
+    left = (tl.program_id(0) - matrix * tl.cdiv(N, BN)) * BN
+    rows, columns = tl.arange(0, BM)[:, None], left + tl.arange(0, BN)[None, :]
+    a += matrix * a_strides[0] + rows[:, :, None] * a_strides[1]
+    b += matrix * b_strides[0] + columns[:, :, None] * b_strides[1]
+    place = matrix, rows, columns, M, N
+    gdc_wait()
+    gdc_launch_dependents()
+    of_epilogue = read_all(inputs, input_strides, place)
+    sums = tl.zeros((BM, BN, BK // _RUN), tl.float32)
+    for step in range(tl.cdiv(K, BK)):
+        ks = step * BK + tl.arange(0, BK)[None, None, :]
+        a_tile = tl.load(a + ks * a_strides[2], (rows[:, :, None] < M) & (ks < K), 0.0).to(tl.float32)
+        inside = (columns[:, :, None] < N) & (ks < K)
+        b_tile = tl.load(b + ks * b_strides[2], inside, 0.0, eviction_policy="evict_first").to(tl.float32)
+        sums += tl.sum(tl.reshape(a_tile * b_tile, (BM, BN, BK // _RUN, _RUN)), 3)
+    total = tl.sum(sums, 2)
+    if a_scales is not None:
+        total *= load_scales(a_scales, a_scale_strides, matrix, 0, rows, M, 0, 1)
+        total *= load_scales(b_scales, b_scale_strides, matrix, 0, columns, N, 0, 1)
+    write_all(outputs, output_strides, place, epilogue(total, of_epilogue))
+
+
+@tilec.jit
 def finish(
     partial: Value, inputs: Value, outputs: Value, input_strides: Value, output_strides: Value, M: Value, N: Value,
     epilogue: constexpr, SPLITS: constexpr, BM: constexpr, BN: constexpr,
 ) -> None:  # fmt: skip
     """Adds the sums of a split K in a fixed order, and applies the epilogue."""
+    gdc_wait()
     down, across = tl.cdiv(M, BM), tl.cdiv(N, BN)
     batch, tile = tl.program_id(0) // (down * across), tl.program_id(0) % (down * across)
     rows, columns = tile // across * BM + tl.arange(0, BM)[:, None], tile % across * BN + tl.arange(0, BN)[None, :]

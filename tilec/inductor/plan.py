@@ -21,6 +21,8 @@ Call = tuple[Launch, tuple[Any, ...]]
 
 _FINISH_ELEMENTS, _FINISH_COLUMNS = 1024, 256
 _ALIGNED_STRIDE = 16
+_VECTOR_REGISTERS = 128
+"""Unless it is told that there are registers, ptxas saves them by starting each load only when it is needed."""
 _PIECE_VALUES, _WAITING_PIECES = 32, 4
 """Of a piece in one thread; and how many pieces of inputs fit in its registers beside the product."""
 _swap = operator.itemgetter(0, 2, 1)
@@ -69,15 +71,22 @@ class Plan:
             )
 
         strides = a.strides, b.strides, a.scale_strides, b.scale_strides, input_strides, output_strides
-        sizes = a.extent, b.extent, K, down, splits, cdiv(K, splits * block_k) * block_k
+        grid, sizes = (matrices * splits * down * across,), (a.extent, b.extent, K)
+        common = {"epilogue": epilogue, "BATCHED": matrices * splits > 1, "BM": block_m, "BN": block_n, "BK": block_k}
+        common |= {"num_warps": warps, "num_stages": stages, "launch_pdl": True}
+        self._takes_spans = not schedule.is_vectors
+        if schedule.is_vectors:
+            common["maxnreg"] = _VECTOR_REGISTERS
+            self._multiply = Launch(kernels.multiply_vectors, grid, (*strides, *sizes), common)
+            return
         self._multiply = Launch(
             kernels.multiply,
-            (matrices * splits * down * across,),
-            (*strides, *sizes, 1.0 if product.promotes else None),
-            {"epilogue": epilogue, "GROUPING": grouping, "BATCHED": matrices * splits > 1}
-            | {"A_BLOCK": a.block, "B_BLOCK": b.block, "BM": block_m, "BN": block_n, "BK": block_k}
+            grid,
+            (*strides, *sizes, down, splits, cdiv(K, splits * block_k) * block_k, 1.0 if product.promotes else None),
+            common
+            | {"GROUPING": grouping, "A_BLOCK": a.block, "B_BLOCK": b.block}
             | _pieces(schedule.tiling, input_strides)
-            | {"num_warps": warps, "num_stages": stages, "multicast": None if min(down, across) > 1 else False}
+            | {"multicast": None if min(down, across) > 1 else False}
             # With a K that is not a constant, a third accumulator spills.
             | {"overlap": False if a.block or product.promotes else None},
         )
@@ -94,18 +103,20 @@ class Plan:
     def calls(self, tensors: Sequence[Any], outputs: Sequence[Any]) -> Iterator[Call]:
         if self._is_empty:
             return
-        spans = None
+        operands = [None if place is None else tensors[place] for place in self._operands]
         if self._find_spans:
             spans = tensors[0].new_empty((self._find_spans.grid[0], 3), dtype=torch.int32)
             yield self._find_spans, (tensors[self._recipe.product.offsets or 0], spans)
-        operands = [None if place is None else tensors[place] for place in self._operands]
+            operands.append(spans)
+        elif self._takes_spans:
+            operands.append(None)
         of_epilogue = inputs_of(self._recipe, tensors), tuple(outputs)
         if self._finish:
             partial = tensors[0].new_empty(self._partial_shape, dtype=torch.float32)
-            yield self._multiply, (*operands, spans, (), (partial,))
+            yield self._multiply, (*operands, (), (partial,))
             yield self._finish, (partial, *of_epilogue)
         else:
-            yield self._multiply, (*operands, spans, *of_epilogue)
+            yield self._multiply, (*operands, *of_epilogue)
 
 
 def finishing_launch(recipe: Recipe, tensors: Sequence[Any], splits: int) -> Launch:
@@ -117,7 +128,7 @@ def finishing_launch(recipe: Recipe, tensors: Sequence[Any], splits: int) -> Lau
         kernels.finish,
         (matrices * cdiv(M, rows) * cdiv(N, columns),),
         (*_epilogue_strides(recipe, tensors), M, N),
-        {"epilogue": epilogue_of(recipe), "SPLITS": splits, "BM": rows, "BN": columns},
+        {"epilogue": epilogue_of(recipe), "SPLITS": splits, "BM": rows, "BN": columns, "launch_pdl": True},
     )
 
 

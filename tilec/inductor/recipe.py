@@ -10,6 +10,7 @@ from tilec.errors import Error
 from tilec.runtime.gemm_model import Tiling
 
 VERSION = 1
+_FEWEST_MMA_ROWS = 16
 
 Grouping = Literal["rows", "columns", "depth"]
 Axes = tuple[int | None, ...]
@@ -67,6 +68,11 @@ class Schedule(NamedTuple):
     tiling: Tiling
     is_swapped: bool = False
     """The kernel computes Bᵀ·Aᵀ. wgmma takes no fewer than 64 rows, but as few as 8 columns."""
+
+    @property
+    def is_vectors(self) -> bool:
+        """Its tiles are too small for tensor cores."""
+        return self.tiling.block_m < _FEWEST_MMA_ROWS
 
     def __str__(self) -> str:
         m, n, k, warps, _, splits = self.tiling

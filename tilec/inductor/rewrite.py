@@ -8,6 +8,7 @@ import torch
 from tilec.inductor.fusion import is_reshape
 from tilec.inductor.gemm_operator import gemm
 from tilec.inductor.recipe import Schedule, encode
+from tilec.inductor.torch_private import keep_strides
 from tilec.inductor.translate import Translation
 
 _KEPT_METADATA = ("stack_trace", "nn_module_stack", "from_node", "custom")
@@ -31,6 +32,9 @@ def rewrite(translation: Translation, schedule: Schedule, replaced: dict[Any, An
     substitutes = {}
     with graph.inserting_before(max(node, *(replaced.get(each, each) for each in region.inputs)).next):
         call = add(gemm, (tensors, text), results, node)
+        product = translation.recipe.product
+        if product.a_scales is not None or product.grouping:  # Only those strides suit fp8, or ATen if it takes over.
+            keep_strides(call, (values, text))
         items = [add(operator.getitem, (call, index), result, node) for index, result in enumerate(results)]
         for output, index in translation.results.items():
             substitutes[output] = items[index]

@@ -20,6 +20,9 @@ _TWO_SUM_TILES = ((192, 128, 12), (128, 128, 8), (128, 64, 8), (64, 128, 4), (64
 """For loops that hold a step's product beside the sum."""
 _COPIED_TILES = ((128, 128, 8), (128, 64, 4), (64, 128, 4), (64, 64, 4), (32, 64, 4))
 """For operands that threads must copy."""
+_VECTOR_TILES = {1: ((1, 4096), (2, 2048)), 2: ((4, 2048), (2, 4096))}
+"""Columns and K, by the count of rows. With more rows, the arithmetic takes longer than the reading."""
+_SHORTEST_VECTOR = 1024
 _FEWEST_ROWS, _FEW_ROWS = 16, 32
 _STEP_BYTES, _SPLITS, _SHORTEST_SPLIT = (128, 256), (1, 2, 4, 8), 512
 _STAGING_BYTES, _FEWEST_STAGES, _MOST_STAGES = 34 << 10, 4, 8
@@ -46,14 +49,27 @@ def best_schedules(product: Product, tensors: Sequence[Any], machine: Machine) -
         if kind not in kept and not is_hopeless and not (is_sparse and sparse == _MOST_SPARSE):
             kept[kind] = schedule
             sparse += is_sparse
-    return list(kept.values())[:_TIMED]
+    return [*_for_vectors(product, tensors), *kept.values()][:_TIMED]
 
 
 def suited(tuned: Schedule, product: Product, tensors: Sequence[Any], machine: Machine) -> Schedule:
     """The schedule that was timed at other sizes, unless the model finds another much faster at these."""
     best = best_schedules(product, tensors, machine)[0]
+    if tuned.is_vectors or best.is_vectors:  # The model is only of tensor cores.
+        return tuned if tuned in _for_vectors(product, tensors) else best
     kept, changed = (_cycles(_gemm(product, tensors), schedule, machine) for schedule in (tuned, best))
     return tuned if kept <= changed * _SLOWEST_WORTH_KEEPING else best
+
+
+def _for_vectors(product: Product, tensors: Sequence[Any]) -> list[Schedule]:
+    """Those without tensor cores. K must be long, and contiguous in both operands, as it is in a linear layer."""
+    a, b = tensors[product.a], tensors[product.b].mT
+    M, (N, K) = a.shape[-2], b.shape[-2:]
+    if product.grouping or product.a_block or K < _SHORTEST_VECTOR or (a.stride(-1), b.stride(-1)) != (1, 1):
+        return []
+    rows, depth = min(M, N), next_power_of_2(K)
+    tiles = dict.fromkeys((n * cdiv(k, depth), min(k, depth)) for n, k in _VECTOR_TILES.get(rows, ()))
+    return [Schedule(Tiling(rows, n, k, warps=4, stages=1), M > N) for n, k in tiles]
 
 
 def _all(product: Product, gemm: Gemm, machine: Machine) -> Iterator[Schedule]:

@@ -71,6 +71,11 @@ def schema_of(operator: Any) -> Any:
     return operator._schema if isinstance(operator, torch._ops.OpOverload) else None
 
 
+def keep_strides(call: Any, arguments: tuple[Any, ...]) -> None:
+    """Inductor gives a node the strides of these fake arguments. Without them, it gives whatever suits it."""
+    call.meta["eager_input_vals"] = arguments, {}
+
+
 def keep_gpu_busy(cycles: int) -> None:
     torch.cuda._sleep(cycles)
 

@@ -102,6 +102,8 @@ class _Assignment:
         self._conversions: dict[tuple[ir.Value, RegisterLayout], ir.Value] = {}
         facts = Contiguity(module)
         self._accesses = {op: _describe(op, facts) for op in self._ops if op.name in _ACCESSES}
+        self._broadcast_accesses: dict[Node, list[_Access]] = defaultdict(list)
+        """Those of the tiles that are broadcast into a group, which then follow its layout."""
 
     def _handles_tiles(self, op: ir.Operation) -> bool:
         return any(map(is_tile, (*op.operands, *op.results))) and not any(r in self._free for r in op.results)
@@ -116,6 +118,9 @@ class _Assignment:
         for access in self._accesses.values():
             for node in {self._root(item) for item in (access.op, *access.op.operands, *access.op.results)}:
                 accesses[node].append(access)
+        for op in self._ops:
+            if op.name == "tile.broadcast":
+                self._broadcast_accesses[self._root(op.result)] += accesses.get(self._root(op.operands[0]), [])
         for tile in sorted(self._tiles, key=lambda tile: (-size_of(tile), self._root(tile) not in accesses)):
             if (root := self._root(tile)) not in self._layouts:
                 self._layouts[root] = self._coalescing(tile, accesses.get(root, []))
@@ -207,7 +212,8 @@ class _Assignment:
         votes = Counter(access.axis for access in accesses if access.axis is not None)
         longest = max(reversed(range(len(shape_of(tile)))), key=lambda axis: shape_of(tile)[axis] > 1)
         axis = votes.most_common(1)[0][0] if votes else longest
-        run = max((access.vectors[axis] for access in accesses), default=CHUNK_BYTES // max(bytes_of(tile), 2))
+        vectors = [access.vectors[axis] for access in accesses or self._broadcast_accesses[self._root(tile)]]
+        run = max(vectors if accesses else [*vectors, CHUNK_BYTES // max(bytes_of(tile), 2)])
         span = span_bytes // bytes_of(pointee_of(accesses[0].op.operands[0])) if span_bytes else None
         return RegisterLayout.blocked(shape_of(tile), threads_of(self._module, _site(tile, accesses)), axis, run, span)
 
