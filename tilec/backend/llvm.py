@@ -76,6 +76,8 @@ def _start_llvm() -> None:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     llvm.set_option("tilec", "--nvptx-short-ptr")
+    # Straight-line strength reduction is quadratic in a block's addresses, and ptxas does as well without it.
+    llvm.set_option("tilec", "--opt-disable=slsr")
 
 
 @functools.cache
