@@ -1,11 +1,13 @@
 """Tiles that hold their own index go through every change of shape, so a misplaced element names itself."""
 
+import re
+
 import numpy as np
 import pytest
 
 import tilec
 import tilec.language as tl
-from tests.end_to_end.support import assert_equal, case_id, on_hopper
+from tests.end_to_end.support import assert_equal, case_id, on_hopper, product
 
 
 def indices(shape, dtype):
@@ -167,3 +169,27 @@ def test_a_sum_down_columns_spreads_over_the_banks(rows, columns, monkeypatch):
     counts = add_rows[(1,)](x, out, rows, columns, num_warps=8).profile.total
     assert_equal(out, x.sum(0))
     assert counts.bank_conflicts <= 3 * counts.shared_requests
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.float16, np.float32, np.int64], ids=case_id)
+def test_a_transpose_spreads_over_the_banks(dtype, monkeypatch):
+    monkeypatch.setenv("TILEC_BACKEND", "sim")
+    monkeypatch.setenv("TILEC_SIM_PROFILE", "1")
+    x, out = indices((128, 128), dtype), np.zeros((128, 128), dtype)
+    counts = transpose[(1,)]((out,), x, x.shape, num_warps=8).profile.total
+    assert_equal(out, x.T)
+    assert counts.bank_conflicts < counts.shared_requests
+
+
+def test_loads_that_are_only_broadcast_stay_wide(monkeypatch):
+    @tilec.jit
+    def multiply_rows(a, b, out):
+        rows, ks = tl.arange(0, 4), tl.arange(0, 1024)[None, None, :]
+        x, y = tl.load(a + rows[:, None, None] * 1024 + ks), tl.load(b + rows[None, :, None] * 1024 + ks)
+        put(out, tl.sum(x.to(tl.float32) * y.to(tl.float32), 2))
+
+    monkeypatch.setenv("TILEC_BACKEND", "sim")
+    a, out = indices((4, 1024), np.float16) % 7, np.zeros((4, 4), np.float32)
+    loads = re.findall(r"ld\.global\S*", multiply_rows[(1,)](a, a[::-1].copy(), out).asm["ptx"])
+    assert_equal(out, product(a, a[::-1].T))
+    assert set(loads) == {"ld.global.v4.b32"}

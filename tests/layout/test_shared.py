@@ -65,6 +65,14 @@ def test_a_padded_tile_is_dense_along_its_axis_and_never_overlaps(shape, axis):
     assert np.diff(np.sort(found.ravel())).min() == 4
 
 
+@pytest.mark.parametrize("run", [2, 3, 4, 8])
+def test_padding_starts_neighbouring_runs_in_different_banks(run):
+    shape = (8 * run, 64)
+    found = offsets(padded_mapping(shape, 2, 1, (run, 1)), shape)
+    assert len(set(found[::run, 0] % BANK_BYTES)) == 8
+    assert np.diff(np.sort(found.ravel())).min() == 2
+
+
 def test_padding_starts_neighbouring_rows_in_different_banks():
     assert len(set(offsets(padded_mapping((8, 64), 2, 1), (8, 64))[:, 0] % BANK_BYTES)) == 8
 

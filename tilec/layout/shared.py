@@ -84,18 +84,27 @@ class SharedLayout:
         return SharedLayout(self.shape[::-1], self.element_bytes, 1 - self.contiguous_axis, self.swizzle_bytes)
 
 
-def padded_mapping(shape: tuple[int, ...], element_bytes: int, contiguous_axis: int) -> SwizzledLayout:
-    """For a tile of any shape: no swizzle, but long rows are padded so that neighbours start in different banks."""
-    strides = [0] * len(shape)
-    strides[contiguous_axis] = element_bytes
-    stride = shape[contiguous_axis] * element_bytes
-    if stride % (4 * CHUNK_BYTES) == 0:
-        stride += CHUNK_BYTES
+def padded_mapping(shape: Point, element_bytes: int, contiguous_axis: int, runs: Point | None = None) -> SwizzledLayout:
+    """For a tile of any shape: no swizzle, but long rows are padded so that neighbours start in different banks.
+
+    If a thread takes `runs[axis]` rows together, neighbouring threads are that far apart, so each run is padded too.
+    """
+
+    def padded(stride: int, period: int) -> int:
+        return stride + CHUNK_BYTES * (stride % period == 0)
+
+    modes = {contiguous_axis: Layout(shape[contiguous_axis], element_bytes)}
+    stride = padded(shape[contiguous_axis] * element_bytes, 4 * CHUNK_BYTES)
     for axis in reversed(range(len(shape))):
-        if axis != contiguous_axis:
-            strides[axis] = stride
-            stride *= shape[axis]
-    return SwizzledLayout(_NO_SWIZZLE, Layout(shape, tuple(strides)))
+        if axis == contiguous_axis:
+            continue
+        run = runs[axis] if runs else 1
+        if 1 < run < shape[axis]:
+            between = padded(run * stride, 2 * CHUNK_BYTES)
+            modes[axis], stride = Layout((run, shape[axis] // run), (stride, between)), shape[axis] // run * between
+        else:
+            modes[axis], stride = Layout(shape[axis], stride), shape[axis] * stride
+    return SwizzledLayout(_NO_SWIZZLE, Layout.stack(*(modes[axis] for axis in range(len(shape)))))
 
 
 def dense_mapping(shape: Point, element_bytes: int) -> SwizzledLayout:

@@ -57,8 +57,14 @@ def plan_exchange(source: RegisterLayout, target: RegisterLayout, element_bytes:
             extent for extent in longer if source.shape[axis] % extent == 0 and extent * row_bytes <= _EXCHANGE_BYTES
         ]
         chunk = placed(chunk, axis, max(fitting, default=chunk[axis]))
-    mapping = padded_mapping(chunk, element_bytes, inner)
+    runs = tuple(math.gcd(chunk[axis], max(_lane_step(source, axis), _lane_step(target, axis))) for axis in axes)
+    mapping = padded_mapping(chunk, element_bytes, inner, runs)
     return Exchange(chunk, mapping, mapping.layout.cosize - 1 + element_bytes)
+
+
+def _lane_step(layout: RegisterLayout, axis: int) -> int:
+    """How far apart along `axis` the lanes of a warp are. 1 if they do not spread along it."""
+    return min((digit.mode.stride for digit in layout.digits if digit.is_lane and digit.mode.axis == axis), default=1)
 
 
 def slices_in_place(op: ir.Operation) -> bool:
