@@ -58,6 +58,14 @@ def scale_row(x, gain, out):
 
 
 @tilec.jit
+def column_sums(x, out, size):
+    total = tl.zeros((64, 64), tl.float32)
+    for top in range(0, size, 64):
+        total += tl.load(window(x, top, 0, 64))
+    tl.store(out + tl.arange(0, 64), tl.sum(total, 0))
+
+
+@tilec.jit
 def powers(x, size):
     """Each trip reads what the one before wrote."""
     for top in range(0, size, 64):

@@ -28,6 +28,7 @@ from tilec.passes.schedule_mma import schedule_mma
 from tilec.passes.simplify import simplify
 from tilec.passes.skip_masks import skip_masks
 from tilec.passes.specialize_warps import specialize_warps
+from tilec.passes.spend_registers import spend_registers
 from tilec.passes.split_batched_dots import split_batched_dots
 from tilec.passes.split_wide_tiles import split_wide_tiles
 from tilec.passes.stagger_warpgroups import stagger_warpgroups
@@ -59,6 +60,7 @@ _PASSES = (
     multicast,
     overlap_dots,
     interleave_dots,
+    spend_registers,
     assign_layouts,
     schedule_mma,
     prefetch,

@@ -21,8 +21,6 @@ Call = tuple[Launch, tuple[Any, ...]]
 
 _FINISH_ELEMENTS, _FINISH_COLUMNS = 1024, 256
 _ALIGNED_STRIDE = 16
-_VECTOR_REGISTERS = 128
-"""Unless it is told that there are registers, ptxas saves them by starting each load only when it is needed."""
 _PIECE_VALUES, _WAITING_PIECES = 32, 4
 """Of a piece in one thread; and how many pieces of inputs fit in its registers beside the product."""
 _swap = operator.itemgetter(0, 2, 1)
@@ -76,7 +74,6 @@ class Plan:
         common |= {"num_warps": warps, "num_stages": stages, "launch_pdl": True}
         self._takes_spans = not schedule.is_vectors
         if schedule.is_vectors:
-            common["maxnreg"] = _VECTOR_REGISTERS
             self._multiply = Launch(kernels.multiply_vectors, grid, (*strides, *sizes), common)
             return
         self._multiply = Launch(

@@ -1,0 +1,7 @@
+// RUN: tilec-opt %S/kernels.py:column_sums -s '*fp16:16, *fp32:16, i32' --emit=ptx | filecheck %s
+// CHECK: .minnctapersm 1
+
+// A loop with a dot has its loads prefetched instead.
+// RUN: tilec-opt %S/kernels.py:powers -s '*fp16:16, i32' --emit=ptx | filecheck %s --check-prefix=DOT
+// DOT: .entry powers
+// DOT-NOT: .minnctapersm

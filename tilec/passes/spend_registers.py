@@ -1,0 +1,25 @@
+"""Lets a loop of plain loads have the registers to keep them all in flight.
+
+Left alone, `ptxas` aims for many blocks on a multiprocessor, and saves registers by starting each load only just before
+its use. A trip then waits for memory once for each load. Told that one block is enough, it starts them together.
+"""
+
+from mlir import ir
+
+from tilec.ir.declare import attribute, set_attribute
+from tilec.ir.hardware import RESIDENT_BLOCKS
+from tilec.ir.module import kernel_of, options_of
+from tilec.ir.traverse import walk
+from tilec.ir.types import is_tile
+from tilec.passes.registry import tile_pass
+
+
+@tile_pass
+def spend_registers(module: ir.Module) -> None:
+    """Have ptxas start the loads of a trip together."""
+    kernel = kernel_of(module)
+    is_settled = options_of(module).maxnreg is not None or attribute(module.operation, RESIDENT_BLOCKS, 0)
+    if is_settled or walk(kernel, "tile.mma"):
+        return
+    if any(is_tile(load.result) for loop in walk(kernel, "scf.for", "scf.while") for load in walk(loop, "tile.load")):
+        set_attribute(module.operation, RESIDENT_BLOCKS, 1)
