@@ -48,6 +48,18 @@ def test_a_histogram_with_many_bins(compute, rng):
     assert_array_equal(compute("tl.histogram(x, 100)", x=x), np.bincount(x, minlength=100))
 
 
+@pytest.mark.parametrize("size, bins", [(1, 1), (7, 3), (931, 931), (4096, 5)])
+def test_a_histogram_counts_each_element_once_and_only_within_its_bins(compute, rng, size, bins):
+    x = rng.integers(-2, bins + 2, size) + (rng.random(size) < 0.2) * 2**32
+    expected = np.bincount(x[(x >= 0) & (x < bins)], minlength=bins)
+    assert_array_equal(compute(f"tl.histogram(x, {bins})", x=x), expected)
+
+
+def test_the_place_of_an_extreme_is_the_first_and_0_among_nans(compute):
+    x = np.array([[np.nan] * 3, [np.nan, -np.inf, -np.inf], [0.0, -0.0, np.nan]], np.float16)
+    assert compute("tl.join(tl.argmax(x, 1), tl.argmin(x, 1))", x=x).tolist() == [[0, 0], [1, 1], [0, 0]]
+
+
 def test_softmax_normalises_the_axis_that_is_named(compute):
     weights = np.exp(X.astype(np.float64))
     assert_allclose(compute("tl.softmax(x, 1)", x=X.astype(np.float32)), weights / weights.sum(1)[:, None], rtol=1e-5)

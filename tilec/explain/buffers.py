@@ -19,6 +19,7 @@ _PURPOSES = {
     "tile.convert_layout": "change of layout of",
     "tile.reduce": "partial results of a reduction of",
     "tile.scan": "partial results of a scan of",
+    "tile.histogram": "bins of a histogram of",
 }
 
 

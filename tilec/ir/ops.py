@@ -166,6 +166,13 @@ def gather(op: Op, source: Value, index: Value, result: Value) -> None:
     same_element(source, result)
 
 
+@declare("source: tile", "result: tile")
+def histogram(op: Op, source: Value, result: Value) -> None:
+    """How often each index of the result occurs in the source. Other values are not counted."""
+    for row in (source, result):
+        require(element_name(row) == "i32" and len(shape_of(row)) == 1, "it takes and gives a row of i32")
+
+
 @declare("pointer: any, offset: any", "result: any")
 def addptr(op: Op, pointer: Value, offset: Value, result: Value) -> None:
     """Moves a pointer by a signed count of elements."""
@@ -192,11 +199,16 @@ def hint(op: Op, source: Value, result: Value) -> None:
 @declare(
     "pointer: any, mask: any, other: any", "result: any", Effect.READ,
     cache=one_of("", "ca", "cg", "cs", "cv", default=""), evict=_EVICT, volatile=Attribute(bool, False),
-    vector=VECTOR, along=ALONG, contiguous=CONTIGUOUS,
+    vector=VECTOR, along=ALONG, contiguous=CONTIGUOUS, constant=Attribute(tuple, ()),
 )  # fmt: skip
 def load(op: Op, pointer: Value, mask: Value, other: Value, result: Value) -> None:
-    """Reads global memory where the mask holds, else gives `other`. `vector` elements `along` an axis move at once."""
+    """Reads global memory where the mask holds, else gives `other`. `vector` elements `along` an axis move at once.
+
+    Along each axis, runs of `constant` elements are the same, and are read once.
+    """
     check_access(pointer, mask, other, result)
+    runs = attribute(op, "constant")
+    require(not runs or (len(runs) == len(shape_of(result)) and min(runs) > 0), "it needs a positive run per axis")
 
 
 @declare(

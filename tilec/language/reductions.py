@@ -90,23 +90,6 @@ def _smaller(a: tensor, b: tensor) -> tensor:
     return extreme("min", a, b)
 
 
-def _winner(beats: tensor, a: tensor, i: tensor, b: tensor, j: tensor) -> tuple[tensor, tensor]:
-    """A total order, in which NaN loses and ties go left, so that the result does not depend on the layout."""
-    tied = a == b
-    if a.dtype.is_floating():
-        beats, tied = beats | ((b != b) & (a == a)), tied | ((a != a) & (b != b))
-    first = beats | (tied & (i < j))
-    return where(first, a, b), where(first, i, j)
-
-
-def _larger_at(a: tensor, i: tensor, b: tensor, j: tensor) -> tuple[tensor, tensor]:
-    return _winner(a > b, a, i, b, j)
-
-
-def _smaller_at(a: tensor, i: tensor, b: tensor, j: tensor) -> tuple[tensor, tensor]:
-    return _winner(a < b, a, i, b, j)
-
-
 def _extreme(input: Operand, axis: Any, combiner: Callable[..., Any], keep_dims: bool) -> Any:
     x = widen_narrow_float(_numbers(input))
     return reduce(convert(x, dtypes.int32) if x.dtype.primitive_bitwidth < 32 else x, axis, combiner, keep_dims)
@@ -117,7 +100,13 @@ def _extreme_at(input: Operand, axis: Any, combiner: Callable[..., Any], keep_di
     if axis is None:
         found = _extreme_at(ravel(x), 0, combiner, False)
         return tuple(with_shape(each, (1,) * len(x.shape) if keep_dims else ()) for each in found)
-    return reduce((x, indices_along(x.shape, constant_axis(axis, len(x.shape)))), axis, combiner, keep_dims)
+    # Two plain reductions take a third of the instructions of one that carries the index along.
+    along = constant_axis(axis, len(x.shape))
+    best, extent = convert(_extreme(x, along, combiner, False), x.dtype), x.shape[along]
+    kept = with_shape(best, replaced(x.shape, along, 1))
+    places = where(x == (kept if best.shape else best), indices_along(x.shape, along), extent)
+    first = reduce(places, along, _smaller, keep_dims)
+    return kept if keep_dims else best, where(first == extent, 0, first)  # No place is found if all are NaN.
 
 
 @method
@@ -129,9 +118,7 @@ def max(
     keep_dims: bool = False,
 ) -> Any:
     """The largest element, ignoring NaN; narrow types widen to 32 bits. `return_indices` adds its first index."""
-    return (
-        _extreme_at(input, axis, _larger_at, keep_dims) if return_indices else _extreme(input, axis, _larger, keep_dims)
-    )
+    return _extreme_at(input, axis, _larger, keep_dims) if return_indices else _extreme(input, axis, _larger, keep_dims)
 
 
 @method
@@ -144,22 +131,20 @@ def min(
 ) -> Any:
     """The smallest element, ignoring NaN; narrow types widen to 32 bits. `return_indices` adds its first index."""
     return (
-        _extreme_at(input, axis, _smaller_at, keep_dims)
-        if return_indices
-        else _extreme(input, axis, _smaller, keep_dims)
+        _extreme_at(input, axis, _smaller, keep_dims) if return_indices else _extreme(input, axis, _smaller, keep_dims)
     )
 
 
 @method
 def argmax(input: Operand, axis: Any = None, tie_break_left: bool = True, keep_dims: bool = False) -> Any:
     """The first index of the largest element, ignoring NaN."""
-    return _extreme_at(input, axis, _larger_at, keep_dims)[1]
+    return _extreme_at(input, axis, _larger, keep_dims)[1]
 
 
 @method
 def argmin(input: Operand, axis: Any = None, tie_break_left: bool = True, keep_dims: bool = False) -> Any:
     """The first index of the smallest element, ignoring NaN."""
-    return _extreme_at(input, axis, _smaller_at, keep_dims)[1]
+    return _extreme_at(input, axis, _smaller, keep_dims)[1]
 
 
 def _xor(a: tensor, b: tensor) -> Any:

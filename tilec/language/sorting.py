@@ -1,4 +1,4 @@
-"""Sorting, top-k and histograms, built from reshapes and reductions."""
+"""Sorting and top-k, built from reshapes and reductions; and histograms."""
 
 import math
 from typing import Any
@@ -9,11 +9,9 @@ from tilec.errors import CompilationError
 from tilec.language import reductions
 from tilec.language.arithmetic import extreme, where
 from tilec.language.casts import bits_of, convert, reinterpret
-from tilec.language.emitter import emitter
-from tilec.language.function import TileFunction
+from tilec.language.emitter import emit
 from tilec.language.memory import mask_of
 from tilec.language.shapes import (
-    arange,
     cat,
     full,
     indices_along,
@@ -23,11 +21,8 @@ from tilec.language.shapes import (
     stretch,
     take,
     with_shape,
-    zeros,
 )
 from tilec.language.values import Operand, constant_axis, constant_int, describe, method, tensor, to_tensor
-
-_COMPARISONS_PER_TRIP = 8192
 
 
 def _flip_negatives(bits: tensor) -> Any:
@@ -100,25 +95,15 @@ def bitonic_merge(x: Operand, dim: int | None = None, descending: bool = False) 
     return _from_keys(_merge(_to_keys(tile), axis, tile.shape[axis], bool(descending)), tile.dtype)
 
 
-@TileFunction
-def _count_in_groups(values: Any, groups: Any, width: Any) -> Any:
-    counts = zeros((groups, width), dtypes.int32)
-    for group in range(groups):
-        hits = values[:, None] == group * width + arange(0, width)[None, :]
-        found = reductions.sum(hits, 0, dtype=dtypes.int32)
-        counts = where(arange(0, groups)[:, None] == group, found[None, :], counts)
-    return counts
-
-
 @method
 def histogram(input: Operand, num_bins: int, mask: Operand | None = None) -> tensor:
     """How often each of 0 to `num_bins - 1` occurs where `mask` holds, as int32. Other values are not counted."""
     x, bins = to_tensor(input), constant_int(num_bins, "num_bins")
     if not x.dtype.is_int() or bins < 1:
         raise CompilationError(f"a histogram needs integers and at least one bin, not {describe(x)} and {bins}")
-    x = convert(x, dtypes.int64 if x.dtype.primitive_bitwidth == 64 else dtypes.int32)
+    if x.dtype.primitive_bitwidth == 64:
+        x = where((x >= 0) & (x < bins), x, bins)
+    x = convert(x, dtypes.int32)
     if mask is not None:
         x = where(stretch(mask_of(mask), x.shape), x, -1)
-    width = min(bins, 1 << (max(_COMPARISONS_PER_TRIP // x.numel, 1).bit_length() - 1))
-    counts = emitter().call(_count_in_groups, ravel(x), -(-bins // width), width)
-    return take(ravel(counts), 0, range(bins))
+    return emit("tile.histogram", [ravel(x)], dtypes.int32, (bins,))

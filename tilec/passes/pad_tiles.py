@@ -138,6 +138,8 @@ def _mend(module: ir.Module, op: ir.Operation, true_shapes: list[tuple[int, ...]
                 op.operands[index] = _filled(op.operands[index], axis, true_shape[1], 0)
     elif name == "reduce" or (name == "scan" and attribute(op, "reverse")):
         _skip_padding(module, op, true_shape[attribute(op, "axis")])
+    elif name == "histogram":
+        op.operands[0] = _filled(op.operands[0], 0, true_shape[0], -1)
     elif name == "gather":
         op.operands[1] = builder.arith("minsi", op.operands[1], true_shape[attribute(op, "axis")] - 1)
     elif name == "reshape":

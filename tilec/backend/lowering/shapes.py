@@ -5,6 +5,7 @@ import operator
 from collections.abc import Callable, Sequence
 
 from mlir import ir
+from mlir.dialects import llvm
 
 from tilec.backend.lowering.context import Buffer, Context, Tile, lowers
 from tilec.backend.lowering.emitter import Index
@@ -121,6 +122,21 @@ def _concat(lower: Context, op: ir.Operation) -> None:
     axis, (first, second) = attribute(op, "axis"), (lower[operand] for operand in op.operands)
     cut = shape_of(op.operands[0])[axis]
     lower.define_by(op.result, lambda point: first[point] if point[axis] < cut else second[moved(point, axis, -cut)])
+
+
+@lowers("tile.histogram")
+def _histogram(lower: Context, op: ir.Operation) -> None:
+    emit, layout, base = lower.emit, layout_of(op.result), lower.allocation(op)
+    bins = SharedTile(lower, base, dense_mapping(layout.shape, bytes_of(op.result)), emit.i32)
+    bins.write(layout, lambda _: emit.value(0))
+    lower.sync()
+    for value in lower[op.operands[0]].elements:
+        with emit.when(emit.both(lower.owns(op.operands[0]), emit.compare("ult", value, layout.shape[0]))):
+            count = lower.shared(emit.add(base, emit.mul(value, bytes_of(op.result))))
+            relaxed = llvm.AtomicOrdering.monotonic
+            emit.build(llvm.atomicrmw, llvm.AtomicBinOp.add, count, emit.value(1), relaxed, syncscope="block")
+    lower.sync()
+    lower.define_by(op.result, bins.read(layout).__getitem__)
 
 
 @lowers("tile.to_shared")

@@ -50,3 +50,9 @@ def _concat(op: ir.Operation) -> Operator:
 def _gather(op: ir.Operation) -> Operator:
     axis = attribute(op, "axis")
     return lambda source, index: np.take_along_axis(source, index.clip(0, source.shape[axis] - 1), axis)
+
+
+@function_of("tile.histogram")
+def _histogram(op: ir.Operation) -> Operator:
+    bins = size_of(op.result)
+    return lambda source: np.bincount(source[(source >= 0) & (source < bins)], minlength=bins).astype(np.int32)

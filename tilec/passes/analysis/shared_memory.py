@@ -11,7 +11,7 @@ from tilec.ir.declare import attribute
 from tilec.ir.hardware import view_of
 from tilec.ir.traverse import is_used
 from tilec.ir.types import bytes_of, has_layout, is_tile, layout_of, shape_of, shared_layout_of, size_of
-from tilec.layout.registers import Digit, Point, RegisterLayout, placed
+from tilec.layout.registers import Digit, Mode, Point, RegisterLayout, placed
 from tilec.layout.shared import CHUNK_BYTES, MAX_SWIZZLE_BYTES, SharedLayout, padded_mapping
 from tilec.layout.swizzle import SwizzledLayout
 from tilec.passes.analysis.memory import ATOMICS
@@ -48,7 +48,10 @@ def plan_exchange(source: RegisterLayout, target: RegisterLayout, element_bytes:
     def access_bytes(axis: int) -> int:
         return sum(min(layout.run(axis) * element_bytes, CHUNK_BYTES) for layout in (source, target))
 
-    inner = max(reversed(axes), key=access_bytes)
+    def most_lanes(axis: int) -> int:
+        return max(math.prod(mode.extent for mode in _lane_modes(layout, axis)) for layout in (source, target))
+
+    inner = max(reversed(axes), key=lambda axis: (access_bytes(axis), most_lanes(axis)))
     chunk = tuple(math.lcm(source.span(axis), target.span(axis)) for axis in axes)
     for axis in (inner, *reversed(axes)):
         longer = range(chunk[axis], source.shape[axis] + 1, chunk[axis])
@@ -62,9 +65,13 @@ def plan_exchange(source: RegisterLayout, target: RegisterLayout, element_bytes:
     return Exchange(chunk, mapping, mapping.layout.cosize - 1 + element_bytes)
 
 
+def _lane_modes(layout: RegisterLayout, axis: int) -> list[Mode]:
+    return [digit.mode for digit in layout.digits if digit.is_lane and digit.mode.axis == axis]
+
+
 def _lane_step(layout: RegisterLayout, axis: int) -> int:
     """How far apart along `axis` the lanes of a warp are. 1 if they do not spread along it."""
-    return min((digit.mode.stride for digit in layout.digits if digit.is_lane and digit.mode.axis == axis), default=1)
+    return min((mode.stride for mode in _lane_modes(layout, axis)), default=1)
 
 
 def slices_in_place(op: ir.Operation) -> bool:
@@ -123,6 +130,8 @@ def scratch_bytes(op: ir.Operation) -> int:
             return partial_offsets(op.operands, size_of(tile) // min(digit.mode.stride for digit in digits))[-1]
         parts = math.prod(digit.mode.extent for digit in digits)
         return partial_offsets(op.operands, size_of(tile) // shape_of(tile)[axis] * parts)[-1]
+    if op.name == "tile.histogram":
+        return size_of(op.result) * bytes_of(op.result)
     if reads_by_index(op) or shares_result(op):
         return size_of(op.operands[0]) * bytes_of(op.result)
     return 0
