@@ -188,3 +188,30 @@ def test_the_analysis_claims_only_what_real_values_bear_out(monkeypatch, offset,
     memory = GlobalMemory({"x": x})
     interpret(text, (3, 1, 1), [memory.address("x"), *scalars], memory, observe)
     assert all(max(claimed) >= 8 for claimed in zip(*checked)), "the analysis should find something of each kind"
+
+
+@pytest.mark.parametrize("span, loads", [(48, 2), (12, 3), (7, 9)])
+def test_an_element_that_neighbours_share_is_loaded_once(backend, span, loads):
+    @tilec.jit
+    def add_by_channel(x, bias, out, size, span):
+        at = tl.arange(0, 1024)
+        tl.store(out + at, tl.load(x + at, at < size) + tl.load(bias + at // span % 5, at < size, -1), at < size)
+
+    x, bias, out = np.arange(1008, dtype=np.int16), np.arange(5, dtype=np.int16) * 2000, np.zeros(1008, np.int16)
+    compiled = add_by_channel[(1,)](x, bias, out, 1008, span)
+    assert_equal(out, x + bias[x // span % 5])
+    if backend != "interp":
+        assert compiled.asm["ptx"].count("ld.global") == loads
+
+
+@pytest.mark.parametrize("pitch", [32, 48, 16, 2])
+def test_a_halved_pitch_is_only_half_as_aligned(backend, pitch):
+    @tilec.jit
+    def gather(x, out, pitch):
+        rows, columns = tl.arange(0, 64)[:, None], tl.arange(0, 32)[None, :]
+        places = (rows * (pitch // 2), rows * (pitch >> 2), rows * (pitch // 3))
+        tl.store(out + rows * 32 + columns, sum([tl.load(x + place + columns) for place in places]))
+
+    x, out = (np.arange(4096) % 41).astype(np.int8), np.zeros((64, 32), np.int8)
+    gather[(1,)](x, out, pitch)
+    assert_equal(out, sum(x[np.arange(64)[:, None] * (pitch // part) + np.arange(32)] for part in (2, 4, 3)))

@@ -193,3 +193,16 @@ def test_loads_that_are_only_broadcast_stay_wide(monkeypatch):
     loads = re.findall(r"ld\.global\S*", multiply_rows[(1,)](a, a[::-1].copy(), out).asm["ptx"])
     assert_equal(out, product(a, a[::-1].T))
     assert set(loads) == {"ld.global.v4.b32"}
+
+
+@pytest.mark.parametrize("shape, reverse", [((64, 64), False), ((96, 16), True), ((6, 256), False)], ids=case_id)
+def test_a_scan_down_columns_stays_mostly_within_threads(backend, shape, reverse):
+    @tilec.jit
+    def accumulate(x, out, SHAPE: tl.constexpr, REVERSE: tl.constexpr):
+        put(out, tl.cumsum(tl.load(x + places(SHAPE)), 0, REVERSE))
+
+    x, out, order = indices(shape, np.int32), np.zeros(shape, np.int32), slice(None, None, -1 if reverse else 1)
+    compiled = accumulate[(1,)](x, out, shape, reverse)
+    assert_equal(out, x[order].cumsum(0)[order])
+    if backend != "interp":
+        assert compiled.asm["ptx"].count("shfl") <= 24

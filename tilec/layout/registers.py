@@ -131,6 +131,15 @@ class RegisterLayout:
             modes.append(Mode(left))
         return RegisterLayout(shape, modes)
 
+    @staticmethod
+    def in_strips(shape: Point, threads: int, axis: int, run: int, across: int, depth: int) -> RegisterLayout:
+        """As `blocked`, but a thread also holds `depth` neighbours along `across`, or as many as leave none idle."""
+        spare = math.prod(shape) // math.gcd(math.prod(shape), threads * math.gcd(run, shape[axis]))
+        depth = math.gcd(depth, shape[across], spare)
+        coarse = RegisterLayout.blocked(placed(shape, across, shape[across] // depth), threads, axis, run)
+        modes = [Mode(m.extent, m.axis, m.stride * depth) if m.axis == across else m for m in coarse.threads]
+        return RegisterLayout(shape, modes)
+
     def _flat(self, modes: Iterable[Mode]) -> Layout:
         units = row_major_strides(self.shape)
         return Layout.from_modes((mode.extent, mode.stride and mode.stride * units[mode.axis]) for mode in modes)
@@ -174,6 +183,14 @@ class RegisterLayout:
     def values(self) -> tuple[Point, ...]:
         """Where a thread's elements lie from its origin, in row-major order."""
         return tuple(itertools.product(*map(self.offsets_along, range(len(self.shape)))))
+
+    @cached_property
+    def paired_values(self) -> tuple[Point, ...]:
+        """The same, in twos that would share a register: neighbours along the axis that the first lanes follow."""
+        axis = self.threads[0].axis if self.threads else -1
+        if axis < 0 or self.run(axis) % 2:
+            return self.values
+        return tuple(moved(point, axis, step) for point in self.values if point[axis] % 2 == 0 for step in (0, 1))
 
     @property
     def is_replicated(self) -> bool:

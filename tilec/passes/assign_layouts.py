@@ -9,7 +9,7 @@ shape, and where two choices meet, a conversion goes between them.
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable
 from functools import partial
-from math import gcd
+from math import gcd, prod
 from typing import NamedTuple, TypeAlias
 
 from mlir import ir
@@ -57,6 +57,8 @@ class _Access(NamedTuple):
     vectors: list[int]
     """Along each axis."""
     contiguous: int
+    constant: list[int]
+    """Along each axis, how many elements of a load are sure to be the same."""
 
 
 @tile_pass
@@ -102,6 +104,10 @@ class _Assignment:
         self._conversions: dict[tuple[ir.Value, RegisterLayout], ir.Value] = {}
         facts = Contiguity(module)
         self._accesses = {op: _describe(op, facts) for op in self._ops if op.name in _ACCESSES}
+        self._scans = [op for op in self._ops if op.name == "tile.scan"]
+        self._read = [(op.result, op.operands[0]) for op in self._ops if op.name == "tile.from_shared"]
+        self._written = [(op.operands[0], op.result) for op in self._ops if op.name == "tile.to_shared"]
+        """The tiles that are read from buffers, and those that are written to them, each with its buffer."""
         self._broadcast_accesses: dict[Node, list[_Access]] = defaultdict(list)
         """Those of the tiles that are broadcast into a group, which then follow its layout."""
 
@@ -121,9 +127,10 @@ class _Assignment:
         for op in self._ops:
             if op.name == "tile.broadcast":
                 self._broadcast_accesses[self._root(op.result)] += accesses.get(self._root(op.operands[0]), [])
-        for tile in sorted(self._tiles, key=lambda tile: (-size_of(tile), self._root(tile) not in accesses)):
+        in_memory = {*accesses, *(self._root(tile) for tile, _ in self._written)}
+        for tile in sorted(self._tiles, key=lambda tile: (-size_of(tile), self._root(tile) not in in_memory)):
             if (root := self._root(tile)) not in self._layouts:
-                self._layouts[root] = self._coalescing(tile, accesses.get(root, []))
+                self._layouts[root] = self._chosen(tile, accesses.get(root, []))
                 self._spread([root])
         for tile in self._tiles:
             tile.set_type(tile_type(shape_of(tile), element_of(tile), self._layouts[self._root(tile)]))
@@ -207,6 +214,23 @@ class _Assignment:
                 if target not in self._layouts and (layout := _try(rule, self._layouts[source])):
                     self._layouts[target] = layout
                     queue.append(target)
+
+    def _chosen(self, tile: ir.Value, accesses: list[_Access]) -> RegisterLayout:
+        """For a group that nothing anchors."""
+        root, shape, threads = self._root(tile), shape_of(tile), threads_of(self._module, _site(tile, accesses))
+        read = [shared_layout_of(buffer) for held, buffer in self._read if self._root(held) == root]
+        written = [shared_layout_of(buffer) for held, buffer in self._written if self._root(held) == root]
+        if written and not accesses:
+            axis, run = written[0].contiguous_axis, CHUNK_BYTES // written[0].element_bytes
+            if read and read[0].contiguous_axis != axis:  # Lanes read side by side, and each writes a whole chunk.
+                return RegisterLayout.in_strips(shape, threads, 1 - axis, 1, axis, run)
+            return RegisterLayout.blocked(shape, threads, axis, run)
+        layout = self._coalescing(tile, accesses)
+        axis = layout.threads[0].axis
+        scanned = {attribute(op, "axis") for op in self._scans if self._root(op) == root} - {axis}
+        if scanned and axis >= 0:  # What a thread holds in a row needs no shuffles.
+            return RegisterLayout.in_strips(shape, threads, axis, layout.run(axis), min(scanned), prod(shape))
+        return layout
 
     def _coalescing(self, tile: ir.Value, accesses: list[_Access], span_bytes: int | None = None) -> RegisterLayout:
         votes = Counter(access.axis for access in accesses if access.axis is not None)
@@ -358,12 +382,18 @@ def _describe(op: ir.Operation, facts: Contiguity) -> _Access:
         inner = shared_layout_of(op.operands[3]).contiguous_axis
         vectors = [vector if along == inner else 1 for along, vector in enumerate(vectors)]
     contiguous = 1 if axis is None else facts[pointer].axes[axis].contiguous
-    return _Access(op, axis, vectors, contiguous)
+    constant = [1] * len(axes)
+    if op.name == "tile.load" and not attribute(op, "volatile") and producer(op.operands[2], "tile.splat"):
+        constant = [min(facts[tile].axes[along].constant for tile in (pointer, mask)) for along in axes]
+    return _Access(op, axis, vectors, contiguous, constant)
 
 
 def _set_vector(access: _Access) -> None:
     layout = layout_of(access.op.operands[0])
     vectors = [min(vector, power_of_two_part(layout.run(axis))) for axis, vector in enumerate(access.vectors)]
+    constant = tuple(min(run, power_of_two_part(layout.run(axis))) for axis, run in enumerate(access.constant))
+    if max(constant) > 1:
+        set_attribute(access.op, "constant", constant)
     if access.axis is not None:
         set_attribute(access.op, "along", access.axis)
         set_attribute(access.op, "vector", vectors[access.axis])

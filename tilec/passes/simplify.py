@@ -125,7 +125,9 @@ class _Simplifier:
         if name in _COMMUTATIVE and numbers[0] is not None:
             op.operands[0], op.operands[1] = op.operands[1], op.operands[0]
             numbers.reverse()
-        return self._fold_dot(op) if name == "arith.addf" else self._fold_identity(op, numbers)
+        if name in ("arith.addf", "arith.addi") and (accumulated := self._fold_dot(op)):
+            return accumulated
+        return None if name == "arith.addf" else self._fold_identity(op, numbers)
 
     def _fold_numbers(self, op: ir.Operation, numbers: list[Any]) -> ir.Value | None:
         arrays = [

@@ -3,12 +3,12 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 from mlir import ir
 
-from tilec.backend.lowering.context import Context, Tile, lowers, points_of
+from tilec.backend.lowering.context import Context, Tile, lowers, paired_points_of, points_of
 from tilec.backend.lowering.emitter import parsed
 from tilec.backend.lowering.packing import register_type, vector_of, width_of
 from tilec.errors import CompilationError
@@ -19,6 +19,7 @@ from tilec.ir.locations import source_location
 from tilec.ir.semantics import numpy_dtype
 from tilec.ir.traverse import constant_of, users
 from tilec.ir.types import bits_of, bytes_of, element_name, is_pointer, named, pointee_of
+from tilec.passes.analysis.bounds import bounds_of
 
 Operator: TypeAlias = Callable[..., ir.Value]
 
@@ -35,6 +36,8 @@ _APPROXIMATE = {
 _USES_OF_A_RECIPROCAL = 16
 _PAST_F64 = 2**11 - 1
 """The bits of a 64-bit integer that an f64 may have no room for."""
+_HALF_MAGIC = {"f16": 0x6400, "bf16": 0x4300}
+"""The power of two whose last place is worth 1."""
 _FP8 = {"f8E4M3FN": "e4m3x2", "f8E5M2": "e5m2x2"}
 
 
@@ -49,7 +52,7 @@ def _constant(lower: Context, op: ir.Operation) -> None:
 
 def lower_elementwise(lower: Context, op: ir.Operation, may_fuse: bool = True, on_demand: bool = False) -> None:
     """With `on_demand`, each pair of elements is computed when it is first asked for."""
-    emit, points, tiles = lower.emit, points_of(op.result), [lower[operand] for operand in op.operands]
+    emit, points, tiles = lower.emit, paired_points_of(op.result), [lower[operand] for operand in op.operands]
     depth, operator = emit.depth, _pair_operator(lower, op, may_fuse)
     if (op.name, element_name(op.result)) == ("arith.divf", "f32") and _shares_divisors(tiles[1].elements):
         lower.define(op.result, _divide_by_few(lower, operator_for(lower, op), *(tile.elements for tile in tiles)))
@@ -62,21 +65,30 @@ def lower_elementwise(lower: Context, op: ir.Operation, may_fuse: bool = True, o
 
     if on_demand:
         order = {point: index for index, point in enumerate(points)}
-        lower.values[op.result] = Tile(points, lambda point: pair_from(order[point] & -2)[order[point] & 1])
+        lower.values[op.result] = Tile(points_of(op.result), lambda at: pair_from(order[at] & -2)[order[at] & 1])
     else:
-        columns = [tile.elements for tile in tiles]
+        columns = [[tile[point] for point in points] for tile in tiles]
         pairs = (operator(*(column[i : i + 2] for column in columns)) for i in range(0, len(points), 2))
-        lower.define(op.result, (value for pair in pairs for value in pair))
+        values = dict(zip(points, (value for pair in pairs for value in pair), strict=True))
+        lower.define_by(op.result, values.__getitem__)
 
 
 def _pair_operator(lower: Context, op: ir.Operation, may_fuse: bool) -> Callable[..., list[ir.Value]]:
     """From up to two neighbouring elements of each operand, to those of the result."""
     if op.name == "arith.truncf" and len(points_of(op.result)) % 2 == 0 and _narrows_in_pairs(op):
         return lambda pair: _narrow_pair(lower, op.result, pair)
+    is_paired = len(points_of(op.result)) % 2 == 0 and element_name(op.result) in _HALF_MAGIC
+    if is_paired and op.name in ("arith.sitofp", "arith.uitofp") and bits_of(op.operands[0]) >= 8:
+        least, most = bounds_of(op.operands[0], is_signed=op.name == "arith.sitofp")
+        if (least >= -128 and most < 128) or (least >= 0 and most < 256):
+            return lambda pair: _bytes_to_halves(lower, op.result, pair, is_signed=most < 128)
     is_from_bf16 = (op.name, *map(element_name, (*op.operands, op.result))) == ("arith.extf", "bf16", "f32")
     operator = operator_for(lower, op, may_fuse)
 
     def apply(*pairs: list[ir.Value]) -> list[ir.Value]:
+        if is_paired and op.name in _FUSIBLE and all(map(lower.pack.is_packed, pairs)):
+            vectors = list(map(lower.pack.vector, pairs))
+            return lower.pack.elements(lower.emit.pure(op.name, vectors, vectors[0].type, **_flags(lower, may_fuse)))
         return _widen_pair(lower, *pairs) if is_from_bf16 else list(map(operator, *pairs))
 
     return (lambda pair: apply(_disguised(lower, pair, copy))) if (copy := attribute(op, AFRESH)) else apply
@@ -125,9 +137,13 @@ def operator_for(lower: Context, op: ir.Operation, may_fuse: bool = True) -> Ope
     if name.startswith("math.") or name == "arith.remf" or (name, result) == ("arith.divf", "f32"):
         return _transcendental(lower, op)
     attributes = {"predicate": attribute(op, "predicate")} if name.startswith("arith.cmp") else {}
-    if name in _FUSIBLE and may_fuse and lower.options.enable_fp_fusion:
-        attributes["fastmath"] = parsed("#arith.fastmath<contract>")
+    if name in _FUSIBLE:
+        attributes |= _flags(lower, may_fuse)
     return lambda *values: emit.pure(name, values, type_, **attributes)
+
+
+def _flags(lower: Context, may_fuse: bool) -> dict[str, Any]:
+    return {"fastmath": parsed("#arith.fastmath<contract>")} if may_fuse and lower.options.enable_fp_fusion else {}
 
 
 def _library(lower: Context, symbol: str, type_: ir.Type) -> Operator:
@@ -194,6 +210,24 @@ def _widen_pair(lower: Context, pair: Sequence[ir.Value]) -> list[ir.Value]:
         return [_to_f32(lower, value) for value in pair]
     (word,) = pack.words(pair)
     return [pack.bitcast(bits, emit.f32) for bits in (emit.arith("shli", word, 16), emit.arith("andi", word, -(2**16)))]
+
+
+def _bytes_to_halves(lower: Context, result: ir.Value, pair: Sequence[ir.Value], is_signed: bool) -> list[ir.Value]:
+    """Conversions are slow. A signed byte is its low seven bits less its top one, each set in a float's mantissa."""
+    emit, pack, halves = lower.emit, lower.pack, vector_of(register_type(result), 2)
+    (first, low_place), (second, high_place) = map(pack.byte_in_word, pair)
+    word = emit.intrinsic("nvvm.prmt", [first, second, emit.value(low_place | (4 + high_place) << 8)], emit.i32)
+
+    def both(bits: int) -> int:
+        return bits * 0x10001
+
+    word = word if is_signed else emit.xor(word, both(0x80))
+    magic = both(_HALF_MAGIC[element_name(result)])
+    low, top = (emit.arith("ori", emit.arith("andi", word, both(bits)), magic) for bits in (0x7F, 0x80))
+    value = emit.pure("arith.subf", [pack.bitcast(low, halves), pack.bitcast(top, halves)], halves)
+    if not is_signed:
+        value = emit.pure("arith.addf", [value, pack.vector([emit.constant(128, register_type(result))] * 2)], halves)
+    return pack.elements(value)
 
 
 def _narrows_in_pairs(op: ir.Operation) -> bool:

@@ -75,6 +75,10 @@ def points_of(value: ir.Value) -> Sequence[Point]:
     return layout_of(value).values if is_tile(value) else [()]
 
 
+def paired_points_of(value: ir.Value) -> Sequence[Point]:
+    return layout_of(value).paired_values if is_tile(value) else [()]
+
+
 class Context:
     def __init__(self, module: ir.Module, entry: ir.Block, threads: int) -> None:
         self.module = module

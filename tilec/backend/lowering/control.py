@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from mlir import ir
 
 from tilec.backend.lowering.arithmetic import lower_elementwise
-from tilec.backend.lowering.context import RULES, Context, lowers, points_of
+from tilec.backend.lowering.context import RULES, Context, lowers, paired_points_of, points_of
 from tilec.backend.lowering.emitter import parsed
 from tilec.backend.lowering.formulas import define_formula
 from tilec.backend.lowering.packing import register_type
@@ -71,7 +71,10 @@ def _is_paired(value: ir.Value) -> bool:
 def _flatten(lower: Context, values: Iterable[ir.Value]) -> list[ir.Value]:
     registers: list[ir.Value] = []
     for value in values:
-        registers += lower.pack.words(lower[value].elements) if _is_paired(value) else lower[value].elements
+        tile = lower[value]
+        registers += (
+            lower.pack.words([tile[at] for at in paired_points_of(value)]) if _is_paired(value) else tile.elements
+        )
     return registers
 
 
@@ -87,7 +90,11 @@ def _bind(lower: Context, values: Iterable[ir.Value], registers: Sequence[ir.Val
     remaining = iter(registers)
     for value in values:
         own = [next(remaining) for _ in _types([value])]
-        lower.define(value, lower.pack.unpack(own, register_type(value)) if _is_paired(value) else own)
+        if _is_paired(value):
+            halves = lower.pack.unpack(own, register_type(value))
+            lower.define_by(value, dict(zip(paired_points_of(value), halves, strict=True)).__getitem__)
+        else:
+            lower.define(value, own)
 
 
 @lowers("scf.for", "scf.while", "scf.if")

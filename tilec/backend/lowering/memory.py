@@ -97,7 +97,12 @@ def _loaded(lower: Context, op: ir.Operation, guard: Condition = True) -> dict[P
     element = register_type(op.operands[2])
     remark(lower.module, op, f"load: into registers, {_describe_width(op)}")
     values: dict[Point, ir.Value] = {}
+    repeats = attribute(op, "constant", ())
     for run in _runs(op):
+        if repeats and (first := tuple(at - at % n for at, n in zip(run[0], repeats, strict=True))) != run[0]:
+            along = attribute(op, "along", 0)
+            values.update((point, values[moved(first, along, index)]) for index, point in enumerate(run))
+            continue
         types, condition = pack.word_types(element, len(run)), emit.both(guard, mask[run[0]])
         fill = [] if condition is True else [_in_register(lower, word) for word in pack.words([other[p] for p in run])]
         text = f"{_opcode(op, 'ld.global', types)} {_registers(0, len(types))}, [${len(types)}];"

@@ -96,6 +96,15 @@ class Packer:
         vector = vector_of(element, width_of(words[0].type) // width_of(element))
         return [value for word in words for value in self.elements(self.bitcast(word, vector))]
 
+    def byte_in_word(self, value: ir.Value) -> tuple[ir.Value, int]:
+        """A word that holds an integer's lowest byte, and its place there."""
+        source = value.owner
+        if not isinstance(source, ir.Block) and source.name == "llvm.extractelement":
+            vector, index = source.operands
+            if vector.type == vector_of(self._emit.i8, 4):
+                return self.bitcast(vector, self._emit.i32), int(self._emit.number(index) or 0)
+        return self.full_words(value)[0], 0
+
     def full_words(self, value: ir.Value) -> list[ir.Value]:
         """One element as one or two i32, for shuffles."""
         (word,), emit = self.words([value]), self._emit

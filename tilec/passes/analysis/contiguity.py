@@ -24,6 +24,11 @@ def _divisor(number: int) -> int:
     return min(power_of_two_part(number) or _HUGE, _HUGE)
 
 
+def _quotient(divisible: int, divisor: int) -> int:
+    """What divides a multiple of `divisible` after a division."""
+    return divisible // divisor if divisor > 0 and divisible % divisor == 0 else 1
+
+
 class Axis(NamedTuple):
     """Powers of two. Runs start at multiples of their length."""
 
@@ -228,10 +233,11 @@ class Contiguity:
             return _constant_over(facts, _unbroken_runs(counter, bound)) if len(predicate) == 2 else facts
         if name in ("divsi", "divui", "remsi", "remui"):
             return self._division(value, op, inputs)
-        shift = constant_of(op.operands[1]) if name == "shli" else None
+        shift = constant_of(op.operands[1]) if name in ("shli", "shrsi", "shrui") else None
         rules: dict[str, Callable[[int, int], int]] = {
             "muli": lambda a, b: a * b,
             "shli": lambda a, _: a << int(shift) if shift and 0 < shift < 32 else a,
+            **dict.fromkeys(("shrsi", "shrui"), lambda a, _: a >> int(shift) or 1 if shift and 0 < shift < 30 else 1),
             "andi": max,
             **dict.fromkeys(("ori", "xori", "minsi", "maxsi", "minui", "maxui"), min),
         }
@@ -246,7 +252,8 @@ class Contiguity:
             runs = [1] * len(runs)
         plain = _scattered(value, inputs)
         if op.name.startswith("arith.div"):
-            return _constant_over(plain, runs)
+            exact = _quotient(dividend.divides_all, int(constant_of(op.operands[1]) or 0))
+            return _constant_over(_scattered(value, inputs, exact), runs)
         divisible = (min(dividend.divisible(axis, run), divisor.divides_all) for axis, run in enumerate(runs))
         return _facts(value, map(Axis, runs, divisible, (axis.constant for axis in plain.axes)))
 
