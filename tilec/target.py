@@ -23,7 +23,7 @@ TARGETS = {
     target.name: target
     for target in (
         Target("sm_80", ptx_version=78, shared_bytes=166_912, is_hopper=False),
-        Target("sm_90a", ptx_version=83, shared_bytes=232_448, is_hopper=True),
+        Target("sm_90a", ptx_version=84, shared_bytes=232_448, is_hopper=True),
     )
 }
 DEFAULT_TARGET = "sm_90a"

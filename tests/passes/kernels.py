@@ -66,6 +66,24 @@ def column_sums(x, out, size):
 
 
 @tilec.jit
+def centre_rows(x, out, size, SHIFT: tl.constexpr = 0):
+    """With a shift, each trip reads what the one before wrote."""
+    for row in range(size):
+        at = row * 1024 + tl.arange(0, 1024)
+        values = tl.load(x + at)
+        tl.store((x + SHIFT if SHIFT else out) + at, values - tl.max(values))
+
+
+@tilec.jit
+def biased(q, k, bias, out, size):
+    query, best = tl.load(window(q, 0, 0, 64)), tl.zeros((64, 64), tl.float32)
+    for top in range(0, size, 64):
+        scores = tl.dot(query, tl.load(window(k, top, 0, 64))) + tl.load(window(bias, top, 0, 64))
+        best = tl.maximum(best, scores)
+    tl.store(window(out, 0, 0, 64), best)
+
+
+@tilec.jit
 def powers(x, size):
     """Each trip reads what the one before wrote."""
     for top in range(0, size, 64):

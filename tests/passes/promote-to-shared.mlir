@@ -21,3 +21,10 @@
 // VOLATILE:      scf.for
 // VOLATILE-NOT:    tile.fetch
 // VOLATILE:        "tile.load"{{.*}}volatile = true
+
+// So is a bias, which only meets the dot's result.
+// RUN: tilec-opt %S/kernels.py:biased -s '*fp16:16, *fp16:16, *fp32:16, *fp32:16, i32' \
+// RUN:   --print-ir-after=promote-to-shared --emit=nvvm -o /dev/null 2>&1 | filecheck %s --check-prefix=BIAS
+// BIAS: scf.for
+// BIAS:   %[[BIAS:.*]] = "tile.fetch"{{.*}} -> memref<64x64xf32
+// BIAS:   "tile.from_shared"(%[[BIAS]])

@@ -1,4 +1,6 @@
-// RUN: tilec-opt %S/kernels.py:column_sums -s '*fp16:16, *fp32:16, i32' --emit=ptx | filecheck %s
+// RUN: tilec-opt %S/kernels.py:column_sums -s '*fp16:16, *fp32:16, i32' \
+// RUN:   --print-ir-after=spend-registers --emit=ptx 2>&1 | filecheck %s
+// CHECK: tile.resident_blocks = 1
 // CHECK: .minnctapersm 1
 
 // A loop with a dot has its loads prefetched instead.

@@ -121,7 +121,7 @@ def test_jax_arrays_are_read_only(interpreter, double, monkeypatch):
 
 def test_a_driver_that_is_too_old(fake_gpu, double):
     fake_gpu.version = 12020
-    with pytest.raises(tilec.LaunchError, match="is for CUDA 12.2; install one for 12.3"):
+    with pytest.raises(tilec.LaunchError, match="is for CUDA 12.2; install one for 12.4"):
         double[(1,)](np.ones(8), np.ones(8))
 
 

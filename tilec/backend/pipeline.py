@@ -14,6 +14,7 @@ from tilec.passes.demand_tma import demand_tma
 from tilec.passes.fetch_small_loads import fetch_small_loads
 from tilec.passes.insert_barriers import insert_barriers
 from tilec.passes.interleave_dots import interleave_dots
+from tilec.passes.load_ahead import load_ahead
 from tilec.passes.make_persistent import make_persistent
 from tilec.passes.map_tensor_cores import map_tensor_cores
 from tilec.passes.multicast import multicast
@@ -62,6 +63,7 @@ _PASSES = (
     interleave_dots,
     spend_registers,
     assign_layouts,
+    load_ahead,
     schedule_mma,
     prefetch,
     allocate_shared,

@@ -1,6 +1,6 @@
 """Chooses wgmma, `mma.sync` or FMA for each dot, tiles it over the warps, and puts its operands in shared memory.
 
-A stays in registers when it comes from another dot, as attention's weights do.
+A stays in registers when it comes from another dot, as attention's weights do, or is worked on in every trip of a loop.
 """
 
 import math
@@ -20,6 +20,9 @@ from tilec.options import Options
 from tilec.passes.analysis.contiguity import Contiguity
 from tilec.passes.registry import tile_pass
 from tilec.target import WARP_SIZE, WARPGROUP_WARPS
+
+_MOST_BYTES_OF_A = 128
+"""In one thread's registers, unless it is there already."""
 
 
 @tile_pass
@@ -49,6 +52,11 @@ def _comes_from_dot(tile: ir.Value, block: ir.Block) -> bool:
             return True
         work += op.operands if is_elementwise(op) else sources_of(value)
     return False
+
+
+def _is_worked_on(dot: ir.Operation) -> bool:
+    op = producer(dot.operands[0])
+    return op is not None and is_elementwise(op) and op.block == dot.block and dot.parent.name == "scf.for"
 
 
 def _memory_axis(tile: ir.Value, facts: Contiguity) -> int | None:
@@ -124,7 +132,9 @@ def _map(
         grid = _square_grid(m, n, warps * WARP_SIZE, (1, 1), keep_rows=False)
     elif refusal:
         unit, grid = MMA_SYNC, _square_grid(m, n, warps, (16, 8), keep_rows)
-        if element_name(a).startswith("f8"):  # Every fp8 value is an fp16 value, and sm_80 has no fp8 instruction.
+        # Every fp8 value is an fp16 value. sm_80 has no fp8 instruction, and `ldmatrix` cannot transpose bytes.
+        is_native = options.is_hopper and element_name(a) == element_name(b) and axes == [1, 0]
+        if element_name(a).startswith("f8") and not is_native:
             a, b = _converted(a, "arith.extf", "f16"), _converted(b, "arith.extf", "f16")
     else:
         unit, grid = WGMMA, _wgmma_grid(m, n, warps // WARPGROUP_WARPS)
@@ -132,7 +142,8 @@ def _map(
     must_follow_k = unit == WGMMA and bytes_of(a) != 2
     a_axis = 1 if must_follow_k or axes[0] is None else axes[0]
     b_axis = 0 if must_follow_k else 1 if axes[1] is None else axes[1]
-    in_registers = is_chained and grid[1] == 1 and unit != FMA
+    is_light = axes[0] == 1 and m * k * bytes_of(a) <= _MOST_BYTES_OF_A * warps * WARP_SIZE
+    in_registers = (is_chained or (is_light and _is_worked_on(dot))) and grid[1] == 1 and unit != FMA
     operands = [a if in_registers else _to_shared(a, a_axis), _to_shared(b, b_axis), accumulator]
     if is_half := element_name(accumulator) == "f16":
         zero = builder.constant(0, with_element(accumulator, named("f32")))

@@ -1,32 +1,60 @@
 """Turns loads that feed a dot into fetches, which go straight to shared memory and can run ahead of their use.
 
-In a loop, a matrix that is worked on before its dot (scaled or dequantised, say) is fetched too, and read back.
+In a loop, a matrix that is worked on before its dot (scaled or dequantised, say) is fetched too, and read back. So is
+one that is combined with a dot's result, as attention's bias is, if there is room.
 """
+
+from collections.abc import Collection, Iterable
 
 from mlir import ir
 
 from tilec.ir import builder
 from tilec.ir.declare import attribute
-from tilec.ir.module import kernel_of
-from tilec.ir.rewrite import replace, sweep
-from tilec.ir.traverse import is_elementwise, users, walk
-from tilec.ir.types import bits_of, buffer_type, bytes_of, element_of, is_pointer, shape_of, shared_layout_of
+from tilec.ir.hardware import NUM_STAGES
+from tilec.ir.module import kernel_of, options_of
+from tilec.ir.rewrite import has_effect, replace, sweep
+from tilec.ir.traverse import is_elementwise, ops_in, users, walk
+from tilec.ir.types import (
+    bits_of,
+    buffer_type,
+    bytes_of,
+    element_of,
+    is_pointer,
+    is_tile,
+    shape_of,
+    shared_layout_of,
+    size_of,
+)
 from tilec.layout.shared import SharedLayout
 from tilec.passes.analysis.contiguity import Contiguity
 from tilec.passes.registry import tile_pass
 
 SMALLEST_ASYNC_BYTES = 4
+_MOVES = ("tile.permute", "tile.reshape", "tile.concat", "tile.broadcast")
+_SPARE_BYTES = 24 << 10
+"""For conversions, reductions and barriers."""
 
 
 @tile_pass
 def promote_to_shared(module: ir.Module) -> None:
     """Load the operands of dots straight into swizzled shared memory."""
     kernel = kernel_of(module)
-    loads = [load for load in walk(kernel, "tile.load") if not attribute(load, "volatile") and _feeds_mma(load.result)]
-    if not loads:
+    if not walk(kernel, "tile.mma", "tile.to_shared"):
         return
-    facts = Contiguity(module)
-    for load, type_ in [(load, _buffer_for(load, facts)) for load in loads]:
+    facts, loads = Contiguity(module), [load for load in walk(kernel, "tile.load") if not attribute(load, "volatile")]
+    operands = {load: _buffer_for(load, facts) for load in loads if _feeds_mma(load)}
+    others = {load: _buffer_for(load, facts) for load in loads if load not in operands and _meets_product(load)}
+    _fetch(operands)
+    if operands:
+        sweep(kernel, lambda op: has_effect(op) or op in others)
+    if others and _shared_bytes(module, others) + _SPARE_BYTES <= options_of(module).shared_bytes:
+        _fetch(others)
+    if others:
+        sweep(kernel)
+
+
+def _fetch(buffers: dict[ir.Operation, ir.Type | None]) -> None:
+    for load, type_ in buffers.items():
         if type_ is None:
             continue
         with builder.before(load):
@@ -35,18 +63,42 @@ def promote_to_shared(module: ir.Module) -> None:
                 if user.name == "tile.to_shared" and user.result.type == type_:
                     replace(user, [buffer])
             replace(load, [builder.value("tile.from_shared", [buffer], load.result.type)])
-    sweep(kernel)
 
 
-def _feeds_mma(tile: ir.Value) -> bool:
+def _reached(tile: ir.Value, through: Collection[str] = ()) -> set[ir.Operation]:
+    """The ops that get a tile's elements, by way of elementwise ops and of those with these names."""
     seen, work = set(), users(tile)
     while work:
-        if (op := work.pop()).name == "tile.to_shared":
-            return True
-        if op not in seen and (is_elementwise(op) or op.name == "tile.permute"):
+        if (op := work.pop()) not in seen:
             seen.add(op)
-            work += [user for result in op.results for user in users(result)]
-    return False
+            if is_elementwise(op) or op.name in through:
+                work += [user for result in op.results for user in users(result)]
+    return seen
+
+
+def _feeds_mma(load: ir.Operation) -> bool:
+    reached = _reached(load.result, _MOVES) if is_tile(load.result) else set()
+    return any(op.name == "tile.to_shared" for op in reached)
+
+
+def _meets_product(load: ir.Operation) -> bool:
+    """Whether it is a loop's, and ends up in a dot's operand in registers, or beside a dot's result."""
+    dots = [op for op in ops_in(load.block) if op.name == "tile.mma"] if load.parent.name == "scf.for" else []
+    if not dots or len(shape_of(load.result)) != 2:
+        return False
+    reached = _reached(load.result)
+    return any(dot in reached or any(map(is_elementwise, reached & _reached(dot.result))) for dot in dots)
+
+
+def _shared_bytes(module: ir.Module, more: Iterable[ir.Operation]) -> int:
+    """Of the kernel's buffers, were these loads fetched too."""
+
+    def stages(op: ir.Operation) -> int:
+        is_streamed = op.name != "tile.to_shared" and op.parent.name == "scf.for"
+        return max(attribute(op.parent.operation, NUM_STAGES, options_of(module).num_stages), 1) if is_streamed else 1
+
+    ops = [*walk(kernel_of(module), "tile.fetch", "tile.to_shared"), *more]
+    return sum(stages(op) * size_of(op.result) * bytes_of(op.result) for op in ops)
 
 
 def _buffer_for(load: ir.Operation, facts: Contiguity) -> ir.Type | None:

@@ -14,7 +14,7 @@ from tilec import config
 from tilec.errors import KernelFault, LaunchError, OutOfResources
 from tilec.target import target_named
 
-OLDEST_DRIVER = (12, 3)  # The first to read the PTX version that Hopper's kernels use.
+OLDEST_DRIVER = (12, 4)  # The first to read the PTX version that Hopper's kernels use.
 _AFTER_FORK = (
     "CUDA was started before this process was forked, and does not work in it. "
     'Start processes with the "spawn" method, or fork before the first use of the GPU'

@@ -47,18 +47,19 @@ def _has_own_schedule(kernel: ir.Operation) -> bool:
 
 
 def is_better_as_two_blocks(module: ir.Module) -> bool:
-    """Whether a chain of dots is small enough for two blocks on a multiprocessor, with no producer in either.
+    """Whether a loop that computes its dots' operands is small enough for two blocks on a multiprocessor.
 
-    Its arithmetic outweighs its dots, and four warpgroups hide more of that than two do.
+    Neither has a producer. The arithmetic outweighs the dots, and four warpgroups hide more of that than two do.
     """
     kernel, options = kernel_of(module), options_of(module)
-    if options.num_warps != 2 * WARPGROUP_WARPS or options.maxnreg is not None or not has_chained_dots(kernel):
+    if options.num_warps != 2 * WARPGROUP_WARPS or options.maxnreg is not None or _has_own_schedule(kernel):
         return False
-    if _has_own_schedule(kernel):
+    loops = walk(kernel, "scf.for")
+    stages_operands = any(walk(loop, "tile.to_shared") for loop in loops if PROGRAMS not in loop.attributes)
+    if not has_chained_dots(kernel) and not stages_operands:
         return False
     if options.warp_specialize or not options.is_hopper or not all(map(is_wgmma, dots := walk(kernel, "tile.mma"))):
         return False
-    loops = walk(kernel, "scf.for")
     if any(walk(loop, "tile.copy") for loop in loops):  # Its addresses would not fit.
         return False
     loaded = [op.result for loop in loops for op in walk(loop, "tile.load") if is_tile(op.result)]
