@@ -14,12 +14,12 @@ Tensors = Mapping[str, Any]
 
 
 @functools.cache
-def kernels_under(compiler: str) -> types.ModuleType:
-    """kernels.py, with "tilec" or "triton" behind its imports."""
-    path = Path(__file__).with_name("kernels.py")
+def kernels_under(compiler: str, folder: str = "") -> types.ModuleType:
+    """A folder's kernels.py, with "tilec" or "triton" behind its imports."""
+    path, name = Path(__file__).parent / folder / "kernels.py", f"{compiler}_{folder}_kernels"
     text = path.read_text().replace("import tilec\n", f"import {compiler} as tilec\n")
     text = text.replace("import tilec.language", f"import {compiler}.language")
-    module = sys.modules[f"{compiler}_kernels"] = types.ModuleType(f"{compiler}_kernels")
+    module = sys.modules[name] = types.ModuleType(name)
     module.__file__ = str(path)
     exec(compile(text, str(path), "exec"), vars(module))
     return module

@@ -1,0 +1,1 @@
+"""Kernels that users write, beyond the headline ones, against Triton on the same text."""
