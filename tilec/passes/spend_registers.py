@@ -7,7 +7,7 @@ its use. A trip then waits for memory once for each load. Told that one block is
 from mlir import ir
 
 from tilec.ir.declare import attribute, set_attribute
-from tilec.ir.hardware import RESIDENT_BLOCKS
+from tilec.ir.hardware import RESIDENT_BLOCKS, is_wgmma
 from tilec.ir.module import kernel_of, options_of
 from tilec.ir.traverse import walk
 from tilec.ir.types import is_tile
@@ -19,7 +19,10 @@ def spend_registers(module: ir.Module) -> None:
     """Have ptxas start the loads of a trip together."""
     kernel = kernel_of(module)
     is_settled = options_of(module).maxnreg is not None or attribute(module.operation, RESIDENT_BLOCKS, 0)
-    if is_settled or walk(kernel, "tile.mma"):
+    dots = walk(kernel, "tile.mma")
+    if is_settled or any(map(is_wgmma, dots)):
         return
-    if any(is_tile(load.result) for loop in walk(kernel, "scf.for", "scf.while") for load in walk(loop, "tile.load")):
+    # A dot's loads are prefetched, but an operand that is converted first is read back, and waited for likewise.
+    name, loops = "tile.from_shared" if dots else "tile.load", walk(kernel, "scf.for", "scf.while")
+    if any(is_tile(load.result) for loop in loops for load in walk(loop, name)):
         set_attribute(module.operation, RESIDENT_BLOCKS, 1)
