@@ -206,3 +206,20 @@ def test_a_scan_down_columns_stays_mostly_within_threads(backend, shape, reverse
     assert_equal(out, x[order].cumsum(0)[order])
     if backend != "interp":
         assert compiled.asm["ptx"].count("shfl") <= 24
+
+
+def test_a_load_of_repeated_values_is_read_again_in_odd_runs(backend, rng):
+    @tilec.jit
+    def scaled(x, scales, wide, tall):
+        i = tl.arange(0, 24)
+        scale = tl.load(scales + i // 8)
+        at = tl.arange(0, 128)[:, None] * 24 + i[None, :]
+        tl.store(wide + at, tl.load(x + at) * scale[None, :])
+        at = i[:, None] * 32 + tl.arange(0, 32)[None, :]
+        tl.store(tall + at, tl.cumsum(tl.load(x + at) * scale[:, None], 0))
+
+    x, scales = rng.integers(1, 9, (128, 24)).astype(np.float32), np.float32([1, 2, 3])
+    wide, tall = np.zeros_like(x), np.zeros((24, 32), np.float32)
+    scaled[(1,)](x, scales, wide, tall)
+    assert_equal(wide, x * scales.repeat(8))
+    assert_equal(tall, (x[:32].reshape(24, 32) * scales.repeat(8)[:, None]).cumsum(0))

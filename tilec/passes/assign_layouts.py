@@ -394,6 +394,8 @@ def _set_vector(access: _Access) -> None:
     constant = tuple(min(run, power_of_two_part(layout.run(axis))) for axis, run in enumerate(access.constant))
     if max(constant) > 1:
         set_attribute(access.op, "constant", constant)
+    elif "constant" in access.op.attributes:  # A load that is repeated in another layout has the original's.
+        del access.op.attributes["constant"]
     if access.axis is not None:
         set_attribute(access.op, "along", access.axis)
         set_attribute(access.op, "vector", vectors[access.axis])
