@@ -48,7 +48,7 @@ def test_a_histogram_with_many_bins(compute, rng):
     assert_array_equal(compute("tl.histogram(x, 100)", x=x), np.bincount(x, minlength=100))
 
 
-@pytest.mark.parametrize("size, bins", [(1, 1), (7, 3), (931, 931), (4096, 5)])
+@pytest.mark.parametrize("size, bins", [(1, 1), (7, 3), (931, 931), (4096, 5), (256, 65536)])
 def test_a_histogram_counts_each_element_once_and_only_within_its_bins(compute, rng, size, bins):
     x = rng.integers(-2, bins + 2, size) + (rng.random(size) < 0.2) * 2**32
     expected = np.bincount(x[(x >= 0) & (x < bins)], minlength=bins)

@@ -17,7 +17,7 @@ from tilec.ir.hardware import accessors, is_wgmma
 from tilec.ir.types import bytes_of, has_layout, layout_of, shape_of, shared_layout_of
 from tilec.layout.registers import Point, moved, placed
 from tilec.layout.shared import dense_mapping
-from tilec.passes.analysis.shared_memory import plan_exchange, reads_by_index
+from tilec.passes.analysis.shared_memory import bins_at_once, plan_exchange, reads_by_index
 
 
 def _plus(first: Point, second: Point) -> Point:
@@ -126,17 +126,24 @@ def _concat(lower: Context, op: ir.Operation) -> None:
 
 @lowers("tile.histogram")
 def _histogram(lower: Context, op: ir.Operation) -> None:
-    emit, layout, base = lower.emit, layout_of(op.result), lower.allocation(op)
+    emit, base, width = lower.emit, lower.allocation(op), bins_at_once(op)
+    layout = layout_of(op.result).with_shape([width])
     bins = SharedTile(lower, base, dense_mapping(layout.shape, bytes_of(op.result)), emit.i32)
-    bins.write(layout, lambda _: emit.value(0))
-    lower.sync()
-    for value in lower[op.operands[0]].elements:
-        with emit.when(emit.both(lower.owns(op.operands[0]), emit.compare("ult", value, layout.shape[0]))):
-            count = lower.shared(emit.add(base, emit.mul(value, bytes_of(op.result))))
-            relaxed = llvm.AtomicOrdering.monotonic
-            emit.build(llvm.atomicrmw, llvm.AtomicBinOp.add, count, emit.value(1), relaxed, syncscope="block")
-    lower.sync()
-    lower.define_by(op.result, bins.read(layout).__getitem__)
+    counts: dict[Point, ir.Value] = {}
+    for first in range(0, shape_of(op.result)[0], width):
+        if first:
+            lower.sync()
+        bins.write(layout, lambda _: emit.value(0))
+        lower.sync()
+        for value in lower[op.operands[0]].elements:
+            index = emit.arith("subi", value, first) if first else value
+            with emit.when(emit.both(lower.owns(op.operands[0]), emit.compare("ult", index, width))):
+                count = lower.shared(emit.add(base, emit.mul(index, bytes_of(op.result))))
+                relaxed = llvm.AtomicOrdering.monotonic
+                emit.build(llvm.atomicrmw, llvm.AtomicBinOp.add, count, emit.value(1), relaxed, syncscope="block")
+        lower.sync()
+        counts.update((moved(point, 0, first), total) for point, total in bins.read(layout).items())
+    lower.define_by(op.result, counts.__getitem__)
 
 
 @lowers("tile.to_shared")

@@ -26,6 +26,7 @@ TURN_BYTES = 16
 """For each of two consumers, its slot and parity in a ring."""
 WARP_ROWS = 16
 _EXCHANGE_BYTES = 20 * 1024
+_MOST_BINS = 8192
 
 
 def aligned(offset: int, alignment: int) -> int:
@@ -72,6 +73,12 @@ def _lane_modes(layout: RegisterLayout, axis: int) -> list[Mode]:
 def _lane_step(layout: RegisterLayout, axis: int) -> int:
     """How far apart along `axis` the lanes of a warp are. 1 if they do not spread along it."""
     return min((mode.stride for mode in _lane_modes(layout, axis)), default=1)
+
+
+def bins_at_once(histogram: ir.Operation) -> int:
+    """How many bins are in shared memory together. A histogram with more goes over its values several times."""
+    bins, span = size_of(histogram.result), layout_of(histogram.result).span(0)
+    return max((count for count in range(span, _MOST_BINS + 1, span) if bins % count == 0), default=span)
 
 
 def slices_in_place(op: ir.Operation) -> bool:
@@ -131,7 +138,7 @@ def scratch_bytes(op: ir.Operation) -> int:
         parts = math.prod(digit.mode.extent for digit in digits)
         return partial_offsets(op.operands, size_of(tile) // shape_of(tile)[axis] * parts)[-1]
     if op.name == "tile.histogram":
-        return size_of(op.result) * bytes_of(op.result)
+        return bins_at_once(op) * bytes_of(op.result)
     if reads_by_index(op) or shares_result(op):
         return size_of(op.operands[0]) * bytes_of(op.result)
     return 0
