@@ -36,6 +36,8 @@ class Options:
     """An argument spans 2**31 elements or more."""
     natural_arguments: bool = True
     """Analyses may assume that an argument or a difference of indices is not negative, which the launch then checks."""
+    extra_fetches: bool = True
+    """Loads that a dot can do without in shared memory may go there. Off for a kernel that does not fit with them."""
 
     def __post_init__(self) -> None:
         target_named(self.target)

@@ -141,3 +141,38 @@ def test_a_bias_is_fetched_if_there_is_room(backend, rng, trips, dtype, stages):
     bias, out = small_integers(rng, (64, 512), dtype), np.ones((64, 128), np.float32)
     biased[(1,)](q, k, bias, out, trips, num_stages=stages)
     assert_equal(out, np.abs(product(q, k) + bias).reshape(64, 4, 128)[:, :trips].sum(1))
+
+
+@pytest.mark.parametrize("backend, stages", [("sim-sm_80", 6), ("sim-sm_90a", 8)], indirect=["backend"])
+def test_a_reshaped_operand_is_fetched_only_if_there_is_room(backend, rng, stages):
+    @tilec.jit
+    def reshaped(a, b, c, K):
+        total = tl.zeros((16, 128), tl.float32)
+        for k in range(0, K, 128):
+            weights = tl.reshape(tl.load(tile_at(b, (256, 1), k // 2, 0, 64, 256)), (128, 128))
+            total += tl.dot(tl.load(tile_at(a, (K, 1), 0, k, 16, 128)), weights)
+        tl.store(tile_at(c, (128, 1), 0, 0, 16, 128), total)
+
+    a, b = (small_integers(rng, shape, np.float16) for shape in ((16, 256), (256, 128)))
+    c = np.zeros((16, 128), np.float32)
+    reshaped[(1,)](a, b, c, 256, num_stages=stages)
+    assert_equal(c, product(a, b))
+
+
+@pytest.mark.parametrize("backend", ["sim-sm_80"], indirect=True)
+def test_a_bias_makes_way_for_a_gather(backend, rng):
+    @tilec.jit
+    def gathered(q, k, bias, table, out, trips):
+        query, total = tl.load(tile_at(q, (32, 1), 0, 0, 64, 32)), tl.zeros((64, 128), tl.float32)
+        entries = tl.load(table + tl.arange(0, 16384))
+        for trip in range(trips):
+            scores = tl.dot(query, tl.load(tile_at(k, (256, 1), 0, trip * 128, 32, 128)))
+            scores -= tl.load(tile_at(bias, (256, 1), 0, trip * 128, 64, 128))
+            total += tl.gather(entries, tl.abs(scores).to(tl.int32).ravel(), 0).reshape(64, 128)
+        tl.store(tile_at(out, (128, 1), 0, 0, 64, 128), total)
+
+    q, k = small_integers(rng, (64, 32), np.float16), small_integers(rng, (32, 256), np.float16)
+    bias, table = (small_integers(rng, shape, np.float32) for shape in ((64, 256), 16384))
+    out = np.zeros((64, 128), np.float32)
+    gathered[(1,)](q, k, bias, table, out, 2, num_warps=8)
+    assert_equal(out, table[np.abs(product(q, k) - bias).astype(int)].reshape(64, 2, 128).sum(1))

@@ -25,12 +25,16 @@ if TYPE_CHECKING:
     from mlir import ir
 
 STAGES = ("tile", "nvvm", "llvm", "ptx", "cubin", "sass")
-THRIFTIER: list[dict[str, Any]] = [
-    {"persistent": False},
-    {"persistent": False, "warp_specialize": False, "tma": False},
-]
 _SAVED_TEXTS = ("tile", "nvvm", "ptx")
 _SUFFIXES = {"tile": "tile.mlir", "nvvm": "nvvm.mlir", "llvm": "ll", "ptx": "ptx", "cubin": "cubin", "sass": "sass"}
+
+
+def thriftier(options: Options) -> list[dict[str, Any]]:
+    """What a kernel that does not fit in shared memory goes without, in each further attempt."""
+    if not options.is_hopper:
+        return [{"extra_fetches": False}]
+    plain = {"persistent": False, "warp_specialize": False, "tma": False}
+    return [{"persistent": False}, plain, plain | {"extra_fetches": False}]
 
 
 @dataclass
@@ -202,12 +206,12 @@ class CompiledKernel:
                 self._keep("llvm", llvm.translate(module, self.options))
 
     def _run_fitting_pipeline(self, module: ir.Module) -> ir.Module:
-        """Hopper's features cost shared memory, so a kernel that does not fit with them goes without."""
+        """Hopper's features and extra fetches cost shared memory, so a kernel that does not fit goes without."""
         from mlir import ir
 
         from tilec.ir.module import set_options
 
-        for dropped in THRIFTIER if self.options.is_hopper else ():
+        for dropped in thriftier(self.options):
             try:
                 self._run_pipeline(module)
                 return module

@@ -15,7 +15,7 @@ from pathlib import Path
 from mlir import ir
 
 from tilec import config
-from tilec.backend.compiler import THRIFTIER, CompiledKernel
+from tilec.backend.compiler import CompiledKernel, thriftier
 from tilec.backend.pass_manager import print_module, registered_passes, remaining_passes, run_passes
 from tilec.backend.pipeline import pipeline
 from tilec.cli.opt_flags import parse_flags, signature_of
@@ -106,9 +106,9 @@ class _Job:
         return result if isinstance(result, bytes) else f"{result.rstrip()}\n".encode()
 
     def _lowered(self, module: ir.Module) -> ir.Module:
-        """As at a launch, a kernel that does not fit with Hopper's features goes without."""
+        """As at a launch, a kernel that does not fit with Hopper's features or extra fetches goes without."""
         text, options, names = print_module(module), options_of(module), remaining_passes(module)
-        for dropped in THRIFTIER if options.is_hopper else ():
+        for dropped in thriftier(options):
             try:
                 self._run_passes(module, names)
                 return module

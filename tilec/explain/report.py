@@ -10,7 +10,7 @@ from typing import Any
 
 from mlir import ir
 
-from tilec.backend.compiler import THRIFTIER, CompiledKernel
+from tilec.backend.compiler import CompiledKernel, thriftier
 from tilec.backend.pass_manager import print_module, remaining_passes, run_passes
 from tilec.errors import Error, OutOfResources
 from tilec.explain.buffers import Buffer, buffers_of
@@ -83,7 +83,8 @@ def investigate(kernel: TileFunction, arguments: Mapping[str, Description], opti
             after_passes, last = _run_again(compiled.asm["tile"], options)
         except OutOfResources:
             fitted = options_of(ir.Module.parse(compiled.asm["nvvm"]))
-            dropped = {name: False for name in THRIFTIER[-1] if getattr(fitted, name) != getattr(options, name)}
+            names = thriftier(options)[-1]
+            dropped = {name: False for name in names if getattr(fitted, name) != getattr(options, name)}
             after_passes, last = _run_again(compiled.asm["tile"], dataclasses.replace(options, **dropped))
         return Report(compiled, signature, list(dropped), buffers_of(last), layouts_of(last), after_passes)
 

@@ -1,7 +1,7 @@
 """Turns loads that feed a dot into fetches, which go straight to shared memory and can run ahead of their use.
 
-In a loop, a matrix that is worked on before its dot (scaled or dequantised, say) is fetched too, and read back. So is
-one that is combined with a dot's result, as attention's bias is, if there is room.
+In a loop, a matrix that is worked on before its dot (scaled or dequantised, say) is fetched too, and read back. If
+there is room, so is one that is unpacked or broadcast first, or combined with a dot's result, as attention's bias is.
 """
 
 from collections.abc import Collection, Iterable
@@ -27,6 +27,7 @@ from tilec.ir.types import (
 )
 from tilec.layout.shared import SharedLayout
 from tilec.passes.analysis.contiguity import Contiguity
+from tilec.passes.analysis.shared_memory import owned_bytes
 from tilec.passes.registry import tile_pass
 
 SMALLEST_ASYNC_BYTES = 4
@@ -42,14 +43,19 @@ def promote_to_shared(module: ir.Module) -> None:
     if not walk(kernel, "tile.mma", "tile.to_shared"):
         return
     facts, loads = Contiguity(module), [load for load in walk(kernel, "tile.load") if not attribute(load, "volatile")]
-    operands = {load: _buffer_for(load, facts) for load in loads if _feeds_mma(load)}
-    others = {load: _buffer_for(load, facts) for load in loads if load not in operands and _meets_product(load)}
+    options = options_of(module)
+    operands = {load: _buffer_for(load, facts) for load in loads if _feeds_mma(load, ["tile.permute"])}
+    loads = [load for load in loads if load not in operands and options.extra_fetches]
+    moved = {load: _buffer_for(load, facts) for load in loads if _feeds_mma(load, _MOVES)}
+    others = {load: _buffer_for(load, facts) for load in loads if load not in moved and _meets_product(load)}
     _fetch(operands)
     if operands:
-        sweep(kernel, lambda op: has_effect(op) or op in others)
-    if others and _shared_bytes(module, others) + _SPARE_BYTES <= options_of(module).shared_bytes:
-        _fetch(others)
-    if others:
+        sweep(kernel, lambda op: has_effect(op) or op in moved or op in others)
+    for extra, spare in ((moved, 0), (others, _SPARE_BYTES)):
+        fetched = [load for load, type_ in extra.items() if type_ is not None]
+        if fetched and _shared_bytes(module, fetched) + spare <= options.shared_bytes:
+            _fetch(extra)
+    if moved or others:
         sweep(kernel)
 
 
@@ -76,8 +82,8 @@ def _reached(tile: ir.Value, through: Collection[str] = ()) -> set[ir.Operation]
     return seen
 
 
-def _feeds_mma(load: ir.Operation) -> bool:
-    reached = _reached(load.result, _MOVES) if is_tile(load.result) else set()
+def _feeds_mma(load: ir.Operation, through: Collection[str]) -> bool:
+    reached = _reached(load.result, through) if is_tile(load.result) else set()
     return any(op.name == "tile.to_shared" for op in reached)
 
 
@@ -98,7 +104,8 @@ def _shared_bytes(module: ir.Module, more: Iterable[ir.Operation]) -> int:
         return max(attribute(op.parent.operation, NUM_STAGES, options_of(module).num_stages), 1) if is_streamed else 1
 
     ops = [*walk(kernel_of(module), "tile.fetch", "tile.to_shared"), *more]
-    return sum(stages(op) * size_of(op.result) * bytes_of(op.result) for op in ops)
+    rings = sum(owned_bytes(module, ring) for ring in walk(kernel_of(module), "tile.ring"))
+    return rings + sum(stages(op) * size_of(op.result) * bytes_of(op.result) for op in ops)
 
 
 def _buffer_for(load: ir.Operation, facts: Contiguity) -> ir.Type | None:
