@@ -41,6 +41,10 @@ def multiply(rng, shape, dtypes, orders, working, **options):
     "shape, dtypes, orders, working, warps",
     [
         ((128, 64), (BF16, np.int8), "CF", tl.bfloat16, 8),
+        ((64, 64), (BF16, np.int8), "CF", tl.bfloat16, 4),
+        ((80, 256), (np.float16, E4M3), "FF", tl.float16, 8),
+        ((96, 64), (np.float32, np.float32), "CC", tl.float32, 4),
+        ((64, 32), (np.float32, np.float32), "FF", tl.float32, 4),
         ((16, 64), (np.float16, np.int8), "CC", tl.float16, 4),
         ((64, 32), (BF16, E4M3), "CF", tl.bfloat16, 4),
         ((128, 32), (np.float32, BF16), "CC", tl.bfloat16, 8),
@@ -63,7 +67,7 @@ def test_converted_operands(backend, rng, shape, dtypes, orders, working, warps)
 def test_an_operand_is_staged_in_whole_chunks(monkeypatch, rng, dtypes, orders, working):
     monkeypatch.setenv("TILEC_BACKEND", "sim")
     monkeypatch.setenv("TILEC_SIM_PROFILE", "1")
-    compiled = multiply(rng, (64, 64), dtypes, orders, working)
+    compiled = multiply(rng, (128, 64), dtypes, orders, working, num_warps=8)  # Too narrow to be swapped.
     dot = converted.fn.__code__.co_firstlineno + 5
     counts = [each for (_, line), each in compiled.profile.lines.items() if line in (dot - 1, dot)]
     assert sum(each.shared_requests for each in counts) and not any(each.bank_conflicts for each in counts)
@@ -106,20 +110,20 @@ def test_small_integers_become_halves_exactly(backend, rng, half, dtype, mask, o
         assert bool(re.search(r"cvt\.rn\.b?f16\.[su]", compiled.asm["ptx"])) != is_a_byte
 
 
-@pytest.mark.parametrize("rows, warps", [(16, 4), (128, 8)])
+@pytest.mark.parametrize("rows, warps", [(16, 4), (64, 4), (128, 8)])
 def test_nibbles_with_scales(backend, rng, rows, warps):
     @tilec.jit
     def unpacked(a, packed, scales, c, K, M: tl.constexpr):
-        total = tl.zeros((M, 32), tl.float32)
+        total = tl.zeros((M, 64), tl.float32)
         for k in range(0, K, 64):
-            pairs = tl.load(tile_at(packed, (K // 2, 1), 0, k // 2, 32, 32))
-            scale = tl.load(scales + k // 64 * 32 + tl.arange(0, 32))
+            pairs = tl.load(tile_at(packed, (K // 2, 1), 0, k // 2, 64, 32))
+            scale = tl.load(scales + k + tl.arange(0, 64))
             weights = tl.interleave(pairs & 15, pairs >> 4).to(tl.float16) * scale[:, None]
             total += tl.dot(tl.load(tile_at(a, (K, 1), 0, k, M, 64)), weights.T)
-        tl.store(tile_at(c, (32, 1), 0, 0, M, 32), total)
+        tl.store(tile_at(c, (64, 1), 0, 0, M, 64), total)
 
-    a, scales = (small_integers(rng, shape, np.float16) for shape in ((rows, K), (K // 64, 32)))
-    nibbles, c = rng.integers(0, 16, (32, K), np.uint8), np.zeros((rows, 32), np.float32)
+    a, scales = (small_integers(rng, shape, np.float16) for shape in ((rows, K), (K // 64, 64)))
+    nibbles, c = rng.integers(0, 16, (64, K), np.uint8), np.zeros((rows, 64), np.float32)
     compiled = unpacked[(1,)](a, nibbles[:, ::2] | nibbles[:, 1::2] << 4, scales, c, K, rows, num_warps=warps)
     assert_equal(c, product(a, (nibbles * scales.T.repeat(64, 1)).T))
     if backend != "interp":

@@ -84,6 +84,14 @@ def biased(q, k, bias, out, size):
 
 
 @tilec.jit
+def quantised(a, weights, c, size):
+    total = tl.zeros((96, 64), tl.float32)
+    for k in range(0, size, 64):
+        total += tl.dot(tl.load(window(a, 0, k, size, 96)), tl.load(window(weights, 0, k, size)).to(tl.float16).T)
+    tl.store(window(c, 0, 0, 64, 96), total)
+
+
+@tilec.jit
 def powers(x, size):
     """Each trip reads what the one before wrote."""
     for top in range(0, size, 64):

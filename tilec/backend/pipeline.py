@@ -33,6 +33,7 @@ from tilec.passes.spend_registers import spend_registers
 from tilec.passes.split_batched_dots import split_batched_dots
 from tilec.passes.split_wide_tiles import split_wide_tiles
 from tilec.passes.stagger_warpgroups import stagger_warpgroups
+from tilec.passes.swap_operands import swap_operands
 from tilec.passes.trim_rows import trim_rows
 from tilec.passes.widen_offsets import widen_offsets
 
@@ -46,6 +47,7 @@ _PASSES = (
     simplify,
     split_wide_tiles,
     trim_rows,
+    swap_operands,
     map_tensor_cores,
     promote_to_shared,
     defer_scales,
@@ -75,6 +77,7 @@ _FOR_HOPPER = {
     name_of(run)
     for run in (
         trim_rows,
+        swap_operands,
         demand_tma,
         recognize_views,
         fetch_small_loads,

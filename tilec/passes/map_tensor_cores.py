@@ -1,6 +1,7 @@
 """Chooses wgmma, `mma.sync` or FMA for each dot, tiles it over the warps, and puts its operands in shared memory.
 
-A stays in registers when it comes from another dot, as attention's weights do, or is worked on in every trip of a loop.
+A stays in registers when it comes from another dot, as attention's weights do, or if every trip of a loop must work on
+it or transpose it.
 """
 
 import math
@@ -11,18 +12,16 @@ from tilec.ir import builder
 from tilec.ir.declare import attribute
 from tilec.ir.module import kernel_of, options_of, remark
 from tilec.ir.rewrite import after_definition, replace, sweep
-from tilec.ir.traverse import constant_of, is_elementwise, owner_of, producer, sources_of, walk
+from tilec.ir.traverse import constant_of, producer, walk
 from tilec.ir.types import buffer_type, bytes_of, element_name, element_of, named, shape_of, with_element
 from tilec.layout.registers import power_of_two_part
 from tilec.layout.shared import SharedLayout
 from tilec.layout.tiling import FMA, MMA_SYNC, WGMMA, Tiling, wgmma_width
 from tilec.options import Options
 from tilec.passes.analysis.contiguity import Contiguity
+from tilec.passes.analysis.operands import comes_from_dot, is_light, is_loaded_anew, is_worked_on, memory_axis
 from tilec.passes.registry import tile_pass
 from tilec.target import WARP_SIZE, WARPGROUP_WARPS
-
-_MOST_BYTES_OF_A = 128
-"""In one thread's registers, unless it is there already."""
 
 
 @tile_pass
@@ -33,43 +32,12 @@ def map_tensor_cores(module: ir.Module) -> None:
     if not dots:
         return
     facts = Contiguity(module)
-    chained = {dot for dot in dots if _comes_from_dot(dot.operands[0], dot.block)}
-    axes = {dot: [_memory_axis(operand, facts) for operand in list(dot.operands)[:2]] for dot in dots}
+    chained = {dot for dot in dots if comes_from_dot(dot.operands[0], dot.block)}
+    axes = {dot: [memory_axis(operand, facts) for operand in list(dot.operands)[:2]] for dot in dots}
     for dot in dots:
         with builder.before(dot):
             _map(module, options, dot, axes[dot], dot in chained, keep_rows=bool(chained))
     sweep(kernel)
-
-
-def _comes_from_dot(tile: ir.Value, block: ir.Block) -> bool:
-    seen, work = set(), [tile]
-    while work:
-        if (value := work.pop()) in seen:
-            continue
-        seen.add(value)
-        op = owner_of(value)
-        if op.name == "tile.dot" and (op.block == block or value != tile):
-            return True
-        work += op.operands if is_elementwise(op) else sources_of(value)
-    return False
-
-
-def _is_worked_on(dot: ir.Operation) -> bool:
-    op = producer(dot.operands[0])
-    return op is not None and is_elementwise(op) and op.block == dot.block and dot.parent.name == "scf.for"
-
-
-def _memory_axis(tile: ir.Value, facts: Contiguity) -> int | None:
-    """The axis along which the data behind an operand is contiguous."""
-    op = producer(tile)
-    if op is None:
-        return None
-    if op.name == "tile.load":
-        return facts.memory_axis(op.operands[0])
-    if op.name == "tile.permute":
-        axis = _memory_axis(op.operands[0], facts)
-        return 0 if axis is None else 1 - axis
-    return _memory_axis(op.operands[op.name == "arith.select"], facts) if is_elementwise(op) and op.operands else None
 
 
 def _why_not_wgmma(options: Options, m: int, n: int, element: str) -> str | None:
@@ -142,8 +110,9 @@ def _map(
     must_follow_k = unit == WGMMA and bytes_of(a) != 2
     a_axis = 1 if must_follow_k or axes[0] is None else axes[0]
     b_axis = 0 if must_follow_k else 1 if axes[1] is None else axes[1]
-    is_light = axes[0] == 1 and m * k * bytes_of(a) <= _MOST_BYTES_OF_A * warps * WARP_SIZE
-    in_registers = (is_chained or (is_light and _is_worked_on(dot))) and grid[1] == 1 and unit != FMA
+    is_turned = must_follow_k and bytes_of(a) == 4 and axes[0] == 0 and is_loaded_anew(dot, a)
+    needs_work = is_turned or (is_worked_on(dot, a) and axes[0] == 1)
+    in_registers = (is_chained or (needs_work and is_light(a, warps))) and grid[1] == 1 and unit != FMA
     operands = [a if in_registers else _to_shared(a, a_axis), _to_shared(b, b_axis), accumulator]
     if is_half := element_name(accumulator) == "f16":
         zero = builder.constant(0, with_element(accumulator, named("f32")))

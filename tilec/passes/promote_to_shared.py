@@ -13,7 +13,7 @@ from tilec.ir.declare import attribute
 from tilec.ir.hardware import NUM_STAGES
 from tilec.ir.module import kernel_of, options_of
 from tilec.ir.rewrite import has_effect, replace, sweep
-from tilec.ir.traverse import is_elementwise, ops_in, users, walk
+from tilec.ir.traverse import is_elementwise, ops_in, producer, users, walk
 from tilec.ir.types import (
     bits_of,
     buffer_type,
@@ -27,6 +27,7 @@ from tilec.ir.types import (
 )
 from tilec.layout.shared import SharedLayout
 from tilec.passes.analysis.contiguity import Contiguity
+from tilec.passes.analysis.operands import comes_from_dot
 from tilec.passes.analysis.shared_memory import owned_bytes
 from tilec.passes.registry import tile_pass
 
@@ -84,7 +85,16 @@ def _reached(tile: ir.Value, through: Collection[str] = ()) -> set[ir.Operation]
 
 def _feeds_mma(load: ir.Operation, through: Collection[str]) -> bool:
     reached = _reached(load.result, through) if is_tile(load.result) else set()
-    return any(op.name == "tile.to_shared" for op in reached)
+    return any(op.name == "tile.to_shared" or _takes_alone(op, reached) for op in reached)
+
+
+def _takes_alone(dot: ir.Operation, reached: set[ir.Operation]) -> bool:
+    """Whether it is a dot whose A, in registers, is made by these ops with no earlier dot's help."""
+    return (
+        dot.name == "tile.mma"
+        and producer(dot.operands[0]) in reached
+        and not comes_from_dot(dot.operands[0], dot.block)
+    )
 
 
 def _meets_product(load: ir.Operation) -> bool:

@@ -65,6 +65,8 @@ def is_better_as_two_blocks(module: ir.Module) -> bool:
     loaded = [op.result for loop in loops for op in walk(loop, "tile.load") if is_tile(op.result)]
     words = max(sum(size_of(dot.result) for dot in dots if dot.block == each.block) for each in dots)
     words += sum(map(size_of, loaded))
+    if len(dots) == 1:  # Nothing else is there to make room for the operands that it works on.
+        words += sum(size_of(op.result) // 2 for loop in loops for op in walk(loop, "tile.from_shared"))
     shared = sum(attribute(ring, "slots") * attribute(ring, "slot_bytes") for ring in walk(kernel, "tile.ring"))
     shared += sum(shared_layout_of(op.result).bytes for op in walk(kernel, "tile.to_shared"))
     return bool(2 * words <= REGISTERS_PER_BLOCK * _SHARE_FOR_TILES and 2 * shared < options.shared_bytes)
