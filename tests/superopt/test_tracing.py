@@ -125,6 +125,7 @@ def in_place(x):
         (lambda x: x + np.ones(3), "of type ndarray; pass arrays as arguments"),
         (lambda x: x.transpose(0, 1), "one thing in NumPy and another in PyTorch"),
         (lambda x: x * math.inf, "must be finite"),
+        (lambda x: x * 10**400, "too large for a float"),
         (lambda x: (x, x), "must return one tensor, not a tuple"),
         (lambda x, y: x, "cannot call the function with 1 arrays"),
         (lambda x: sum([x] * 2000), "too long to search"),

@@ -54,7 +54,7 @@ def read(path: Path) -> Findings:
     record = FORMAT.read(path)
     try:
         return _findings(record)
-    except (AttributeError, LookupError, TypeError, ValueError) as error:
+    except (AttributeError, LookupError, OverflowError, TypeError, ValueError) as error:
         raise Error(f"{path} does not hold a valid search: {error}") from None
 
 

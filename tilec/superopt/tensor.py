@@ -8,6 +8,7 @@ import itertools
 import math
 import numbers
 import operator
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
@@ -319,6 +320,8 @@ def as_tensor(value: Any) -> Tensor:
         return value
     if not isinstance(value, numbers.Real):
         refuse(f"an operand is of type {type(value).__name__}; pass arrays as arguments, and use numbers as constants")
+    if isinstance(value, int) and abs(value) > sys.float_info.max:
+        refuse("a constant must be finite, and this one is too large for a float")
     if not math.isfinite(value):
         refuse(f"a constant must be finite, not {value}")
     return Tensor("constant", (), detail=float(value))
