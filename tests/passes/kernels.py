@@ -75,6 +75,14 @@ def centre_rows(x, out, size, SHIFT: tl.constexpr = 0):
 
 
 @tilec.jit
+def sum_pairs(x, out, size):
+    total = tl.zeros((512,), tl.float32)
+    for start in range(0, size, 1024):
+        total += tl.sum(tl.reshape(tl.load(x + start + tl.arange(0, 1024)), (512, 2)), 1)
+    tl.store(out + tl.arange(0, 512), total)
+
+
+@tilec.jit
 def biased(q, k, bias, out, size):
     query, best = tl.load(window(q, 0, 0, 64)), tl.zeros((64, 64), tl.float32)
     for top in range(0, size, 64):

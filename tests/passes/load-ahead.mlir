@@ -16,3 +16,7 @@
 // WRITTEN:     scf.for
 // WRITTEN-NOT:   scf.if
 // WRITTEN:       "tile.load"
+
+// A sum within each thread holds up no load, and ptxas batches them.
+// RUN: tilec-opt %S/kernels.py:sum_pairs -s '*fp32:16, *fp32:16, i32' \
+// RUN:   --print-ir-after=load-ahead --emit=nvvm -o /dev/null 2>&1 | filecheck %s --check-prefix=WRITTEN

@@ -1,6 +1,6 @@
 """Starts a loop's small loads one trip early, and carries them in registers.
 
-A dot or a reduction makes the warps meet, and `ptxas` moves no load past that. Every trip would wait for memory.
+A dot or a reduction makes threads meet, and `ptxas` moves no load past that. Every trip would wait for memory.
 """
 
 from mlir import ir
@@ -26,7 +26,7 @@ _PARTS_OF_REGISTERS = 8
 def load_ahead(module: ir.Module) -> None:
     """Load what the next trip needs while this one multiplies or reduces."""
     kernel, memory = kernel_of(module), Memory(module)
-    loops = [loop for loop in walk(kernel, "scf.for") if PROGRAMS not in loop.attributes and _warps_meet(loop)]
+    loops = [loop for loop in walk(kernel, "scf.for") if PROGRAMS not in loop.attributes and _threads_meet(loop)]
     if not loops:
         return
     addressing = Liveness(walk(kernel, *FILLS)).ops
@@ -40,8 +40,11 @@ def load_ahead(module: ir.Module) -> None:
         sweep(kernel)
 
 
-def _warps_meet(loop: ir.Operation) -> bool:
-    return bool(walk(loop, "tile.mma", "tile.reduce", "tile.scan")) and not walk(loop, "scf.for", "scf.while")
+def _threads_meet(loop: ir.Operation) -> bool:
+    """Whether it is an innermost loop with a dot, or with a reduction or a scan that goes across threads."""
+    folds = walk(loop, "tile.reduce", "tile.scan")
+    crosses = any(layout_of(op.operands[0]).span(attribute(op, "axis")) > 1 for op in folds)
+    return (crosses or bool(walk(loop, "tile.mma"))) and not walk(loop, "scf.for", "scf.while")
 
 
 def _loads_of(
