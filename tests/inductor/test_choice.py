@@ -15,6 +15,7 @@ from tilec.runtime import tunings
 class Clock:
     def __init__(self):
         self.times, self.asked = {"aten": 10.0, "epilogue alone": 4.0, "fused": 12.0, "bare": 11.0}, []
+        self.step = 0.001
 
     def __call__(self, calls, device):
         """Each candidate is a little faster than the one before, against the model's opinion."""
@@ -23,7 +24,8 @@ class Clock:
             call()
         kinds = {name: name if name in self.times else "fused" if "fused" in name else "bare" for name in calls}
         return {
-            name: self.times[kind] - (kind != name) * place / 1000 for place, (name, kind) in enumerate(kinds.items())
+            name: self.times[kind] - (kind != name) * place * self.step
+            for place, (name, kind) in enumerate(kinds.items())
         }
 
 
@@ -53,16 +55,22 @@ def run(rewritten):
     return compile_and_compare
 
 
-def test_the_fastest_fused_candidate_wins(run, clock):
+def test_a_fused_candidate_wins(run, clock):
     state = torch.get_rng_state()
     integers(16, 16), integers(16, 24), integers(16, 24)
     after_inputs, _ = torch.get_rng_state(), torch.set_rng_state(state)
     names, entry = run()
     fused = [name for name in clock.asked[0] if "fused" in name]
     assert names == ["gemm"] and 1 < len(fused) <= 5 and len(clock.asked[0]) == 2 * len(fused) + 2
-    assert f"{entry.schedule} fused" == fused[-1]
     assert "fused relu mul; 1.17× ATen" in str(entry)
     assert torch.equal(torch.get_rng_state(), after_inputs)
+
+
+@pytest.mark.parametrize("step, place", [(0.001, 0), (0.3, -1)])
+def test_the_model_decides_only_among_candidates_that_are_near(run, clock, step, place):
+    clock.step = step
+    _, entry = run()
+    assert f"{entry.schedule} fused" == [name for name in clock.asked[0] if "fused" in name][place]
 
 
 def test_an_unfused_candidate_can_win(run, clock):

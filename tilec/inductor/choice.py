@@ -20,6 +20,8 @@ from tilec.runtime.workers import compile_all
 
 _MARGIN = 1.01
 """Closer than this is a tie, which goes to ATen."""
+_NEAR = 1.02
+"""Timed alone, candidates this close change places from run to run, so the model's order decides among them."""
 _timing = threading.Lock()
 
 
@@ -79,7 +81,9 @@ def choose(contest: Contest, timings: Timings, epilogue_share: float, may_fuse: 
     speedup = (times[ATEN] + separate) / totals[best]
     if speedup < _MARGIN:
         return Choice(None, speedup, "; ".join(filter(None, [f"tilec's best, {best}, is no faster", timings.fault])))
-    return Choice(best, speedup, timings.fault)
+    near = min(totals[best] * _NEAR, totals[best] * speedup / _MARGIN)
+    best = next(candidate for candidate, total in totals.items() if total <= near)
+    return Choice(best, (times[ATEN] + separate) / totals[best], timings.fault)
 
 
 def _recall(contest: Contest) -> bool:
