@@ -2,7 +2,7 @@
 
     python -m benchmarks.compile_scaling [--steps 10] [kernel ...]
 
-Each kernel repeats one step, written out in full. Times are processor time, that of ptxas included.
+Each kernel repeats one step, written out in full. Times are processor time, that of ptxas included: the least of three.
 """
 
 import argparse
@@ -18,6 +18,7 @@ import tilec
 import tilec.language as tl
 
 GROWTH, LIMIT = 10, 12
+_REPEATS = 3
 _START = """def kernel(x_ptr, out_ptr, n):
     at = tl.program_id(0) * 1024 + tl.arange(0, 1024)
     square = tl.arange(0, 64)[:, None] * 64 + tl.arange(0, 64)[None, :]
@@ -69,11 +70,12 @@ def main() -> None:
     if unknown := set(given.kernels) - STEPS.keys():
         parser.error(f"there is no kernel {unknown.pop()}")
     steps, is_linear = given.steps, True
-    os.environ["TILEC_BACKEND"] = "cuda"
+    os.environ |= {"TILEC_BACKEND": "cuda", "TILEC_CACHE_DIR": "off"}
     print(f"{'kernel':18} {steps:>5} steps {GROWTH * steps:>5} steps   ratio   most of the longer one's time")
     for kind in given.kernels or STEPS:
         compile_once(kind, 1)  # Imports, and caches that every kernel shares.
-        short, (long, parts) = compile_once(kind, steps)[0], compile_once(kind, GROWTH * steps)
+        runs = [(compile_once(kind, steps), compile_once(kind, GROWTH * steps)) for _ in range(_REPEATS)]
+        (short, _), (long, parts) = (min(side, key=lambda run: run[0]) for side in zip(*runs))
         shares = [
             f"{name} {part / sum(parts.values()):.0%}" for name, part in collections.Counter(parts).most_common(3)
         ]
