@@ -73,6 +73,11 @@ def test_the_model_decides_only_among_candidates_that_are_near(run, clock, step,
     assert f"{entry.schedule} fused" == [name for name in clock.asked[0] if "fused" in name][place]
 
 
+def test_a_win_by_just_the_margin_is_a_win(run, clock):
+    clock.step, clock.times = 0, {"aten": 15.89 * 1.01, "epilogue alone": 0.0, "fused": 15.89, "bare": 15.89}
+    assert run()[1].runner == "tilec"
+
+
 def test_an_unfused_candidate_can_win(run, clock):
     clock.times |= {"bare": 6.0}
     names, entry = run()

@@ -81,7 +81,7 @@ def choose(contest: Contest, timings: Timings, epilogue_share: float, may_fuse: 
     speedup = (times[ATEN] + separate) / totals[best]
     if speedup < _MARGIN:
         return Choice(None, speedup, "; ".join(filter(None, [f"tilec's best, {best}, is no faster", timings.fault])))
-    near = min(totals[best] * _NEAR, totals[best] * speedup / _MARGIN)
+    near = totals[best] * min(_NEAR, speedup / _MARGIN)
     best = next(candidate for candidate, total in totals.items() if total <= near)
     return Choice(best, (times[ATEN] + separate) / totals[best], timings.fault)
 
