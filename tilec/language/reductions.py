@@ -100,7 +100,7 @@ def _extreme_at(input: Operand, axis: Any, combiner: Callable[..., Any], keep_di
     if axis is None:
         found = _extreme_at(ravel(x), 0, combiner, False)
         return tuple(with_shape(each, (1,) * len(x.shape) if keep_dims else ()) for each in found)
-    # Two plain reductions take a third of the instructions of one that carries the index along.
+    # Two plain reductions take fewer instructions than one that carries the index along.
     along = constant_axis(axis, len(x.shape))
     best, extent = convert(_extreme(x, along, combiner, False), x.dtype), x.shape[along]
     kept = with_shape(best, replaced(x.shape, along, 1))

@@ -127,7 +127,7 @@ class _Simplifier:
             numbers.reverse()
         if name in ("arith.addf", "arith.addi") and (accumulated := self._fold_dot(op)):
             return accumulated
-        return None if name == "arith.addf" else self._fold_identity(op, numbers)
+        return self._fold_identity(op, numbers)
 
     def _fold_numbers(self, op: ir.Operation, numbers: list[Any]) -> ir.Value | None:
         arrays = [

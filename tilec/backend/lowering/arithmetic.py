@@ -87,8 +87,8 @@ def _pair_operator(lower: Context, op: ir.Operation, may_fuse: bool) -> Callable
 
     def apply(*pairs: list[ir.Value]) -> list[ir.Value]:
         if is_paired and op.name in _FUSIBLE and all(map(lower.pack.is_packed, pairs)):
-            vectors = list(map(lower.pack.vector, pairs))
-            return lower.pack.elements(lower.emit.pure(op.name, vectors, vectors[0].type, **_flags(lower, may_fuse)))
+            vectors, flags = list(map(lower.pack.vector, pairs)), _fusion_flags(lower, may_fuse)
+            return lower.pack.elements(lower.emit.pure(op.name, vectors, vectors[0].type, **flags))
         return _widen_pair(lower, *pairs) if is_from_bf16 else list(map(operator, *pairs))
 
     return (lambda pair: apply(_disguised(lower, pair, copy))) if (copy := attribute(op, AFRESH)) else apply
@@ -138,11 +138,11 @@ def operator_for(lower: Context, op: ir.Operation, may_fuse: bool = True) -> Ope
         return _transcendental(lower, op)
     attributes = {"predicate": attribute(op, "predicate")} if name.startswith("arith.cmp") else {}
     if name in _FUSIBLE:
-        attributes |= _flags(lower, may_fuse)
+        attributes |= _fusion_flags(lower, may_fuse)
     return lambda *values: emit.pure(name, values, type_, **attributes)
 
 
-def _flags(lower: Context, may_fuse: bool) -> dict[str, Any]:
+def _fusion_flags(lower: Context, may_fuse: bool) -> dict[str, Any]:
     return {"fastmath": parsed("#arith.fastmath<contract>")} if may_fuse and lower.options.enable_fp_fusion else {}
 
 

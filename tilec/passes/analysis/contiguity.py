@@ -234,10 +234,11 @@ class Contiguity:
         if name in ("divsi", "divui", "remsi", "remui"):
             return self._division(value, op, inputs)
         shift = constant_of(op.operands[1]) if name in ("shli", "shrsi", "shrui") else None
+        shifted_out = 1 << int(shift) if shift and 0 < shift < 30 else 0
         rules: dict[str, Callable[[int, int], int]] = {
             "muli": lambda a, b: a * b,
             "shli": lambda a, _: a << int(shift) if shift and 0 < shift < 32 else a,
-            **dict.fromkeys(("shrsi", "shrui"), lambda a, _: a >> int(shift) or 1 if shift and 0 < shift < 30 else 1),
+            **dict.fromkeys(("shrsi", "shrui"), lambda a, _: _quotient(a, shifted_out)),
             "andi": max,
             **dict.fromkeys(("ori", "xori", "minsi", "maxsi", "minui", "maxui"), min),
         }
@@ -250,10 +251,10 @@ class Contiguity:
         # Truncation mirrors the runs of negative numbers.
         if max(runs) > 1 and op.name.endswith("si") and not is_not_negative(self._module, op.operands[0]):
             runs = [1] * len(runs)
-        plain = _scattered(value, inputs)
         if op.name.startswith("arith.div"):
             exact = _quotient(dividend.divides_all, int(constant_of(op.operands[1]) or 0))
             return _constant_over(_scattered(value, inputs, exact), runs)
+        plain = _scattered(value, inputs)
         divisible = (min(dividend.divisible(axis, run), divisor.divides_all) for axis, run in enumerate(runs))
         return _facts(value, map(Axis, runs, divisible, (axis.constant for axis in plain.axes)))
 
