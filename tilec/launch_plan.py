@@ -14,8 +14,12 @@ import numpy as np
 
 Grid: TypeAlias = tuple[int, int, int]
 Formula: TypeAlias = int | Sequence[Any]
-"""An integer, `("argument", index)`, `("program", axis)`, or `(operator, formula, formula)`."""
+"""An integer, `("argument", index)`, `("program", axis)`, `("programs", axis)` or `(operator, formula, formula)`.
 
+Operators do not wrap. `("signed", x, bits)` is `x` as a signed integer of that width holds it.
+"""
+
+_LEAVES = ("argument", "program", "programs")
 _OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
     "add": operator.add,
     "sub": operator.sub,
@@ -24,8 +28,11 @@ _OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
     "div": lambda a, b: abs(a) // abs(b) * (1 - 2 * ((a < 0) != (b < 0))),
     "min": lambda a, b: (a + b - abs(a - b)) // 2,
     "max": lambda a, b: (a + b + abs(a - b)) // 2,
+    "signed": lambda a, bits: a - (((a >> (bits - 1)) + 1) >> 1 << bits),
 }
-_UNBOUNDED = -math.inf, math.inf
+_FITS_INT64 = 2**61
+"""With room for the sums inside `min` and `max`."""
+MAX_GRID = 2**31 - 1, 65535, 65535
 MOST_CHECKED_PROGRAMS = 2**22
 MAX_PERSISTENT_PROGRAMS = 2**30
 MAX_MAP_EXTENT = 2**31 - 1
@@ -34,13 +41,28 @@ MAX_TILE_SPAN = 2**30
 """In bytes. A box slides back by up to a tile, and the slide has a range."""
 
 
-def evaluate(formula: Formula, arguments: Sequence[Any] | Mapping[int, int], programs: Sequence[Any] = ()) -> Any:
-    """An integer, or an array of them if `programs` are arrays."""
+def combined(name: str, left: Formula, right: Formula) -> Formula:
+    """The formula `(name, left, right)`, folded where that is easy."""
+    if isinstance(left, int) and isinstance(right, int):
+        return int(_OPERATORS[name](left, right))
+    return left if right == {"add": 0, "sub": 0, "mul": 1, "div": 1}.get(name) else (name, left, right)
+
+
+def size_of_formula(formula: Formula) -> int:
+    return 1 if isinstance(formula, int) or formula[0] in _LEAVES else 1 + sum(map(size_of_formula, formula[1:]))
+
+
+def evaluate(
+    formula: Formula, arguments: Sequence[Any] | Mapping[int, int], programs: Sequence[Any] = (), grid: Grid = (1, 1, 1)
+) -> Any:
+    """An integer, or an array of them if the ids in `programs` are arrays."""
     if isinstance(formula, int):
         return formula
-    if formula[0] in ("argument", "program"):
-        return int(arguments[formula[1]]) if formula[0] == "argument" else programs[formula[1]]
-    return _OPERATORS[formula[0]](evaluate(formula[1], arguments, programs), evaluate(formula[2], arguments, programs))
+    if formula[0] == "argument":
+        return int(arguments[formula[1]])
+    if formula[0] in _LEAVES:
+        return (programs if formula[0] == "program" else grid)[formula[1]]
+    return _OPERATORS[formula[0]](*(evaluate(operand, arguments, programs, grid) for operand in formula[1:]))
 
 
 def leaves(formulas: Sequence[Formula], kind: str) -> set[int]:
@@ -48,30 +70,42 @@ def leaves(formulas: Sequence[Formula], kind: str) -> set[int]:
     return set().union(*({formula[1]} if formula[0] == kind else leaves(formula[1:], kind) for formula in nested))
 
 
-def _bounds(formula: Formula, arguments: Sequence[Any], grid: Grid) -> tuple[float, float]:
+def _bounds(formula: Formula, arguments: Sequence[Any] | Mapping[int, int], grid: Grid) -> tuple[int, int]:
     """No program's value is outside these. They spare most launches a look at every program."""
-    if isinstance(formula, int) or formula[0] == "argument":
-        return (value := evaluate(formula, arguments)), value
+    if isinstance(formula, int) or formula[0] in ("argument", "programs"):
+        return (value := evaluate(formula, arguments, grid=grid)), value
     if formula[0] == "program":
         return 0, grid[formula[1]] - 1
     left, right = _bounds(formula[1], arguments, grid), _bounds(formula[2], arguments, grid)
-    if formula[0] == "and" or _UNBOUNDED in (left, right) or (formula[0] == "div" and right[0] <= 0 <= right[1]):
-        return _UNBOUNDED
+    if formula[0] == "signed":
+        half, (low, high) = 1 << (right[0] - 1), (_OPERATORS["signed"](end, right[0]) for end in left)
+        return (low, high) if high - low == left[1] - left[0] else (-half, half - 1)
+    if formula[0] == "and" or (formula[0] == "div" and right[0] <= 0 <= right[1]):
+        largest = 2 * max(map(abs, (*left, *right))) + 1
+        return -largest, largest
     corners = [_OPERATORS[formula[0]](a, b) for a in left for b in right]
     return min(corners), max(corners)
 
 
+def _fits_int64(formula: Formula, arguments: Mapping[int, int], grid: Grid) -> bool:
+    parts = () if isinstance(formula, int) or formula[0] in _LEAVES else formula[1:]
+    is_small = max(map(abs, _bounds(formula, arguments, grid))) < _FITS_INT64
+    return is_small and all(_fits_int64(part, arguments, grid) for part in parts)
+
+
 @functools.lru_cache(maxsize=1024)
-def _none_is_negative(formulas_json: str, arguments: tuple[tuple[int, int], ...], grid: Grid) -> bool:
-    formulas = json.loads(formulas_json)
-    read = leaves(formulas, "program")
+def _never_negative(formula_json: str, arguments: tuple[tuple[int, int], ...], grid: Grid) -> bool:
+    """Looks at every program."""
+    formula, values = json.loads(formula_json), dict(arguments)
+    read = leaves([formula], "program")
     extents = [extent if axis in read else 1 for axis, extent in enumerate(grid)]
     if math.prod(extents) > MOST_CHECKED_PROGRAMS:
         return False
-    programs = np.indices(extents, sparse=True)
+    kind = np.int64 if _fits_int64(formula, values, grid) else object
+    programs = [ids.astype(kind) for ids in np.indices(extents, sparse=True)]
     try:
         with np.errstate(all="raise"):
-            return all(np.all(evaluate(formula, dict(arguments), programs) >= 0) for formula in formulas)
+            return bool(np.all(evaluate(formula, values, programs, grid) >= 0))
     except ArithmeticError:
         return False
 
@@ -136,10 +170,6 @@ class LaunchPlan:
     not_negative: Sequence[Formula] = ()
     """What the compiler assumed to be so, in every program."""
 
-    @functools.cached_property
-    def _assumptions(self) -> tuple[str, list[int]]:
-        return json.dumps(self.not_negative), sorted(leaves(self.not_negative, "argument"))
-
     def has_mappable_addresses(self, arguments: Sequence[Any]) -> bool:
         try:
             return all(is_mappable(evaluate(plan.address, arguments)) for plan in self.tensor_maps)
@@ -153,10 +183,12 @@ class LaunchPlan:
         return leaves([*sizes, *self.not_negative], "argument")
 
     def assumptions_hold(self, arguments: Sequence[Any], grid: Grid) -> bool:
-        if all(_bounds(formula, arguments, grid)[0] >= 0 for formula in self.not_negative):
-            return True
-        formulas, read = self._assumptions
-        return _none_is_negative(formulas, tuple([(index, arguments[index]) for index in read]), grid)
+        for formula in self.not_negative:
+            if _bounds(formula, arguments, grid)[0] < 0:
+                read = tuple([(index, arguments[index]) for index in sorted(leaves([formula], "argument"))])
+                if not _never_negative(json.dumps(formula), read, grid):
+                    return False
+        return True
 
     def refused_feature(self, arguments: Sequence[Any], grid: Grid) -> str | None:
         """The option to turn off, and compile again without, if this variant cannot serve the launch."""

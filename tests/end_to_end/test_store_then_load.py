@@ -148,3 +148,24 @@ def test_programs_add_to_one_row_under_a_lock(backend, warp_orders):
         total = np.zeros(N, np.int32)
         add_in_turn[(5,)](np.zeros(1, np.int32), total)
         assert_equal(total, 5 * np.arange(N), seed)
+
+
+@pytest.mark.parametrize(("rows", "columns"), [(0, 1), (1, 2), (3, 0), (2, 1)])
+def test_run_time_strides_may_make_pointers_meet(backend, warp_orders, rows, columns):
+    @tilec.jit(do_not_specialize=["rows", "columns"])
+    def bump(x, trips, rows, columns):
+        for trip in range(trips):
+            at = x + tl.arange(0, 4)[:, None] * rows + tl.arange(0, 64)[None, :] * columns + trip * 256
+            tl.store(at, tl.load(at) + 1)
+        for trip in range(trips):
+            at = x + 1024 + tl.arange(0, N) * (columns + 1) + trip
+            tl.store(at, tl.load(at) + 1)
+
+    expected = np.zeros(2048, np.int32)
+    for trip in range(3):
+        expected[np.arange(4)[:, None] * rows + np.arange(64) * columns + trip * 256] += 1
+        expected[1024 + np.arange(N) * (columns + 1) + trip] += 1
+    for seed in warp_orders:
+        x = np.zeros(2048, np.int32)
+        bump[(1,)](x, 3, rows, columns, num_warps=8)
+        assert_equal(x, expected, seed)

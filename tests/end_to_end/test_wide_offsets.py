@@ -83,3 +83,55 @@ def test_an_empty_grid_runs_nothing(backend):
     for grid in [(0, 2, 2), (2, 0, 2), (2, 2, 0)]:
         mark[grid](x)
     assert x[0] == 0
+
+
+@tilec.jit
+def spellings(out, x, row, pitch, count, align):
+    """Each reads the 16 bytes at `row * pitch`."""
+    i = tl.arange(0, 16)
+    for start in range(row * pitch, row * pitch + 16, 16):
+        tl.store(out + i, tl.load(x + start + i))
+    for at in range(row * pitch + 15, row * pitch - 1, -1):
+        tl.store(out + 16 + at % 16, tl.load(x + at))
+    cursor = row * pitch
+    while cursor < row * pitch + 16:
+        tl.store(out + 32 + (cursor & 15), tl.load(x + cursor))
+        cursor += 1
+    places = (
+        (row * pitch * 2 + 2 * i) // 2,
+        (row * pitch * 4 + 4 * i) >> 2,
+        row * pitch | i,
+        row * pitch ^ i,
+        ((row * pitch + 7) & -16) + i,
+        ((row * pitch + 7) & ~(align - 1)) + i,
+        tl.cdiv(row * pitch, align) * align + i,
+        (row * pitch + tl.arange(0, 32))[:16],
+    )
+    for number, place in enumerate(places):
+        tl.store(out + 48 + number * 16 + i, tl.load(x + place))
+    tl.store(out + 176 + i, tl.load(x + row * pitch + i, mask=row * pitch + i + 8 < count, other=-1))
+
+
+@pytest.mark.parametrize("row", [2**19, 2**19 + 1, 2**20 + 1])
+def test_wide_offsets_pass_through_loops_quotients_and_bits(backend, sparse_bytes, row):
+    x, out, first = sparse_bytes(2**32 + 2**13), np.zeros((12, 16), np.int8), row * 4096
+    x[first : first + 16] = expected = np.arange(1, 17)
+    spellings[(1,)](out, x, row, 4096, first + 16, 16)
+    assert_equal(out, [expected] * 11 + [np.where(expected <= 8, expected, -1)])
+
+
+def test_a_hash_still_wraps_beside_a_huge_array(backend, sparse_bytes):
+    @tilec.jit
+    def look_up(out, table, size):
+        i = tl.arange(0, 64)
+        mixed = (i + 12345) * 1103515245
+        mixed ^= mixed >> 13
+        for number, slot in enumerate((mixed & (size - 1), mixed % size + size, mixed.to(tl.uint32) >> 24)):
+            tl.store(out + number * 64 + i, tl.load(table + slot + i))
+
+    table, out, i = sparse_bytes(2**31 + 64), np.zeros((3, 64), np.int8), np.arange(64, dtype=np.int32)
+    table[:1024] = np.arange(1024) % 101
+    look_up[(1,)](out, table, 256)
+    mixed = (i + 12345) * np.int32(1103515245)
+    mixed ^= mixed >> 13
+    assert_equal(out, table[np.array([mixed & 255, np.fmod(mixed, 256) + 256, mixed.view(np.uint32) >> 24]) + i])

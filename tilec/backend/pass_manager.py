@@ -20,7 +20,8 @@ AfterPass = Callable[[str, ir.Module, float], None]
 """Gets a pass's name, the module that it left, and the seconds that it took."""
 
 _HISTORY = "tile.passes"
-_ANYWHERE = "simplify"
+_ANYWHERE = ("simplify", "prove-signs")
+"""These do not count towards a module's place in the pipeline."""
 
 
 def registered_passes() -> dict[str, Pass]:
@@ -36,7 +37,7 @@ def remaining_passes(module: ir.Module) -> list[str]:
 
 def has_begun(module: ir.Module) -> bool:
     """Whether passes have acted on the module's options."""
-    return any(name != _ANYWHERE for name in _history(module) if _is_own(name)) or is_lowered(module)
+    return any(name not in _ANYWHERE for name in _history(module) if _is_own(name)) or is_lowered(module)
 
 
 def _is_own(name: str) -> bool:
@@ -49,8 +50,8 @@ def _history(module: ir.Module) -> list[str]:
 
 def _reached(names: list[str], done: list[str]) -> int | None:
     """How many of `names` are behind a module that has been through `done`. None if it took another way."""
-    places = [index for index, name in enumerate(names) if name != _ANYWHERE]
-    done = [name for name in done if name != _ANYWHERE]
+    places = [index for index, name in enumerate(names) if name not in _ANYWHERE]
+    done = [name for name in done if name not in _ANYWHERE]
     if done != [names[index] for index in places[: len(done)]]:
         return None
     return places[len(done) - 1] + 1 if done else 0

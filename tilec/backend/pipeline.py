@@ -23,6 +23,7 @@ from tilec.passes.overlap_dots import overlap_dots
 from tilec.passes.pad_tiles import pad_tiles
 from tilec.passes.pipeline import pipeline as prefetch
 from tilec.passes.promote_to_shared import promote_to_shared
+from tilec.passes.prove_signs import prove_signs
 from tilec.passes.recognize_views import recognize_views
 from tilec.passes.registry import name_of
 from tilec.passes.schedule_mma import schedule_mma
@@ -41,6 +42,7 @@ _PASSES = (
     check_schedule,
     widen_offsets,
     simplify,
+    prove_signs,
     normalize_loops,
     split_batched_dots,
     pad_tiles,

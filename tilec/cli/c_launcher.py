@@ -13,7 +13,12 @@ from tilec.signature import Pointer, Scalar
 
 BANNER = "/* Written by `tilec compile`. */"
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "and": "&"}
-_CALLS = {"div": "quotient({}, {}, &refused)", "min": "least({}, {})", "max": "most({}, {})"}
+_CALLS = {
+    "div": "quotient({}, {}, &refused)",
+    "min": "least({}, {})",
+    "max": "most({}, {})",
+    "signed": "wrapped({}, {})",
+}
 _BYTES_PER_LINE = 32
 
 
@@ -139,8 +144,11 @@ def _tensor_map(number: int, plan: TensorMapPlan, names: Sequence[str]) -> Itera
 
 def _expression(formula: Formula, names: Sequence[str]) -> str:
     if isinstance(formula, int):
-        return f"(wide){formula}" if formula > -(2**63) else "(wide)INT64_MIN"
-    if formula[0] in ("argument", "program"):
-        return f"(wide){names[formula[1]]}" if formula[0] == "argument" else f"id{formula[1]}"
+        high, low = divmod(formula, 2**32)
+        return f"(wide){formula}" if abs(formula) < 2**63 else f"({_expression(high, names)} * {2**32} + {low})"
+    if formula[0] == "argument":
+        return f"(wide){names[formula[1]]}"
+    if formula[0] in ("program", "programs"):
+        return f"id{formula[1]}" if formula[0] == "program" else f"grid[{formula[1]}]"
     left, right = (_expression(operand, names) for operand in formula[1:])
     return f"({left} {_INFIX[formula[0]]} {right})" if formula[0] in _INFIX else _CALLS[formula[0]].format(left, right)

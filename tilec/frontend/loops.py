@@ -4,7 +4,7 @@ import ast
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 from mlir import ir
 
@@ -61,13 +61,19 @@ class Counter:
         start, stop, step = (convert(bound, signed) for bound in bounds)
 
         self._index: Callable[[tensor], tensor]
-        if step.known > 0 if step.known is not None else _is_positive(step.handle):
-            self.bounds, self._index = (start, stop, step), lambda count: count
-        elif step.known is not None:
-            self.bounds, self._index = (-start, -stop, -step), lambda count: -count
+        is_exact = self.dtype.get_int_max_value() <= signed.get_int_max_value()
+        if is_exact and (step.known > 0 if step.known is not None else _is_positive(step.handle)):
+            self.bounds, self._index, self._compared = (start, stop, step), lambda count: count, signed
         else:
-            self.bounds = (tl.full((), 0, signed), _trips(start, stop, step), tl.full((), 1, signed))
-            self._index = lambda count: start + count * step
+            first, last = (convert(bound, signed if is_exact else self.dtype) for bound in bounds[:2])
+            trips = _trips(first, last, step)
+            self.bounds = (tl.full((), 0, signed), trips, tl.full((), 1, signed))
+            self._index, self._compared = lambda count: start + count * step, _unsigned(trips).dtype
+
+    def runs(self) -> tensor:
+        """Whether there is a first trip. A loop that ends early may count past the largest signed integer."""
+        first, last = (convert(bound, self._compared) for bound in self.bounds[:2])
+        return cast(tensor, first < last)
 
     def index(self, count: tensor) -> tensor:
         return convert(self._index(count), self.dtype)
@@ -81,7 +87,7 @@ def _trips(start: tensor, stop: tensor, step: tensor) -> tensor:
     """Distances are unsigned, so that none overflows. A step of zero gives no trips."""
     low, high = tl.where(step > 0, start, stop), tl.where(step > 0, stop, start)
     trips = (_unsigned(high - low) - 1) // _unsigned(tl.where(step == 0, 1, tl.abs(step))) + 1
-    return tl.where((low < high) & (step != 0), convert(trips, start.dtype), 0)
+    return tl.where((low < high) & (step != 0), convert(trips, step.dtype), 0)
 
 
 def assignments(loop: ast.For | ast.While) -> dict[str, ast.Name]:
@@ -160,7 +166,7 @@ class Loop:
             with self.body.reading():
                 self._slots[0].next = self.count + step
                 again = ~self.body[LEFT] & (_unsigned(stop - self.count) > _unsigned(step))
-            self.emit_while(start < stop, again)
+            self.emit_while(counter.runs(), again)
             return
         slots = self._finish_body(1)
         initial = [slot.initial for slot in slots]

@@ -184,6 +184,11 @@ def tma_store_wait(op: Op) -> None:
     """Waits until this warp's TMA stores have reached memory."""
 
 
+@declare("", "", Effect.ORDERED)
+def proxy_fence(op: Op) -> None:
+    """Orders each thread's earlier accesses to global memory before those that TMA makes later."""
+
+
 @declare("", "index: i32")
 def consumer_id(op: Op, result: Value) -> None:
     """Which of two consumers that take turns runs this code."""

@@ -36,6 +36,8 @@ INTERFACE = "tile.interface"
 # On the loop over programs, and on a loop whose depth of prefetch the user chose.
 PROGRAMS = "tile.programs"
 NUM_STAGES = "tile.num_stages"
+# On a quotient, a remainder or an extension whose first operand `prove-signs` found not to be negative.
+OPERAND_NOT_NEGATIVE = "tile.operand_not_negative"
 # On an `arith.extf` that must not be merged with its twins: a number that differs from theirs.
 AFRESH = "tile.afresh"
 # On an `scf.execute_region` that only some warps run. With two copies, each has that many warps.

@@ -1,6 +1,8 @@
 """Puts a barrier between two accesses, by possibly different threads, to memory that one of them writes.
 
-It covers shared memory, by offsets, and global memory, by arguments, around the back edges of loops too.
+It covers shared memory, by offsets, and global memory, by arguments, around the back edges of loops too. An
+atomic that releases comes after every earlier access, and one that acquires before every later one. TMA needs more than
+a barrier: its stores are waited for, and the threads' own accesses are fenced before it follows them.
 """
 
 from typing import NamedTuple
@@ -9,12 +11,12 @@ from mlir import ir
 
 from tilec.ir import builder, hardware
 from tilec.ir.declare import attribute
-from tilec.ir.hardware import blocks_per_program, storage_of
+from tilec.ir.hardware import PRODUCER, blocks_per_program, role_named, storage_of
 from tilec.ir.module import kernel_of
 from tilec.ir.traverse import blocks_of, body_of, is_defined_in, ops_in, producer, walk
 from tilec.ir.types import is_buffer, is_tile, layout_of
 from tilec.passes.analysis.affine import are_distinct
-from tilec.passes.analysis.memory import Access, Memory
+from tilec.passes.analysis.memory import ATOMICS, Access, Memory
 from tilec.passes.analysis.shared_memory import owned_bytes, scratch_bytes, shares_result
 from tilec.passes.registry import tile_pass
 
@@ -32,12 +34,31 @@ class _Global(NamedTuple):
 
 
 Pending = frozenset[_Shared | _Global]
+_TMA = ("tile.tma_load", "tile.tma_store")
+_SIGNAL = _Global(Access(frozenset(), writes=False, releases=True), None)
 
 
 @tile_pass
 def insert_barriers(module: ir.Module) -> None:
     """Order the accesses of a program's threads to shared and global memory."""
-    _Hazards(module).block(body_of(kernel_of(module)), frozenset())
+    kernel, memory = kernel_of(module), Memory(module)
+    _Hazards(module, memory).block(body_of(kernel), frozenset())
+    _fence_before_tma(kernel, memory)
+
+
+def _fence_before_tma(kernel: ir.Operation, memory: Memory) -> None:
+    copies = walk(kernel, *_TMA)
+    writers = {writer for copy in copies for writer in memory.clobberers(copy, kernel)}
+    for op in walk(kernel) if writers else ():
+        if op in writers and op.name not in _TMA:
+            with builder.after(op):
+                builder.create("tile.proxy_fence")
+    for store in (op for op in copies if op.name == "tile.tma_store"):
+        written = memory.access(store)
+        reads = (memory.access(op) for op in walk(kernel, "tile.load", "tile.copy", "tile.copy_scalar"))
+        if written and any(read and memory.overlap(read, written) for read in reads):
+            with builder.before(store):
+                builder.create("tile.proxy_fence")
 
 
 def _address(op: ir.Operation) -> tuple[ir.Value, ir.Type] | None:
@@ -52,10 +73,16 @@ def _address(op: ir.Operation) -> tuple[ir.Value, ir.Type] | None:
 
 
 class _Hazards:
-    def __init__(self, module: ir.Module) -> None:
-        self._module = module
-        self._memory = Memory(module)
+    def __init__(self, module: ir.Module, memory: Memory) -> None:
+        self._module, self._memory, kernel = module, memory, kernel_of(module)
         self._is_cluster = blocks_per_program(module) > 1
+        self._signals: set[ir.Operation] = set()
+        """Ops that are not accesses, but may tell others that the accesses before them are done."""
+        if walk(kernel, *ATOMICS):  # A relaxed atomic may follow the kernel's own barrier.
+            self._signals.update(walk(kernel, "tile.barrier"))
+        producer_role = role_named(kernel, PRODUCER)
+        if producer_role and any(memory.clobberers(op, kernel) for op in walk(producer_role)):
+            self._signals.update(walk(kernel, "tile.ring_release"))
 
     def block(self, block: ir.Block, pending: Pending) -> Pending:
         for op in ops_in(block):
@@ -96,18 +123,17 @@ class _Hazards:
             return None
         if not event.address or not is_defined_in(pointers := event.address[0], loop):
             return event
-        return (
-            event if is_tile(pointers) and are_distinct(self._module, pointers, loop) else event._replace(address=None)
-        )
+        return event if is_tile(pointers) and are_distinct(pointers, loop) else event._replace(address=None)
 
     def _op(self, op: ir.Operation, pending: Pending) -> Pending:
         before, synchronizes, after = self._events(op)
+        before += [_SIGNAL] * (op in self._signals)
         hazards = [old for old in pending if any(self._conflict(old, new, op) for new in before)]
         with builder.before(op):
             if any(isinstance(old, _Global) and old.is_tma_store for old in hazards):
                 builder.create("tile.tma_store_wait")
                 pending = frozenset()
-            if hazards:
+            if hazards and op.name != "tile.barrier":
                 builder.create("tile.barrier")
         if op.name == "tile.tma_store_wait":
             return frozenset(e._replace(is_tma_store=False) if isinstance(e, _Global) else e for e in pending)
@@ -144,8 +170,10 @@ class _Hazards:
 
     def _conflict(self, old: _Shared | _Global, new: _Shared | _Global, op: ir.Operation) -> bool:
         if isinstance(old, _Global) and isinstance(new, _Global):
-            same_thread = old.address and old.address == new.address and are_distinct(self._module, old.address[0])
-            return not same_thread and self._memory.conflict(old.access, new.access)
+            if old.access.acquires or new.access.releases:
+                return True
+            same_thread = old.address and old.address == new.address and are_distinct(old.address[0])
+            return not same_thread and self._memory.overlap(old.access, new.access)
         if isinstance(old, _Global) or isinstance(new, _Global) or not (old.writes or new.writes):
             return False
         if old.owner == new.owner:

@@ -17,8 +17,8 @@ from tilec.ir.module import kernel_of, options_of, remark
 from tilec.ir.rewrite import Liveness, replace, sweep
 from tilec.ir.traverse import body_of, ops_in, terminator, walk
 from tilec.ir.types import named
-from tilec.passes.analysis.memory import ATOMICS, is_synchronizing
-from tilec.passes.analysis.strategy import control_around, depends_on, rings_for_producer
+from tilec.passes.analysis.memory import ATOMICS, Memory
+from tilec.passes.analysis.strategy import control_around, depends_on, observes_its_block, rings_for_producer
 from tilec.passes.registry import tile_pass
 
 _PATCH_HEIGHT = 16
@@ -31,7 +31,7 @@ def make_persistent(module: ir.Module) -> None:
     if wanted is False or blocks_per_program(module) > 1 or not (wanted or rings_for_producer(module)):
         return
     trips = control_around(walk(kernel, "tile.mma"), "scf.for", "scf.while")
-    if reason := _why_not(kernel, trips, bool(wanted)):
+    if reason := _why_not(module, trips, bool(wanted)):
         remark(module, kernel, f"not persistent, as {reason}")
         return
     uneven_axes = _axes(trips)
@@ -50,7 +50,7 @@ def make_persistent(module: ir.Module) -> None:
     set_attribute(module.operation, GRID_RANK, rank)
     with builder.before(end := terminator(body_of(loop))):
         index = body_of(loop).arguments[0]
-        position = _position(_dealt_to_and_fro(index, block, blocks, total) if uneven_axes else index, grid, in_patches)
+        position = _position(_dealt_to_and_fro(index, blocks, total) if uneven_axes else index, grid, in_patches)
         for axis in uneven_axes:
             position[axis] = builder.arith("subi", builder.arith("subi", grid[axis], 1), position[axis])
     for op in ops:
@@ -65,9 +65,13 @@ def _axes(needed: Liveness) -> set[int]:
     return {attribute(op, "axis") for op in depends_on(needed, "tile.program_id")}
 
 
-def _why_not(kernel: ir.Operation, trips: Liveness, is_forced: bool) -> str | None:
-    if any(map(is_synchronizing, walk(kernel))) or any(walk(loop, *ATOMICS) for loop in walk(kernel, "scf.while")):
+def _why_not(module: ir.Module, trips: Liveness, is_forced: bool) -> str | None:
+    kernel = kernel_of(module)
+    acquires = any(access.acquires for _, access in Memory(module).writers(kernel))
+    if acquires or any(walk(loop, *ATOMICS) for loop in walk(kernel, "scf.while")):
         return "its programs may wait for one another"
+    if observes_its_block(kernel):
+        return "its inline PTX asks which thread or block runs it"
     if walk(kernel, "tile.print"):
         return "it prints"
     if depends_on(trips, "tile.load") and not is_forced:
@@ -75,9 +79,11 @@ def _why_not(kernel: ir.Operation, trips: Liveness, is_forced: bool) -> str | No
     return None
 
 
-def _dealt_to_and_fro(index: ir.Value, block: ir.Value, blocks: ir.Value, total: ir.Value) -> ir.Value:
+def _dealt_to_and_fro(index: ir.Value, blocks: ir.Value, total: ir.Value) -> ir.Value:
+    """From the index alone, and not from this block's id: `multicast` works out a neighbour's program the same way."""
+    turn, block = _split(index, blocks)
     end = builder.arith("addi", builder.arith("subi", index, block), blocks)
-    is_odd = builder.compare("ne", builder.arith("andi", builder.arith("divui", index, blocks), 1), 0)
+    is_odd = builder.compare("ne", builder.arith("andi", turn, 1), 0)
     backwards = builder.arith("subi", builder.arith("subi", end, 1), block)
     return builder.select(builder.arith("andi", is_odd, builder.compare("sle", end, total)), backwards, index)
 

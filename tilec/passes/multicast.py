@@ -38,7 +38,7 @@ def multicast(module: ir.Module) -> None:
         needed = Liveness(values=[coordinate for load in loads for coordinate in list(load.operands)[2:]]).ops
         partner: ValueMap = {program: builder.arith("xori", program, 1)}
     for op in walk(loop):
-        if op in needed and any(operand in partner for operand in op.operands):
+        if op in needed and not len(op.regions) and any(operand in partner for operand in op.operands):
             with builder.after(op):
                 clone(op, partner)
     for load in loads:

@@ -9,12 +9,10 @@ from mlir import ir
 from tilec.ir import builder
 from tilec.ir.module import kernel_of
 from tilec.ir.rewrite import add_carried, sweep, wrap_uses
-from tilec.ir.traverse import body_of, constant_of, is_defined_in, producer, terminator, walk
+from tilec.ir.traverse import body_of, constant_of, is_defined_in, terminator, walk
 from tilec.ir.types import bits_of, element_of, is_pointer, is_tile, named, shape_of
+from tilec.passes.analysis.induction import increments_of
 from tilec.passes.registry import tile_pass
-
-Step = tuple[ir.Value, str]
-"""What is added, with "addi", or taken away, with "subi"."""
 
 
 @tile_pass
@@ -45,22 +43,6 @@ def _count_trips(loop: ir.Operation) -> None:
         )
 
 
-def _steps(body: ir.Block, index: int) -> list[Step]:
-    """What one trip adds to a carried value, if that is all it does."""
-    argument, following = body.arguments[1 + index], terminator(body).operands[index]
-    steps: list[Step] = []
-    while following != argument:
-        op = producer(following, "tile.addptr", "arith.addi", "arith.subi")
-        if op is None:
-            return []
-        following, step = op.operands
-        if step == argument and op.name == "arith.addi":
-            following, step = step, following
-        splat = producer(step, "tile.splat")
-        steps.append((splat.operands[0] if splat else step, "subi" if op.name == "arith.subi" else "addi"))
-    return steps
-
-
 def _advance(first: ir.Value, distance: ir.Value, direction: str = "addi") -> ir.Value:
     if is_pointer(first):
         offset = distance if is_tile(distance) else builder.splat(distance, shape_of(first))
@@ -71,7 +53,7 @@ def _advance(first: ir.Value, distance: ir.Value, direction: str = "addi") -> ir
 def _close(loop: ir.Operation, index: int) -> ir.Operation:
     body = body_of(loop)
     first, argument = loop.operands[3 + index], body.arguments[1 + index]
-    steps = _steps(body, index)
+    steps = increments_of(body, index)
     if not steps or bits_of(first) == 1:
         return loop
     # A pointer takes each step at 64 bits, so their sum must not wrap at 32.
@@ -94,7 +76,7 @@ def _close(loop: ir.Operation, index: int) -> ir.Operation:
             zero = builder.constant(0, width)
         loop, (distance,) = add_carried(loop, [zero])
         body = body_of(loop)
-        first, steps = loop.operands[3 + index], _steps(body, index)
+        first, steps = loop.operands[3 + index], increments_of(body, index)
         with ir.InsertionPoint.at_block_begin(body), loop.location:
             body.arguments[1 + index].replace_all_uses_with(_advance(first, distance))
         with builder.before(end := terminator(body)):

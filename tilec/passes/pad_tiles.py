@@ -130,6 +130,13 @@ def _mend(module: ir.Module, op: ir.Operation, true_shapes: list[tuple[int, ...]
         for index, shape in enumerate(true_shapes):
             for axis, extent in enumerate(shape):
                 op.operands[index] = builder.window(op.operands[index], axis, 0, extent)
+    elif name == "inline_ptx" and (not attribute(op, "pure") or "[" in attribute(op, "text")):
+        # It may touch memory, and has no mask. So the padding repeats the last element, as a replicated layout may.
+        for index in range(len(op.operands)):
+            for axis, extent in enumerate(true_shape):
+                if extent != (shape := shape_of(op.operands[index]))[axis]:
+                    last = builder.arith("minsi", builder.coordinates(shape, axis), extent - 1)
+                    op.operands[index] = builder.gather(op.operands[index], last, axis)
     elif name == "hint":
         replace(op, [op.operands[0]])
     elif name == "dot":

@@ -28,9 +28,10 @@ from tilec.layout.registers import power_of_two_part
 from tilec.layout.shared import CHUNK_BYTES
 from tilec.passes.analysis.affine import Bound, Bounds, Conditions, NotAffine, Reader, Sum
 from tilec.passes.analysis.contiguity import Contiguity
+from tilec.passes.analysis.corner import Corner
 from tilec.passes.analysis.demand import has_bound, is_dead_past
 from tilec.passes.analysis.host import on_host
-from tilec.passes.analysis.memory import ATOMICS, Memory, parameters_behind
+from tilec.passes.analysis.memory import Memory, parameters_behind
 from tilec.passes.registry import tile_pass
 
 _ROW_ELEMENTS = 2**16
@@ -50,11 +51,10 @@ def recognize_views(module: ir.Module) -> None:
         return
     facts, memory = Contiguity(module), Memory(module)
     stores = {store: mma for store in walk(kernel, "tile.store") if (mma := wgmma_behind(store.operands[2]))}
-    rivals = {store: _has_rival(memory, kernel, store) for store in stores}
     found = []
     for op in [*fetches, *stores]:
         try:
-            if rivals[op] if op in stores else memory.is_clobbered(op, kernel):
+            if memory.clobberers(op, kernel):
                 raise NotAffine("another store or an atomic may touch the same memory")
             found.append(Window(module, facts, op, stores.get(op)))
         except NotAffine as reason:
@@ -77,11 +77,6 @@ def wgmma_behind(tile: ir.Value) -> ir.Operation | None:
     return None
 
 
-def _has_rival(memory: Memory, kernel: ir.Operation, store: ir.Operation) -> bool:
-    """TMA's writes are not ordered after those of threads, nor before a barrier and the atomics that signal it."""
-    return bool(walk(kernel, "tile.barrier") and walk(kernel, *ATOMICS)) or memory.is_clobbered(store, kernel)
-
-
 def _formula(total: Sum) -> Formula:
     formula: Formula = 0
     for term, count in total.terms.items():
@@ -102,30 +97,30 @@ class Window:
         pointer, mask, data = list(op.operands)[:3]
         self._shape, self._width = shape_of(pointer), bytes_of(pointee_of(pointer))
         self._unit = CHUNK_BYTES // self._width
-        reader = Reader(module)
-        self._base, offset = reader.address(pointer)
+        reader = Reader()
+        base, offset = reader.address(pointer)
         self._mask, self._guard = reader.mask(mask, Conditions()).by_axis(), reader.assumed.by_axis()
-        self._guard.not_negative += self._mask.not_negative
+        self._guard.lower += self._mask.lower
         dense = [axis for axis in (1, 0) if offset.along(axis) == Sum.of(1)]
         if not dense or (mma is None and shared_layout_of(op.result).contiguous_axis not in dense):
             raise NotAffine(
                 "its stride is not 1 along the axis that the tensor cores need" if dense else "neither stride is 1"
             )
         self._inner = dense[0] if mma else shared_layout_of(op.result).contiguous_axis
-        self._start, self._stride = offset.along(None), offset.along(1 - self._inner)
+        start, self._stride = offset.along(None), offset.along(1 - self._inner)
         if self._shape[1 - self._inner] == 1:
             self._stride = Sum.of(self._unit)  # Any will do, but a map refuses zero.
-        if len(parameters := parameters_behind(self._base) or ()) != 1 or is_pointer(data):
+        if len(parameters := parameters_behind(base) or ()) != 1 or is_pointer(data):
             raise NotAffine("its pointer is not into one argument")
         self._parameter = min(parameters)
         self._origin = body_of(kernel_of(module)).arguments[self._parameter]
-        is_aligned = min(facts[self._base].divides_all, facts[self._origin].divides_all) >= CHUNK_BYTES
-        if not is_aligned or self._unaligned(self._start).terms or self._unaligned(self._stride).terms:
+        is_aligned = min(facts[base].divides_all, facts[self._origin].divides_all) >= CHUNK_BYTES
+        if not is_aligned or self._unaligned(start).terms or self._unaligned(self._stride).terms:
             raise NotAffine("its rows do not all start on a multiple of 16 bytes")
         if mma is None and constant_of(mask) != 1 and not is_zero(data):
             raise NotAffine("TMA fills with zeros, and `other` is not zero")
         for bound in list(self._guard.bounds):
-            if has_bound(module, mask, bound) or (mma is None and is_dead_past(module, op.result, bound)):
+            if has_bound(mask, bound) or (mma is None and is_dead_past(op.result, bound)):
                 self._guard.bounds.remove(bound)
                 self._mask.bounds += [bound] * (bound not in self._mask.bounds)
         self._view = self._describe()
@@ -159,49 +154,50 @@ class Window:
         strides: list[Formula] = [("mul", _formula(self._stride), self._width), CHUNK_BYTES, CHUNK_BYTES << _SLIDE_BITS]
         return View(self._parameter, self._inner, ("argument", self._parameter), extents, strides)
 
-    def _first(self, axis: int, extent: int, unit: int) -> ir.Value:
+    def _first(self, corner: Corner, axis: int, extent: int, unit: int) -> ir.Value:
         """Where the box starts along an axis of the map, for as many to lie inside as the bounds leave."""
         left = builder.constant(extent)
         for bound in self._bounds(axis):
-            remaining = bound.remaining.emit()
-            clamped = builder.arith("maxsi", builder.arith("minsi", remaining, extent), -unit)
-            whole = builder.arith("andi", builder.resize(clamped, left.type), -unit)
+            whole = builder.arith("andi", corner.count(bound.comparison, extent, otherwise=-unit), -unit)
             left = whole if constant_of(left) else builder.arith("minsi", left, whole)
         for condition in self._mask.uniform if axis != self._inner else ():
             left = builder.select(condition, left, 0)
         return builder.arith("subi", builder.constant(extent), left)
 
-    def _coordinates(self) -> list[ir.Value]:
-        along = self._first(self._inner, _ROW_ELEMENTS, self._unit)
-        across = self._first(1 - self._inner, self._shape[1 - self._inner], 1)
-        is_wide = options_of(self._module).wide_offsets
-        start = self._start - Sum.of(1, None, along) - Sum.of(1, None, across) * self._stride
-        slide = builder.arith("shrsi", start.emit("i64" if is_wide else "i32"), self._unit.bit_length() - 1)
-        if self._base != self._origin:
-            base, origin = (builder.value("tile.ptr_cast", [p], named("i64")) for p in (self._base, self._origin))
-            distance = builder.arith("shrsi", builder.arith("subi", base, origin), CHUNK_BYTES.bit_length() - 1)
-            slide = builder.arith("addi", slide, builder.resize(distance, slide.type))
-        halves = (builder.resize(half, along.type) for half in (slide, builder.arith("shrsi", slide, _SLIDE_BITS)))
-        return [along, across, *(builder.arith("andi", half, 2**_SLIDE_BITS - 1) for half in halves)]
+    def _coordinates(self, corner: Corner) -> list[ir.Value]:
+        along = self._first(corner, self._inner, _ROW_ELEMENTS, self._unit)
+        across = self._first(corner, 1 - self._inner, self._shape[1 - self._inner], 1)
+        # This fits 32 bits, since the launch checks how much a tile spans.
+        skipped = builder.arith("addi", along, builder.arith("muli", across, self._stride.emit()))
+        pointers = corner.of(self.op.operands[0]), self._origin
+        first, origin = (builder.value("tile.ptr_cast", [pointer], named("i64")) for pointer in pointers)
+        back = builder.arith("muli", builder.resize(skipped, first.type), self._width)
+        slide = builder.arith("subi", builder.arith("subi", first, origin), back)
+        halves = (builder.arith("shrsi", slide, CHUNK_BYTES.bit_length() - 1 + bit) for bit in (0, _SLIDE_BITS))
+        return [
+            along,
+            across,
+            *(builder.arith("andi", builder.resize(h, along.type), 2**_SLIDE_BITS - 1) for h in halves),
+        ]
 
     def rewrite(self) -> ir.Operation:
-        op, number = self.op, add_view(self._module, self._view)
+        op, number, corner = self.op, add_view(self._module, self._view), Corner()
         if self._mma:
             remark(self._module, op, "store: TMA")
-            operands = [op.operands[2], *self._coordinates()]
+            operands = [op.operands[2], *self._coordinates(corner)]
             store = builder.create("tile.tma_store", operands, map=number, grid=attribute(self._mma, "grid"))
             erase(op)
             return store
         guard = self._guard
-        tests = [*guard.uniform, *(builder.compare("sge", total.emit(), 0) for total in guard.not_negative)]
-        tests += [builder.compare("sge", bound.remaining.emit(), self._shape[bound.axis]) for bound in guard.bounds]
+        tests = [*guard.uniform, *map(corner.holds, guard.lower)]
+        tests += [corner.holds(bound.comparison, self._shape[bound.axis] - 1) for bound in guard.bounds]
         remark(
             self._module,
             op,
             "load: TMA" + (", except in tiles that wrap, clamp or cross a lower bound" if tests else ""),
         )
         is_view = reduce(lambda a, b: builder.arith("andi", a, b), tests, builder.constant(1, "i1"))
-        operands = [*list(op.operands)[:3], is_view, *self._coordinates()]
+        operands = [*list(op.operands)[:3], is_view, *self._coordinates(corner)]
         fetch = builder.create("tile.fetch", operands, [op.result.type], map=number)
         replace(op, fetch.results)
         return fetch

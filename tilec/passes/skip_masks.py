@@ -12,12 +12,10 @@ from tilec.ir import builder
 from tilec.ir.module import kernel_of, remark
 from tilec.ir.rewrite import replace, sweep
 from tilec.ir.traverse import walk
-from tilec.ir.types import is_float, shape_of
-from tilec.passes.analysis.affine import Conditions, NotAffine, Reader, Sum
+from tilec.ir.types import bits_of, is_float, shape_of
+from tilec.passes.analysis.affine import Conditions, Index, NotAffine, Reader
+from tilec.passes.analysis.corner import Corner
 from tilec.passes.registry import tile_pass
-
-_LARGEST_FACTOR = 2**16
-"""A larger one may belong to a hash, which is meant to overflow."""
 
 
 @tile_pass
@@ -30,40 +28,53 @@ def skip_masks(module: ir.Module) -> None:
         op for op in walk(kernel, "arith.select") if is_float(op.result) and (op.block, shape_of(op.result)) in products
     ]
     for select in selects:
-        if margins := _margins(module, select.operands[0]):
-            with builder.before(select):
-                _branch_around(select, margins)
-            remark(module, select, "where: skipped in the tiles that it does not mask")
+        with builder.before(select):
+            if (holds := _holds_throughout(select.operands[0])) is None:
+                continue
+            _branch_around(select, holds)
+        remark(module, select, "where: skipped in the tiles that it does not mask")
     if selects:
         sweep(kernel)
 
 
-def _margins(module: ir.Module, condition: ir.Value) -> list[Sum] | None:
-    """Scalars that are all positive if the condition holds for every element."""
-    reader = Reader(module)
+def _holds_throughout(condition: ir.Value) -> ir.Value | None:
+    """A scalar that is true only if every element of the condition is."""
+    reader, corner, shape = Reader(), Corner(), shape_of(condition)
     try:
         found = reader.mask(condition, Conditions())
+        if found.uniform or reader.assumed != Conditions() or not found.comparisons:
+            return None
+        tests = []
+        for comparison in found.comparisons:
+            (low_fall, low_rise), (high_fall, high_rise) = (_reach(side, shape) for side in comparison[:2])
+            tests.append(corner.holds(comparison, margin=low_rise + high_fall))
+            # Towards each other, neither side can wrap before they meet.
+            tests += _stays_in_type(corner, comparison.low, low_fall, 0)
+            tests += _stays_in_type(corner, comparison.high, 0, high_rise)
+        for index in reader.extended:
+            tests += _stays_in_type(corner, index, *_reach(index, shape))
     except NotAffine:
         return None
-    if found.uniform or reader.assumed != Conditions():
-        return None
-    margins = []
-    for slack in found.slacks:
-        if any(abs(count) > _LARGEST_FACTOR for count in slack.terms.values()):
-            return None
-        margin = slack.along(None)
-        for axis, extent in enumerate(shape_of(condition)):
-            if (slope := slack.along(axis).number) is None:
-                return None
-            margin += Sum.of(min(slope, 0) * (extent - 1))
-        margins.append(margin)
-    return margins
+    return reduce(lambda a, b: builder.arith("andi", a, b), tests)
 
 
-def _branch_around(select: ir.Operation, margins: list[Sum]) -> None:
+def _reach(index: Index, shape: tuple[int, ...]) -> tuple[int, int]:
+    """How far below and above its first element the others lie."""
+    slopes = [index.sum.along(axis).number for axis in range(len(shape))]
+    spans = [slope * (extent - 1) for slope, extent in zip(slopes, shape, strict=True) if slope is not None]
+    if None in slopes or index.tile is None or sum(map(abs, spans)) >= 2 ** (bits_of(index.tile) - 1):
+        raise NotAffine("its indices do not step by small constants")
+    return -sum(span for span in spans if span < 0), sum(span for span in spans if span > 0)
+
+
+def _stays_in_type(corner: Corner, index: Index, fall: int, rise: int) -> list[ir.Value]:
+    assert index.tile is not None
+    first, half = corner.of(index.tile), 2 ** (bits_of(index.tile) - 1)
+    tests = [("sge", fall - half)] * bool(fall) + [("slt", half - rise)] * bool(rise)
+    return [builder.compare(predicate, first, limit) for predicate, limit in tests]
+
+
+def _branch_around(select: ir.Operation, holds: ir.Value) -> None:
     condition, kept, fill = select.operands
-    holds = reduce(
-        lambda a, b: builder.arith("andi", a, b), (builder.compare("sgt", m.emit("i64"), 0) for m in margins)
-    )
     branch = builder.if_else(holds, lambda: [kept], lambda: [builder.select(condition, kept, fill)], [kept.type])
     replace(select, branch.results)

@@ -4,9 +4,9 @@ import operator
 from typing import Any
 
 from tilec.errors import LaunchError
-from tilec.launch_plan import Grid
+from tilec.launch_plan import MAX_GRID, Grid
 
-MAX_X, MAX_Y_AND_Z = 2**31 - 1, 65535
+MAX_X, MAX_Y_AND_Z = MAX_GRID[:2]
 
 
 def cdiv(numerator: int, denominator: int) -> int:

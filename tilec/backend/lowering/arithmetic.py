@@ -19,7 +19,6 @@ from tilec.ir.locations import source_location
 from tilec.ir.semantics import numpy_dtype
 from tilec.ir.traverse import constant_of, users
 from tilec.ir.types import bits_of, bytes_of, element_name, is_pointer, named, pointee_of
-from tilec.passes.analysis.bounds import bounds_of
 
 Operator: TypeAlias = Callable[..., ir.Value]
 
@@ -79,7 +78,10 @@ def _pair_operator(lower: Context, op: ir.Operation, may_fuse: bool) -> Callable
         return lambda pair: _narrow_pair(lower, op.result, pair)
     is_paired = len(points_of(op.result)) % 2 == 0 and element_name(op.result) in _HALF_MAGIC
     if is_paired and op.name in ("arith.sitofp", "arith.uitofp") and bits_of(op.operands[0]) >= 8:
-        least, most = bounds_of(op.operands[0], is_signed=op.name == "arith.sitofp")
+        found = lower.ranges[op.operands[0]]
+        least, most = found.least, found.most
+        if least < 0 and op.name == "arith.uitofp":
+            least, most = 0, 2 ** bits_of(op.operands[0]) - 1
         if (least >= -128 and most < 128) or (least >= 0 and most < 256):
             return lambda pair: _bytes_to_halves(lower, op.result, pair, is_signed=most < 128)
     is_from_bf16 = (op.name, *map(element_name, (*op.operands, op.result))) == ("arith.extf", "bf16", "f32")

@@ -16,6 +16,8 @@ from tilec.ir.traverse import walk
 from tilec.ir.types import is_tile, layout_of, named
 from tilec.layout.registers import Digit, Point, RegisterLayout
 from tilec.layout.shared import SharedLayout
+from tilec.passes.analysis.memory import Memory
+from tilec.passes.analysis.ranges import Ranges
 from tilec.target import WARP_SIZE
 
 FULL_MASK = -1
@@ -83,6 +85,7 @@ class Context:
     def __init__(self, module: ir.Module, entry: ir.Block, threads: int) -> None:
         self.module = module
         self.options = options_of(module)
+        self.ranges, self.memory = Ranges(module), Memory(module)
         self.emit = Emitter(entry)
         self.pack = Packer(self.emit)
         self.values: dict[ir.Value, Any] = {}
@@ -205,8 +208,8 @@ class Context:
         self._boundaries += 1
         self.emit.ptx(text, ["r"], [self.special("nctaid.x")])
 
-    def fence_for_async_reads(self) -> None:
-        """wgmma and TMA see what threads wrote to shared memory only after this."""
+    def fence_shared_proxy(self) -> None:
+        """Orders this thread's accesses to shared memory before those of wgmma and TMA."""
         self.emit.build(nvvm.fence_proxy, nvvm.ProxyKind.async_shared, space=nvvm.SharedSpace.shared_cta)
 
     def shared(self, offset: Index, displacement: int = 0) -> ir.Value:

@@ -170,11 +170,9 @@ def _copy_scalar(lower: Context, op: ir.Operation) -> None:
         emit.build(nvvm.cp_async_shared_global, lower.shared(target), pointer, size, policy, cp_size=read)
 
 
-def _fence(lower: Context, op: ir.Operation, side: str) -> None:
+def _fence(lower: Context, op: ir.Operation, is_needed: bool) -> None:
     """One fence on each side of a tile's relaxed atomics orders them all."""
-    if attribute(op, "order") in (side, "acq_rel") and (
-        side == "release" or is_used(op.result) or not is_tile(op.result)
-    ):
+    if is_needed:
         with lower.emit.when(lower.owns(op.result)):
             lower.emit.build(llvm.fence, llvm.AtomicOrdering.acq_rel, syncscope=_SCOPES[attribute(op, "scope")])
 
@@ -217,8 +215,10 @@ def _atomic(lower: Context, op: ir.Operation) -> None:
             (old,) = emit.fields(swap, [words[0].type])
         return pack.unpack([old], element)
 
-    _fence(lower, op, "release")
-    if _adds_vectors(lower, op):
+    access = lower.memory.access(op)
+    assert access is not None
+    _fence(lower, op, access.releases)
+    if _adds_vectors(lower, op) and not access.acquires:
         _add_vectors(lower, op)
         return
     owns, zero = lower.owns(op.result), emit.nullary("llvm.mlir.zero", element)
@@ -226,5 +226,5 @@ def _atomic(lower: Context, op: ir.Operation) -> None:
         point: emit.either(emit.both(owns, mask[point]), partial(update, point), lambda: [zero], [element])[0]
         for point in pointer.points
     }
-    _fence(lower, op, "acquire")
+    _fence(lower, op, access.acquires)
     _define_from_owners(lower, op, values)

@@ -55,6 +55,7 @@ class Ring:
         self.is_read_by_threads = any(
             user.name in ("tile.mma", "tile.from_shared") and not is_wgmma(user) for user in self._accessors
         )
+        self.has_tma = any(user.name == "tile.tma_load" for user in self._accessors)
         self.is_multicast = any(
             user.name == "tile.tma_load" and constant_of(user.operands[1]) != 0 for user in self._accessors
         )
@@ -147,7 +148,7 @@ def _wait(lower: Context, op: ir.Operation) -> None:
     else:
         lower.emit.build(nvvm.cp_async_wait_group, attribute(op, "pending"))
     if ring.needs_fence:
-        lower.fence_for_async_reads()
+        lower.fence_shared_proxy()
     if not ring.has_mbarriers:
         lower.sync()
     lower.values[op.result] = slot
@@ -159,6 +160,8 @@ def _release(lower: Context, op: ir.Operation) -> None:
     if not ring.has_mbarriers:
         return  # The barrier before the next acquire does it.
     if ring.is_read_by_threads:
+        if ring.has_tma:  # Or its next copy could overtake these reads.
+            lower.fence_shared_proxy()
         lower.sync_warp()
     empty = ring.empty(ring.held.take()[0])
     with lower.emit.when(lower.emit.compare("ult", lower.lane, PAIR if ring.is_multicast else 1)):

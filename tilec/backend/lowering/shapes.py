@@ -151,7 +151,7 @@ def _to_shared(lower: Context, op: ir.Operation) -> None:
     lower.values[op.result] = Buffer(lower.allocation(op), shared_layout_of(op.result))
     buffer_tile(lower, op.result).write(layout_of(op.operands[0]), lower[op.operands[0]].__getitem__)
     if any(map(is_wgmma, accessors(op.result))):
-        lower.fence_for_async_reads()
+        lower.fence_shared_proxy()
 
 
 @lowers("tile.from_shared")

@@ -103,7 +103,7 @@ def _tma_store(lower: Context, op: ir.Operation) -> None:
                 (row, column): tile[top + row, left + column] for row, column in in_box.values
             }
             SharedTile(lower, offset, box.mapping, register_type(op.operands[0])).write(in_box, elements.__getitem__)
-            lower.fence_for_async_reads()
+            lower.fence_shared_proxy()
             lower.sync_warp()
             corner = [emit.add(origin[0], top), emit.add(origin[1], left)]
             at = _shifted(lower, coordinates, corner[box.contiguous_axis], corner[1 - box.contiguous_axis])
@@ -116,6 +116,11 @@ def _tma_store(lower: Context, op: ir.Operation) -> None:
 @lowers("tile.tma_store_wait")
 def _tma_store_wait(lower: Context, op: ir.Operation) -> None:
     lower.emit.build(nvvm.cp_async_bulk_wait_group, 0)
+
+
+@lowers("tile.proxy_fence")
+def _proxy_fence(lower: Context, op: ir.Operation) -> None:
+    lower.emit.build(nvvm.fence_proxy, nvvm.ProxyKind.async_global)
 
 
 def keep_staging_until_read(lower: Context) -> None:

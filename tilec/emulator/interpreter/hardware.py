@@ -85,7 +85,13 @@ def _mma_wait(op: ir.Operation) -> Meaning:
 
 
 @meaning_of(
-    "tile.cluster", "tile.tma_store_wait", "tile.take_turn", "tile.pass_turn", "tile.take_baton", "tile.pass_baton"
+    "tile.cluster",
+    "tile.tma_store_wait",
+    "tile.proxy_fence",
+    "tile.take_turn",
+    "tile.pass_turn",
+    "tile.take_baton",
+    "tile.pass_baton",
 )
 def _wait(op: ir.Operation) -> Meaning:
     return lambda program, *operands: ()

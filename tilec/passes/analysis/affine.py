@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from itertools import combinations, pairwise
+from itertools import pairwise
 from typing import NamedTuple, TypeAlias
 
 from mlir import ir
@@ -11,15 +11,15 @@ from mlir import ir
 from tilec.ir import builder
 from tilec.ir.builder import INTEGER_PREDICATES
 from tilec.ir.declare import attribute
+from tilec.ir.hardware import OPERAND_NOT_NEGATIVE
 from tilec.ir.traverse import body_of, constant_of, is_defined_in, producer
 from tilec.ir.types import bits_of, is_tile, shape_of
-from tilec.passes.analysis.signs import is_not_negative
 
 Axes: TypeAlias = tuple[int | None, ...]
 """For each axis of a tile, the axis of the accessed matrix that it runs along."""
 
 _DEEPEST = 100
-_MOST_TERMS = 64
+_MOST_TERMS, _MOST_FACTORS = 64, 16
 _MOST_TRIPS = 2**64
 
 
@@ -36,6 +36,8 @@ class Term(NamedTuple):
 
 @dataclass(frozen=True)
 class Sum:
+    """What the kernel computes, up to wrapping. So it gives strides and alignment, and `Corner` gives values."""
+
     terms: dict[Term, int] = field(default_factory=dict)
 
     @staticmethod
@@ -57,6 +59,8 @@ class Sum:
             for right, b in other.terms.items():
                 if left.axis is not None and right.axis is not None:
                     raise NotAffine("its address multiplies two indices")
+                if len(left.factors) + len(right.factors) > _MOST_FACTORS or abs(a * b) >= 2**64:
+                    raise NotAffine("its address has too many factors")
                 product += Sum.of(a * b, right.axis if left.axis is None else left.axis, *left.factors, *right.factors)
         return product
 
@@ -72,49 +76,73 @@ class Sum:
     def number(self) -> int | None:
         return sum(self.terms.values()) if self.terms.keys() <= {Term(None, ())} else None
 
-    def emit(self, width: str | None = None) -> ir.Value:
-        """Of a sum without indices. By default in 32 bits, unless a part of it has more."""
-        is_wide = any(abs(n) >= 2**31 or any(bits_of(f) > 32 for f in term.factors) for term, n in self.terms.items())
-        total = builder.constant(0, width or ("i64" if is_wide else "i32"))
+    def emit(self) -> ir.Value:
+        """The low 32 bits of a sum without indices."""
+        total = builder.constant(0)
         for term, count in self.terms.items():
-            product = builder.constant(count, total.type)
+            product = builder.constant(count)
             for factor in term.factors:
                 product = builder.arith("muli", builder.resize(factor, total.type), product)
             total = builder.arith("addi", total, product)
         return total
 
 
-class Bound(NamedTuple):
+class Index(NamedTuple):
+    """A tile of integers, and the sum that it is. Without a tile, zero."""
+
+    tile: ir.Value | None
+    sum: Sum
+
+
+class Comparison(NamedTuple):
+    """`low < high`, or `low <= high`."""
+
+    low: Index
+    high: Index
+    is_inclusive: bool
+
+    @property
+    def slack(self) -> Sum:
+        """Positive where it holds."""
+        return self.high.sum - self.low.sum + Sum.of(self.is_inclusive)
+
+
+@dataclass(frozen=True)
+class Bound:
     """Holds where the index along `axis` is below `remaining`."""
 
     axis: int
     remaining: Sum
+    comparison: Comparison = field(compare=False)
 
 
 @dataclass
 class Bounds:
     bounds: list[Bound] = field(default_factory=list)
-    not_negative: list[Sum] = field(default_factory=list)
-    """From lower bounds: each holds for the whole tile if this is not negative."""
+    lower: list[Comparison] = field(default_factory=list)
+    """Each holds for the whole tile if it does for the first element."""
     uniform: list[ir.Value] = field(default_factory=list)
 
 
 @dataclass
 class Conditions:
-    """They hold where each of `slacks` is positive, and each scalar of `uniform` true."""
+    """They hold where all the comparisons do, and each scalar of `uniform` is true."""
 
-    slacks: list[Sum] = field(default_factory=list)
+    comparisons: list[Comparison] = field(default_factory=list)
     uniform: list[ir.Value] = field(default_factory=list)
+    read: set[tuple[ir.Value, Axes]] = field(default_factory=set, compare=False)
+    """The masks that are in them already. One that is used twice at each of n steps has 2**n paths."""
 
     def by_axis(self) -> Bounds:
         found = Bounds(uniform=self.uniform)
-        for slack in self.slacks:
+        for comparison in self.comparisons:
+            slack = comparison.slack
             if len(slack.axes) != 1 or (slope := slack.along(axis := min(slack.axes)).number) not in (-1, 1):
                 raise NotAffine("its mask or its wrapping is not a bound on one index")
             if slope == -1:
-                found.bounds.append(Bound(axis, slack.along(None)))
+                found.bounds.append(Bound(axis, slack.along(None), comparison))
             else:
-                found.not_negative.append(slack.along(None) - Sum.of(1))
+                found.lower.append(comparison)
         return found
 
 
@@ -137,10 +165,11 @@ def _source_axes(op: ir.Operation, axes: Axes) -> Axes | None:
 class Reader:
     """An index that wraps or is clamped reads as if it did neither, and `assumed` gains the conditions for that."""
 
-    def __init__(self, module: ir.Module) -> None:
-        self._module = module
+    def __init__(self) -> None:
         self._known: dict[tuple[ir.Value, Axes], Sum] = {}
         self.assumed = Conditions()
+        self.extended: list[Index] = []
+        """The tiles that were widened on the way. The sums hold only if these do not wrap within the tile."""
 
     def address(self, pointer: ir.Value, loop: ir.Operation | None = None) -> tuple[ir.Value, Sum]:
         """A scalar pointer, from before the loop if there is one to be had, and the offset in elements from it."""
@@ -160,9 +189,10 @@ class Reader:
 
     def mask(self, mask: ir.Value, found: Conditions, axes: Axes = (0, 1), depth: int = 0) -> Conditions:
         op = producer(mask)
-        if constant_of(mask) == 1:
-            pass
-        elif not is_tile(mask):
+        if constant_of(mask) == 1 or (mask, axes) in found.read:
+            return found
+        found.read.add((mask, axes))
+        if not is_tile(mask):
             found.uniform.append(mask)
         elif op is None or depth > _DEEPEST:
             raise NotAffine("its mask is not a set of bounds")
@@ -172,10 +202,9 @@ class Reader:
             for operand in op.operands:
                 self.mask(operand, found, axes, depth + 1)
         elif op.name == "arith.cmpi" and (predicate := INTEGER_PREDICATES[attribute(op, "predicate")])[0] == "s":
-            low, high = op.operands if predicate[1] == "l" else list(op.operands)[::-1]
-            if not (predicate[2] == "e" and constant_of(low) == 0 and is_not_negative(self._module, high)):
-                slack = self._sum(high, axes, depth) - self._sum(low, axes, depth) + Sum.of(predicate[2] == "e")
-                found.slacks.append(slack)
+            low, high = (Index(side, self._sum(side, axes, depth)) for side in op.operands)
+            sides = (low, high) if predicate[1] == "l" else (high, low)
+            found.comparisons.append(Comparison(*sides, is_inclusive=predicate[2] == "e"))
         else:
             raise NotAffine("its mask is not a set of bounds")
         return found
@@ -196,7 +225,10 @@ class Reader:
             return self._sum(op.operands[index], axes, depth)
 
         if op and name and (inner := _source_axes(op, axes)) is not None:
-            return self._sum(op.operands[0], inner, depth)
+            source = self._sum(op.operands[0], inner, depth)
+            if name == "arith.extsi" and is_tile(value):
+                self.extended.append(Index(op.operands[0], source))
+            return source
         if name in ("arith.addi", "arith.subi"):
             return operand(0) + operand(1) if name == "arith.addi" else operand(0) - operand(1)
         if op and name == "arith.muli" and (is_tile(value) or constant_of(op.operands[1]) is not None):
@@ -211,9 +243,10 @@ class Reader:
             self.mask(op.operands[0], self.assumed, axes, depth)
             return operand(1)
         if op and name in ("arith.remsi", "arith.minsi") and not operand(1).axes:
-            self.assumed.slacks.append(operand(1) - operand(0) + Sum.of(name == "arith.minsi"))
-            if name == "arith.remsi" and not is_not_negative(self._module, op.operands[0]):
-                self.assumed.slacks.append(operand(0) + Sum.of(1))
+            index, limit = (Index(op.operands[side], operand(side)) for side in (0, 1))
+            self.assumed.comparisons.append(Comparison(index, limit, is_inclusive=name == "arith.minsi"))
+            if name == "arith.remsi" and OPERAND_NOT_NEGATIVE not in op.attributes:
+                self.assumed.comparisons.append(Comparison(Index(None, Sum()), index, is_inclusive=True))
             return operand(0)
         raise NotAffine("its address is not a sum of strides times indices")
 
@@ -226,12 +259,12 @@ def _trip_stride(base: ir.Value, offset: Sum, loop: ir.Operation) -> Sum:
     return Sum.of(offset.terms[changing[0]]) if changing == [Term(None, (body_of(loop).arguments[0],))] else Sum()
 
 
-def are_distinct(module: ir.Module, pointers: ir.Value, loop: ir.Operation | None = None) -> bool:
-    """Whether no two of a tile's pointers are equal, given that a stride known only at run time clears the others.
+def are_distinct(pointers: ir.Value, loop: ir.Operation | None = None) -> bool:
+    """Whether no two of a tile's pointers can be equal. With a loop, those of all its trips count.
 
-    With a loop, those of all its trips count.
+    A stride that is known only at run time may be zero, or too small to clear the others.
     """
-    reader = Reader(module)
+    reader = Reader()
     try:
         base, offset = reader.address(pointers, loop)
     except NotAffine:
@@ -239,7 +272,6 @@ def are_distinct(module: ir.Module, pointers: ir.Value, loop: ir.Operation | Non
     steps = [(offset.along(axis), extent) for axis, extent in enumerate(shape_of(pointers)) if extent > 1]
     if loop is not None:
         steps.append((_trip_stride(base, offset, loop), _MOST_TRIPS))
-    if reader.assumed != Conditions() or any(a == b for (a, _), (b, _) in combinations(steps, 2)):
-        return False
-    known = sorted((abs(stride.number), extent) for stride, extent in steps if stride.number is not None)
-    return all(later >= stride * extent for (stride, extent), (later, _) in pairwise([(1, 1), *known]))
+    known = sorted((abs(stride.number or 0), extent) for stride, extent in steps)
+    is_nested = all(later >= stride * extent for (stride, extent), (later, _) in pairwise([(1, 1), *known]))
+    return is_nested and reader.assumed == Conditions()

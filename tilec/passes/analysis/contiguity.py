@@ -10,11 +10,11 @@ from mlir import ir
 
 from tilec.ir.builder import INTEGER_PREDICATES
 from tilec.ir.declare import attribute
+from tilec.ir.hardware import OPERAND_NOT_NEGATIVE
 from tilec.ir.module import kernel_of, parameters_of
 from tilec.ir.traverse import constant_of, is_elementwise, owner_of, position_of, sources_of, values_in
 from tilec.ir.types import bits_of, bytes_of, is_integer, is_pointer, pointee_of, shape_of
 from tilec.layout.registers import power_of_two_part
-from tilec.passes.analysis.signs import is_not_negative
 
 MAX_ACCESS_BYTES = 16
 _HUGE = 2**30
@@ -151,7 +151,6 @@ class Contiguity:
     """The facts about every value of a kernel, as it stood when they were found."""
 
     def __init__(self, module: ir.Module) -> None:
-        self._module = module
         kernel = kernel_of(module)
         self._parameters = parameters_of(kernel)
         self._known: dict[ir.Value, Facts] = {}
@@ -219,7 +218,7 @@ class Contiguity:
         # Narrow integers wrap too soon for their runs to be trusted.
         if not all(is_pointer(item) or (is_integer(item) and bits_of(item) >= 32) for item in op.operands):
             return _scattered(value, inputs)
-        if name == "extui" and not is_not_negative(self._module, op.operands[0]):
+        if name == "extui" and OPERAND_NOT_NEGATIVE not in op.attributes:
             # A run that passes from -1 to 0 comes apart, and an aligned one cannot.
             return _facts(value, (a._replace(contiguous=min(a.contiguous, a.divisible)) for a in inputs[0].axes))
         if name in ("extsi", "extui", "trunci"):
@@ -249,7 +248,7 @@ class Contiguity:
         dividend, divisor = inputs
         runs = _unbroken_runs(dividend, divisor)
         # Truncation mirrors the runs of negative numbers.
-        if max(runs) > 1 and op.name.endswith("si") and not is_not_negative(self._module, op.operands[0]):
+        if max(runs) > 1 and op.name.endswith("si") and OPERAND_NOT_NEGATIVE not in op.attributes:
             runs = [1] * len(runs)
         if op.name.startswith("arith.div"):
             exact = _quotient(dividend.divides_all, int(constant_of(op.operands[1]) or 0))

@@ -1,5 +1,7 @@
 """Whether the rows or columns of a matrix past a bound can reach memory."""
 
+from dataclasses import replace
+
 from mlir import ir
 
 from tilec.ir.declare import attribute
@@ -7,7 +9,7 @@ from tilec.ir.traverse import is_defined_in, is_elementwise, targets_of, uses
 from tilec.passes.analysis.affine import Bound, Conditions, NotAffine, Reader
 
 
-def is_dead_past(module: ir.Module, matrix: ir.Value, bound: Bound) -> bool:
+def is_dead_past(matrix: ir.Value, bound: Bound) -> bool:
     """True if they only flow into the same rows or columns of others, and every store of those has the bound too."""
     factors = [factor for term in bound.remaining.terms for factor in term.factors]
     seen, work = set(), [(matrix, bound.axis)]
@@ -18,7 +20,7 @@ def is_dead_past(module: ir.Module, matrix: ir.Value, bound: Bound) -> bool:
         value, axis = item
         for op, index in uses(value):
             if op.name == "tile.store" and index == 2:
-                if not has_bound(module, op.operands[1], Bound(axis, bound.remaining)):
+                if not has_bound(op.operands[1], replace(bound, axis=axis)):
                     return False
             elif targets := targets_of(op, index):
                 control = op if len(op.regions) else op.parent.operation
@@ -38,9 +40,9 @@ def _keeps_places(op: ir.Operation) -> bool:
     return op.name in ("tile.to_shared", "tile.from_shared") or (is_elementwise(op) and op.name != "tile.inline_ptx")
 
 
-def has_bound(module: ir.Module, mask: ir.Value, bound: Bound) -> bool:
+def has_bound(mask: ir.Value, bound: Bound) -> bool:
     """Whether the mask is false past the bound. `i % n < n` reads as `i < n`, but is not."""
-    reader = Reader(module)
+    reader = Reader()
     try:
         return bound in reader.mask(mask, Conditions()).by_axis().bounds and reader.assumed == Conditions()
     except NotAffine:

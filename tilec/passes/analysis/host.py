@@ -4,28 +4,38 @@ from mlir import ir
 
 from tilec.ir.declare import attribute
 from tilec.ir.traverse import constant_of, owner_of, position_of
+from tilec.ir.types import bits_of, is_integer
 from tilec.launch_plan import Formula
 
-_OPERATORS = {"addi": "add", "subi": "sub", "muli": "mul", "divsi": "div", "minsi": "min", "maxsi": "max"}
+_WRAPPING = {"addi": "add", "subi": "sub", "muli": "mul"}
+_OPERATORS = {**_WRAPPING, "divsi": "div", "minsi": "min", "maxsi": "max"}
 _MOST_OPS = 200
 
 
 def on_host(value: ir.Value, per_program: bool = False) -> Formula | None:
-    """A scalar as a formula of the arguments, and of the program id if that is allowed."""
+    """A scalar as a formula of the arguments, and of the program id if that is allowed.
+
+    It is what the kernel computes: arithmetic wraps, and an unsigned argument is read by its bits.
+    """
     budget = iter(range(_MOST_OPS))
 
     def formula(value: ir.Value) -> Formula | None:
         op = owner_of(value)
         name = op.name.removeprefix("arith.")
+        if not is_integer(value) or bits_of(value) == 1:
+            return None
         if (number := constant_of(value)) is not None:
             return int(number)
         if name == "func.func":
-            return "argument", position_of(value)
+            return "signed", ("argument", position_of(value)), bits_of(value)
         if name == "tile.program_id" and per_program:
             return "program", attribute(op, "axis")
         if next(budget, None) is None or name not in (*_OPERATORS, "extsi", "tile.hint"):
             return None
         operands = [formula(operand) for operand in op.operands]
-        return None if None in operands else (_OPERATORS[name], *operands) if name in _OPERATORS else operands[0]
+        if None in operands or name not in _OPERATORS:
+            return None if None in operands else operands[0]
+        exact = _OPERATORS[name], *operands
+        return ("signed", exact, bits_of(value)) if name in _WRAPPING else exact
 
     return formula(value)

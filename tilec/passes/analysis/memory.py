@@ -1,5 +1,6 @@
-"""Which of a kernel's arguments each access to global memory may touch."""
+"""Which of a kernel's arguments each access to global memory may touch, and what it orders."""
 
+import functools
 from typing import NamedTuple
 
 from mlir import ir
@@ -7,8 +8,19 @@ from mlir import ir
 from tilec.ir.declare import Effect, attribute
 from tilec.ir.hardware import PROGRAMS, view_of
 from tilec.ir.module import kernel_of, options_of
-from tilec.ir.traverse import ancestor_in, ancestors, body_of, effect_of, owner_of, position_of, sources_of, walk
-from tilec.ir.types import is_pointer, is_tile
+from tilec.ir.rewrite import Liveness
+from tilec.ir.traverse import (
+    ancestor_in,
+    ancestors,
+    body_of,
+    effect_of,
+    is_used,
+    owner_of,
+    position_of,
+    sources_of,
+    walk,
+)
+from tilec.ir.types import is_pointer
 
 ATOMICS = ("tile.atomic", "tile.atomic_cas")
 _THROUGH_POINTERS = ("tile.load", "tile.store", *ATOMICS, "tile.fetch", "tile.copy", "tile.copy_scalar")
@@ -18,6 +30,13 @@ class Access(NamedTuple):
     parameters: frozenset[int] | None
     """None if the address could be anything."""
     writes: bool
+    acquires: bool = False
+    """It may learn that others are done with some memory, so no later access may start before it."""
+    releases: bool = False
+    """It may tell others that this program is done, so every earlier access must finish first."""
+
+
+_ANYTHING = Access(None, writes=True, acquires=True, releases=True)
 
 
 def parameters_behind(pointer: ir.Value) -> frozenset[int] | None:
@@ -37,10 +56,8 @@ def parameters_behind(pointer: ir.Value) -> frozenset[int] | None:
     return frozenset(found)
 
 
-def is_synchronizing(op: ir.Operation) -> bool:
-    """Whether other programs may take the op as a sign that this one's earlier accesses are done, or the reverse."""
-    if op.name in ATOMICS:
-        return not is_tile(op.result) and attribute(op, "order") != "relaxed"
+def _is_opaque(op: ir.Operation) -> bool:
+    """A volatile load, or inline PTX with side effects. Kernels build their own synchronisation from these."""
     return op.name in ("tile.load", "tile.inline_ptx") and effect_of(op) is Effect.WRITE
 
 
@@ -53,35 +70,65 @@ class Memory:
         self._writers: dict[ir.Operation, list[tuple[ir.Operation, Access]]] = {}
 
     def access(self, op: ir.Operation) -> Access | None:
-        if is_synchronizing(op):
-            return Access(None, True)
+        if _is_opaque(op):
+            return _ANYTHING
+        if op.name in ATOMICS:
+            return self._atomic(op)
         if op.name in _THROUGH_POINTERS:
             return Access(parameters_behind(op.operands[0]), effect_of(op) is Effect.WRITE)
         if op.name in ("tile.tma_load", "tile.tma_store"):
             return Access(frozenset([view_of(self._module, op).parameter]), op.name == "tile.tma_store")
         return None
 
-    def conflict(self, first: Access, second: Access) -> bool:
+    def _atomic(self, op: ir.Operation) -> Access:
+        """A relaxed atomic orders too, if a loop spins on it or on its memory.
+
+        An acquire tells a program nothing unless it looks at that memory. So `atomic_add` of a tile, which acquires
+        by default, holds up no later load.
+        """
+        order, plain = attribute(op, "order"), Access(parameters_behind(op.operands[0]), True)
+        near = {other: is_spin for other, (seen, is_spin) in self._observers.items() if self.overlap(plain, seen)}
+        is_spin, is_awaited = near.get(op, False), any(near.values())
+        return plain._replace(
+            acquires=is_spin or (order in ("acquire", "acq_rel") and bool(near)),
+            releases=order in ("release", "acq_rel") or (order == "relaxed" and is_awaited and not is_spin),
+        )
+
+    @functools.cached_property
+    def _observers(self) -> dict[ir.Operation, tuple[Access, bool]]:
+        """The ops whose results show what other programs wrote: what each reads, and whether a loop spins on it."""
+        ops = walk(kernel_of(self._module), "scf.while", "tile.load", *ATOMICS)
+        observers = [op for op in ops if (op.name in ATOMICS or _is_opaque(op)) and is_used(op.result)]
+        spins: set[ir.Operation] = set()
+        for loop in (op for op in ops if op.name == "scf.while" and observers):
+            tested = Liveness([loop]).ops.intersection(observers)
+            if any(loop in ancestors(op) for op in tested):
+                spins |= tested
+        return {op: (Access(parameters_behind(op.operands[0]), False), op in spins) for op in observers}
+
+    def overlap(self, first: Access, second: Access) -> bool:
+        """Whether they may touch the same bytes, and one of them writes."""
         if not (first.writes or second.writes):
             return False
         if self._aliased or first.parameters is None or second.parameters is None:
             return True
         return bool(first.parameters & second.parameters)
 
-    def is_clobbered(self, op: ir.Operation, scope: ir.Operation) -> bool:
-        """Whether something else in `scope` may write what an op touches."""
-        if (access := self.access(op)) is None:
-            return False
+    def writers(self, scope: ir.Operation) -> list[tuple[ir.Operation, Access]]:
         if scope not in self._writers:
-            found = ((inner, self.access(inner)) for inner in walk(scope))
-            self._writers[scope] = [(inner, write) for inner, write in found if write and write.writes]
-        for writer, write in self._writers[scope]:
-            # What other programs write only matters to a read once this one has synchronised with them.
-            if writer.name in ATOMICS and not access.writes and _always_precedes(op, writer):
-                write = Access(parameters_behind(writer.operands[0]), True)
-            if (writer != op or is_synchronizing(op)) and self.conflict(access, write):
-                return True
-        return False
+            found = ((op, self.access(op)) for op in walk(scope))
+            self._writers[scope] = [(op, access) for op, access in found if access and access.writes]
+        return self._writers[scope]
+
+    def clobberers(self, op: ir.Operation, scope: ir.Operation) -> list[ir.Operation]:
+        """The other ops in `scope` that may write what an op touches, or that let other programs do so."""
+        if (access := self.access(op)) is None:
+            return []
+        return [
+            writer
+            for writer, write in self.writers(scope)
+            if writer != op and (self.overlap(access, write) or (write.acquires and not _always_precedes(op, writer)))
+        ]
 
 
 def _always_precedes(first: ir.Operation, second: ir.Operation) -> bool:
@@ -100,4 +147,4 @@ def written_parameters(module: ir.Module) -> list[int]:
     written = {view_of(module, op).parameter for op in walk(kernel, "tile.tma_store")}
     for op in walk(kernel, "tile.store", *ATOMICS):
         written |= parameters_behind(op.operands[0]) or pointers
-    return sorted(pointers if any(map(is_synchronizing, walk(kernel, "tile.inline_ptx"))) else written)
+    return sorted(pointers if any(map(_is_opaque, walk(kernel, "tile.inline_ptx"))) else written)

@@ -29,7 +29,7 @@ def why_not_ahead(memory: Memory, fillers: Sequence[ir.Operation], scope: ir.Ope
     if scope.name != "func.func" and walk(scope, "tile.grid_dependency"):
         return "the loop waits for another kernel"
     for op in sorted((op for op in Liveness(fillers).ops if scope in ancestors(op)), key=lambda op: op.name):
-        if memory.is_clobbered(op, scope):
+        if memory.clobberers(op, scope):
             return "a store or an atomic may change what it reads"
         if op.name in ("tile.mma", "tile.from_shared"):
             return "its address depends on a dot or on a dot's operand"

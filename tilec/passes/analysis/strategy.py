@@ -1,5 +1,6 @@
 """Which of Hopper's features a kernel gets when its options leave the choice to the compiler."""
 
+import re
 from collections.abc import Iterable
 
 from mlir import ir
@@ -18,6 +19,12 @@ MOST_CONSUMER_WARPS = 16
 _REGISTERS_BESIDE_WGMMA = 30
 _REGISTERS_PER_THREAD = 256
 _SHARE_FOR_TILES = 3 / 4
+_PLACE_IN_BLOCK = re.compile(r"%(n?tid|n?warpid|n?ctaid|n?clusterid|cluster_\w+)\b|\bbar(rier)?\.(?!warp)")
+
+
+def observes_its_block(kernel: ir.Operation) -> bool:
+    """Whether inline PTX could tell if a program were anything but one block of `num_warps` warps."""
+    return any(_PLACE_IN_BLOCK.search(attribute(op, "text")) for op in walk(kernel, "tile.inline_ptx"))
 
 
 def has_chained_dots(kernel: ir.Operation) -> bool:
@@ -81,6 +88,7 @@ def rings_for_producer(module: ir.Module) -> list[ir.Operation]:
         options.num_warps % WARPGROUP_WARPS
         or options.num_warps > MOST_CONSUMER_WARPS
         or not has_room_for_producer(module)
+        or observes_its_block(kernel)
     ):
         return []
     rings = [ring for ring in walk(kernel, "tile.ring") if not why_not_ahead(memory, fillers_of(ring), kernel)]
