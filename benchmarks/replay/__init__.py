@@ -1,0 +1,1 @@
+"""Compiles recorded launches under two commits, and lists the kernels whose code changed. See docs/replay.md."""
