@@ -29,15 +29,14 @@ def sum_of_squares(a, first=0):
 def steps_of(compiled):
     """The instructions that order memory, in the order of the text."""
     names = {
-        "cp.async.bulk.tensor.4d.shared": "tma_load",
-        "cp.async.bulk.tensor.4d.global": "tma_store",
-        "cp.async.bulk.wait_group 0": "wait",
+        "cp.async.bulk.tensor.global": "tma_store",
+        "cp.async.bulk.wait_group 0 loc": "wait",
         "bar.sync": "barrier",
-        "fence.acq_rel": "fence",
-        "atom.": "atomic",
+        "nvvm.barrier0": "barrier",
+        "llvm.fence": "fence",
+        "llvm.atomicrmw": "atomic",
     }
-    text = re.sub(r"[ \t]+", " ", compiled.asm["ptx"])
-    return " ".join(names[found] for found in re.findall("|".join(map(re.escape, names)), text))
+    return " ".join(names[found] for found in re.findall("|".join(map(re.escape, names)), compiled.asm["nvvm"]))
 
 
 @on_hopper
@@ -152,9 +151,7 @@ def through_scratch(x, scratch, out, trips, ROLES: tl.constexpr):
     tl.store(square(out), tile)
 
 
-@pytest.mark.parametrize(
-    "backend", ["interp", "sim-sm_90a", pytest.param("cuda-sm_90a", marks=pytest.mark.gpu)], indirect=True
-)
+@on_hopper
 @pytest.mark.parametrize("has_roles", [False, True])
 def test_an_explicit_tma_load_sees_an_earlier_store(backend, rng, has_roles):
     x, out = small_integers(rng, (64, 64), np.float16), np.zeros((64, 64), np.float16)

@@ -63,7 +63,7 @@ def _keep_program_order(module: ir.Module) -> None:
     needed = Liveness(op for op in walk(kernel, *_FILLING) if not _is_common(op)).ops
     after_writes: dict[ir.Operation, None] = {}
     after_reads: dict[ir.Operation, None] = {}
-    for read in (op for op in walk(kernel, "tile.load", "tile.copy") if op in needed):
+    for read in (op for op in walk(kernel, "tile.load", *FILLS) if op in needed):
         for write in filter(_is_common, memory.clobberers(read, kernel)):
             block = next(op.block for op in (write, *ancestors(write)) if ancestor_in(op.block, read))
             reader, writer = ancestor_in(block, read), ancestor_in(block, write)

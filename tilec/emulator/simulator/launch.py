@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import random
 from collections.abc import Sequence
 from typing import Any
@@ -10,6 +11,7 @@ import numpy as np
 
 from tilec.emulator.memory import GlobalMemory
 from tilec.emulator.simulator.hardware.addresses import TENSOR_MAP_WINDOW
+from tilec.emulator.simulator.hardware.global_writes import GlobalWrites
 from tilec.emulator.simulator.hardware.tensor_maps import TileCopier
 from tilec.emulator.simulator.profile import Profile
 from tilec.emulator.simulator.program import Program
@@ -42,6 +44,7 @@ class Launch:
         self.memory = memory
         self.shared_bytes = shared_bytes
         self.random = random.Random(seed)
+        self.cluster_numbers = itertools.count()
         self.profile = Profile(program) if profile else None
         self.tensor_maps: dict[int, TileCopier] = {}
         self.registers = program.registers.copy()
@@ -60,6 +63,7 @@ class Launch:
             self.registers[slot] = wrapped(int(parameter), dtype) if is_integer else dtype.type(parameter)
         self.order_matters = program.pointers.order_matters(regions)
         """Whether warps must interleave at global accesses, and asynchronous copies read global memory late."""
+        self.global_writes = GlobalWrites() if self.order_matters and self.tensor_maps else None
 
         self.registers[program.thread_index] = np.arange(program.threads, dtype=np.int32)
         for step in program.prologue:

@@ -40,6 +40,7 @@ class Cluster:
     def __init__(self, launch: Launch, index: tuple[int, int, int]) -> None:
         self.launch = launch
         self.index = index
+        self.number = next(launch.cluster_numbers)
         shape = launch.program.cluster
         self.warps_per_block = launch.program.threads // 32
         warps = math.prod(shape) * self.warps_per_block
@@ -72,6 +73,7 @@ class Block:
         self.index = tuple(c * size + p for c, size, p in zip(cluster.index, program.cluster, place, strict=True))
         self.first_warp = rank * cluster.warps_per_block
         self.warps = self.first_warp + np.arange(cluster.warps_per_block)
+        self.agents = slice(self.first_warp * AGENTS_PER_WARP, (self.warps[-1] + 1) * AGENTS_PER_WARP)
         self.shared = SharedMemory(cluster, rank, self.launch.shared_bytes)
         self.local = np.zeros(program.threads * program.local_bytes, np.uint8)
         self.barriers = NamedBarriers(self.clocks)

@@ -17,12 +17,14 @@ PLAIN, COPY, BULK_STORE, WGMMA = range(4)
 AGENTS_PER_WARP = 4
 _MBARRIERS_PER_BLOCK = 128
 
-# A clock has three planes, because there are three senses of "over".
+# A clock has four planes, because there are four senses of "over".
 VISIBLE = 0
 """Ordinary accesses are ordered after it."""
 FENCED = 1
-"""A proxy fence has followed it, so wgmma and TMA see it too."""
-EXECUTED = 2
+"""A proxy fence on shared memory has followed it, so wgmma and TMA are ordered after it too."""
+FENCED_GLOBAL = 2
+"""The same, for global memory."""
+EXECUTED = 3
 """It has run. Even a relaxed barrier tells this much."""
 
 
@@ -33,8 +35,10 @@ def agent(warp: Array | int, kind: int) -> Array:
 class Clocks:
     def __init__(self, warps: int, blocks: int) -> None:
         self.warp_agents = warps * AGENTS_PER_WARP
-        count = self.warp_agents + blocks * _MBARRIERS_PER_BLOCK
-        self.known = np.zeros((warps, 3, count), np.int32)
+        count = self.warp_agents + blocks * _MBARRIERS_PER_BLOCK + 1
+        self.flags = count - 1
+        """Stands for all writes to global memory, which a warp learns of by reading a flag there."""
+        self.known = np.zeros((warps, 4, count), np.int32)
         self.current = np.ones(count, np.int64)
         """The epoch of each agent's next access."""
         self.finished = np.zeros(count, np.int64)
@@ -44,7 +48,7 @@ class Clocks:
         self._next_agent = self.warp_agents
 
     def new_agent(self) -> int:
-        if self._next_agent == len(self.current):
+        if self._next_agent == self.flags:
             raise Fault(f"the simulator follows copies on at most {_MBARRIERS_PER_BLOCK} mbarriers a block")
         self._next_agent += 1
         return self._next_agent - 1
@@ -56,9 +60,10 @@ class Clocks:
         """Within each warp, every lane learns what the others have finished."""
         self._close_epoch(warps, slice(VISIBLE, None, EXECUTED))
 
-    def fence_proxy(self, warps: Array) -> None:
-        self.known[warps, FENCED] = self.known[warps, VISIBLE]
-        self._close_epoch(warps, slice(FENCED, FENCED + 1))
+    def fence_proxy(self, warps: Array, plane: int, agents: slice = slice(None)) -> None:
+        """Covers what the warps did themselves, and what they know these agents to have done."""
+        self.known[warps, plane, agents] = self.known[warps, VISIBLE, agents]
+        self._close_epoch(warps, slice(plane, plane + 1))
 
     def _close_epoch(self, warps: Array, planes: slice) -> None:
         plain, copy = agent(warps, PLAIN), agent(warps, COPY)

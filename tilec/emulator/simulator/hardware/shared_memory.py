@@ -2,6 +2,7 @@
 
 Every granule remembers its last write as a *stamp*. Reads go in a log, which later writes are checked against and
 which barriers empty. A granule is as large as the smallest access so far, so wide accesses stay cheap.
+A barrier is no proxy fence, so threads' accesses also stay in a table of their own until TMA overwrites the bytes.
 """
 
 from __future__ import annotations
@@ -66,6 +67,10 @@ class SharedMemory:
         self._granule = 16
         self._writes = np.zeros(len(self._bytes) // 16, np.int64)
         self._reads: dict[tuple[bytes, bytes], _Read] = {}
+        self._generic: Array | None = None
+        """The last access through the generic proxy to each 16 bytes, by each agent of a warp."""
+        if cluster.launch.tensor_maps:
+            self._generic = np.zeros((len(self._writes), self._clocks.warp_agents), np.int64)
 
     def read(self, addresses: Array, size: int, access: Access) -> Array:
         """`size` raw bytes from each address."""
@@ -85,6 +90,8 @@ class SharedMemory:
                 writer = self.describe(int(earlier[row, column]), "write")
                 message = f"no proxy fence between {writer} and this asynchronous read of shared byte {offsets[row]}"
                 raise self._fault(message, access, row)
+        else:
+            self._note_generic(offsets, access)
         # A thread's later read of the same bytes stands for its earlier one, which bounds the log.
         readers = access.stamps & (1 << _EPOCH_SHIFT) - 1
         self._reads[offsets.tobytes(), readers.tobytes()] = _Read(low, high, offsets, size, access.stamps)
@@ -102,6 +109,10 @@ class SharedMemory:
             # Copies of a replicated value may all be stored.
             racing &= self._differs(cells[indices], values)
             self._refuse_race(racing, earlier, offsets, access, "write", "write")
+        if access.async_proxy:
+            self._check_fenced(offsets, access)
+        else:
+            self._note_generic(offsets, access)
         cells[indices] = values
         stamps[indices] = access.stamps[:, None]
         stored = cells[indices]
@@ -140,6 +151,23 @@ class SharedMemory:
             self._writes = self._writes.repeat(self._granule // size)
             self._granule = size
         return offsets, low, high
+
+    def _note_generic(self, offsets: Array, access: Access) -> None:
+        if self._generic is not None and _agents(access.stamps[0]) < self._clocks.warp_agents:
+            self._generic[offsets // 16, _agents(access.stamps)] = access.stamps
+
+    def _check_fenced(self, offsets: Array, access: Access) -> None:
+        """For a TMA load, which must not overtake the threads that used the bytes before it."""
+        assert self._generic is not None
+        earlier = self._generic.take(offsets // 16, axis=0)
+        unfenced = earlier >> _EPOCH_SHIFT > self._clocks.known[access.warps[0], FENCED, : earlier.shape[1]]
+        if unfenced.any():
+            row, column = np.argwhere(unfenced)[0]
+            stamp, granules = int(earlier[row, column]), self._writes.reshape(-1, 16 // self._granule)
+            user = self.describe(stamp, "write" if stamp in granules[offsets[row] // 16] else "read")
+            message = f"no proxy fence between {user} and this asynchronous write of shared byte {offsets[row]}"
+            raise self._fault(message, access, row)
+        self._generic[offsets // 16] = 0
 
     def _differs(self, a: Array, b: Array) -> Array:
         granule = RAW[self._granule]

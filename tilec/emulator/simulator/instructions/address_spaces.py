@@ -96,6 +96,8 @@ def write(gang: Gang, space: int, lanes: Selection, addresses: Array, values: Ar
     if space == GLOBAL:
         with blame_lane(gang, lanes):
             gang.block.launch.memory.write(addresses, values)
+        if writes := gang.block.launch.global_writes:
+            writes.write(gang.block.cluster, gang.lane_warps[lanes], gang.pc, addresses, values.itemsize)
     elif space == LOCAL:
         cells, indices = local_cells(gang, lanes, addresses, values.itemsize)
         cells[indices] = values

@@ -96,19 +96,21 @@ def arrive_after_copies(b: Builder, address: Slot, *, counted: bool) -> None:
     b.emit(step)
 
 
-def _single_thread(gang: Gang, warp: int, actor: int) -> Access:
-    """An access through the asynchronous proxy, started by the first active lane of a warp."""
+def _single_thread(gang: Gang, warp: int, actor: int, *, async_proxy: bool = True) -> Access:
+    """An asynchronous access, started by the first active lane of a warp."""
     lane = gang.lane_ids[(gang.lane_warps == warp) & gang.active][:1]
     stamps = make_stamps(actor, gang.block.clocks.current[actor], lane, gang.pc)
-    return Access(stamps, np.array([warp]), lane, async_proxy=True)
+    return Access(stamps, np.array([warp]), lane, async_proxy=async_proxy)
 
 
-def _deliver(gang: Gang, warp: int, owner: Block, addresses: Array, fetch: Callable[[], Array], signal: int) -> None:
+def _deliver(
+    gang: Gang, warp: int, owner: Block, addresses: Array, fetch: Callable[[], Array], signal: int, *, async_proxy: bool
+) -> None:
     """Writes into a block's shared memory, and later reports the bytes to that block's mbarrier at `signal`."""
     clocks, actor = owner.clocks, owner.copy_agent(signal)
     owner.visit(actor, warp, gang.pc)
     mbarrier, values, message = owner.mbarrier(signal, warp), fetch(), clocks.blank()
-    owner.shared.write(addresses, values, _single_thread(gang, warp, actor))
+    owner.shared.write(addresses, values, _single_thread(gang, warp, actor, async_proxy=async_proxy))
     message[:, actor] = clocks.current[actor]
     clocks.current[actor] += 1
 
@@ -154,7 +156,11 @@ def tensor_load(
                 raise Fault("a TMA load's mbarrier must be in the same block as its destination", warp)
             for rank in ranks:
                 there, there_signal = (x % (1 << RANK_SHIFT) + (rank << RANK_SHIFT) for x in (target, mbarrier))
-                _deliver(gang, warp, cluster.owner(there), copier.shared_side(there), fetch, there_signal)
+                _deliver(
+                    gang, warp, cluster.owner(there), copier.shared_side(there), fetch, there_signal, async_proxy=True
+                )
+            if writes := cluster.launch.global_writes:
+                writes.require_fence(cluster, warp, copier.global_side(origin)[1], copier.map.element_bytes, "TMA load")
 
     b.emit(step)
 
@@ -176,7 +182,11 @@ def tensor_store(b: Builder, tensor_map: Slot, source: Slot, coordinates: Sequen
                 memory.check(addresses, copier.map.element_bytes, write=True)
             except BadAccess as bad:
                 raise Fault(f"TMA store: {bad}", warp) from None
-            move = partial(memory.write, addresses, box.view(RAW[copier.map.element_bytes])[inside])
+            values = box.view(RAW[copier.map.element_bytes])[inside]
+            if writes := block.launch.global_writes:
+                changed = addresses[memory.read(addresses, values.dtype) != values]
+                writes.require_fence(block.cluster, warp, changed, values.itemsize, "TMA store")
+            move = partial(memory.write, addresses, values)
             block.transfers.append(Transfer(actor, block.clocks.current[actor], move))
 
     b.emit(step)
@@ -202,7 +212,7 @@ def store_async(b: Builder, address: Slot, value: Value, signal: Slot) -> None:
         for warp, mbarrier in gang.requests(r[signal]):
             lanes = (gang.lane_warps == warp) & (r[signal] == mbarrier) & gang.active
             owner = gang.block.cluster.owner(mbarrier)
-            _deliver(gang, warp, owner, gang.spread(r[address])[lanes], values[lanes].copy, mbarrier)
+            _deliver(gang, warp, owner, gang.spread(r[address])[lanes], values[lanes].copy, mbarrier, async_proxy=False)
 
     b.emit(step)
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tilec.emulator.simulator.gang import Gang, Outcome, Pause
+from tilec.emulator.simulator.gang import Gang, Outcome, Pause, Selection
 from tilec.emulator.simulator.hardware.addresses import (
     CLUSTER_SHARED,
     GENERIC,
@@ -71,6 +71,11 @@ def _after_access(gang: Gang, space: int, polled: Array | None, addresses: Array
     return Pause.YIELD if space == GLOBAL and gang.block.launch.order_matters else None
 
 
+def _read_flag(gang: Gang, space: int, lanes: Selection) -> None:
+    if space == GLOBAL and (writes := gang.block.launch.global_writes):
+        writes.read_flag(gang.block.cluster, gang.lane_warps[lanes])
+
+
 def load(
     b: Builder,
     space: int,
@@ -102,6 +107,8 @@ def load(
         # What all lanes load from one global address stays a scalar, and so do the loop bounds made from it.
         is_uniform = target == GLOBAL and not r[address].ndim and not r[condition].ndim
         raw = address_spaces.read(gang, target, lanes, addresses[:1] if is_uniform else addresses, size)
+        if volatile:
+            _read_flag(gang, target, lanes)
         columns = raw.view(dtype).reshape(-1, count).T
         for index, result in enumerate(results):
             r[result] = columns[index, 0] if is_uniform else gang.scatter(lanes, columns[index], r[others[index]])
@@ -165,6 +172,7 @@ def atomic(b: Builder, space: int, address: Slot, update: Function, *operands: V
                 latest[cell] = row
             new = new[[latest[cell] for cell in addresses.tolist()]]
         address_spaces.write(gang, target, lanes, addresses, new.view(RAW[size])[:, 0], atomic=True)
+        _read_flag(gang, target, lanes)
         for result, column in zip(results, old.T):
             r[result] = gang.scatter(lanes, column)
         return _after_access(gang, target, old if polls else None, addresses)

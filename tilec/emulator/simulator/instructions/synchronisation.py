@@ -7,9 +7,9 @@ from collections import defaultdict
 import numpy as np
 
 from tilec.emulator.simulator.gang import Blocked, Gang, Outcome, Pause
-from tilec.emulator.simulator.hardware.addresses import CLUSTER_SHARED, SHARED
+from tilec.emulator.simulator.hardware.addresses import CLUSTER_SHARED, GENERIC, GLOBAL, SHARED
 from tilec.emulator.simulator.hardware.barriers import Mbarrier
-from tilec.emulator.simulator.hardware.clocks import PLAIN, agent
+from tilec.emulator.simulator.hardware.clocks import FENCED, FENCED_GLOBAL, PLAIN, agent
 from tilec.emulator.simulator.instructions.control_flow import guarded
 from tilec.emulator.simulator.instructions.loads_and_stores import change_space
 from tilec.emulator.simulator.instructions.warp_collectives import check_members
@@ -70,8 +70,18 @@ def cluster_wait(b: Builder) -> None:
     b.emit(step)
 
 
-def fence_proxy(b: Builder) -> None:
-    b.emit(lambda gang, r: gang.block.clocks.fence_proxy(gang.active_warps()))
+def fence_proxy(b: Builder, space: int) -> None:
+    """`fence.proxy.async` on one state space, or on all of them for `GENERIC`."""
+
+    def step(gang: Gang, r: Registers) -> None:
+        clocks, warps = gang.block.clocks, gang.active_warps()
+        if space != GLOBAL:
+            # `shared::cta` does not reach a peer's memory, which is what the peer's warps have used.
+            clocks.fence_proxy(warps, FENCED, gang.block.agents if space == SHARED else slice(None))
+        if space in (GENERIC, GLOBAL):
+            clocks.fence_proxy(warps, FENCED_GLOBAL)
+
+    b.emit(step)
 
 
 def mbarrier_init(b: Builder, address: Slot, count: Slot) -> None:
@@ -208,8 +218,10 @@ def _mbarrier_update(*, arrives: bool, expects: bool) -> Rule:
 
 
 def _fence_proxy(b: Builder, op: Op) -> None:
-    if op.keyword("kind") in ("async", "async.shared"):
-        fence_proxy(b)
+    shared = CLUSTER_SHARED if op.keyword("space", "cta") == "cluster" else SHARED
+    spaces = {"async": GENERIC, "async.global": GLOBAL, "async.shared": shared}
+    if op.keyword("kind") in spaces:
+        fence_proxy(b, spaces[op.keyword("kind")])
 
 
 RULES: dict[str, Rule] = {

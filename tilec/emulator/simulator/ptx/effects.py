@@ -140,11 +140,6 @@ def _barrier(scope: Scope, statement: Statement) -> None:
     synchronisation.barrier(scope.b, *operands, wait=not statement.has("arrive"))
 
 
-def _fence_proxy(scope: Scope, statement: Statement) -> None:
-    if not statement.has("global"):
-        synchronisation.fence_proxy(scope.b)
-
-
 def _copy_async(scope: Scope, statement: Statement) -> None:
     destination, source, size, *rest = _operands(statement)
     b, size_bytes, length = scope.b, scope.constant(size), scope.read(rest[0], I32) if rest else None
@@ -265,7 +260,7 @@ INSTRUCTIONS: dict[str, Handler] = {
     "bar.warp.sync": lambda scope, s: synchronisation.sync_warp(scope.b, scope.read(s.operands[0], I32)),
     "barrier.cluster.arrive": lambda scope, s: synchronisation.cluster_arrive(scope.b, relaxed=s.has("relaxed")),
     "barrier.cluster.wait": lambda scope, s: synchronisation.cluster_wait(scope.b),
-    "fence.proxy.async": _fence_proxy,
+    "fence.proxy.async": lambda scope, s: synchronisation.fence_proxy(scope.b, _space(s)),
     "setmaxnreg": lambda scope, s: synchronisation.set_register_limit(scope.b, scope.constant(s.operands[0])),
     "cp.async.ca": _copy_async,
     "cp.async.cg": _copy_async,
