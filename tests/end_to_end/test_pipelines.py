@@ -377,7 +377,8 @@ def test_a_bound_on_a_wrapped_index_masks_nothing_and_stores_land_before_a_signa
     c = np.zeros((64, 32), np.float32)
     compiled = one_tile[(1,)](a, b, c, np.zeros(2, np.int32) if signals else None, 64, 64, 5)
     assert_equal(c, product(np.roll(a, -5, 0), b))
-    assert says(compiled, "load: TMA") and says(compiled, "store: TMA") != signals
+    assert says(compiled, "load: TMA") and says(compiled, "store: TMA")
+    assert ("cp.async.bulk.wait_group 0;" in " ".join(compiled.asm["ptx"].split())) == signals
 
 
 @pytest.mark.parametrize("rows, options", [(192, {"num_warps": 12}), (128, {"num_warps": 8, "ping_pong": True})])

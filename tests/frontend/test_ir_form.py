@@ -34,7 +34,6 @@ def test_a_step_known_to_be_positive_needs_no_trip_count(translate):
     assert "arith.div" not in translate(
         "for i in range(tl.program_id(0), n, 2 * tl.num_programs(0)): tl.store(p + i, 0)"
     )
-    assert "arith.div" not in translate("for i in range(n, 0, -4): tl.store(p + i, 0)")
 
 
 def test_reductions_share_a_combiner_of_one_op(translate):

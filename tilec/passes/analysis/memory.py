@@ -20,7 +20,7 @@ from tilec.ir.traverse import (
     sources_of,
     walk,
 )
-from tilec.ir.types import is_pointer
+from tilec.ir.types import is_pointer, is_tile
 
 ATOMICS = ("tile.atomic", "tile.atomic_cas")
 _THROUGH_POINTERS = ("tile.load", "tile.store", *ATOMICS, "tile.fetch", "tile.copy", "tile.copy_scalar")
@@ -83,14 +83,14 @@ class Memory:
     def _atomic(self, op: ir.Operation) -> Access:
         """A relaxed atomic orders too, if a loop spins on it or on its memory.
 
-        An acquire tells a program nothing unless it looks at that memory. So `atomic_add` of a tile, which acquires
-        by default, holds up no later load.
+        Sums into memory are tiles of atomics whose results nobody reads, and they acquire only because that is the
+        default. They can tell the program nothing unless it also looks at that memory, so they hold up no later load.
         """
         order, plain = attribute(op, "order"), Access(parameters_behind(op.operands[0]), True)
         near = {other: is_spin for other, (seen, is_spin) in self._observers.items() if self.overlap(plain, seen)}
-        is_spin, is_awaited = near.get(op, False), any(near.values())
+        is_spin, is_awaited, is_blind = near.get(op, False), any(near.values()), is_tile(op.result) and not near
         return plain._replace(
-            acquires=is_spin or (order in ("acquire", "acq_rel") and bool(near)),
+            acquires=is_spin or order == "acquire" or (order == "acq_rel" and not is_blind),
             releases=order in ("release", "acq_rel") or (order == "relaxed" and is_awaited and not is_spin),
         )
 

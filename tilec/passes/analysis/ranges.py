@@ -181,7 +181,8 @@ class Ranges:
     def _scaled(self, name: str, op: ir.Operation, is_hopeful: bool, depth: int) -> Range | None:
         """Of a shift, a quotient or a remainder."""
         left, bits = self._range(op.operands[0], is_hopeful, depth), bits_of(op.result)
-        number = int(constant_of(op.operands[1]) or 0)
+        fixed = self._range(op.operands[1], False, depth)
+        number = fixed.least if fixed.least == fixed.most and not fixed.checks else 0
         if name.startswith("sh"):
             if not 0 < number < bits:
                 return replace(left, least=0) if left.least >= 0 and name != "shli" else None
