@@ -1,6 +1,7 @@
 """The fuzzer's command line."""
 
 import argparse
+import os
 import sys
 from pathlib import Path
 
@@ -16,8 +17,6 @@ def _backends(text):
     names = text.split(",")
     if unknown := set(names) - set(BACKENDS):
         raise argparse.ArgumentTypeError(f"{min(unknown)!r} is not one of {', '.join(BACKENDS)}")
-    if "sim" in names or "cuda" in names:
-        names.append("cubin")
     return tuple(name for name in BACKENDS[1:] if name in names)
 
 
@@ -32,13 +31,14 @@ def _parser():
     add = parser.add_argument
     add("--count", type=_positive, default=100, help="kernels to run (default 100)")
     add("--seed", type=int, default=0, help="of the first kernel; the others follow it")
-    add("--backends", type=_backends, default="sim", help="what to compare with interp: cubin, sim (default), cuda")
+    add("--backends", type=_backends, default="cubin,sim", help="any of cubin, sim and cuda (default cubin,sim)")
     add("--jobs", type=_positive, default=1, help="worker processes")
     add("--seconds", type=float, help="start no kernel after this long")
     add("--timeout", type=float, default=120, help="seconds for one backend on one kernel (default 120)")
     add("--shrink", type=float, default=60, help="seconds to shrink each kind of failure (default 60)")
     add("--family", choices=[family.__name__ for family in FAMILIES], help="only this kind of kernel")
     add("--target", choices=list(TARGETS), help="only this target")
+    add("--crowded", action=argparse.BooleanOptionalAction, help="grids that fill a GPU (default: for cuda, not sim)")
     add("--output", type=Path, default=Path("build/fuzz"), help="folder for reproducers (default build/fuzz)")
     add("--show", action="store_true", help="print the seed's script, and run nothing")
     return parser
@@ -46,7 +46,8 @@ def _parser():
 
 def main(argv=None):
     given = _parser().parse_args(argv)
-    campaign = Campaign(given.backends, given.jobs, given.timeout, given.family, given.target)
+    crowded = "cuda" in given.backends and "sim" not in given.backends if given.crowded is None else given.crowded
+    campaign = Campaign(given.backends, given.jobs, given.timeout, given.family, given.target, crowded)
     if given.show:
         print(campaign.make(Choices(given.seed)).script(given.backends, f"Seed {given.seed}."), end="")
         return 0
@@ -54,6 +55,7 @@ def main(argv=None):
     def report(result):
         print(MARKS[result.outcome.verdict], end="", file=sys.stderr, flush=True)
 
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # For the workers, which have a core each.
     results = campaign.run(range(given.seed, given.seed + given.count), given.seconds, report)
     print(file=sys.stderr)
     examples = [group[0] for group in grouped(results, "failed").values()]

@@ -26,9 +26,10 @@ class Campaign:
     timeout: float = 120
     family: str | None = None
     target: str | None = None
+    crowded: bool = False
 
     def make(self, choices):
-        return generate(choices, self.family, self.target)
+        return generate(choices, self.family, self.target, crowded=self.crowded)
 
     def _map(self, work, items, seconds=None):
         """`work(worker, item)` for each item that starts in time."""

@@ -5,6 +5,7 @@ import math
 from tests.fuzz.dtypes import F16, F32, I32, I64, U32
 from tests.fuzz.expressions import draw_factors
 from tests.fuzz.harness import Alias
+from tests.fuzz.overlaps import overlapping_updates
 from tests.fuzz.scope import SMALL
 from tests.fuzz.views import along, draw_view
 
@@ -50,6 +51,11 @@ def _operand(scope, dtype):
     return scope.tame(scope.cast(value or scope.tile(), dtype))
 
 
+def _semantics(choices):
+    sem = choices.pick(None, "relaxed", "relaxed", "acquire", "release", "acq_rel")
+    return f", sem={sem!r}" if sem else ""
+
+
 def shared_atomic(scope):
     """All programs update the same few cells, and none looks at what was there."""
     choices, writer = scope.choices, scope.writer
@@ -62,7 +68,7 @@ def shared_atomic(scope):
     if value.shape:
         address += f" + {_dense(scope, value.shape)}" + (f" % {cells}" if cells < size else "")
     mask = f", mask={value} > 1" if choices.chance(0.3) else ""
-    writer.line(f"tl.atomic_{kind}({address}, {value}{mask}{choices.pick('', ', sem=' + repr('relaxed'))})")
+    writer.line(f"tl.atomic_{kind}({address}, {value}{mask}{_semantics(choices)})")
 
 
 def private_atomic(scope):
@@ -74,11 +80,11 @@ def private_atomic(scope):
     if kind == "cas":
         size, expected = math.prod(value.shape), scope.tame(scope.shaped(value.shape, dtype))
         address = f"{writer.output(writer.name('cells'), dtype, scope.programs * size)} + pid * {size}"
-        call = f"({address}{f' + {_dense(scope, value.shape)}' if value.shape else ''}, {expected}, {value})"
+        call = f"({address}{f' + {_dense(scope, value.shape)}' if value.shape else ''}, {expected}, {value}"
     else:
         view = draw_view(scope, value.shape, is_written=True)
-        call = f"({view.at(writer.output(writer.name('cells'), dtype, view.size))}, {value}{view.mask_keyword})"
-    scope.define(f"tl.atomic_{kind}{call}", dtype, value.shape, SMALL * (scope.trips + 1))
+        call = f"({view.at(writer.output(writer.name('cells'), dtype, view.size))}, {value}{view.mask_keyword}"
+    scope.define(f"tl.atomic_{kind}{call}{_semantics(choices)})", dtype, value.shape, SMALL * (scope.trips + 1))
 
 
-EFFECTS = {store: 2, round_trip: 4, shared_atomic: 3, private_atomic: 2}
+EFFECTS = {store: 2, round_trip: 4, shared_atomic: 3, private_atomic: 2, overlapping_updates: 5}

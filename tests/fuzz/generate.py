@@ -2,7 +2,9 @@
 
 from tests.fuzz.case import Case
 from tests.fuzz.families.attention import attention
+from tests.fuzz.families.dot_loops import dot_loops
 from tests.fuzz.families.free_form import free_form
+from tests.fuzz.families.locks import locks
 from tests.fuzz.families.matmul import matmul
 from tests.fuzz.families.rows import rows
 from tests.fuzz.families.scaled_matmul import scaled_matmul
@@ -10,12 +12,12 @@ from tests.fuzz.harness import Launch
 from tests.fuzz.writer import Writer
 from tilec.options import FEATURES
 
-FAMILIES = {free_form: 11, matmul: 4, scaled_matmul: 1, attention: 2, rows: 2}
+FAMILIES = {free_form: 23, matmul: 9, scaled_matmul: 2, attention: 3, rows: 3, dot_loops: 5, locks: 5}
 TARGETS = {"sm_90a": 3, "sm_80": 1}
 
 
-def generate(choices, family=None, target=None, audit=False):
-    """`family` and `target` are names, and replace the drawn ones."""
+def generate(choices, family=None, target=None, audit=False, crowded=False):
+    """`family` and `target` are names, and replace the drawn ones. `crowded` allows grids that fill a GPU."""
     write, drawn_target = choices.weighted(FAMILIES), choices.weighted(TARGETS)
     if family:
         (write,) = (known for known in FAMILIES if known.__name__ == family)
@@ -23,7 +25,7 @@ def generate(choices, family=None, target=None, audit=False):
     for feature in FEATURES:
         if (setting := choices.weighted({None: 2, False: 1, True: 2})) is not None:
             options[feature] = setting
-    writer = Writer(choices, audit)
+    writer = Writer(choices, audit, crowded)
     grid = write(writer)
-    options |= {"num_warps": writer.num_warps} | ({"debug": True} if audit else {})
+    options |= writer.options | {"num_warps": writer.num_warps} | ({"debug": True} if audit else {})
     return Case(write.__name__, writer.source(), Launch(grid, target or drawn_target, writer.arguments, options))

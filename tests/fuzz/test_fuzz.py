@@ -1,6 +1,7 @@
 """A quick differential run, and the checks that the fuzzer can be believed."""
 
 import dataclasses
+import math
 import os
 import subprocess
 import sys
@@ -11,13 +12,16 @@ import numpy as np
 import pytest
 
 from tests.fuzz import harness
+from tests.fuzz.bounds import below, far_range
 from tests.fuzz.campaign import Campaign, Result, summary
 from tests.fuzz.case import Case
 from tests.fuzz.choices import Choices
+from tests.fuzz.dtypes import I32
 from tests.fuzz.generate import FAMILIES, generate
 from tests.fuzz.harness import Buffer, Launch
 from tests.fuzz.shrink import shrink
 from tests.fuzz.worker import Outcome, Worker, check
+from tests.fuzz.writer import Writer
 from tilec.errors import OutOfResources
 
 ROOT = Path(__file__).parents[2]
@@ -51,6 +55,37 @@ def test_kernels_stay_within_the_generators_bounds_and_leave_finite_results(fami
         assert all(np.isfinite(array.astype(float)).all() for array in after.values())
         changed += any(not np.array_equal(before[name], after[name]) for name in after)
     assert changed >= 5
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", ["dot_loops", "locks"])
+def test_the_gpu_agrees_on_crowded_grids(family):
+    results = Campaign(("cuda",), family=family, target="sm_80", crowded=True).run(range(6))
+    assert all(result.outcome.verdict != "failed" for result in results), summary(results, {})
+
+
+def test_crowding_changes_only_sizes_and_fills_a_gpu():
+    pairs = [(generate(Choices(seed)), generate(Choices(seed), crowded=True)) for seed in range(300)]
+    assert all(few.launch.options == many.launch.options and math.prod(few.launch.grid) < 40 for few, many in pairs)
+    crowded = {many.family for _, many in pairs if math.prod(many.launch.grid) > 2 * 132}
+    assert crowded >= {"dot_loops", "locks", "matmul", "rows"}
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_extreme_bounds_mean_what_the_generator_says(seed, tmp_path):
+    writer = Writer(Choices(seed))
+    writer.output("right", I32, 20, bound=0)
+    writer.line("i = tl.arange(0, 8)")
+    for case in range(20):
+        count = case % 9
+        header, trip = far_range(writer, count)
+        writer.line(f"mask, trips = {below(writer, 'i', count)}, 0")
+        with writer.block(f"for far{case} in {header}"):
+            writer.line(f"trips += tl.where({trip.format(f'far{case}')} == trips, 1, 100)")
+        writer.line(f"tl.store(right + {case}, (trips == {count}) & (tl.sum(mask != (i < {count})) == 0))")
+    case = Case("bounds", writer.source(), Launch((1,), "sm_90a", writer.arguments, {}))
+    right = harness.run(case.load(tmp_path), case.launch, "interp")["right"]
+    assert right[writer.arguments["right"].start :][:20].tolist() == [1] * 20
 
 
 def test_a_seed_and_its_recording_give_the_same_case():

@@ -1,5 +1,6 @@
 """Checks cases in a child process, so that a crash or a hang is one more result."""
 
+import gc
 import multiprocessing
 import os
 import re
@@ -54,7 +55,8 @@ def check(case, backends, folder, announce=lambda backend: None):
 
 def _serve(connection, folder):
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    os.environ["TILEC_CACHE_DIR"] = folder
+    os.environ["TILEC_CACHE_DIR"] = "off"
+    gc.set_threshold(20_000, 20, 20)  # The compiler and the simulator make many objects that die young.
     while True:
         try:
             case, backends = connection.recv()

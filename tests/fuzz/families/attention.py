@@ -25,6 +25,8 @@ def attention(writer):
     heads, group = choices.weighted({(1, 1): 4, (2, 1): 2, (2, 2): 1})
     is_causal, has_softmax = choices.chance(0.5), choices.chance(0.6)
     alignment, query_tiles = choices.weighted({0: 3, 16: 2, 1: 2}), choices.pick(1, 2, 2 if heads > 1 else 3)
+    if heads > 1 and depth <= 64:
+        heads = writer.many(heads, 280 // query_tiles, chance=0.4)
     queries = draw_extent(choices, bm, query_tiles, alignment)
     keys = queries if is_causal else draw_extent(choices, bn, choices.integer(1, 5), alignment)
 

@@ -2,6 +2,7 @@
 
 import math
 
+from tests.fuzz.bounds import far_range
 from tests.fuzz.dtypes import ARITHMETIC, F32, I32
 from tests.fuzz.effects import EFFECTS
 from tests.fuzz.expressions import EXPRESSIONS
@@ -95,12 +96,15 @@ def _carried_pointer(scope, trips):
 
 
 def _loop_header(scope, index, trips):
-    """The header, and a bound on the index."""
+    """The header, a bound on the index, and the lines that start the body."""
     choices, number = scope.choices, scope.writer.number
-    style = choices.weighted({"up": 8, "strided": 2, "down": 2, "by program": 2, "staged": 2, "while": 3})
+    style = choices.weighted({"up": 8, "strided": 2, "down": 2, "by program": 2, "staged": 2, "while": 3, "far": 4})
     if style == "while":
         scope.writer.line(f"{index} = 0")
-        return f"while {index} < {number(trips)}", trips + 1
+        return f"while {index} < {number(trips)}", trips + 1, f"{index} += 1"  # First, or `continue` would skip it.
+    if style == "far":
+        header, trip = far_range(scope.writer, trips)
+        return f"for {index}_far in {header}", trips + 1, f"{index} = {trip.format(f'{index}_far')}"
     if style == "strided":
         return f"for {index} in range(1, {number(2 * trips)}, {number(2)})", 2 * trips + 1
     if style == "down":
@@ -121,10 +125,9 @@ def _loop(scope):
             next(variable, None)
 
     next_act()
-    header, reach = _loop_header(scope, index, trips)
+    header, reach, *start = _loop_header(scope, index, trips)
     with scope.nested(header, Loop(index, reach, max(trips, 1))):
-        if header.startswith("while"):
-            scope.writer.line(f"{index} += 1")  # First, so that `continue` cannot skip it.
+        scope.writer.line(*start)
         scope.add(index, I32, (), reach).is_used = True
         next_act()
         _statements(scope, 1, 3)

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+from tests.fuzz.bounds import any_condition, below, far_range
 from tests.fuzz.dtypes import BF16, DOT_OPERANDS, F16, F32, I8, I32
 from tests.fuzz.writer import round_up
 
@@ -45,13 +46,19 @@ def _matrix(writer, name, dtype, shape, batches, alignment, is_output=False):
     is_transposed = choices.chance(0.15 if is_output else 0.4)
     outer, inner = shape[::-1] if is_transposed else shape
     pitch = max(inner, 1) + choices.pick(0, 0, alignment or 16)
+    if not is_output and choices.chance(0.06):  # Rows that overlap, or are all the same.
+        pitch = choices.pick(0, 16, 8, 1)
     allocate = writer.output if is_output else writer.input
     size = (batches * outer - 1) * pitch + inner
     allocate(name, dtype, size, bound=3, skewed=0.3 if alignment in (1, 2, 4) else 0.03)
+    terms = [f"batch * {writer.size(f'{name}_batch', outer * pitch)}"] if batches > 1 else []
+    if outer and choices.chance(0.06):  # Rows that run backwards.
+        terms.append(writer.size(f"{name}_last", (outer - 1) * pitch))
+        pitch = -pitch
     strides = writer.size(f"{name}_pitch", pitch), writer.size(f"{name}_unit", 1) if choices.chance(0.5) else "1"
-    if batches > 1:
-        writer.line(f"{name}_base = {name} + batch * {writer.size(f'{name}_batch', outer * pitch)}")
-    return Matrix(f"{name}_base" if batches > 1 else name, strides[::-1] if is_transposed else strides, is_transposed)
+    if terms:
+        writer.line(f"{name}_base = {' + '.join([name, *terms])}")
+    return Matrix(f"{name}_base" if terms else name, strides[::-1] if is_transposed else strides, is_transposed)
 
 
 def _program_order(writer, tiles_m, tiles_n, depth, depth_name):
@@ -80,7 +87,19 @@ def _program_order(writer, tiles_m, tiles_n, depth, depth_name):
 
 
 def _keywords(conditions):
-    return f", mask={' & '.join(f'({c})' for c in conditions)}, other=0" if conditions else ""
+    return f", mask={' & '.join(conditions)}, other=0" if conditions else ""
+
+
+def _inside(writer, index, extent):
+    return below(writer, index, writer.arguments[extent]) if writer.choices.chance(0.12) else f"({index} < {extent})"
+
+
+def _narrowed(writer, conditions, **indices):
+    """Sometimes adds a bound that has nothing to do with the matrix's own, on the index along M, N or K."""
+    if not writer.choices.chance(0.2):
+        return conditions
+    extent = writer.choices.pick(*indices)
+    return [*conditions, any_condition(writer, indices[extent], writer.arguments[extent])]
 
 
 def _pointer_loop(writer, a, b, whole, splits, accumulate):
@@ -98,15 +117,22 @@ def _pointer_loop(writer, a, b, whole, splits, accumulate):
         (f"for step in range(tl.cdiv(K, {stride}))", f"step * {stride}"),
         (f"for left in range(K, 0, -{stride})", "(K - left)"),
     )
+    if choices.chance(0.12):
+        far, trip = far_range(writer, -(-writer.arguments["K"] // (splits * writer.arguments["BK"])))
+        header, done = f"for far in {far}", f"{trip.format('far')} * {stride}"
     is_carried, flips_b = choices.chance(0.5), choices.chance(0.2)
     ks = "ks" if is_carried else "at"
     b_at = Matrix(b.name, b.strides[::-1], False).at(columns, ks) if flips_b else b.at(ks, columns)
     a_at = a.at(rows, ks)
     across, down = ("[:, None]", "[None, :]") if flips_b else ("[None, :]", "[:, None]")
-    a_mask, b_mask = (["rows[:, None] < M"], [f"columns{across} < N"]) if edges == "masked" else ([], [])
+    a_mask, b_mask = [], []
+    if edges == "masked":
+        a_mask, b_mask = [_inside(writer, "rows[:, None]", "M")], [_inside(writer, f"columns{across}", "N")]
     if not whole or splits > 1 or choices.chance(0.3):
-        test = f"ks{{}} < K - {done}" if is_carried else "at{} < K"
+        test = f"(ks{{}} < K - {done})" if is_carried else _inside(writer, "at{}", "K")
         a_mask, b_mask = [*a_mask, test.format("[None, :]")], [*b_mask, test.format(down)]
+    a_mask = _narrowed(writer, a_mask, M="rows[:, None]", K=f"{ks}[None, :]")
+    b_mask = _narrowed(writer, b_mask, N=f"columns{across}", K=f"{ks}{down}")
     if is_carried:
         writer.line(f"a_tile = {a_at}", f"b_tile = {b_at}")
         a_at, b_at = "a_tile", "b_tile"
@@ -137,7 +163,9 @@ def _block_pointer_loop(writer, a, b, accumulate):
 
 def _epilogue(writer, c, columns, accumulator, whole):
     choices, result = writer.choices, "acc"
-    mask = "" if whole and choices.chance(0.5) else ", mask=(rows[:, None] < M) & (columns[None, :] < N)"
+    indices = {"M": "rows[:, None]", "N": "columns[None, :]"}
+    edges = [] if whole and choices.chance(0.5) else [_inside(writer, index, name) for name, index in indices.items()]
+    mask = _keywords(_narrowed(writer, edges, **indices)).removesuffix(", other=0")
     if choices.chance(0.35):
         writer.input("bias", I32 if accumulator == I32 else choices.pick(F32, F16), columns)
         result = writer.assign("z", f"{result} + tl.load(bias + columns, mask=columns < N)[None, :]")
@@ -171,6 +199,8 @@ def product(writer, tiles, accumulation):
     tiles_m, tiles_n = choices.weighted({(1, 1): 2, (2, 1): 2, (1, 2): 1, (2, 2): 4, (3, 2): 1, (4, 1): 1, (3, 3): 1})
     most_trips = max(MAX_STEPS // (tiles_m * tiles_n * batches), 1)
     trips = min(choices.pick(1, 0, 2, 3, 3, 4, 5, 6, 7, 9), most_trips)
+    if batches > 1 and trips <= 3 and bm * bn <= 64 * 128:
+        batches = writer.many(batches, 300 // (tiles_m * tiles_n), chance=0.5)
     m, n, k = (draw_extent(choices, *axis, alignment) for axis in ((bm, tiles_m), (bn, tiles_n), (bk, trips)))
     for name, extent in zip("MNK", (m, n, k)):
         writer.size(name, extent)

@@ -28,6 +28,8 @@ def rows(writer):
     height = choices.pick(1, 1, 2, 8) if block <= 512 else 1
     writer.num_warps = choices.pick(4, 1, 2, 8) if block * height <= 2048 else choices.pick(8, 16)
     programs = choices.integer(1, 3 if n < 10_000 else 2)
+    if block * height <= 512 and not is_chunked:  # Many of these small blocks fit a multiprocessor.
+        programs = writer.many(programs + 2, 4500 // writer.num_warps * min(writer.num_warps, 2), chance=0.3)
     count, pitch = programs * height - choices.integer(0, height - 1), n + choices.pick(0, 0, 16, 3)
 
     # In a layer norm the subtraction cancels, so its error is absolute; results and weights are at most about 7.
