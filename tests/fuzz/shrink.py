@@ -29,15 +29,23 @@ def _simplify_choices(choices, make, fails):
             start, end = sorted(choices.spans, reverse=True)[position]
             position += not attempt(choices.made[:start] + choices.made[end:])
 
-    cut_spans()
-    for width in (8, 1):
+    def edit_windows(width, step, replacement):
         position = 0
         while position < len(choices.made):
             window = choices.made[position : position + width]
-            if any(window):
-                attempt(choices.made[:position] + [0] * len(window) + choices.made[position + width :])
-            position += width
-    cut_spans()
+            if (edited := replacement(window)) != window:
+                attempt(choices.made[:position] + edited + choices.made[position + width :])
+            position += step
+
+    before = None
+    while choices is not before:
+        before = choices
+        cut_spans()
+        for width in (8, 1):
+            edit_windows(width, width, lambda window: [0] * len(window))
+        cut_spans()
+        for width in (8, 4, 2, 1):  # Dropping a few can lift a statement out of its loop.
+            edit_windows(width, 1, lambda window: [])
     return best
 
 
@@ -47,7 +55,10 @@ def _removable(kernel):
 
     def is_needed(statement):
         names = (node for node in ast.walk(statement) if isinstance(node, ast.Name))
-        return any(isinstance(name.ctx, ast.Store) and name.id in read for name in names)
+        # Atomics on flags order the programs.
+        return any(
+            name.id.startswith("flag") or (isinstance(name.ctx, ast.Store) and name.id in read) for name in names
+        )
 
     kinds = (ast.Expr, ast.Assign, ast.AugAssign, ast.If, ast.For, ast.While)
     found = [node for node in ast.walk(kernel) if isinstance(node, kinds) and not is_needed(node)]
