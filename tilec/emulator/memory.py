@@ -1,4 +1,4 @@
-"""Global memory for an emulated kernel: its array arguments at their real host addresses, every access checked."""
+"""Global memory for an emulated kernel: its arrays at their real addresses, every access checked."""
 
 from __future__ import annotations
 
@@ -31,16 +31,18 @@ class _Argument:
     start: int
     low: int
     high: int
+    shift: int
+    """From the addresses that the kernel uses to those of `array`."""
 
     @staticmethod
-    def of(name: str, array: NDArray[Any]) -> _Argument:
-        start = array.ctypes.data
+    def of(name: str, array: NDArray[Any], shift: int) -> _Argument:
+        start = array.ctypes.data - shift
         if array.size == 0:
-            return _Argument(name, array, start, start, start)
+            return _Argument(name, array, start, start, start, shift)
         reaches = [(extent - 1) * stride for extent, stride in zip(array.shape, array.strides, strict=True)]
         low = start + sum(reach for reach in reaches if reach < 0)
         high = start + sum(reach for reach in reaches if reach > 0) + array.itemsize
-        return _Argument(name, array, start, low, high)
+        return _Argument(name, array, start, low, high, shift)
 
     def distance(self, address: int) -> int:
         return max(self.low - address, address - self.high + 1, 0)
@@ -61,12 +63,15 @@ class _Spans:
     def __init__(self, arguments: Iterable[_Argument]) -> None:
         # The sentinel comes before every address and holds none.
         self.lows, self.highs = [-(2**63)], [-(2**62)]
-        for low, high in sorted((a.low, a.high) for a in arguments if a.high > a.low):
-            if low < self.highs[-1]:
-                self.highs[-1] = max(self.highs[-1], high)
+        self.shifts, self.itemsizes = [0], [1]
+        for argument in sorted((a for a in arguments if a.high > a.low), key=lambda a: a.low):
+            if argument.low < self.highs[-1]:
+                self.highs[-1] = max(self.highs[-1], argument.high)
             else:
-                self.lows.append(low)
-                self.highs.append(high)
+                self.lows.append(argument.low)
+                self.highs.append(argument.high)
+                self.shifts.append(argument.shift)
+                self.itemsizes.append(argument.array.itemsize)
 
     def first_outside(self, addresses: NDArray[np.int64], size: int) -> int | None:
         lowest, highest = int(addresses.min()), int(addresses.max())
@@ -81,15 +86,31 @@ class _Spans:
 class GlobalMemory:
     """The memory that a kernel may touch. An argument owns every byte from its lowest element to its highest."""
 
-    def __init__(self, arrays: Mapping[str, NDArray[Any]]) -> None:
-        self._arguments = {name: _Argument.of(name, array) for name, array in arrays.items()}
+    def __init__(
+        self, arrays: Mapping[str, NDArray[Any]], shifts: Mapping[str, int] | None = None, follows_tables: bool = False
+    ) -> None:
+        """A copy of an array on a GPU lies `shifts[name]` bytes past the original, whose address the kernel uses.
+
+        With `follows_tables`, the arrays include all that `tilec.to_device` has made, and faults say so.
+        """
+        self._arguments = {name: _Argument.of(name, x, (shifts or {}).get(name, 0)) for name, x in arrays.items()}
+        self._follows_tables = follows_tables
         self._readable = _Spans(self._arguments.values())
         self._writable = _Spans(a for a in self._arguments.values() if a.array.flags.writeable)
         # One window over all the arguments makes any access a single gather. The gaps in it are never touched.
         self._base, self._window = 0, np.empty(0, np.uint8)
-        if len(self._readable.lows) > 1:
-            self._base = self._readable.lows[1] // 16 * 16
-            self._window = np.asarray(_Window(self._base, (self._readable.highs[-1] - self._base + 15) // 16 * 16))
+        self._is_shifted = any(self._readable.shifts)
+        if held := [a for a in self._arguments.values() if a.high > a.low]:
+            self._base = min(a.low + a.shift for a in held) // 16 * 16
+            length = max(a.high + a.shift for a in held) - self._base
+            self._window = np.asarray(_Window(self._base, length + -length % 16))
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._arguments
+
+    def only(self, name: str) -> GlobalMemory:
+        """A memory that holds this argument alone."""
+        return GlobalMemory({name: self._arguments[name].array}, {name: self._arguments[name].shift})
 
     def address(self, name: str) -> int:
         """The pointer that the kernel gets for this argument."""
@@ -99,13 +120,20 @@ class GlobalMemory:
         """One element from each address, in the shape of `addresses`."""
         addresses, dtype = np.asarray(addresses, np.int64), np.dtype(dtype)
         self.check(addresses, dtype.itemsize)
-        return np.asarray(self._window.view(dtype)[(addresses - self._base) // dtype.itemsize])
+        return np.asarray(self._window.view(dtype)[self._offsets(addresses) // dtype.itemsize])
 
     def write(self, addresses: NDArray[np.int64], values: NDArray[Any]) -> None:
         """Stores `values`, broadcast to the shape of `addresses`. Of several stores to one address the last stays."""
         addresses, values = np.asarray(addresses, np.int64), np.asarray(values)
         self.check(addresses, values.itemsize, write=True)
-        self._window.view(values.dtype)[(addresses - self._base) // values.itemsize] = values
+        self._window.view(values.dtype)[self._offsets(addresses) // values.itemsize] = values
+
+    def _offsets(self, addresses: NDArray[np.int64]) -> NDArray[np.int64]:
+        """In the window."""
+        if self._is_shifted:
+            spans = np.searchsorted(self._readable.lows, addresses, side="right") - 1
+            addresses = addresses + np.take(self._readable.shifts, spans)
+        return addresses - self._base
 
     def check(self, addresses: NDArray[np.int64], size: int, *, write: bool = False, alignment: int = 0) -> None:
         """Raises `BadAccess` unless `size` bytes at each address are in bounds and aligned (by default, to `size`)."""
@@ -116,7 +144,13 @@ class GlobalMemory:
         if position is not None:
             if write and self._readable.first_outside(flat[position : position + 1], size) is None:
                 raise BadAccess(f"write to a read-only array, at {self.describe(int(flat[position]))}", position)
-            raise BadAccess(f"out-of-bounds {verb} of {size} bytes at {self.describe(int(flat[position]))}", position)
+            place = self.describe(int(flat[position]))
+            if self._follows_tables:
+                place = (
+                    f"address {int(flat[position]) % 2**64:#x}, which is in no argument and in no array from "
+                    f"tilec.to_device or tilec.empty that is still alive. The nearest would make it {place}"
+                )
+            raise BadAccess(f"out-of-bounds {verb} of {size} bytes at {place}", position)
         alignment = alignment or size
         if np.bitwise_or.reduce(flat) & (alignment - 1):
             position = int((flat & (alignment - 1) != 0).argmax())
@@ -130,6 +164,10 @@ class GlobalMemory:
     def region(self, address: int) -> int:
         """A number that two addresses share if they lie in one argument, or in arguments that overlap."""
         return bisect_right(self._readable.lows, address)
+
+    def itemsize(self, address: int) -> int:
+        """The bytes in an element of the array at this address."""
+        return self._readable.itemsizes[self.region(address) - 1]
 
     def describe(self, address: int) -> str:
         """An address in the user's terms: its offset in the nearest argument."""

@@ -17,6 +17,8 @@ from tilec.errors import LaunchError
 from tilec.runtime import arrays, dlpack, driver
 from tilec.runtime.driver import active_backend, check
 
+_made: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
 
 class DeviceArray:
     """`np.asarray` copies it to the host, and any framework's `from_dlpack` shares it. `nbytes` counts padding too."""
@@ -86,8 +88,18 @@ def empty(shape: int | Sequence[int], dtype: Any, device: int | None = None) -> 
     except (TypeError, ValueError) as error:
         raise LaunchError(f"'dtype': {error}") from None
     if active_backend() != "cuda":
-        return np.empty(extents, element.numpy)
-    return DeviceArray(extents, element, driver.current_device() if device is None else driver.device(device))
+        array: Any = np.empty(extents, element.numpy)
+    else:
+        array = DeviceArray(extents, element, driver.current_device() if device is None else driver.device(device))
+    _made[id(array)] = array
+    return array
+
+
+def live_arrays() -> list[arrays.Array]:
+    """What `empty` and `to_device` have made, and is not yet freed. A kernel may hold the address of any of them."""
+    # `values()` would fail if another thread made an array meanwhile.
+    alive = [reference() for reference in _made.valuerefs()]
+    return [read(array) for array in alive if array is not None and (read := arrays.reader_for(array))]
 
 
 def to_device(array: Any, device: int | None = None) -> Any:

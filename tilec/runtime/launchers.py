@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import re
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -15,6 +17,7 @@ from tilec.launch_plan import Grid
 from tilec.runtime import driver, streams
 from tilec.runtime.arguments import Arguments
 from tilec.runtime.arrays import DEFAULT_STREAM, Array
+from tilec.runtime.device_array import live_arrays
 from tilec.runtime.driver import check
 from tilec.runtime.gpu import Launch, LoadedKernel
 from tilec.runtime.specialization import Specialization
@@ -25,6 +28,8 @@ if TYPE_CHECKING:
     from tilec.emulator.memory import GlobalMemory
 
 _SIMULATED_CLUSTERS = 2  # Few, so that a persistent kernel's loop takes several trips.
+# A cast from an integer to a pointer, or a pointer to pointers: with neither, a kernel reaches only its arguments.
+_MAKES_POINTERS = re.compile(r'"tile\.ptr_cast"\(\S+\) : \((tensor<[\dx]+)?i64|ptr<!tile\.ptr')
 
 
 class Launcher:
@@ -116,34 +121,27 @@ class StagedGpuLauncher(GpuLauncher):
 
 
 class EmulatedLauncher(Launcher):
-    """Runs on the host's memory. Arrays that are on a GPU are copied out and back."""
+    """Runs on the host's memory. Arrays that are on a GPU are copied out and back, and keep their addresses."""
 
     def launch(self, arguments: Arguments, grid: Grid, stream: int | None) -> CompiledKernel | None:
-        compiled = self.specialization.variant(arguments)
-        if self.device is None:
-            return self._run_at(compiled, arguments, [array.address for array in arguments.arrays], grid)
-        api, mirror = driver.cuda(), Mirror(arguments.arrays)
-        storage = np.empty(mirror.size + ALIGNMENT, np.uint8)
-        block = storage.ctypes.data + -storage.ctypes.data % ALIGNMENT
-        with self.device.current():
-            check(api.cuCtxSynchronize(), "waiting for the arguments")
-            for address, offset, length in mirror.regions:
-                check(api.cuMemcpyDtoH(block + offset, address, length), "copying the arguments out")
-            addresses = [block + mirror.offset(index) for index in range(len(arguments.arrays))]
-            compiled = self._run_at(compiled, arguments, addresses, grid)
-            for address, offset, length in mirror.spans(self.specialization.written_arrays(arguments)):
-                check(api.cuMemcpyHtoD(address, block + offset, length), "copying the results back")
-            check(api.cuCtxSynchronize(), "copying the results back")
-        return compiled
-
-    def _run_at(
-        self, compiled: CompiledKernel, arguments: Arguments, addresses: list[int], grid: Grid
-    ) -> CompiledKernel:
         from tilec.emulator.memory import GlobalMemory
 
+        compiled = self.specialization.variant(arguments)
         names = [self.specialization.names[position] for position in arguments.positions]
-        memory = GlobalMemory(dict(zip(names, map(_as_numpy, arguments.arrays, addresses))))
-        return self.run(compiled, arguments.moved(addresses), grid, memory)
+        arrays = dict(zip(names, arguments.arrays))
+        follows_tables = bool(_MAKES_POINTERS.search(compiled.asm["tile"]))
+        if follows_tables:
+            for array in live_arrays():
+                arrays[f"the array at {array.address:#x}"] = array
+        shifts: dict[str, int] = {}
+        with contextlib.ExitStack() as stack:
+            for ordinal in {array.kind.device for array in arrays.values()}:
+                if ordinal is not None:
+                    there = {name: array for name, array in arrays.items() if array.kind.device == ordinal}
+                    written = [names[index] for index in self.specialization.written_arrays(arguments)]
+                    shifts |= stack.enter_context(_on_host(ordinal, there, there if follows_tables else written))
+            views = {name: _as_numpy(array, array.address + shifts.get(name, 0)) for name, array in arrays.items()}
+            return self.run(compiled, arguments.parameters, grid, GlobalMemory(views, shifts, follows_tables))
 
     def run(
         self, compiled: CompiledKernel, parameters: Sequence[Any], grid: Grid, memory: GlobalMemory
@@ -181,6 +179,24 @@ class SimulatorLauncher(EmulatedLauncher):
         if compiled.profile:
             print(f"{compiled.name} on a grid of {grid}:\n{compiled.profile}", file=sys.stderr)
         return compiled
+
+
+@contextlib.contextmanager
+def _on_host(ordinal: int, arrays: Mapping[str, Array], written: Container[str]) -> Iterator[dict[str, int]]:
+    """Copies one GPU's arrays out, gives the distance from each to its copy, and then copies back those written."""
+    api, device, mirror = driver.cuda(), driver.device(ordinal), Mirror(list(arrays.values()))
+    storage = np.empty(mirror.size + ALIGNMENT, np.uint8)
+    block = storage.ctypes.data + -storage.ctypes.data % ALIGNMENT
+    with device.current():
+        check(api.cuCtxSynchronize(), "waiting for the arguments")
+        for address, offset, length in mirror.regions:
+            check(api.cuMemcpyDtoH(block + offset, address, length), "copying the arguments out")
+    yield {name: block + mirror.offset(index) - array.address for index, (name, array) in enumerate(arrays.items())}
+    changed = [index for index, (name, array) in enumerate(arrays.items()) if name in written and array.kind.writable]
+    with device.current():
+        for address, offset, length in mirror.spans(changed):
+            check(api.cuMemcpyHtoD(address, block + offset, length), "copying the results back")
+        check(api.cuCtxSynchronize(), "copying the results back")
 
 
 def _as_numpy(array: Array, address: int) -> Any:

@@ -23,11 +23,10 @@ def memory_by_argument(
     memory: GlobalMemory, names: Sequence[str], arguments: Sequence[int | float]
 ) -> dict[int, GlobalMemory]:
     """For each array argument, by position, a memory that holds it alone."""
-    arrays = {name: argument.array for name, argument in memory._arguments.items()}
     return {
-        position: GlobalMemory({name: arrays[name]})
+        position: memory.only(name)
         for position, name in enumerate(names)
-        if name in arrays and memory.address(name) == arguments[position]
+        if name in memory and memory.address(name) == arguments[position]
     }
 
 
