@@ -7,6 +7,7 @@ from tilec.errors import Error
 from tilec.target import TARGETS
 
 BACKENDS = ("cuda", "interp", "sim")
+CHECKS = ("races",)
 _MOST_DEFAULT_JOBS = 16
 
 LAUNCH_VARIABLES = (b"TILEC_BACKEND", b"TILEC_TARGET")
@@ -69,6 +70,19 @@ def sim_seed() -> int:
 def sim_profile() -> bool:
     """Whether the simulator prints a profile of each launch."""
     return _flag("TILEC_SIM_PROFILE")
+
+
+def checks() -> set[str]:
+    """The optional checks that the interpreter and the simulator make."""
+    words = {word.strip() for word in os.environ.get("TILEC_CHECK", "").split(",")} - {""}
+    if unknown := sorted(words.difference(CHECKS)):
+        raise Error(f"TILEC_CHECK has {unknown[0]!r}; it must be a comma-separated list of: {', '.join(CHECKS)}")
+    return words
+
+
+def deadlock_seconds() -> int:
+    """How long an emulated kernel that is stuck waits for another thread of the host to free it."""
+    return _integer("TILEC_DEADLOCK_SECONDS", 3)
 
 
 def toolkit_roots() -> list[Path]:

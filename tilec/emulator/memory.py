@@ -94,7 +94,7 @@ class GlobalMemory:
         With `follows_tables`, the arrays include all that `tilec.to_device` has made, and faults say so.
         """
         self._arguments = {name: _Argument.of(name, x, (shifts or {}).get(name, 0)) for name, x in arrays.items()}
-        self._follows_tables = follows_tables
+        self.follows_tables = follows_tables
         self._readable = _Spans(self._arguments.values())
         self._writable = _Spans(a for a in self._arguments.values() if a.array.flags.writeable)
         # One window over all the arguments makes any access a single gather. The gaps in it are never touched.
@@ -145,7 +145,7 @@ class GlobalMemory:
             if write and self._readable.first_outside(flat[position : position + 1], size) is None:
                 raise BadAccess(f"write to a read-only array, at {self.describe(int(flat[position]))}", position)
             place = self.describe(int(flat[position]))
-            if self._follows_tables:
+            if self.follows_tables:
                 place = (
                     f"address {int(flat[position]) % 2**64:#x}, which is in no argument and in no array from "
                     f"tilec.to_device or tilec.empty that is still alive. The nearest would make it {place}"

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 _PAGE_BYTES = 1024
 
@@ -11,8 +13,8 @@ _PAGE_BYTES = 1024
 class Shadow:
     """Rows start as zeros, and are made a page at a time. Each stands for as many bytes as the narrowest access."""
 
-    def __init__(self, columns: int) -> None:
-        self.rows: NDArray[np.int64] = np.zeros((0, columns), np.int64)
+    def __init__(self, columns: int, dtype: DTypeLike = np.int64) -> None:
+        self.rows: NDArray[Any] = np.zeros((0, columns), dtype)
         self.granule = 16
         self._pages: dict[int, int] = {}
 
@@ -25,7 +27,7 @@ class Shadow:
         places = [self._pages.setdefault(page, len(self._pages)) for page in pages[starts].tolist()]
         needed = len(self._pages) * _PAGE_BYTES // self.granule
         if needed > len(self.rows):
-            grown = np.zeros((needed * 3 // 2, self.rows.shape[1]), np.int64)
+            grown = np.zeros((needed * 3 // 2, self.rows.shape[1]), self.rows.dtype)
             grown[: len(self.rows)] = self.rows
             self.rows = grown
         bases = np.array(places, np.int64).repeat(np.diff(starts, append=len(pages))) * _PAGE_BYTES

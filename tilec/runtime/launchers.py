@@ -26,6 +26,7 @@ from tilec.runtime.staging import ALIGNMENT, Mirror
 if TYPE_CHECKING:
     from tilec.backend.compiler import CompiledKernel
     from tilec.emulator.memory import GlobalMemory
+    from tilec.emulator.races import RaceDetector
 
 _SIMULATED_CLUSTERS = 2  # Few, so that a persistent kernel's loop takes several trips.
 # A cast from an integer to a pointer, or a pointer to pointers: with neither, a kernel reaches only its arguments.
@@ -155,7 +156,9 @@ class InterpreterLauncher(EmulatedLauncher):
     ) -> CompiledKernel:
         from tilec.emulator.interpreter import interpret
 
-        interpret(compiled.interpretable(), grid, parameters, memory)
+        interpret(
+            compiled.interpretable(), grid, parameters, memory, races=_race_detector(compiled, parameters, grid, memory)
+        )
         return compiled
 
 
@@ -166,19 +169,40 @@ class SimulatorLauncher(EmulatedLauncher):
         from tilec.emulator.simulator import simulate
 
         compiled = self.specialization.accepting(compiled, parameters, grid)
-        plan = compiled.plan
+        races = _race_detector(compiled, parameters, grid, memory)
+        simulated = compiled
+        if races:
+            races.order_as_in(compiled.asm["tile"])
+        if races and compiled.plan.persistent:
+            # Lowered code does not say which program an access is of, unless each program has its own blocks.
+            simulated = self.specialization.accepting(
+                self.specialization.without(compiled, "persistent"), parameters, grid
+            )
+        plan = simulated.plan
         compiled.profile = simulate(
-            compiled.asm["nvvm"],
+            simulated.asm["nvvm"],
             plan.blocks(grid, _SIMULATED_CLUSTERS * plan.cluster),
             [*parameters, *plan.extra_parameters(parameters, grid)],
             memory,
             shared_bytes=plan.shared_bytes,
             seed=config.sim_seed(),
             profile=config.sim_profile(),
+            blocks_per_program=plan.blocks_per_program,
+            races=races,
         )
         if compiled.profile:
             print(f"{compiled.name} on a grid of {grid}:\n{compiled.profile}", file=sys.stderr)
         return compiled
+
+
+def _race_detector(
+    compiled: CompiledKernel, parameters: Sequence[Any], grid: Grid, memory: GlobalMemory
+) -> RaceDetector | None:
+    from tilec.emulator.races import RaceDetector
+
+    if "races" not in config.checks():
+        return None
+    return RaceDetector(memory, grid, None if memory.follows_tables else [parameters[at] for at in compiled.written])
 
 
 @contextlib.contextmanager

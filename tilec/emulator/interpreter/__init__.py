@@ -1,8 +1,7 @@
-"""The interpreter: runs tile IR on NumPy, one program after another, checking as it goes."""
+"""The interpreter: runs tile IR on NumPy, one program after another unless they wait, checking as it goes."""
 
 import functools
-import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,6 +11,9 @@ from tilec.emulator.interpreter import access, debugging, elementwise, folds, ha
 from tilec.emulator.interpreter.control import Block, Translator
 from tilec.emulator.interpreter.program import Observer, Program
 from tilec.emulator.memory import GlobalMemory
+from tilec.emulator.races import ProgramOrder, RaceDetector
+from tilec.emulator.residency import BLOCKS_PER_MULTIPROCESSOR, MULTIPROCESSORS, Index, indices, run_tasks
+from tilec.emulator.spin_loops import Strand
 from tilec.errors import CompilationError, LaunchError
 from tilec.ir.context import ir_scope
 from tilec.ir.module import kernel_of, parameters_of
@@ -27,6 +29,17 @@ class _Kernel:
     parameters: list[tuple[str, Dtype]]
     body: Block
     value_count: int
+
+
+class _Task:
+    def __init__(self, program: Program, running: Iterator[None]) -> None:
+        self._program, self._running = program, running
+
+    def resume(self) -> bool:
+        return any(True for _ in self._running)
+
+    def strands(self) -> list[tuple[Index, Strand]]:
+        return [(self._program.id, self._program.strand)]
 
 
 @functools.lru_cache(maxsize=128)
@@ -54,6 +67,7 @@ def interpret(
     arguments: Sequence[int | float],
     memory: GlobalMemory,
     observe: Observer | None = None,
+    races: RaceDetector | None = None,
 ) -> None:
     """Runs a kernel over the grid, x fastest. A pointer argument is an address in `memory`.
 
@@ -65,7 +79,11 @@ def interpret(
     with np.errstate(all="ignore"):
         scalars = [_scalar(number, dtype) for number, (_, dtype) in zip(arguments, kernel.parameters)]
         owned = access.memory_by_argument(memory, [name for name, _ in kernel.parameters], arguments)
-        program = Program([np.empty(0)] * kernel.value_count, (0, 0, 0), grid, memory, owned, arguments, observe)
-        for z, y, x in itertools.product(*map(range, reversed(grid))):
-            program.id = (x, y, z)
-            kernel.body(program, scalars)
+        undefined = [np.empty(0)] * kernel.value_count
+
+        def start(index: Index) -> _Task:
+            order = ProgramOrder(races, index) if races else None
+            program = Program(undefined.copy(), index, grid, memory, owned, arguments, observe, order)
+            return _Task(program, kernel.body(program, scalars))
+
+        run_tasks(map(start, indices(grid)), MULTIPROCESSORS * BLOCKS_PER_MULTIPROCESSOR)

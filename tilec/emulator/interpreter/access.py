@@ -1,13 +1,17 @@
 """Loads, stores and atomics. Each is checked against the argument that its pointer came from, where that is known."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 
 import numpy as np
 from mlir import ir
 
 from tilec.emulator.interpreter.program import Fault, Meaning, Program, describe_element, meaning_of
 from tilec.emulator.memory import BadAccess, GlobalMemory
+from tilec.emulator.races import Ordering, ordering_of
+from tilec.errors import SourceLocation
 from tilec.ir.declare import attribute
+from tilec.ir.locations import source_location
 from tilec.ir.semantics import Array, Dtype, Operator, numpy_dtype, operator_named, unsigned
 from tilec.ir.traverse import owner_of, position_of, sources_of
 from tilec.ir.types import is_pointer
@@ -48,12 +52,14 @@ def _origin(pointer: ir.Value) -> int:
 
 
 def _checked(op: ir.Operation, access: Callable[..., Sequence[Array]]) -> Meaning:
-    """`access` takes the memory, the active addresses as a row, the mask, and the op's other operands."""
+    """`access` takes the program, the memory, the active addresses as a row, the mask, and the op's other operands."""
     origin = _origin(op.operands[0])
 
     def run(program: Program, pointer: Array, mask: Array, *data: Array) -> Sequence[Array]:
         try:
-            return access(program.memory_of_argument.get(origin, program.memory), _active(pointer, mask), mask, *data)
+            return access(
+                program, program.memory_of_argument.get(origin, program.memory), _active(pointer, mask), mask, *data
+            )
         except BadAccess as bad:
             raise Fault(f"{bad}{describe_element(np.flatnonzero(mask)[bad.position], mask.shape)}") from None
 
@@ -76,18 +82,40 @@ def _read(memory: GlobalMemory, addresses: Array, dtype: Dtype) -> Array:
     return memory.read(addresses, np.uint8).astype(dtype) if dtype == np.bool_ else memory.read(addresses, dtype)
 
 
+def note_read(
+    program: Program, where: SourceLocation | None, addresses: Array, values: Array, is_volatile: bool = False
+) -> None:
+    """For the searches for deadlocks and races."""
+    program.strand.saw(values, polled=is_volatile)
+    if program.order:
+        program.order.read(where, addresses, values.itemsize, Ordering() if is_volatile else None)
+
+
+def noting_write(
+    program: Program, where: SourceLocation | None, addresses: Array, size: int, ordering: Ordering | None = None
+) -> AbstractContextManager[None]:
+    return program.order.writing(where, addresses, size, ordering) if program.order else nullcontext()
+
+
 @meaning_of("tile.load")
 def _load(op: ir.Operation) -> Meaning:
-    def load(memory: GlobalMemory, addresses: Array, mask: Array, other: Array) -> Sequence[Array]:
-        return (_spread(_read(memory, addresses, other.dtype), mask, other),)
+    where, is_volatile = source_location(op), attribute(op, "volatile", False)
+
+    def load(program: Program, memory: GlobalMemory, addresses: Array, mask: Array, other: Array) -> Sequence[Array]:
+        values = _read(memory, addresses, other.dtype)
+        note_read(program, where, addresses, values, is_volatile)
+        return (_spread(values, mask, other),)
 
     return _checked(op, load)
 
 
 @meaning_of("tile.store")
 def _store(op: ir.Operation) -> Meaning:
-    def store(memory: GlobalMemory, addresses: Array, mask: Array, value: Array) -> Sequence[Array]:
-        memory.write(addresses, _active(value, mask))
+    where = source_location(op)
+
+    def store(program: Program, memory: GlobalMemory, addresses: Array, mask: Array, value: Array) -> Sequence[Array]:
+        with noting_write(program, where, addresses, value.itemsize):
+            memory.write(addresses, _active(value, mask))
         return ()
 
     return _checked(op, store)
@@ -102,14 +130,17 @@ def _turns(addresses: Array) -> Iterator[Array]:
 
 
 def _update(op: ir.Operation, new_value: Operator) -> Meaning:
-    dtype = numpy_dtype(op.result)
+    dtype, where, ordering = numpy_dtype(op.result), source_location(op), ordering_of(op)
 
-    def update(memory: GlobalMemory, addresses: Array, mask: Array, *data: Array) -> Sequence[Array]:
+    def update(program: Program, memory: GlobalMemory, addresses: Array, mask: Array, *data: Array) -> Sequence[Array]:
         memory.check(addresses, dtype.itemsize, write=True)
         rows, old = [_active(tile, mask) for tile in data], np.empty(addresses.shape, dtype)
-        for turn in _turns(addresses):
-            old[turn] = _read(memory, addresses[turn], dtype)
-            memory.write(addresses[turn], new_value(old[turn], *(row[turn] for row in rows)))
+        with noting_write(program, where, addresses, dtype.itemsize, ordering):
+            for turn in _turns(addresses):
+                old[turn] = _read(memory, addresses[turn], dtype)
+                memory.write(addresses[turn], new_value(old[turn], *(row[turn] for row in rows)))
+        if ordering.is_observed:
+            program.strand.saw(old, polled=True)
         return (_spread(old, mask, np.zeros(mask.shape, dtype)),)
 
     return _checked(op, update)

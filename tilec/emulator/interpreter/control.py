@@ -1,19 +1,26 @@
-"""Translates blocks and `scf` ops into closures, once, so that running a kernel never touches MLIR."""
+"""Translates blocks and `scf` ops into closures, once, so that running a kernel never touches MLIR.
 
-from collections.abc import Callable, Sequence
-from typing import TypeAlias
+Blocks and control flow are generators, which yield where the program may be waiting for another.
+"""
+
+from collections.abc import Callable, Generator, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 from mlir import ir
 
 from tilec.emulator.interpreter.program import MEANINGS, Fault, Meaning, Program
+from tilec.emulator.spin_loops import Loop, deciding_arguments
 from tilec.errors import CompilationError, KernelFault
 from tilec.ir.locations import source_location
 from tilec.ir.semantics import Array
 from tilec.ir.traverse import blocks_of, body_of, ops_in, values_in
 
-Block: TypeAlias = Callable[[Program, Sequence[Array]], Sequence[Array]]
+Running: TypeAlias = Generator[None, None, Sequence[Array]]
+Block: TypeAlias = Callable[[Program, Sequence[Array]], Running]
 """From a block's arguments to its terminator's operands."""
+Control: TypeAlias = Callable[..., Running]
+"""The meaning of an op that may wait."""
 
 
 def _define(program: Program, slots: Sequence[int], contents: Sequence[Array]) -> None:
@@ -36,34 +43,40 @@ class Translator:
     def block(self, block: ir.Block) -> Block:
         *ops, last = ops_in(block)
         arguments, yielded = self._slots_of(block.arguments), self._slots_of(last.operands)
-        steps = []
+        steps: list[tuple[Any, ...]] = []
         for op in ops:
-            meaning = self._meaning(op)
-            steps.append((meaning, self._slots_of(op.operands), self._slots_of(op.results), source_location(op)))
+            control = self._control(op)
+            operands, results = self._slots_of(op.operands), self._slots_of(op.results)
+            steps.append((control or self._meaning(op), bool(control), operands, results, source_location(op)))
 
-        def run(program: Program, given: Sequence[Array]) -> Sequence[Array]:
+        def run(program: Program, given: Sequence[Array]) -> Running:
             values = program.values
             _define(program, arguments, given)
-            for meaning, operands, results, where in steps:
+            for meaning, may_wait, operands, results, where in steps:
                 try:
-                    _define(program, results, meaning(program, *[values[slot] for slot in operands]))
+                    outcome = meaning(program, *[values[slot] for slot in operands])
+                    _define(program, results, (yield from outcome) if may_wait else outcome)
                 except Fault as fault:
                     raise KernelFault(f"program {program.id}: {fault}", where) from None
             return [values[slot] for slot in yielded]
 
         return run
 
-    def _meaning(self, op: ir.Operation) -> Meaning:
+    def _control(self, op: ir.Operation) -> Control | None:
         name = op.name
         if name == "scf.for":
             return _for_loop(self.block(body_of(op)))
         if name == "scf.while":
-            return _while_loop(self.block(body_of(op)), self.block(body_of(op, 1)))
+            return _while_loop(op, self.block(body_of(op)), self.block(body_of(op, 1)))
         if name == "scf.if":
             return (_both_arms if self._vectorised else _one_arm)(*map(self.block, blocks_of(op)))
         if name == "scf.execute_region":
             role = self.block(body_of(op))
             return lambda program: role(program, ())
+        return None
+
+    def _meaning(self, op: ir.Operation) -> Meaning:
+        name = op.name
         if name == "tile.hint" and self._vectorised:
             return lambda program, source: (source,)
         if name not in MEANINGS:
@@ -72,39 +85,59 @@ class Translator:
         return MEANINGS[name](op)
 
 
-def _for_loop(body: Block) -> Meaning:
-    def run(program: Program, start: Array, stop: Array, step: Array, *initial: Array) -> Sequence[Array]:
+def _for_loop(body: Block) -> Control:
+    def run(program: Program, start: Array, stop: Array, step: Array, *initial: Array) -> Running:
         carried: Sequence[Array] = initial
         if start >= stop:
             return carried
         if step <= 0:
             raise Fault(f"a loop from {start} to {stop} never ends, because its step is {step}")
         for index in range(int(start), int(stop), int(step)):
-            carried = body(program, [np.array(index, start.dtype), *carried])
+            carried = yield from body(program, [np.array(index, start.dtype), *carried])
         return carried
 
     return run
 
 
-def _while_loop(test: Block, body: Block) -> Meaning:
-    def run(program: Program, *initial: Array) -> Sequence[Array]:
-        goes_on, *carried = test(program, initial)
+def _while_loop(op: ir.Operation, test: Block, body: Block) -> Control:
+    deciding, where = deciding_arguments(op), source_location(op)
+
+    def run(program: Program, *initial: Array) -> Running:
+        loop = program.strand.loops[run] = Loop(where)
+        goes_on, *results = yield from test(program, initial)
         while goes_on:
-            goes_on, *carried = test(program, body(program, carried))
-        return carried
+            carried = yield from body(program, results)
+            if loop.end_trip(tuple(np.asarray(carried[index]).tobytes() for index in deciding)):
+                yield
+            goes_on, *results = yield from test(program, carried)
+        del program.strand.loops[run]
+        return results
 
     return run
 
 
-def _nothing(program: Program, given: Sequence[Array]) -> Sequence[Array]:
+def _nothing(program: Program, given: Sequence[Array]) -> Running:
+    yield from ()
     return ()
 
 
-def _one_arm(then: Block, otherwise: Block = _nothing) -> Meaning:
+def _one_arm(then: Block, otherwise: Block = _nothing) -> Control:
     return lambda program, condition: (then if condition else otherwise)(program, ())
 
 
-def _both_arms(then: Block, otherwise: Block = _nothing) -> Meaning:
-    return lambda program, condition: [
-        np.where(condition, *choices) for choices in zip(then(program, ()), otherwise(program, ()))
-    ]
+def _both_arms(then: Block, otherwise: Block = _nothing) -> Control:
+    def run(program: Program, condition: Array) -> Running:
+        arms = (yield from then(program, ())), (yield from otherwise(program, ()))
+        return [np.where(condition, *choices) for choices in zip(*arms)]
+
+    return run
+
+
+def finish(running: Running) -> Sequence[Array]:
+    """Runs a block that waits for nothing, such as a combiner."""
+    try:
+        while True:
+            next(running)
+    except StopIteration as stop:
+        results: Sequence[Array] = stop.value
+        return results

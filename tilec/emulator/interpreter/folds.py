@@ -7,7 +7,7 @@ from typing import TypeAlias
 import numpy as np
 from mlir import ir
 
-from tilec.emulator.interpreter.control import Translator
+from tilec.emulator.interpreter.control import Translator, finish
 from tilec.emulator.interpreter.program import Meaning, Program, function_of, meaning_of
 from tilec.ir.declare import attribute
 from tilec.ir.semantics import Array, Operator, numpy_dtype
@@ -44,7 +44,7 @@ def _combiner(op: ir.Operation) -> _Combiner:
     def combine(program: Program, left: Sequence[Array], right: Sequence[Array]) -> list[Array]:
         frame = dataclasses.replace(program, values=[left[0]] * value_count, observe=None)
         shape = left[0].shape
-        return [x if x.shape == shape else np.broadcast_to(x, shape) for x in body(frame, [*left, *right])]
+        return [x if x.shape == shape else np.broadcast_to(x, shape) for x in finish(body(frame, [*left, *right]))]
 
     return combine
 

@@ -12,10 +12,12 @@ from typing import Any
 import numpy as np
 from mlir import ir
 
+from tilec.emulator.interpreter.access import note_read, noting_write
 from tilec.emulator.interpreter.program import MEANINGS, Fault, Meaning, Program, function_of, meaning_of
 from tilec.emulator.memory import BadAccess
 from tilec.ir.declare import attribute
 from tilec.ir.hardware import View, view_of
+from tilec.ir.locations import source_location
 from tilec.ir.semantics import Array, Operator, numpy_dtype
 from tilec.ir.traverse import ancestors
 from tilec.ir.types import is_tile, shape_of
@@ -140,7 +142,9 @@ def _advance(op: ir.Operation) -> Meaning:
             ring.awaited += 1
             if ring.awaited > ring.published:
                 raise Fault("deadlock: this waits for a slot that is never published")
-            return (np.array(ring.awaited - 1, np.int32),)
+            slot = np.array(ring.awaited - 1, np.int32)
+            program.strand.saw(slot)  # A loop that takes slots makes progress.
+            return (slot,)
         if name == "tile.ring_publish":
             ring.published += not is_empty
         else:
@@ -181,13 +185,14 @@ def _box(program: Program, view: View, shape: tuple[int, ...], at: Sequence[Arra
 
 
 def _box_reader(op: ir.Operation, buffer: ir.Value) -> Meaning:
-    view, shape, dtype = _view(op), shape_of(buffer), numpy_dtype(buffer)
+    view, shape, dtype, where = _view(op), shape_of(buffer), numpy_dtype(buffer), source_location(op)
 
     def read(program: Program, *at: Array) -> Sequence[Array]:
         box = np.zeros(shape, dtype)
         inside, addresses = _box(program, view, shape, at, dtype.itemsize)
         try:
             box[inside] = program.memory.read(addresses, dtype)
+            note_read(program, where, addresses, box)
         except BadAccess as bad:
             raise Fault(f"TMA: {bad}") from None
         return (box,)
@@ -216,12 +221,13 @@ def _tma_load(op: ir.Operation) -> Meaning:
 
 @meaning_of("tile.tma_store")
 def _tma_store(op: ir.Operation) -> Meaning:
-    view = _view(op)
+    view, where = _view(op), source_location(op)
 
     def store(program: Program, tile: Array, *at: Array) -> Sequence[Array]:
         inside, addresses = _box(program, view, tile.shape, at, tile.itemsize)
         try:
-            program.memory.write(addresses, tile[inside])
+            with noting_write(program, where, addresses, tile.itemsize):
+                program.memory.write(addresses, tile[inside])
         except BadAccess as bad:
             raise Fault(f"TMA: {bad}") from None
         return ()

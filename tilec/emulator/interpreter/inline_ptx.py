@@ -37,6 +37,7 @@ def _from_registers(registers: list[Array], dtype: Dtype, pack: int, lanes: int)
 @meaning_of("tile.inline_ptx")
 def _inline_ptx(op: ir.Operation) -> Meaning:
     # Few kernels need the simulator, and it is slow to import.
+    from tilec.emulator.simulator.instructions.synchronisation import fence_programs
     from tilec.emulator.simulator.op import Op
     from tilec.emulator.simulator.program import Builder
     from tilec.emulator.simulator.ptx import translate_inline_asm
@@ -52,13 +53,16 @@ def _inline_ptx(op: ir.Operation) -> Meaning:
     call = ir.Operation.create("llvm.inline_asm", [named(struct)], [], attributes, ip=False)
     try:
         outputs = translate_inline_asm(builder, Op(cast(Any, None), call, [(x,) for x in inputs], [parse_type(struct)]))
-        if builder.program.steps or _THREAD_REGISTER.search(text):
+        if set(builder.program.steps) - {fence_programs} or _THREAD_REGISTER.search(text):
             raise Unsupported("PTX that uses memory or threads; use the sim or cuda backend")
     except Unsupported as unsupported:
         raise CompilationError(f"the interpreter cannot run {unsupported}", source_location(op)) from None
     initial, steps = builder.program.registers, builder.program.prologue
+    is_fence, where = bool(builder.program.steps), source_location(op)
 
     def run(program: Program, *tiles: Array) -> list[Array]:
+        if is_fence and program.order:
+            program.order.fence(where)
         registers = list(initial)
         for slot, contents in zip(inputs, [x for tile in tiles for x in _to_registers(tile, pack, lanes)]):
             registers[slot] = contents

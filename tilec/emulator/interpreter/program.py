@@ -1,13 +1,15 @@
 """The state of a running program, and the table that gives each op its meaning."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeAlias
 
 import numpy as np
 from mlir import ir
 
 from tilec.emulator.memory import GlobalMemory
+from tilec.emulator.races import ProgramOrder
+from tilec.emulator.spin_loops import Strand
 from tilec.ir.semantics import Array, Operator
 
 Observer: TypeAlias = Callable[[int, Array], None]
@@ -23,6 +25,9 @@ class Program:
     memory_of_argument: Mapping[int, GlobalMemory]
     arguments: Sequence[int | float]
     observe: Observer | None = None
+    order: ProgramOrder | None = None
+    """Only when races are checked."""
+    strand: Strand = field(default_factory=Strand)
 
 
 class Fault(Exception):

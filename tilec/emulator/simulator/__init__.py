@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from tilec.emulator.memory import GlobalMemory
+from tilec.emulator.races import RaceDetector
 from tilec.emulator.simulator.launch import Launch
 from tilec.emulator.simulator.profile import Profile
 from tilec.emulator.simulator.scheduler import run_grid
@@ -28,10 +29,14 @@ def simulate(
     shared_bytes: int,
     seed: int = 0,
     profile: bool = False,
+    blocks_per_program: int = 1,
+    races: RaceDetector | None = None,
 ) -> Profile | None:
     """Runs the module's kernel on a grid of blocks. `seed` picks the order of warps. Faults raise `KernelFault`."""
     # Lanes that are masked off compute garbage, and integers wrap.
     with np.errstate(all="ignore"):
-        launch = Launch(_translate_once(nvvm_text), grid, parameters, memory, shared_bytes, seed, profile)
+        launch = Launch(
+            _translate_once(nvvm_text), grid, parameters, memory, shared_bytes, seed, profile, blocks_per_program, races
+        )
         run_grid(launch)
     return launch.profile

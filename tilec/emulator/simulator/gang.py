@@ -17,6 +17,8 @@ from tilec.emulator.simulator.hardware.clocks import PLAIN, agent
 from tilec.emulator.simulator.hardware.shared_memory import Access, make_stamps
 from tilec.emulator.simulator.program import Label, Registers
 from tilec.emulator.simulator.values import Array, Fault, InFlight, Lanes, Product
+from tilec.emulator.spin_loops import Strand
+from tilec.errors import SourceLocation
 
 if TYPE_CHECKING:
     from tilec.emulator.simulator.hardware.block import Block
@@ -84,8 +86,7 @@ class Gang:
         self.pc = 0
         self.advanced = False
         """Whether the last `run` finished any step."""
-        self.while_trips = 0
-        self._polled: dict[int, bytes] = {}
+        self.strand = Strand()
 
     def run(self) -> Pause | Blocked:
         steps, registers = self.block.launch.program.steps, self.registers
@@ -163,10 +164,8 @@ class Gang:
         stamps = make_stamps(agents, self.block.clocks.current[agents], lane_ids, self.pc, atomic=atomic)
         return Access(stamps, warps, lane_ids)
 
-    def sees_no_change(self, observed: bytes) -> bool:
-        """Whether the current step observed the same thing the last time, which marks a spin loop."""
-        before, self._polled[self.pc] = self._polled.get(self.pc), observed
-        return before == observed
+    def location(self) -> SourceLocation | None:
+        return self.block.launch.program.location(self.pc)
 
     def subset(self, chosen: Array) -> Gang:
         """A new gang that carries on for some of these warps, chosen by a boolean array."""

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from tilec.emulator.memory import GlobalMemory
+from tilec.emulator.races import RaceDetector
 from tilec.emulator.simulator.hardware.addresses import TENSOR_MAP_WINDOW
 from tilec.emulator.simulator.hardware.global_writes import GlobalWrites
 from tilec.emulator.simulator.hardware.tensor_maps import TileCopier
@@ -32,6 +33,8 @@ class Launch:
         shared_bytes: int,
         seed: int,
         profile: bool,
+        blocks_per_program: int,
+        races: RaceDetector | None,
     ) -> None:
         if len(parameters) != len(program.parameters):
             raise LaunchError(f"the kernel takes {len(program.parameters)} parameters, but got {len(parameters)}")
@@ -39,10 +42,12 @@ class Launch:
             raise LaunchError(f"clusters of {program.cluster} blocks do not divide the grid {grid}")
         if not 0 <= shared_bytes <= _MAX_SHARED_BYTES:
             raise LaunchError(f"a block can have up to {_MAX_SHARED_BYTES} bytes of shared memory, not {shared_bytes}")
-        self.program = program
+        self.program: Program = program
         self.grid = grid
+        self.blocks_per_program = blocks_per_program
         self.memory = memory
-        self.shared_bytes = shared_bytes
+        self.races = races
+        self.shared_bytes: int = shared_bytes
         self.random = random.Random(seed)
         self.cluster_numbers = itertools.count()
         self.profile = Profile(program) if profile else None

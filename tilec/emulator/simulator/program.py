@@ -37,10 +37,13 @@ class Program:
     strings: list[bytes] = field(default_factory=list)
     local_bytes: int = 0
     pointers: PointerFlow = field(default_factory=PointerFlow)
+    _source_locations: dict[int, SourceLocation | None] = field(default_factory=dict)
 
     def location(self, pc: int) -> SourceLocation | None:
-        with ir_scope():
-            return from_mlir(self.locations[pc])
+        if pc not in self._source_locations:
+            with ir_scope():
+                self._source_locations[pc] = from_mlir(self.locations[pc])
+        return self._source_locations[pc]
 
     def place(self, pc: int) -> str:
         return str(self.location(pc) or "an unknown line")
@@ -60,7 +63,6 @@ class Builder:
         self.location: Any = None
         self.symbols: dict[str, int] = {}
         """The address of each string global."""
-        self.while_depth = 0
         self._constants: dict[tuple[DType, bytes], Slot] = {}
         self._known: set[Slot] = set()
         self._invariant: set[Slot] = set()

@@ -3,37 +3,34 @@
 from __future__ import annotations
 
 import itertools
-from collections import deque
-from collections.abc import Iterator
+import math
 
 import numpy as np
 
+from tilec.emulator.residency import BLOCKS_PER_MULTIPROCESSOR, MULTIPROCESSORS, Index, indices, run_tasks
 from tilec.emulator.simulator.gang import Blocked, Gang, Pause
 from tilec.emulator.simulator.hardware.block import Block, Cluster
 from tilec.emulator.simulator.launch import Launch
 from tilec.emulator.simulator.values import Array, Fault
+from tilec.emulator.spin_loops import Strand, now
 from tilec.errors import KernelFault
 
 # More gangs try more orders of warps in one run, but each costs as much as a whole block in lockstep.
 _INTERLEAVED_GANGS = 4
+_THREADS_PER_MULTIPROCESSOR, _SHARED_BYTES_PER_MULTIPROCESSOR = 2048, 228 * 1024
 
 
 def run_grid(launch: Launch) -> None:
     """Runs one cluster after another. A cluster that spins stays resident while later ones start."""
-    counts = [blocks // size for blocks, size in zip(launch.grid, launch.program.cluster, strict=True)]
-    spinning: deque[Iterator[None]] = deque()
-
-    def resume(cluster: Iterator[None]) -> None:
-        for _ in cluster:
-            spinning.append(cluster)
-            break
-
-    for z, y, x in itertools.product(*map(range, reversed(counts))):
-        resume(_ClusterRun(Cluster(launch, (x, y, z))).run())
-        if spinning:
-            resume(spinning.popleft())
-    while spinning:
-        resume(spinning.popleft())
+    program = launch.program
+    counts = [blocks // size for blocks, size in zip(launch.grid, program.cluster, strict=True)]
+    room = min(
+        BLOCKS_PER_MULTIPROCESSOR,
+        _THREADS_PER_MULTIPROCESSOR // program.threads,
+        _SHARED_BYTES_PER_MULTIPROCESSOR // max(launch.shared_bytes, 1),
+    )
+    clusters = (_ClusterRun(Cluster(launch, index)) for index in indices(counts))
+    run_tasks(clusters, MULTIPROCESSORS * room // math.prod(program.cluster))
 
 
 class _ClusterRun:
@@ -42,6 +39,8 @@ class _ClusterRun:
         self.launch = cluster.launch
         self.ready = [gang for block in cluster.blocks for gang in self._first_gangs(block)]
         self.blocked: dict[Gang, Blocked] = {}
+        self.spinning: list[Gang] = []
+        self.exited: list[Gang] = []
 
     def _first_gangs(self, block: Block) -> list[Gang]:
         whole = Gang(block, block.warps, self.launch.registers.copy())
@@ -51,26 +50,36 @@ class _ClusterRun:
         teams = np.array(self.launch.random.sample(range(len(block.warps)), len(block.warps))) % count
         return [whole.subset(teams == team) for team in range(count)]
 
-    def run(self) -> Iterator[None]:
-        """Runs to the end, yielding whenever the cluster may be waiting for another one."""
-        while self.ready or self.blocked:
+    def strands(self) -> list[tuple[Index, Strand]]:
+        return [(gang.block.program_id, gang.strand) for gang in (*self.spinning, *self.blocked, *self.exited)]
+
+    def resume(self) -> bool:
+        """Runs until every warp has exited, is blocked, or has had a turn of its spin loop."""
+        self.ready += self.spinning
+        self.spinning.clear()
+        while self.ready or self._split_a_blocked_gang() or self._complete_async_work():
             if not self.ready:
-                if not self._split_a_blocked_gang() and not self._complete_async_work():
-                    raise self._deadlock()
                 continue
             gang = self.ready.pop(self.launch.random.randrange(len(self.ready)))
             outcome = self._advance(gang)
             if gang.advanced:
+                gang.strand.blocked_at = None
                 self._wake_all()
             if isinstance(outcome, Blocked):
                 self.blocked[gang] = outcome
+                gang.strand.blocked_at = gang.strand.blocked_at or now()
             elif outcome is Pause.YIELD:
                 self.ready.append(gang)
-            elif outcome is Pause.SPIN:
-                # What it polls for may be up to its own inactive warps, to a copy, or to another cluster.
+            elif outcome is Pause.EXIT:
+                gang.strand.blocked_at = now()
+                self.exited.append(gang)
+            elif len(gang.active_warps()) == len(gang.warps):
+                self.spinning.append(gang)
+            else:  # What it polls for may be up to its own inactive warps.
                 self._split(gang, np.isin(gang.warps, gang.active_warps()))
-                self._complete_async_work()
-                yield
+        if self.blocked and not self.spinning:
+            raise self._deadlock()
+        return bool(self.spinning)
 
     def _advance(self, gang: Gang) -> Pause | Blocked:
         try:
@@ -94,7 +103,7 @@ class _ClusterRun:
         self.blocked.clear()
 
     def _split(self, gang: Gang, chosen: Array) -> None:
-        self.ready += [gang] if chosen.all() else [gang.subset(chosen), gang.subset(~chosen)]
+        self.ready += [gang.subset(chosen), gang.subset(~chosen)]
 
     def _split_a_blocked_gang(self) -> bool:
         for gang, blocked in self.blocked.items():
@@ -105,7 +114,7 @@ class _ClusterRun:
         return False
 
     def _complete_async_work(self) -> bool:
-        if not self.cluster.in_flight:
+        if not (self.cluster.in_flight and (self.blocked or self.spinning)):
             return False
         pc, warp, complete = self.cluster.in_flight.popleft()
         try:

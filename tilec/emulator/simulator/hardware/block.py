@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from tilec.emulator.races import ProgramOrder
 from tilec.emulator.simulator.hardware.addresses import RANK_SHIFT
 from tilec.emulator.simulator.hardware.barriers import ClusterBarrier, Mbarrier, NamedBarriers
 from tilec.emulator.simulator.hardware.clocks import AGENTS_PER_WARP, BULK_STORE, EXECUTED, PLAIN, Clocks, agent
@@ -49,6 +50,9 @@ class Cluster:
         self.in_flight: deque[Completion] = deque()
         places = itertools.product(*map(range, reversed(shape)))
         self.blocks = [Block(self, rank, (x, y, z)) for rank, (z, y, x) in enumerate(places)]
+        self.orders = {
+            block.program_id: ProgramOrder(launch.races, block.program_id) for block in self.blocks if launch.races
+        }
 
     def name_warp(self, warp: int) -> str:
         rank, local = divmod(int(warp), self.warps_per_block)
@@ -64,13 +68,16 @@ class Cluster:
 class Block:
     def __init__(self, cluster: Cluster, rank: int, place: tuple[int, int, int]) -> None:
         self.cluster = cluster
-        self.launch = cluster.launch
+        self.launch: Launch = cluster.launch
         self.clocks = cluster.clocks
         program = self.launch.program
-        self.rank = rank
+        self.rank: int = rank
         self.place = place
         """Its position within the cluster."""
-        self.index = tuple(c * size + p for c, size, p in zip(cluster.index, program.cluster, place, strict=True))
+        self.index: tuple[int, ...] = tuple(
+            c * size + p for c, size, p in zip(cluster.index, program.cluster, place, strict=True)
+        )
+        self.program_id = self.index[0] // self.launch.blocks_per_program, self.index[1], self.index[2]
         self.first_warp = rank * cluster.warps_per_block
         self.warps = self.first_warp + np.arange(cluster.warps_per_block)
         self.agents = slice(self.first_warp * AGENTS_PER_WARP, (self.warps[-1] + 1) * AGENTS_PER_WARP)
@@ -84,6 +91,11 @@ class Block:
         self._copy_agents: dict[int, int] = {}
         self._visits: dict[int, tuple[int, int, int]] = {}
         self._running = len(self.warps)
+
+    @property
+    def order(self) -> ProgramOrder | None:
+        """Its program's place among the others, if races in global memory are checked."""
+        return self.cluster.orders.get(self.program_id)
 
     def mbarrier(self, address: int, warp: int) -> Mbarrier:
         barrier = self.mbarriers.get(address)

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import numpy as np
 
 from tilec.emulator.memory import BadAccess
+from tilec.emulator.races import Ordering
 from tilec.emulator.simulator.gang import Gang, Selection
 from tilec.emulator.simulator.hardware.addresses import (
     CLUSTER_SHARED,
@@ -42,6 +43,29 @@ def blame_lane(gang: Gang, lanes: Selection) -> Iterator[None]:
         yield
     except BadAccess as bad:
         raise Fault(str(bad), int(gang.lane_warps[lanes][bad.position])) from None
+
+
+def note_read(gang: Gang, lanes: Selection, addresses: Array, values: Array, ordering: Ordering | None = None) -> None:
+    """Shows a load from global memory to the searches for deadlocks and races."""
+    gang.strand.saw(values, polled=ordering is not None)
+    if order := gang.block.order:
+        with blame_lane(gang, lanes):
+            order.read(gang.location(), addresses, values.itemsize, ordering)
+
+
+def noting_write(
+    gang: Gang, space: int, lanes: Selection, addresses: Array, size: int, ordering: Ordering | None
+) -> AbstractContextManager[None]:
+    """Surrounds a store or an atomic, for the search for races."""
+    if space != GLOBAL or not (order := gang.block.order):
+        return nullcontext()
+
+    @contextmanager
+    def checked() -> Iterator[None]:
+        with blame_lane(gang, lanes), order.writing(gang.location(), addresses, size, ordering):
+            yield
+
+    return checked()
 
 
 def count_traffic(gang: Gang, space: int, lanes: Selection, addresses: Array, size: int) -> None:

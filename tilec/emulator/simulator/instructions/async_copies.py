@@ -42,6 +42,15 @@ def _fetch_padded(memory: GlobalMemory, addresses: Array, lengths: Array, size: 
     return values
 
 
+def _check_read(gang: Gang, addresses: Array, size: int) -> None:
+    """For races with other programs."""
+    try:
+        if order := gang.block.order:
+            order.read(gang.location(), addresses, size)
+    except BadAccess as race:
+        raise Fault(str(race)) from None
+
+
 def copy_async(b: Builder, destination: Slot, source: Slot, size: int, source_size: Slot | None) -> None:
     length = b.integer(size, I32) if source_size is None else source_size
     b.note_global_access(source, "read")
@@ -57,7 +66,13 @@ def copy_async(b: Builder, destination: Slot, source: Slot, size: int, source_si
             address_spaces.count_traffic(gang, GLOBAL, reading, sources[lengths > 0], size)
         fetch = partial(_fetch_padded, block.launch.memory, sources, lengths, size)
         with address_spaces.blame_lane(gang, lanes):
-            block.shared.write(targets, fetch(), gang.access(lanes, COPY))
+            values = fetch()
+            block.shared.write(targets, values, gang.access(lanes, COPY))
+        gang.strand.saw(values)
+        if block.order:
+            rows, columns = (np.arange(size) < lengths[:, None]).nonzero()
+            is_whole = len(rows) == size * np.count_nonzero(lengths)
+            _check_read(gang, *((sources[lengths > 0], size) if is_whole else (sources[rows] + columns, 1)))
         if block.launch.order_matters:
             agents = agent(gang.active_warps(), COPY)
             late = Transfer(agents, block.clocks.current[agents], lambda: block.shared.overwrite(targets, fetch()))
@@ -151,6 +166,9 @@ def tensor_load(
         for warp, target, descriptor, mbarrier, mask, *origin in gang.requests(*(r[s] for s in operands)).elements():
             copier = _copier(gang, descriptor)
             fetch = partial(_fetch_box, cluster.launch.memory, copier, origin)
+            if gang.strand.loops or gang.block.order:
+                gang.strand.saw(fetch())
+                _check_read(gang, copier.global_side(origin)[1], copier.map.element_bytes)
             ranks = [target >> RANK_SHIFT] if multicast is None else [rank for rank in range(16) if mask >> rank & 1]
             if multicast is None and mbarrier >> RANK_SHIFT != ranks[0]:
                 raise Fault("a TMA load's mbarrier must be in the same block as its destination", warp)
@@ -163,6 +181,22 @@ def tensor_load(
                 writes.require_fence(cluster, warp, copier.global_side(origin)[1], copier.map.element_bytes, "TMA load")
 
     b.emit(step)
+
+
+def _checking_races(gang: Gang, warp: int, addresses: Array, size: int, move: Callable[[], None]) -> Callable[[], None]:
+    """A TMA store counts from when its data moves, so a release before its wait does not cover it."""
+    if not (order := gang.block.order):
+        return move
+    pc, where = gang.pc, gang.location()
+
+    def checked() -> None:
+        try:
+            with order.writing(where, addresses, size):
+                move()
+        except BadAccess as race:
+            raise Fault(str(race), warp, pc) from None
+
+    return checked
 
 
 def tensor_store(b: Builder, tensor_map: Slot, source: Slot, coordinates: Sequence[Slot]) -> None:
@@ -187,7 +221,8 @@ def tensor_store(b: Builder, tensor_map: Slot, source: Slot, coordinates: Sequen
                 changed = addresses[memory.read(addresses, values.dtype) != values]
                 writes.require_fence(block.cluster, warp, changed, values.itemsize, "TMA store")
             move = partial(memory.write, addresses, values)
-            block.transfers.append(Transfer(actor, block.clocks.current[actor], move))
+            checked = _checking_races(gang, warp, addresses, copier.map.element_bytes, move)
+            block.transfers.append(Transfer(actor, block.clocks.current[actor], checked))
 
     b.emit(step)
 

@@ -10,10 +10,8 @@ from itertools import chain, islice
 from tilec.emulator.simulator.gang import NOBODY, Frame, Gang, Outcome, Pause, narrow
 from tilec.emulator.simulator.op import Op, Rule
 from tilec.emulator.simulator.program import Builder, Label, Registers
-from tilec.emulator.simulator.values import I1, I64, Slot, Value, ValueType, blend, unsigned
-
-# Most spin loops are noticed at the load that they poll. This catches the rest.
-_TRIPS_BETWEEN_PAUSES = 1024
+from tilec.emulator.simulator.values import I1, I64, InFlight, Slot, Value, ValueType, blend, unsigned
+from tilec.emulator.spin_loops import Loop, deciding_arguments, now
 
 
 def regroup(slots: Sequence[Slot], types: Sequence[ValueType]) -> list[Value]:
@@ -128,11 +126,19 @@ def _while(b: Builder, op: Op) -> Value:
     arguments = [b.registers(b.dtypes[slot] for slot in operand) for operand in op.operands]
     carried, results, head, end = _flatten(arguments), _result_registers(b, op), Label(), Label()
 
-    def count_trip(gang: Gang, r: Registers) -> Outcome:
-        gang.while_trips += 1
-        return None if gang.while_trips % _TRIPS_BETWEEN_PAUSES else Pause.SPIN
+    deciding = _flatten([arguments[index] for index in deciding_arguments(op.raw)])
 
-    b.while_depth += 1
+    def end_trip(gang: Gang, r: Registers) -> Outcome:
+        loops = gang.strand.loops
+        if head not in loops:  # Not on entry, since a gang may come of a split inside the loop.
+            loops[head] = Loop(gang.location())
+        state = [now() if type(r[slot]) is InFlight else r[slot].tobytes() for slot in deciding]
+        return Pause.SPIN if loops[head].end_trip((gang.active.tobytes(), *state)) else None
+
+    def leave(gang: Gang, r: Registers) -> Outcome:
+        gang.strand.loops.pop(head, None)
+        return _close(gang, r)
+
     _open(b, end)
     _assign(b, carried, tuple(op.slots))
     b.place(head)
@@ -140,11 +146,10 @@ def _while(b: Builder, op: Op) -> Value:
     _assign(b, results, _flatten(forwarded))
     _keep_lanes(b, condition, end)
     _assign(b, carried, _flatten(op.translator.region(op, 1, regroup(results, op.types))))
-    b.emit(count_trip)
+    b.emit(end_trip)
     b.emit(lambda gang, r: head.pc)
     b.place(end)
-    b.emit(_close)
-    b.while_depth -= 1
+    b.emit(leave)
     return results
 
 

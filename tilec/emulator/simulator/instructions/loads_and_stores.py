@@ -7,7 +7,9 @@ import operator
 from collections.abc import Sequence
 
 import numpy as np
+from mlir import ir
 
+from tilec.emulator.races import Ordering
 from tilec.emulator.simulator.gang import Gang, Outcome, Pause, Selection
 from tilec.emulator.simulator.hardware.addresses import (
     CLUSTER_SHARED,
@@ -26,9 +28,11 @@ from tilec.emulator.simulator.instructions.numerics import Function, on_unsigned
 from tilec.emulator.simulator.op import Op, Rule
 from tilec.emulator.simulator.program import Builder, Registers
 from tilec.emulator.simulator.values import I1, I64, RAW, Array, DType, Lanes, Slot, Unsupported, Value, unsigned
+from tilec.ir.traverse import uses
 
 _DYNAMIC_INDEX = -(2**31)
 _WIDEST_ACCESS = 16
+_ACQUIRE, _RELEASE, _ACQ_REL = 4, 5, 6  # As MLIR numbers LLVM's orderings.
 
 ATOMICS: dict[str, Function] = {
     "xchg": lambda old, x: x,
@@ -65,9 +69,7 @@ def _check_space(space: int) -> None:
         raise Unsupported(f"an access to address space {space}")
 
 
-def _after_access(gang: Gang, space: int, polled: Array | None, addresses: Array) -> Outcome:
-    if polled is not None and gang.sees_no_change(addresses.tobytes() + polled.tobytes()):
-        return Pause.SPIN
+def _after_access(gang: Gang, space: int) -> Outcome:
     return Pause.YIELD if space == GLOBAL and gang.block.launch.order_matters else None
 
 
@@ -85,14 +87,13 @@ def load(
     *,
     where: Slot | None = None,
     others: Value = (),
-    volatile: bool = False,
+    ordering: Ordering | None = None,
 ) -> Value:
-    """One access of `count` elements. Lanes where the condition fails get `others`."""
+    """One access of `count` elements. Lanes where the condition fails get `others`. A plain load has no `ordering`."""
     _check_space(space)
     results, size = b.registers([dtype] * count), dtype.itemsize * count
     condition = b.true if where is None else where
     others = others or (b.integer(-1, dtype),) * count
-    polls = volatile and b.while_depth > 0
     if space in (GENERIC, GLOBAL):
         b.note_global_access(address, "read")
 
@@ -106,13 +107,16 @@ def load(
         address_spaces.count_traffic(gang, target, lanes, addresses, size)
         # What all lanes load from one global address stays a scalar, and so do the loop bounds made from it.
         is_uniform = target == GLOBAL and not r[address].ndim and not r[condition].ndim
-        raw = address_spaces.read(gang, target, lanes, addresses[:1] if is_uniform else addresses, size)
-        if volatile:
+        addresses = addresses[:1] if is_uniform else addresses
+        raw = address_spaces.read(gang, target, lanes, addresses, size)
+        if target == GLOBAL:
+            address_spaces.note_read(gang, lanes, addresses, raw, ordering)
+        if ordering:
             _read_flag(gang, target, lanes)
         columns = raw.view(dtype).reshape(-1, count).T
         for index, result in enumerate(results):
             r[result] = columns[index, 0] if is_uniform else gang.scatter(lanes, columns[index], r[others[index]])
-        return _after_access(gang, target, raw if polls else None, addresses)
+        return _after_access(gang, target)
 
     b.emit(step)
     return results
@@ -126,7 +130,9 @@ def gather_rows(gang: Gang, r: Registers, slots: Sequence[Slot], dtype: DType) -
     return rows
 
 
-def store(b: Builder, space: int, address: Slot, value: Value, *, where: Slot | None = None) -> None:
+def store(
+    b: Builder, space: int, address: Slot, value: Value, *, where: Slot | None = None, ordering: Ordering | None = None
+) -> None:
     """One access of all the elements of `value`."""
     _check_space(space)
     dtype, condition = b.dtypes[value[0]], b.true if where is None else where
@@ -140,19 +146,19 @@ def store(b: Builder, space: int, address: Slot, value: Value, *, where: Slot | 
             return None
         target, addresses = address_spaces.resolve(space, gang.spread(r[address])[lanes])
         address_spaces.count_traffic(gang, target, lanes, addresses, size)
-        address_spaces.write(
-            gang, target, lanes, addresses, gather_rows(gang, r, value, dtype).view(RAW[size])[lanes, 0]
-        )
-        return _after_access(gang, target, None, addresses)
+        values = gather_rows(gang, r, value, dtype).view(RAW[size])[lanes, 0]
+        with address_spaces.noting_write(gang, target, lanes, addresses, size, ordering):
+            address_spaces.write(gang, target, lanes, addresses, values)
+        return _after_access(gang, target)
 
     b.emit(step)
 
 
-def atomic(b: Builder, space: int, address: Slot, update: Function, *operands: Value) -> Value:
+def atomic(b: Builder, space: int, address: Slot, update: Function, *operands: Value, ordering: Ordering) -> Value:
     """Replaces each element by `update(old, *operands)`, lane after lane, and returns the old elements."""
     _check_space(space)
     dtype, count = b.dtypes[operands[0][0]], len(operands[0])
-    results, size, polls = b.registers([dtype] * count), dtype.itemsize * count, b.while_depth > 0
+    results, size = b.registers([dtype] * count), dtype.itemsize * count
     if space in (GENERIC, GLOBAL):
         b.note_global_access(address, "atomic")
 
@@ -171,11 +177,14 @@ def atomic(b: Builder, space: int, address: Slot, update: Function, *operands: V
                     new[row] = update(old[row], *(argument[row] for argument in arguments))
                 latest[cell] = row
             new = new[[latest[cell] for cell in addresses.tolist()]]
-        address_spaces.write(gang, target, lanes, addresses, new.view(RAW[size])[:, 0], atomic=True)
+        with address_spaces.noting_write(gang, target, lanes, addresses, size, ordering):
+            address_spaces.write(gang, target, lanes, addresses, new.view(RAW[size])[:, 0], atomic=True)
         _read_flag(gang, target, lanes)
+        if ordering.is_observed:
+            gang.strand.saw(old, polled=True)
         for result, column in zip(results, old.T):
             r[result] = gang.scatter(lanes, column)
-        return _after_access(gang, target, old if polls else None, addresses)
+        return _after_access(gang, target)
 
     b.emit(step)
     return results
@@ -191,32 +200,58 @@ def _pieces(b: Builder, op: Op, pointer: Slot, value_index: int | None, mask: Va
     return [(offset_by(b, pointer, value_type.offsets[i]), slice(i, i + step)) for i in range(0, len(leaves), step)]
 
 
+def _is_used(value: ir.Value) -> bool:
+    """Other than as the result of an `scf.if` that nothing uses, which is how a masked atomic is spelt."""
+    return any(
+        user.name != "scf.yield" or user.parent.name != "scf.if" or _is_used(user.parent.results[index])
+        for user, index in uses(value)
+    )
+
+
+def _ordering(op: Op, name: str = "ordering") -> Ordering | None:
+    """None for a plain access."""
+    if not (op.has("volatile_") or op.get(name)):
+        return None
+    order = 0 if op.get("syncscope") == "block" else op.get(name, 0)
+    is_observed = any(map(_is_used, op.raw.results))
+    return Ordering(order == _ACQUIRE or order >= _ACQ_REL, order >= _RELEASE, is_observed)
+
+
 def _load(b: Builder, op: Op) -> Value:
     (pointer,), mask, others = (*op.operands, (), ())[:3]
-    space, volatile = op.operand_type(0).space, op.has("volatile_") or op.get("ordering", 0) > 0
+    space, ordering = op.operand_type(0).space, _ordering(op)
     results: Value = ()
     for address, part in _pieces(b, op, pointer, None, mask):
         dtypes, where = op.type.leaves[part], mask[part.start] if mask else None
-        results += load(b, space, address, dtypes[0], len(dtypes), where=where, others=others[part], volatile=volatile)
+        results += load(b, space, address, dtypes[0], len(dtypes), where=where, others=others[part], ordering=ordering)
     return results
 
 
 def _store(b: Builder, op: Op) -> None:
     value, (pointer,), mask = (*op.operands, ())[:3]
     for address, part in _pieces(b, op, pointer, 0, mask):
-        store(b, op.operand_type(1).space, address, value[part], where=mask[part.start] if mask else None)
+        store(
+            b,
+            op.operand_type(1).space,
+            address,
+            value[part],
+            where=mask[part.start] if mask else None,
+            ordering=_ordering(op),
+        )
 
 
 def _atomic_rmw(b: Builder, op: Op) -> Value:
     (pointer,), value = op.operands
     if op.get("bin_op") >= len(ATOMICS):
         raise Unsupported(f"llvm.atomicrmw with operation number {op.get('bin_op')}")
-    return atomic(b, op.operand_type(0).space, pointer, list(ATOMICS.values())[op.get("bin_op")], value)
+    update = list(ATOMICS.values())[op.get("bin_op")]
+    return atomic(b, op.operand_type(0).space, pointer, update, value, ordering=_ordering(op) or Ordering())
 
 
 def _compare_exchange(b: Builder, op: Op) -> Value:
     pointer, expected, new = op.slots
-    (old,) = atomic(b, op.operand_type(0).space, pointer, compare_and_swap, (expected,), (new,))
+    ordering = _ordering(op, "success_ordering") or Ordering()
+    (old,) = atomic(b, op.operand_type(0).space, pointer, compare_and_swap, (expected,), (new,), ordering=ordering)
     return old, b.pure(operator.eq, I1, old, expected)
 
 

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from tilec.emulator.residency import MULTIPROCESSORS
 from tilec.emulator.simulator.gang import Gang
 from tilec.emulator.simulator.instructions.numerics import Function
 from tilec.emulator.simulator.op import Rule
@@ -15,8 +16,6 @@ from tilec.emulator.simulator.values import I32, I64, Slot, wrapped
 
 if TYPE_CHECKING:
     from tilec.emulator.simulator.hardware.block import Block
-
-_MULTIPROCESSORS = 132
 
 _OF_THREAD: dict[str, Function] = {
     "tid.x": lambda thread: thread,
@@ -51,8 +50,8 @@ _OF_BLOCK: dict[str, Callable[[Block], int]] = {
     "warpsize": lambda block: 32,
     "cluster.ctarank": lambda block: block.rank,
     "cluster.nctarank": lambda block: math.prod(block.launch.program.cluster),
-    "smid": lambda block: block.index[0] % _MULTIPROCESSORS,
-    "nsmid": lambda block: _MULTIPROCESSORS,
+    "smid": lambda block: block.index[0] % MULTIPROCESSORS,
+    "nsmid": lambda block: MULTIPROCESSORS,
     "dynamic.smem.size": lambda block: block.launch.shared_bytes,
     "clock": lambda block: time.monotonic_ns(),
     "clock64": lambda block: time.monotonic_ns(),
@@ -69,6 +68,7 @@ def read_special_register(b: Builder, name: str) -> Slot:
 
     def step(gang: Gang, r: Registers) -> None:
         r[result] = wrapped(read(gang.block), dtype)
+        gang.strand.saw(r[result])  # A loop may wait for a clock.
 
     b.emit(step)
     return result

@@ -84,6 +84,12 @@ def fence_proxy(b: Builder, space: int) -> None:
     b.emit(step)
 
 
+def fence_programs(gang: Gang, r: Registers) -> None:
+    """The step of a fence. Global memory is sequentially consistent here, so only the search for races heeds it."""
+    if order := gang.block.order:
+        order.fence(gang.location())
+
+
 def mbarrier_init(b: Builder, address: Slot, count: Slot) -> None:
     def step(gang: Gang, r: Registers) -> None:
         block, lanes = gang.block, gang.select()
@@ -242,9 +248,9 @@ RULES: dict[str, Rule] = {
     "nvvm.mbarrier.test.wait": lambda b, op: (mbarrier_test(b, mbarrier_address(b, op), op.slots[1]),),
     "nvvm.setmaxregister": lambda b, op: set_register_limit(b, op.get("regCount")),
     "nvvm.fence.proxy": _fence_proxy,
+    "llvm.fence": lambda b, op: None if op.get("syncscope") == "block" else b.emit(fence_programs),
+    "nvvm.memory.barrier": lambda b, op: None if op.keyword("scope") == "cta" else b.emit(fence_programs),
     # Global memory is sequentially consistent here, and a launch starts after the one before it has ended.
-    "llvm.fence": ignore,
-    "nvvm.memory.barrier": ignore,
     "nvvm.fence.sc.cluster": ignore,
     "nvvm.fence.mbarrier.init": ignore,
     "nvvm.griddepcontrol": ignore,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 
+from tilec.emulator.races import Ordering
 from tilec.emulator.simulator.hardware.addresses import CLUSTER_SHARED, GENERIC, GLOBAL, LOCAL, SHARED
 from tilec.emulator.simulator.hardware.clocks import BULK_STORE, COPY
 from tilec.emulator.simulator.instructions import (
@@ -25,7 +26,7 @@ _SPACES = {"global": GLOBAL, "shared": SHARED, "shared::cta": SHARED, "shared::c
 
 
 def _ignore(scope: Scope, statement: Statement) -> None:
-    """For a hint, or a fence that sequentially consistent memory does not need."""
+    """For a hint, which changes no result."""
 
 
 def _space(statement: Statement) -> int:
@@ -54,19 +55,34 @@ def _check_width(size: int) -> None:
         raise Unsupported(f"an access of {size} bytes")
 
 
+def _ordering(statement: Statement) -> Ordering | None:
+    """None for a plain access."""
+    if not statement.has("atom", "red", "volatile", "relaxed", "acquire", "release", "cv"):
+        return None
+    is_wide = not statement.has("cta", "cluster")
+    acquires, releases = (is_wide and statement.has(side, "acq_rel") for side in ("acquire", "release"))
+    return Ordering(acquires, releases, is_observed=statement.has("atom", "ld"))
+
+
+def _fence(scope: Scope, statement: Statement) -> None:
+    if statement.has("gpu", "gl", "sys") and not statement.has("proxy"):
+        scope.b.emit(synchronisation.fence_programs)
+
+
 def _load(scope: Scope, statement: Statement) -> None:
     (target, address), (type_name,) = _operands(statement), type_names(statement)
     dtype, count = TYPES[type_name], len(names(target))
     _check_width(dtype.itemsize * count)
-    volatile = statement.has("volatile", "relaxed", "acquire", "cv")
-    value = loads_and_stores.load(scope.b, _space(statement), scope.address(address), dtype, count, volatile=volatile)
+    ordering = _ordering(statement)
+    value = loads_and_stores.load(scope.b, _space(statement), scope.address(address), dtype, count, ordering=ordering)
     for name, slot in zip(names(target), value):
         scope.write_extended(name, slot, type_name)
 
 
 def _store(scope: Scope, statement: Statement) -> None:
     address, source = _operands(statement)
-    loads_and_stores.store(scope.b, _space(statement), scope.address(address), _elements(scope, statement, source))
+    place, value = scope.address(address), _elements(scope, statement, source)
+    loads_and_stores.store(scope.b, _space(statement), place, value, ordering=_ordering(statement))
 
 
 def _store_async(scope: Scope, statement: Statement) -> None:
@@ -93,8 +109,9 @@ def _atomic(scope: Scope, statement: Statement) -> None:
     }
     (update,) = (updates[part] for part in statement.parts if part in updates)
     values = [_elements(scope, statement, source) for source in sources]
+    place, ordering = scope.address(address), _ordering(statement) or Ordering()
     scope.write_all(
-        target, loads_and_stores.atomic(scope.b, _space(statement), scope.address(address), update, *values)
+        target, loads_and_stores.atomic(scope.b, _space(statement), place, update, *values, ordering=ordering)
     )
 
 
@@ -287,5 +304,7 @@ INSTRUCTIONS: dict[str, Handler] = {
     "wgmma.commit_group": lambda scope, s: tensor_cores.wgmma_commit(scope.b),
     "wgmma.wait_group": lambda scope, s: tensor_cores.wgmma_wait(scope.b, scope.constant(s.operands[0])),
     "trap": lambda scope, s: calls.trap(scope.b),
-    **dict.fromkeys(("fence", "membar", "griddepcontrol", "nanosleep", "prefetch", "cp.async.bulk.prefetch"), _ignore),
+    "fence": _fence,
+    "membar": _fence,
+    **dict.fromkeys(("griddepcontrol", "nanosleep", "prefetch", "cp.async.bulk.prefetch"), _ignore),
 }
