@@ -41,10 +41,10 @@ def _padded(scope, span):
 def _through_unsigned(writer, index, extent, is_written):
     """An index that changes sign or width on its way, and how many values it spans from 0 up."""
     choices = writer.choices
-    back, divisor = choices.pick(64, 16, 1, extent, 5, 0), choices.pick(32, 16, 4, 24)
+    back, divisor = choices.pick(64, 64, 16, 1, extent, 5, 0), choices.pick(32, 16, 4, 24)
     dtype = choices.pick(U32, U32, U64)
     span, signed = dtype.limit + 1, f"tl.{dtype.name[1:]}"
-    style = choices.pick("to signed", "to unsigned", "widened")
+    style = choices.pick("to signed", "to signed", "to unsigned", "widened")
     if style == "to signed":
         start = writer.typed(writer.name("u"), -back % span, dtype)
         text, values = f"({start}.to({signed}) + {index})", range(-back, extent - back)
@@ -61,7 +61,8 @@ def _through_unsigned(writer, index, extent, is_written):
         quotients = [abs(value) // divisor * (1 if value > 0 else -1) for value in values]
         values = quotients if operator == "//" else [value - q * divisor for value, q in zip(values, quotients)]
         text = f"{text} {operator} {by}"
-    return f"({text} - {min(values)}).to(tl.int32)", max(values) - min(values) + 1
+    origin = min(values) // 16 * 16  # Aligned, so that the access may get vectors.
+    return f"({text} - {origin}).to(tl.int32)", max(values) - origin + 1
 
 
 def _axis(scope, shape, axis, is_written):
