@@ -7,6 +7,7 @@ from tests.superopt import programs
 from tests.superopt.programs import SIGNATURES, error, findings_of, large_examples, random_arrays
 from tilec.ops.operands import describe
 from tilec.superopt import Optimized, optimize, plans, search
+from tilec.superopt.exponentials import levelling_of
 from tilec.superopt.lowering import lower
 from tilec.superopt.optimized import find
 from tilec.superopt.sampling import Sampler
@@ -21,10 +22,10 @@ def run_graph(function, graph, arrays, splits=2, transposed=False):
     program = findings_of(function).program
     named = {view.array: array for view, array in zip(program.inputs, arrays)}
     setting = plans.setting_for(program, list(map(describe, named, arrays)), {program.result: program.targets[0]})
-    grid = sorted(lower(graph, program.result)[0].grid)
+    grid = sorted(lower(graph, program.result, levelling_of(program.targets[0]))[0].grid)
     spans = tuple(1 if setting.extents[axis[0]] <= 2 else 16 for axis in grid)
     sizes = Sizes(spans, splits if graph.split else 1, 3 if graph.loop else 1, 4, 2, transposed)
-    Step("kernel", Sampler(graph, program.result, setting).instance(sizes))(named)
+    Step("kernel", Sampler(graph, program.targets[0], program.result, setting).instance(sizes))(named)
     return named["out"]
 
 
@@ -52,7 +53,7 @@ def test_every_mapping_that_is_found_is_right(function, rng):
 @pytest.mark.parametrize("is_split", [False, True])
 def test_each_array_is_read_once_and_no_reduction_is_held_whole(function, is_split):
     graph, program = looped(function, is_split), findings_of(function).program
-    kernels = lower(graph, program.result)
+    kernels = lower(graph, program.result, levelling_of(program.targets[0]))
     reads = [term for kernel in kernels for term in kernel.terms if term.op in ("load", "stream")]
     assert len(kernels) == 1 + is_split
     assert sorted(t.detail.array for t in reads if "z" not in t.axes) == sorted(view.array for view in program.inputs)

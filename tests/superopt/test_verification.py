@@ -86,7 +86,7 @@ def test_a_planted_graph_is_rejected_three_times(name):
 
 
 def test_a_softmax_without_its_maximum_is_exact_but_overflows(monkeypatch):
-    def as_it_stands(graph, result):
+    def as_it_stands(graph, result, levelling):
         return (Kernel(((result, graph.root),), graph.grid, graph.loop),)
 
     monkeypatch.setattr(checks, "lower", as_it_stands)

@@ -6,6 +6,7 @@ import numpy as np
 
 from tilec.superopt.arithmetics import Arithmetic, Fields, Floats
 from tilec.superopt.evaluation import PIECES, evaluate, shape_of
+from tilec.superopt.exponentials import levelling_of
 from tilec.superopt.graph import Graph
 from tilec.superopt.lowering import Kernel, lower
 from tilec.superopt.program import Extents
@@ -14,6 +15,8 @@ from tilec.superopt.terms import Term, View, extent_symbol, views_in, walk
 _LARGEST_FP16 = 65504.0
 _RANGES = ((-1, 1), (0, 1), (-16, 16), (-200, 200))
 """At 200, an exponential overflows fp32, and the product of two values just fits in fp16."""
+_OFFSET_RANGES = ((95, 105), (-105, -95), (40, 50), (-50, -40))
+"""For exponentials that are not levelled: the difference of two such values is small, and each alone is not."""
 _TOLERANCE = 1e-2
 _TRUSTED_ERROR = 1e-3
 _UNSPLIT_EXTENT = 3
@@ -26,14 +29,14 @@ def agrees_over_fields(graph: Graph, target: Term, result: View) -> bool:
     extents, fields, generator = _extents(graph, target), Fields(nesting[target]), np.random.default_rng(0)
     arrays = {view.array: fields.random(generator, shape_of(view, extents)) for view in views_in(target)}
     exact = evaluate([Kernel(((result, target),))], arrays, extents, fields)
-    got = _result(graph, result, arrays, extents, fields)
+    got = _result(graph, target, result, arrays, extents, fields)
     return got is not None and fields.agree(got, exact)
 
 
 def agrees_in_floats(graph: Graph, target: Term, result: View) -> bool:
     """It must be right wherever the target, as it is written, is right in fp32."""
     extents, generator, as_written = _extents(graph, target), np.random.default_rng(0), [Kernel(((result, target),))]
-    for low, high in _RANGES:
+    for low, high in _RANGES + _OFFSET_RANGES * bool(levelling_of(target).bare):
         shapes = {view.array: shape_of(view, extents) for view in views_in(target)}
         arrays = {name: generator.uniform(low, high, shape).astype(np.float32) for name, shape in shapes.items()}
         exact = evaluate(as_written, {n: x.astype(float) for n, x in arrays.items()}, extents, Floats(np.float64))
@@ -41,16 +44,18 @@ def agrees_in_floats(graph: Graph, target: Term, result: View) -> bool:
             with np.errstate(all="ignore"):
                 trusted = abs(evaluate(as_written, arrays, extents, floats) - exact) <= _TRUSTED_ERROR * abs(exact)
             trusted &= np.isfinite(exact)
-            got = _result(graph, result, arrays, extents, floats)
+            got = _result(graph, target, result, arrays, extents, floats)
             if got is None or not _is_close(got[trusted], exact[trusted]):
                 return False
     return True
 
 
-def _result(graph: Graph, result: View, arrays: dict[str, Any], extents: Extents, arithmetic: Arithmetic) -> Any:
+def _result(
+    graph: Graph, target: Term, result: View, arrays: dict[str, Any], extents: Extents, arithmetic: Arithmetic
+) -> Any:
     """None if its tiles do not line up."""
     try:
-        return evaluate(lower(graph, result), arrays, extents, arithmetic)
+        return evaluate(lower(graph, result, levelling_of(target)), arrays, extents, arithmetic)
     except ValueError:
         return None
 

@@ -3,14 +3,17 @@
 A tensor that comes from an exponential is carried as `mantissa * exp(shift)`. Before a sum, the shift is levelled to
 its maximum along that axis: a running maximum in the loop, and one over all blocks in a second kernel. A quotient
 cancels equal shifts. That makes the online softmax out of the plain one, but knows nothing of softmax.
+
+A sum that weights the exponentials is levelled only where `Levelling` allows it. Elsewhere it takes them as they are.
 """
 
 import functools
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from tilec.superopt.graph import Graph
-from tilec.superopt.terms import MERGES, Axes, Stage, Term, View, views_in, walk
+from tilec.superopt.terms import MERGES, Axes, Stage, Term, View, extent_symbol, views_in, walk
 
 SPLIT = "z"
 """The axis of partial results that tells the blocks of a split reduction apart."""
@@ -48,6 +51,24 @@ class Kernel:
         return sorted({axis for view in self.reads for axis in view.named})
 
 
+class Levelling(NamedTuple):
+    """What `exponentials.py` found in a program. A graph may rearrange an exponent, so each is known by its arrays."""
+
+    allowed: frozenset[tuple[frozenset[str], str]]
+    """Each with the symbol of an axis along which the program itself scales it to at most 1."""
+    bare: frozenset[frozenset[str]]
+    """Those that the program uses at their own size."""
+
+    def allows(self, exponent: Term, axis: str) -> bool:
+        arrays = arrays_in(exponent)
+        is_allowed = any(arrays <= own and symbol == extent_symbol(axis) for own, symbol in self.allowed)
+        return is_allowed and not any(arrays <= other for other in self.bare)
+
+
+def arrays_in(term: Term) -> frozenset[str]:
+    return frozenset(view.array for view in views_in(term))
+
+
 class _Scaled(NamedTuple):
     mantissa: Term
     shift: Term | None = None
@@ -61,8 +82,8 @@ class _Scaled(NamedTuple):
 
 
 @functools.lru_cache(1024)
-def lower(graph: Graph, result: View) -> tuple[Kernel, ...]:
-    lowering = _Lowering(graph, result)
+def lower(graph: Graph, result: View, levelling: Levelling) -> tuple[Kernel, ...]:
+    lowering = _Lowering(graph, result, levelling)
     last = ((result, lowering.scaled[graph.root].plain()),)
     if not lowering.partials:
         return (Kernel(last, graph.grid, graph.loop),)
@@ -72,8 +93,8 @@ def lower(graph: Graph, result: View) -> tuple[Kernel, ...]:
 
 
 class _Lowering:
-    def __init__(self, graph: Graph, result: View) -> None:
-        self._loop, self._order = graph.loop, result.named
+    def __init__(self, graph: Graph, result: View, levelling: Levelling) -> None:
+        self._loop, self._order, self._levelling = graph.loop, result.named, levelling
         self.partials: dict[Term, View] = {}
         self.scaled: dict[Term, _Scaled] = {}
         for term in walk(graph.root):
@@ -84,13 +105,13 @@ class _Lowering:
         if op == "exp":
             return _Scaled(_ONE, args[0].plain())
         if op in ("sum", "matmul"):
-            return self._summed(op, term.detail, args)
+            return self._summed(op, term.detail, [self._for_sum(arg, [term.detail], op == "matmul") for arg in args])
         if op == "multiply":
             return _Scaled(_product(args[0].mantissa, args[1].mantissa), _total_shift(args))
         if op == "divide":
             return _quotient(*args)
         if op == "accumulate":
-            return _accumulated(args[0])
+            return _accumulated(self._for_sum(args[0], self._loop & term.axes))
         if op == "merge":
             mantissa, shift = args[0]
             return self._summed("sum", SPLIT, [_Scaled(self._passed_on(mantissa), shift and self._passed_on(shift))])
@@ -99,6 +120,14 @@ class _Lowering:
         if op in ("add", "subtract") and args[0].shift is args[1].shift:
             return _Scaled(term.with_args(arg.mantissa for arg in args), args[0].shift)
         return _Scaled(term.with_args(arg.plain() for arg in args))
+
+    def _for_sum(self, operand: _Scaled, axes: Iterable[str], has_weights: bool = False) -> _Scaled:
+        """Multiplied out, if levelling it along these axes could lose what the program keeps."""
+        shift = operand.shift
+        if shift is None or (operand.mantissa is _ONE and not has_weights):
+            return operand
+        is_safe = all(self._levelling.allows(shift, axis) for axis in axes if axis in shift.axes)
+        return operand if is_safe else _Scaled(operand.plain())
 
     def _summed(self, op: str, axis: str, args: list[_Scaled]) -> _Scaled:
         level = []

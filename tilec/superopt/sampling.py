@@ -10,10 +10,11 @@ from tilec import cdiv, dtypes, next_power_of_2
 from tilec.ops.operands import dense
 from tilec.superopt.cost import Estimate, estimate
 from tilec.superopt.evaluation import shape_of
+from tilec.superopt.exponentials import levelling_of
 from tilec.superopt.graph import Graph
 from tilec.superopt.lowering import SPLIT, Kernel, lower
 from tilec.superopt.program import Extents
-from tilec.superopt.terms import Axes, View, extent_symbol
+from tilec.superopt.terms import Axes, Term, View, extent_symbol
 from tilec.superopt.tiling import Setting, Sizes, Tiling
 
 _DRAWS, _WALKS = 60, 4
@@ -40,9 +41,9 @@ class Instance(NamedTuple):
 
 
 class Sampler:
-    def __init__(self, graph: Graph, result: View, setting: Setting) -> None:
+    def __init__(self, graph: Graph, target: Term, result: View, setting: Setting) -> None:
         self._graph, self._setting = graph, setting
-        self._kernels = lower(graph, result)
+        self._kernels = lower(graph, result, levelling_of(target))
         self._space = _Space(self._kernels[0], setting.extents)
         self._second = functools.cache(self._best_second)
         self._setting_for = functools.cache(self._with_partials)

@@ -8,8 +8,11 @@ from typing import Any
 
 from tilec.errors import Error
 from tilec.runtime.files import Format
+from tilec.superopt.checks import agrees_in_floats
 from tilec.superopt.counts import STAGES, Counts
-from tilec.superopt.graph import Graph, Piece
+from tilec.superopt.exponentials import levelling_of
+from tilec.superopt.graph import Graph, Piece, Plan
+from tilec.superopt.plans import operators_of, unfused
 from tilec.superopt.program import Program
 from tilec.superopt.search import Findings
 from tilec.superopt.terms import ACCUMULATORS, BINARY, FOLDS, MERGES, READS, UNARY, Axes, Term, View, walk
@@ -77,8 +80,16 @@ def _findings(record: Any) -> Findings:
         {_matching(_AXIS, symbol): int(extent) for symbol, extent in record["fixed"].items()},
     )
     counts = Counts(*(Counter({stage: int(each.get(stage, 0)) for stage in STAGES}) for each in record["counts"]))
-    plans = tuple(tuple(map(piece, plan)) for plan in record["plans"])
+    plans = tuple(tuple(part for entry in plan for part in _checked(piece(entry))) for plan in record["plans"])
     return Findings(program, plans, counts, bool(record["complete"]))
+
+
+def _checked(piece: Piece) -> Plan:
+    """A graph may have been kept because every exponential was levelled. Without that it may overflow."""
+    if not levelling_of(piece.target).bare or len(operators_of(piece.target)) == 1:
+        return (piece,)
+    graphs = tuple(graph for graph in piece.graphs if agrees_in_floats(graph, piece.target, piece.result))
+    return (Piece(piece.target, piece.result, graphs),) if graphs else unfused(piece.target, piece.result)
 
 
 def _detail(op: str, detail: Any) -> Any:

@@ -135,7 +135,9 @@ class _Searcher:
         # Families that hold the least whole are the likeliest to fit, and come first.
         for key in sorted(families, key=lambda key: _elements(key[-1], setting))[:_FAMILIES_RANKED]:
             if not ranked or not self._is_late(rated):
-                ranked.append((Sampler(families[key][0], result, setting).instances()[0].estimate, families[key]))
+                ranked.append(
+                    (Sampler(families[key][0], target, result, setting).instances()[0].estimate, families[key])
+                )
         ranked.sort(key=lambda pair: pair[0])
 
         self._progress(f"{label}: proving")

@@ -55,13 +55,14 @@ class Term:
     stage: Stage
 
     def __new__(cls, op: str, *args: Term, detail: Any = None) -> Term:
-        if (term := cls._made.get((op, args, detail))) is not None:
+        key = op, args, detail.hex() if isinstance(detail, float) else detail  # -0.0 is not 0.0.
+        if (term := cls._made.get(key)) is not None:
             return term
         term = super().__new__(cls)
         term.op, term.args, term.detail = op, args, detail
         term.axes = frozenset(detail.named) if op in READS else spanned(term) - {term.reduced_axis}
         term.stage = stage_of(op, [arg.stage for arg in args])
-        return cls._made.setdefault((op, args, detail), term)
+        return cls._made.setdefault(key, term)
 
     @property
     def reduced_axis(self) -> str | None:

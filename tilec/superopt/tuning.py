@@ -79,7 +79,7 @@ class _Choice:
     """Among the graphs and sizes of one piece."""
 
     def __init__(self, piece: Piece, setting: Setting) -> None:
-        self._samplers = {graph: Sampler(graph, piece.result, setting) for graph in piece.graphs}
+        self._samplers = {graph: Sampler(graph, piece.target, piece.result, setting) for graph in piece.graphs}
         instances = (instance for sampler in self._samplers.values() for instance in sampler.instances())
         self.instances = sorted((each for each in instances if not each.estimate.excess), key=lambda e: e.estimate)
 
