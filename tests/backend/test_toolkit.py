@@ -1,5 +1,9 @@
 """Finding and running ptxas and nvdisasm."""
 
+import contextlib
+import resource
+import tempfile
+
 import pytest
 
 import tilec
@@ -65,3 +69,42 @@ def test_ptxas_has_a_time_limit(fake_ptxas, monkeypatch):
     monkeypatch.setenv("TILEC_PTXAS_SECONDS", "0")
     with pytest.raises(tilec.CompilationError, match="did not finish within 0 s"):
         toolkit.assemble(PTX, "sm_80")
+
+
+@pytest.fixture
+def largest_file():
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+
+    @contextlib.contextmanager
+    def limited(size):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
+        try:
+            yield
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+    return limited
+
+
+def test_a_full_temporary_folder_is_named_and_left_clean(largest_file, tmp_path, monkeypatch):
+    image = toolkit.assemble(PTX, "sm_80").image
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    for work in (lambda: toolkit.assemble(PTX, "sm_80"), lambda: toolkit.disassemble(image)):
+        with pytest.raises(tilec.Error, match=f"temporary folder {tmp_path}: File too large.*TMPDIR") as caught:
+            with largest_file(100):
+                work()
+        assert type(caught.value) is tilec.Error and not list(tmp_path.iterdir())
+
+
+def test_a_cubin_needs_no_room_on_the_disk(largest_file):
+    whole = toolkit.assemble(PTX, "sm_80").image
+    with largest_file(len(PTX)):
+        image = toolkit.assemble(PTX, "sm_80").image
+    assert len(image) == len(whole) > len(PTX)
+
+
+def test_a_ptxas_that_is_killed_is_no_fault_of_the_ptx(fake_ptxas):
+    fake_ptxas("13.0", "kill -9 $$")
+    with pytest.raises(tilec.Error, match="ptxas was killed") as caught:
+        toolkit.assemble(PTX, "sm_80")
+    assert type(caught.value) is tilec.Error

@@ -46,7 +46,6 @@ def test_spills_are_traced_to_lines(capsys):
 
 
 def test_dropped_features_and_a_missing_nvdisasm_are_explained(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(disassembly, "_candidates", lambda tool: iter(()))
     monkeypatch.setattr(disassembly, "disassemble", mock.Mock(side_effect=Error("SASS needs nvdisasm")))
     signature = "*fp16:16, " * 3 + "16, 16, 16, 16, 1, 16, 1, 64, 64, 64"
     flags = ["-s", signature, "--num-stages=1", "--shared-limit=16384", "--html", str(tmp_path / "page.html")]

@@ -14,7 +14,7 @@ from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
-from tilec import config
+from tilec import config, forks
 from tilec.backend import toolkit
 from tilec.backend.faults import our_fault
 from tilec.errors import CompilationError, Error, InternalError, OutOfResources
@@ -312,7 +312,8 @@ class _Stages(Mapping[str, Any]):
         if stage not in stages:
             if stage not in STAGES:
                 raise KeyError(f"there is no stage {stage!r}; the stages are {', '.join(STAGES)}")
-            self._kernel._make(stage)
+            with forks.postponed():
+                self._kernel._make(stage)
             if stage == "cubin" or stage in _SAVED_TEXTS:
                 self._kernel.on_progress(self._kernel)
         return stages[stage]

@@ -9,6 +9,7 @@ from mlir import ir
 from mlir.dialects.llvm import translate_module_to_llvmir
 from mlir.passmanager import PassManager
 
+from tilec import forks
 from tilec.backend import llvm_checks, toolkit
 from tilec.backend.ptxas_faults import avoid_ptxas_faults
 from tilec.options import Options
@@ -24,6 +25,8 @@ _WARP_WIDE_ASM = re.compile(r'( asm (?:sideeffect |"[^"\n]*\.sync).*\))((?: #\d+
 _FEW_PASSES = ("sroa", "instruction_combine", "simplify_cfg", "loop_rotate", "aggressive_dce", "simplify_cfg")
 _FILE_NAME = re.compile(r'^\t\.file\t.*(?="$)', re.MULTILINE)
 _CONTRACT = re.compile(r"(= f(?:add|sub|mul|neg)\b[a-z ]*?) contract\b")
+
+forks.hold_while_forking(llvm.ffi.lib._lock)
 
 
 def translate(module: ir.Module, options: Options) -> str:

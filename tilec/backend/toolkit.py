@@ -1,16 +1,18 @@
 """Finds and runs NVIDIA's tools: `ptxas` to assemble and `nvdisasm` to disassemble. None of them needs a GPU."""
 
+import contextlib
 import functools
 import os
 import re
 import shutil
+import signal
 import subprocess
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from tilec import config
+from tilec import config, forks
 from tilec.errors import CompilationError, Error, OutOfResources, SourceLocation
 
 OLDEST_PTXAS = (12, 9)
@@ -43,20 +45,21 @@ class Rejected(CompilationError):
 
 def assemble(ptx: str, target: str, *, fp_fusion: bool = True) -> Cubin:
     seconds = config.ptxas_seconds()
-    with tempfile.TemporaryDirectory(prefix="tilec-") as folder:
-        source, image = Path(folder, "kernel.ptx"), Path(folder, "kernel.cubin")
-        source.write_text(ptx, encoding="utf-8")
-        flags = ["-v", "-lineinfo", f"--gpu-name={target}", *([] if fp_fusion else ["--fmad=false"])]
+    flags = ["-v", "-lineinfo", f"--gpu-name={target}", *([] if fp_fusion else ["--fmad=false"])]
+    with _temporary_file("kernel.ptx", ptx.encode()) as source:
         try:
-            done = _run([find_ptxas(), *flags, source, "-o", image], seconds)
+            # Into a pipe: on a full disk ptxas leaves a part of its file, and reports success.
+            done = _run([find_ptxas(), *flags, source, "-o", "/proc/self/fd/1"], seconds)
         except subprocess.TimeoutExpired:
             raise CompilationError(
                 f"ptxas did not finish within {seconds} s. Use smaller tiles or more warps, unroll less, "
                 "or raise TILEC_PTXAS_SECONDS"
             ) from None
-        log = (done.stdout + done.stderr).replace(folder + os.sep, "")
-        if done.returncode == 0:
-            return Cubin(image.read_bytes(), log)
+    log = _text(done.stderr).replace(f"{source.parent}{os.sep}", "")
+    if done.returncode == 0:
+        return Cubin(done.stdout, log)
+    if done.returncode == -signal.SIGKILL:
+        raise Error("ptxas was killed, perhaps because the machine ran out of memory")
     if re.search(r"Register allocation failed|Insufficient registers", log):
         advice = "shrink the tiles, or change num_warps or maxnreg"
         message = f"the kernel needs more registers than a thread can have; {advice}\n{log.strip()}"
@@ -79,21 +82,36 @@ def _blamed_source(ptx: str, log: str) -> SourceLocation | None:
     return SourceLocation(path, int(line), int(column))
 
 
-def disassemble(image: bytes) -> str:
+def disassemble(image: bytes, *flags: str) -> str:
     """The SASS of a cubin."""
     tool = next(_candidates("nvdisasm"), None)
     if tool is None:
         raise Error("SASS needs nvdisasm: run `pip install nvidia-cuda-nvdisasm`, or put a CUDA toolkit on PATH")
-    with tempfile.NamedTemporaryFile(prefix="tilec-", suffix=".cubin") as file:
-        file.write(image)
-        file.flush()
+    with _temporary_file("kernel.cubin", image) as file:
         try:
-            done = _run([tool, "--print-code", file.name], _TOOL_SECONDS)
+            done = _run([tool, "--print-code", *flags, file], _TOOL_SECONDS)
         except subprocess.TimeoutExpired:
             raise Error(f"{tool} did not finish within {_TOOL_SECONDS} s") from None
     if done.returncode:
-        raise Error(f"{tool} failed; it must be as new as ptxas:\n{done.stderr.strip()}")
-    return done.stdout
+        raise Error(f"{tool} failed; it must be as new as ptxas:\n{_text(done.stderr).strip()}")
+    return _text(done.stdout)
+
+
+@contextlib.contextmanager
+def _temporary_file(name: str, content: bytes) -> Iterator[Path]:
+    with forks.postponed(), contextlib.ExitStack() as cleanup:
+        place = ""
+        try:
+            place = f" {tempfile.gettempdir()}"
+            folder = tempfile.mkdtemp(prefix="tilec-")
+            cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
+            Path(folder, name).write_bytes(content)
+        except OSError as error:
+            raise Error(
+                f"cannot write {name} in the temporary folder{place}: {error.strerror}. "
+                "Make room there, or set TMPDIR to another folder"
+            ) from None
+        yield Path(folder, name)
 
 
 def find_ptxas() -> Path:
@@ -116,8 +134,8 @@ def _find_ptxas(chosen: Path | None) -> Path:
 
 def ptxas_version(path: Path) -> tuple[int, int] | None:
     try:
-        found = re.search(r"release (\d+)\.(\d+)", _run([path, "--version"], _TOOL_SECONDS).stdout)
-    except (OSError, subprocess.TimeoutExpired):
+        found = re.search(r"release (\d+)\.(\d+)", _text(_run([path, "--version"], _TOOL_SECONDS).stdout))
+    except (Error, subprocess.TimeoutExpired):
         return None
     return (int(found[1]), int(found[2])) if found else None
 
@@ -148,7 +166,12 @@ def _candidates(tool: str) -> Iterator[Path]:
             yield Path(place)
 
 
-def _run(command: list[str | Path], seconds: int) -> subprocess.CompletedProcess[str]:
-    return subprocess.run(
-        command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace", timeout=seconds
-    )
+def _run(command: list[str | Path], seconds: int) -> subprocess.CompletedProcess[bytes]:
+    try:
+        return subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=seconds)
+    except OSError as error:
+        raise Error(f"cannot run {command[0]}: {error.strerror}") from None
+
+
+def _text(output: bytes) -> str:
+    return output.decode(errors="replace")

@@ -2,12 +2,13 @@
 
 import functools
 import gc
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar, cast
 
 from mlir import ir
+
+from tilec import forks
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -15,11 +16,24 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 _SCOPES_PER_CONTEXT = 256
 _UPSTREAM_DIALECTS = ["arith", "math", "scf", "func", "irdl", "llvm", "nvvm"]
 
-_lock = threading.RLock()
 _context: ir.Context | None = None
 _depth = 0
 _scopes = 0
 _memoised: list[Any] = []
+_abandoned: list[ir.Context | None] = []
+_was_collecting = True
+
+
+def _abandon() -> None:
+    """In the child of a fork, where another thread was inside. Its IR is half built, and must not be freed."""
+    global _context, _depth
+    _abandoned.append(_context)
+    if _depth and _was_collecting:
+        gc.enable()
+    _context, _depth = None, 0
+
+
+_lock = forks.Lock(on_loss=_abandon)
 
 
 def per_context(function: Function) -> Function:
@@ -44,21 +58,22 @@ def _new_context() -> ir.Context:
 @contextmanager
 def ir_scope() -> Iterator[ir.Context]:
     """Makes the context current. Scopes nest, and one thread at a time is inside."""
-    global _context, _depth, _scopes
+    global _context, _depth, _scopes, _was_collecting
     with _lock:
         if _depth == 0:
             if _scopes % _SCOPES_PER_CONTEXT == 0 or _context is None:
-                _context = _new_context()
+                with forks.postponed():
+                    _context = _new_context()
             _scopes += 1
+            _was_collecting = gc.isenabled()
         assert _context is not None
         _depth += 1
         # A compilation makes many objects and few cycles, and a full collection can take as long as all its passes.
-        was_collecting = gc.isenabled()
         gc.disable()
         try:
             with _context, ir.Location.unknown():
                 yield _context
         finally:
             _depth -= 1
-            if was_collecting:
+            if _was_collecting and not _depth:
                 gc.enable()

@@ -7,7 +7,7 @@ import os
 from pathlib import Path
 from typing import Any, NotRequired, TypedDict
 
-from tilec import config
+from tilec import config, forks
 from tilec.errors import Error
 from tilec.runtime.files import Format, publish, read_bytes
 
@@ -35,10 +35,10 @@ def saved() -> Tunings:
 
 
 def add(tunings: Tunings) -> None:
-    """Raises OSError. The lock keeps two processes from losing each other's results."""
+    """Raises OSError. The lock keeps two processes from losing each other's results; a child would inherit it."""
     path = _required_path()
     path.parent.mkdir(parents=True, exist_ok=True)
-    with path.with_suffix(".lock").open("a") as lock:
+    with forks.postponed(), path.with_suffix(".lock").open("a") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         merged = saved()
         for gpu, results in tunings.items():
