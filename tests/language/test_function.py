@@ -70,13 +70,14 @@ settings = types.ModuleType("settings")
 settings.SIZE = 8
 
 
-def plain_helper():
+@TileFunction
+def shift():
     return TABLE["shift"]
 
 
 @TileFunction
 def helper(x):
-    return x * SCALE + settings.SIZE + plain_helper()
+    return x * SCALE + settings.SIZE + shift()
 
 
 @pytest.mark.parametrize(
@@ -85,29 +86,20 @@ def helper(x):
         (globals(), "SCALE", 2.0, True),
         (vars(settings), "SIZE", 16, True),
         (TABLE, "shift", 2, True),
-        (globals(), "plain_helper", lambda: 1, True),
+        (globals(), "shift", helper, True),
         (globals(), "UNUSED", 1, False),
     ],
-    ids=["global", "module attribute", "mutated dictionary", "plain function", "unused"],
+    ids=["global", "module attribute", "mutated dictionary", "helper", "unused"],
 )
 def test_a_change_behind_a_helper_is_noticed(monkeypatch, where, name, value, matters):
     @TileFunction
     def kernel(out):
         tl.store(out, helper(1))
 
-    before = kernel.dependencies()
-    assert not before.changed() and before == kernel.dependencies()
+    before = Dependencies(kernel)
+    assert not before.changed() and before == Dependencies(kernel)
     monkeypatch.setitem(where, name, value)
-    assert before.changed() == (before.digest != kernel.dependencies().digest) == matters
-
-
-def test_an_object_is_known_by_its_attributes_and_not_by_its_address():
-    class Shape:
-        def __init__(self, size):
-            self.size = size
-
-    assert Dependencies(Shape(4)) == Dependencies(Shape(4)) != Dependencies(Shape(8))
-    assert Dependencies(tl.constexpr(helper)) != Dependencies(tl.constexpr(plain_helper))
+    assert before.changed() == (before.digest != Dependencies(kernel).digest) == matters
 
 
 def test_a_change_of_a_closure_is_noticed():
@@ -117,6 +109,6 @@ def test_a_change_of_a_closure_is_noticed():
     def kernel(out):
         tl.store(out, zero)
 
-    before = kernel.dependencies()
+    before = Dependencies(kernel)
     zero = -0.0
-    assert before.changed() and before != kernel.dependencies()
+    assert before.changed() and before != Dependencies(kernel)

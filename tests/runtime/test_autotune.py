@@ -342,3 +342,36 @@ def test_a_key_that_is_no_parameter_gets_a_warning_at_the_users_line():
     with pytest.warns(UserWarning, match="the key 'size' is ignored") as caught:
         tilec.autotune(CONFIGS, key=["n", "maxnreg", "size"])(tilec.jit(increment))
     assert caught[0].filename == __file__
+
+
+def _mark(out, B: tl.constexpr):
+    tl.store(out, B)
+
+
+def test_a_fraction_is_of_what_early_pruning_left(interpreter):
+    pruning = {"early_config_prune": lambda configs, _, **__: configs[:4], "perf_model": lambda B, **_: B, "top_k": 0.5}
+    tuned = tilec.autotune([tilec.Config({"B": b}) for b in range(8)], [], pruning)(tilec.jit(_mark))
+    assert len(tuned.warmup(tl.int32)) == 2
+
+
+def test_configs_differ_by_type_and_bits(interpreter):
+    configs = [tilec.Config({"B": b}) for b in (1, True, 1.0, 0.0, -0.0)]
+    assert len(tilec.autotune(configs, [])(tilec.jit(_mark)).warmup(tl.float32)) == 5
+
+
+def test_an_object_in_the_key_counts_by_its_attributes(interpreter):
+    class Settings:
+        pass
+
+    pruning = {"early_config_prune": lambda configs, named, **_: [configs[named["settings"].choice]]}
+    configs = [tilec.Config({"B": b}) for b in range(2)]
+
+    @tilec.autotune(configs, ["settings"], pruning)
+    @tilec.jit
+    def tuned(out, settings: tl.constexpr, B: tl.constexpr):
+        tl.store(out, B)
+
+    settings, out = Settings(), np.zeros(1, np.int32)
+    for settings.choice in (0, 1):
+        tuned[(1,)](out, settings)
+        assert out[0] == settings.choice

@@ -1,6 +1,7 @@
 """Python's expressions. Constants follow Python; anything that involves a tensor goes to the language's operators."""
 
 import ast
+import functools
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType
@@ -11,11 +12,14 @@ from tilec.errors import CompilationError
 from tilec.frontend.branches import CHOSEN, Branch, condition_of
 from tilec.frontend.diagnostics import blame_user, missing_attribute, unsupported
 from tilec.frontend.limits import MAX_CONSTANT_BITS, MAX_UNROLL
+from tilec.frontend.reach import is_field
 from tilec.frontend.scope import Position, Scope, Undefined
 from tilec.frontend.structure import settle, tensors_in
 from tilec.language.casts import truth
 from tilec.language.constants import unwrap
 from tilec.language.dependencies import MISSING
+from tilec.language.function import TileFunction
+from tilec.language.library import is_library
 from tilec.language.values import constant_of, describe, tensor, to_tensor
 
 if TYPE_CHECKING:
@@ -80,6 +84,32 @@ def apply(op: ast.AST, *operands: Any) -> Any:
         return unwrap(_OPERATORS[type(op)](*operands))
 
 
+_APPLIERS = {kind: functools.partial(apply, kind()) for kind in _OPERATORS}
+
+
+def _subscript(value: Any, key: Any) -> Any:
+    return unwrap(value[key])
+
+
+def _entries(mapping: Any) -> tuple[Any, ...]:
+    """Keys and values in turn."""
+    return tuple(unwrap(part) for entry in dict(mapping).items() for part in entry)
+
+
+def _formatted(value: Any, conversion: int, spec: str) -> str:
+    conversions: dict[int, Callable[[Any], Any]] = {ord("r"): repr, ord("s"): str, ord("a"): ascii}
+    return format(conversions[conversion](value) if conversion in conversions else value, spec)
+
+
+def _is_plain_tuple(value: Any) -> bool:
+    """Whether taking it apart runs no code of the user's."""
+    kind: Any = type(value)
+    return isinstance(value, tuple) and all(
+        getattr(kind, name, None) is getattr(tuple, name, None)
+        for name in ("__getitem__", "__iter__", "__len__", "__bool__")
+    )
+
+
 def items_of(value: Any) -> tuple[Any, ...]:
     """The items of something that is unpacked or unrolled."""
     if isinstance(value, int | float) or value is None:
@@ -111,6 +141,23 @@ class Expressions:
     def __init__(self, translator: "Translator", scope: Scope) -> None:
         self.translator = translator
         self.scope = scope
+        self._reads = translator.reads
+
+    def apply(self, op: ast.AST, *operands: Any) -> Any:
+        return self._reads.run(_APPLIERS[type(op)], *operands)
+
+    def items_of(self, value: Any) -> tuple[Any, ...]:
+        return items_of(value) if _is_plain_tuple(value) else tuple(self._reads.run(items_of, value))
+
+    def truth_of(self, value: Any) -> Any:
+        """Of anything but a tensor, which stays as it is."""
+        if isinstance(value, tensor):
+            return value
+        with blame_user():
+            return bool(value) if _is_plain_tuple(value) else self._reads.run(bool, value)
+
+    def condition_of(self, value: Any) -> tensor:
+        return condition_of(self.truth_of(value))
 
     def evaluate(self, node: ast.expr) -> Any:
         """On an error the position stays at the innermost node, which is where the message then points."""
@@ -124,7 +171,7 @@ class Expressions:
         if isinstance(target, ast.Name):
             self.scope[target.id] = value
         elif isinstance(target, ast.Tuple | ast.List):
-            self._unpack(target.elts, items_of(value))
+            self._unpack(target.elts, self.items_of(value))
         else:
             self.translator.position = Position(self.scope, target)
             raise CompilationError(
@@ -144,7 +191,9 @@ class Expressions:
     def _each(self, nodes: Sequence[ast.expr]) -> tuple[Any, ...]:
         values: list[Any] = []
         for node in nodes:
-            values += items_of(self.evaluate(node.value)) if isinstance(node, ast.Starred) else [self.evaluate(node)]
+            values += (
+                self.items_of(self.evaluate(node.value)) if isinstance(node, ast.Starred) else [self.evaluate(node)]
+            )
         return tuple(values)
 
     def _Constant(self, node: ast.Constant) -> Any:
@@ -159,21 +208,39 @@ class Expressions:
     _List = _Tuple
 
     def _Set(self, node: ast.Set) -> Any:
-        return frozenset(constant_of(item, "an item of a set") for item in self._each(node.elts))
+        return frozenset(self._hashed(item, "an item of a set") for item in self._each(node.elts))
 
     def _Dict(self, node: ast.Dict) -> Any:
         entries: dict[Any, Any] = {}
         for key, value in zip(node.keys, node.values, strict=True):
             with blame_user():
-                entries.update(
-                    {constant_of(self.evaluate(key), "a key"): self.evaluate(value)} if key else self.evaluate(value)
-                )
+                if key:
+                    entries[self._hashed(self.evaluate(key), "a key")] = self.evaluate(value)
+                else:
+                    entries |= self._spread(self.evaluate(value))
         if tensors_in(tuple(map(_plain, entries.values()))):
             raise CompilationError("a dictionary can hold only constants; keep run-time values in a tuple")
         return entries
 
+    def _hashed(self, value: Any, what: str) -> Any:
+        if self._reads.is_live(key := constant_of(value, what)):
+            with blame_user():
+                self._reads.run(hash, key)
+        return key
+
+    def _spread(self, mapping: Any) -> dict[Any, Any]:
+        if type(mapping) is dict and not self._reads.is_live(mapping):
+            return mapping
+        parts = self._reads.run(_entries, mapping)
+        return dict(zip(parts[::2], parts[1::2], strict=True))
+
     def _Attribute(self, node: ast.Attribute) -> Any:
-        return attribute_of(self.evaluate(node.value), node.attr)
+        value, name, reads = self.evaluate(node.value), node.attr, self._reads
+        is_item = isinstance(value, tuple) and is_field(getattr(type(value), name, None))
+        if isinstance(value, tensor) or is_item or reads.is_watched(value, name):
+            return attribute_of(value, name)
+        is_open = isinstance(value, TileFunction | ModuleType)  # Anyone may set their attributes.
+        return reads.run(attribute_of, value, name, always=is_open and not is_library(getattr(value, name, None)))
 
     def _Slice(self, node: ast.Slice) -> Any:
         return slice(*(self.evaluate(part) if part else None for part in (node.lower, node.upper, node.step)))
@@ -185,10 +252,11 @@ class Expressions:
         if not isinstance(value, tensor):
             key = constant_of(key, f"an index into {describe(value)}")
         with blame_user():
-            return unwrap(value[key])
+            is_plain = _is_plain_tuple(value) and not self._reads.is_live(key)
+            return _subscript(value, key) if is_plain else self._reads.run(_subscript, value, key)
 
     def _UnaryOp(self, node: ast.UnaryOp) -> Any:
-        return apply(node.op, self.evaluate(node.operand))
+        return self.apply(node.op, self.evaluate(node.operand))
 
     def _BinOp(self, node: ast.BinOp) -> Any:
         # A long sum is a deep tree; going down its left side in a loop spares Python's stack.
@@ -198,13 +266,13 @@ class Expressions:
         value = self.evaluate(chain[-1].left)
         for link in reversed(chain):
             self.translator.position = Position(self.scope, link)
-            value = apply(link.op, value, self.evaluate(link.right))
+            value = self.apply(link.op, value, self.evaluate(link.right))
         return value
 
     def _Compare(self, node: ast.Compare) -> Any:
         def from_link(index: int, left: Any) -> Any:
             right = self.evaluate(node.comparators[index])
-            holds = apply(node.ops[index], left, right)
+            holds = self.apply(node.ops[index], left, right)
             return (
                 holds if index + 1 == len(node.ops) else self._logic(True, holds, lambda: from_link(index + 1, right))
             )
@@ -220,13 +288,13 @@ class Expressions:
     def _logic(self, is_and: bool, left: Any, evaluate_right: Callable[[], Any]) -> Any:
         """`and` and `or`: elementwise on tiles, and short-circuiting on constants and scalars."""
         if not isinstance(left, tensor) or left.known is not None:
-            return evaluate_right() if condition_of(left).known == is_and else left
+            return evaluate_right() if self.condition_of(left).known == is_and else left
         if left.shape:
-            return _combine(is_and, left, evaluate_right())
+            return _combine(is_and, left, self._tested(evaluate_right()))
         branch = Branch(self.translator, self.scope, truth(left))
         long, short = (branch.then, branch.otherwise) if is_and else (branch.otherwise, branch.then)
         with long.reading():
-            right = evaluate_right()
+            right = self._tested(evaluate_right())
         if not long.draft.hazards and not long.assigned:
             self.translator.hoist(long.draft)
             return _combine(is_and, left, right)
@@ -236,8 +304,12 @@ class Expressions:
             short.assigned[CHOSEN] = tl.broadcast_to(left.to(chosen.dtype), chosen.shape)
         return self._chosen(branch)
 
+    def _tested(self, value: Any) -> Any:
+        self.truth_of(value)
+        return value
+
     def _IfExp(self, node: ast.IfExp) -> Any:
-        condition = condition_of(self.evaluate(node.test))
+        condition = self.condition_of(self.evaluate(node.test))
         if condition.known is not None:
             return self.evaluate(node.body if condition.known else node.orelse)
         branch = Branch(self.translator, self.scope, condition)
@@ -262,7 +334,7 @@ class Expressions:
         keywords: dict[str, Any] = {}
         for keyword in node.keywords:
             value = self.evaluate(keyword.value)
-            given = {keyword.arg: value} if keyword.arg else value
+            given = {keyword.arg: value} if keyword.arg else isinstance(value, dict) and self._spread(value)
             if not isinstance(given, dict) or given.keys() & keywords.keys():
                 raise CompilationError("`**` needs a dictionary whose keys are not given already")
             keywords |= given
@@ -273,10 +345,9 @@ class Expressions:
 
     def _FormattedValue(self, node: ast.FormattedValue) -> Any:
         value = self.evaluate(node.value)
-        conversions: dict[int, Callable[[Any], Any]] = {ord("r"): repr, ord("s"): str, ord("a"): ascii}
         spec = self.evaluate(node.format_spec) if node.format_spec else ""
         with blame_user():
-            return format(conversions[node.conversion](value) if node.conversion in conversions else value, spec)
+            return self._reads.run(_formatted, value, node.conversion, spec)
 
     def _ListComp(self, node: ast.ListComp | ast.GeneratorExp) -> Any:
         self.scope.layers.append({})
@@ -290,10 +361,13 @@ class Expressions:
         if not clauses:
             yield self.evaluate(element)
             return
-        for item in items_of(self.evaluate(clauses[0].iter)):
+        for item in self.items_of(self.evaluate(clauses[0].iter)):
             self.translator.count_step()
             self.assign(clauses[0].target, item)
-            if all(constant_of(self.evaluate(test), "the filter of a comprehension") for test in clauses[0].ifs):
+            if all(
+                constant_of(self.truth_of(self.evaluate(test)), "the filter of a comprehension")
+                for test in clauses[0].ifs
+            ):
                 yield from self._comprehend(element, clauses[1:])
 
 

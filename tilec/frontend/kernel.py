@@ -17,6 +17,7 @@ from tilec.frontend.translator import Translator, symbol_name
 from tilec.ir.module import Parameter, add_kernel, new_module
 from tilec.ir.traverse import body_of
 from tilec.language.constants import unwrap
+from tilec.language.dependencies import Dependencies
 from tilec.language.emitter import CURRENT
 from tilec.language.function import TileFunction
 from tilec.language.values import tensor
@@ -108,14 +109,25 @@ def _shortened(location: SourceLocation, callers: int = _SHOWN_CALLERS) -> Sourc
     return replace(location, caller=caller and _shortened(caller, callers - 1))
 
 
-def build_module(function: TileFunction, arguments: Mapping[str, Description], options: Options) -> ir.Module:
-    """A kernel as tile IR, specialised for these arguments. Call it inside `ir_scope()`."""
+def build_module(
+    function: TileFunction,
+    arguments: Mapping[str, Description],
+    options: Options,
+    dependencies: Dependencies | None = None,
+) -> ir.Module:
+    """A kernel as tile IR, specialised for these arguments. Call it inside `ir_scope()`.
+
+    `dependencies`, which are of the function and its constant arguments, gain what it reads through objects.
+    """
     scope = Scope(function, {}, None)
-    translator = Translator(new_module(options), options, Position(scope, function.tree))
+    translator = Translator(
+        new_module(options), options, Position(scope, function.tree), dependencies or Dependencies()
+    )
     token = CURRENT.set(translator)
     kind = CompilationError
     try:
         _translate(translator, scope, arguments)
+        translator.reads.finish()
         return translator.module
     except Error as error:
         message, location = error.message, error.location

@@ -10,10 +10,12 @@ from tilec import language as tl
 from tilec.errors import CompilationError
 from tilec.frontend.diagnostics import blame_user
 from tilec.frontend.expressions import attribute_of, items_of
+from tilec.frontend.reads import Reads
 from tilec.frontend.scope import suggestion
 from tilec.frontend.structure import map_tensors, tensors_in
 from tilec.language.arithmetic import logical_and, logical_or
 from tilec.language.constants import unwrap
+from tilec.language.function import TileFunction
 from tilec.language.shapes import item
 from tilec.language.values import describe, tensor
 
@@ -116,21 +118,37 @@ def bind(
         raise CompilationError(f"{name}({', '.join(signature.parameters)}): {error}") from None
 
 
-def call_python(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _call(function: Any, keywords: tuple[str, ...], *values: Any) -> Any:
+    """The last values go to the keywords."""
+    count = len(values) - len(keywords)
+    return unwrap(function(*values[:count], **dict(zip(keywords, values[count:], strict=True))))
+
+
+def _module_of(function: Any) -> tuple[str, str]:
+    return function.__module__, function.__name__
+
+
+def call_python(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], reads: Reads) -> Any:
     if not callable(function):
         raise CompilationError(f"cannot call {describe(function)}")
     name = getattr(function, "__name__", type(function).__name__)
+    looks_inside = name in ("getattr", "hasattr") and any(isinstance(each, TileFunction) for each in args)
     if getattr(builtins, name, None) is function and function in _BUILTINS:
         function = _BUILTINS[function]
     elif name == "cdiv" and (function.__module__ or "").partition(".")[0] in ("tilec", "triton"):
+        reads.run(_module_of, function)
         function = tl.cdiv
     elif not _takes_tensors(function):
         as_constant = functools.partial(_constant_argument, function)
         args = map_tensors(as_constant, args)
         kwargs = {key: map_tensors(as_constant, value) for key, value in kwargs.items()}
+    values = *args, *kwargs.values()
     with blame_user(f"in this call of {name}"):
         try:
-            return unwrap(function(*args, **kwargs))
+            if function is tl.static_print:
+                return _call(function, tuple(kwargs), *values)
+            is_pure = reads.is_pure(function, values)
+            return reads.run(_call, function, tuple(kwargs), *values, always=looks_inside, is_pure=is_pure)
         except TypeError:
             if inspect.isfunction(function) or inspect.ismethod(function):
                 bind(name, inspect.signature(function), args, kwargs)

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 from tilec import language as tl
 from tilec.errors import CompilationError
-from tilec.frontend.branches import CHOSEN, FALSE, LEFT, RESULT, RETURNED, RUNNING, STOPPED, TRUE, Branch, condition_of
+from tilec.frontend.branches import CHOSEN, FALSE, LEFT, RESULT, RETURNED, RUNNING, STOPPED, TRUE, Branch
 from tilec.frontend.diagnostics import unsupported
-from tilec.frontend.expressions import Expressions, apply, items_of
+from tilec.frontend.expressions import Expressions
 from tilec.frontend.loops import Counter, Loop
 from tilec.frontend.scope import UNASSIGNED, Position, Scope, Undefined
 from tilec.frontend.structure import settle
@@ -81,7 +81,7 @@ class Statements(Expressions):
         self._join(branch)
 
     def _if(self, node: ast.If, pending: Pending) -> None:
-        condition = condition_of(self.evaluate(node.test))
+        condition = self.condition_of(self.evaluate(node.test))
         if condition.known is not None:
             pending.extendleft(reversed(node.body if condition.known else node.orelse))
             return
@@ -122,7 +122,7 @@ class Statements(Expressions):
             self.assign(node.target, value if is_constexpr(ast.unparse(node.annotation)) else settle(value))
 
     def _AugAssign(self, node: ast.AugAssign) -> None:
-        self.assign(node.target, settle(apply(node.op, self.evaluate(node.target), self.evaluate(node.value))))
+        self.assign(node.target, settle(self.apply(node.op, self.evaluate(node.target), self.evaluate(node.value))))
 
     def _Delete(self, node: ast.Delete) -> None:
         for target in node.targets:
@@ -133,7 +133,7 @@ class Statements(Expressions):
     def _Assert(self, node: ast.Assert) -> None:
         holds = self.evaluate(node.test)
         message = self.evaluate(node.msg) if node.msg else ast.unparse(node.test)
-        tl.device_assert(holds if isinstance(holds, tensor) else bool(holds), message)
+        tl.device_assert(self.truth_of(holds), message)
 
     def _Return(self, node: ast.Return) -> None:
         value = settle(self.evaluate(node.value)) if node.value else None
@@ -159,7 +159,7 @@ class Statements(Expressions):
             loop.close()
             loop.emit_counted(counter)
         else:
-            self._unroll(node, items_of(numbers))
+            self._unroll(node, self.items_of(numbers))
         self._leave_loop(node)
 
     def _unroll(self, node: ast.For, items: tuple[Any, ...]) -> None:
@@ -180,9 +180,9 @@ class Statements(Expressions):
 
     def _While(self, node: ast.While) -> None:
         def read_test() -> None:
-            self.scope[CHOSEN] = condition_of(self.evaluate(node.test))
+            self.scope[CHOSEN] = self.condition_of(self.evaluate(node.test))
 
-        first = condition_of(self.evaluate(node.test))
+        first = self.condition_of(self.evaluate(node.test))
         if first.known is not False:
             loop = Loop(self.translator, self.scope, node, None)
             with loop.body.reading():

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tilec.language.casts import convert
+from tilec.language.emitter import emitter
 from tilec.language.promotion import kind
 from tilec.language.values import Aggregate, describe, fits, tensor, to_tensor
 from tilec.signature import constant_key
@@ -54,7 +55,12 @@ def is_same(first: Any, second: Any) -> bool:
         return first.dtype == second.dtype and constant_key(first.known) == constant_key(second.known)
     if first is second:
         return True
-    return not (tensors_in(first) or tensors_in(second)) and constant_key(first) == constant_key(second)
+    translator: Any = emitter()
+    return not (tensors_in(first) or tensors_in(second)) and translator.reads.run(_are_alike, first, second)
+
+
+def _are_alike(first: Any, second: Any) -> bool:
+    return constant_key(first) == constant_key(second)
 
 
 def pair_tensors(first: Any, second: Any) -> list[tuple[tensor, tensor]]:

@@ -12,6 +12,7 @@ from tilec.errors import CompilationError
 from tilec.frontend.emission import Emission, ir_type
 from tilec.frontend.limits import MAX_CALL_DEPTH, MAX_STEPS
 from tilec.frontend.python_calls import bind, call_python
+from tilec.frontend.reads import Reads
 from tilec.frontend.scope import Position, Scope, Undefined
 from tilec.frontend.statements import Statements
 from tilec.ir import builder, types
@@ -19,6 +20,7 @@ from tilec.ir.module import add_function
 from tilec.ir.traverse import body_of, ops_in
 from tilec.language.casts import convert
 from tilec.language.constants import unwrap
+from tilec.language.dependencies import Dependencies
 from tilec.language.function import TileFunction
 from tilec.language.shapes import stretch
 from tilec.language.values import describe, sequence, tensor, to_tensor
@@ -33,8 +35,9 @@ def symbol_name(name: str) -> str:
 class Translator(Emission):
     """The `Emitter` that the language's functions talk to while one kernel is read."""
 
-    def __init__(self, module: ir.Module, options: Options, position: Position) -> None:
+    def __init__(self, module: ir.Module, options: Options, position: Position, dependencies: Dependencies) -> None:
         super().__init__(module, options, position)
+        self.reads = Reads(dependencies, options, lambda: self._ops)
         self._steps = 0
         self._combiners: dict[tuple[Any, ...], ir.Attribute] = {}
         self._symbols = {symbol_name(position.scope.function.__name__)}
@@ -50,11 +53,12 @@ class Translator(Emission):
         if not isinstance(function, TileFunction):
             if isinstance(getattr(function, "fn", None), TileFunction):
                 raise CompilationError("a helper takes only @tilec.jit; autotuning and heuristics belong to a launch")
-            return call_python(function, args, kwargs)
+            return call_python(function, args, kwargs, self.reads)
         if self.position.scope.depth >= MAX_CALL_DEPTH:
             raise CompilationError(
                 f"calls nest more than {MAX_CALL_DEPTH} deep; helpers are inlined, so a constant must end recursion"
             )
+        self.reads.enter(function)
         bound = bind(function.__name__, function.signature, args, kwargs)
         bound.apply_defaults()
         scope = Scope(function, {name: unwrap(value) for name, value in bound.arguments.items()}, self.position)

@@ -1,25 +1,30 @@
-"""The values outside a kernel that its meaning depends on: globals, closures, and the helpers found there."""
+"""The values outside a kernel that its text names: globals, closures, and the same for the helpers found there."""
 
 from __future__ import annotations
 
-import dataclasses
-import dis
+import ast
+import builtins
 import enum
 import functools
 import hashlib
 import inspect
-import sys
-from collections.abc import Callable, Hashable, Iterator
-from types import CellType, CodeType, FunctionType, ModuleType
+import struct
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from types import CellType, FunctionType, ModuleType
 from typing import Any
 
 from tilec.dtypes import DType
-from tilec.language.constants import constexpr
-from tilec.signature import constant_key
+from tilec.language.constants import constexpr, unwrap
+from tilec.language.function import TileFunction
+from tilec.language.library import is_library, library_name
+from tilec.signature import constant_key, is_numpy_scalar
 
 MISSING = object()
-_MUTABLE = (list, dict, set)
-_CLASS_CONSTANTS = (int, float, str, tuple, enum.Enum, DType, constexpr)
+ATOMS = frozenset({type(None), bool, int, float, str, bytes, type(...)})
+_COMPREHENSIONS = (ast.ListComp, ast.GeneratorExp, ast.SetComp, ast.DictComp)
+
+Path = tuple[str, ...]
+"""A name, and the attributes that are taken from it at once."""
 
 
 def cell_value(cell: CellType) -> Any:
@@ -30,53 +35,58 @@ def cell_value(cell: CellType) -> Any:
 
 
 @functools.lru_cache(maxsize=4096)
-def _outer_paths(code: CodeType) -> tuple[tuple[str, ...], ...]:
-    """Each global or free name that the code reads, with the attributes that it takes from it at once."""
-    paths: list[list[str]] = []
-    current: list[str] = []
-    for instruction in dis.get_instructions(code):
-        if instruction.opname in ("LOAD_GLOBAL", "LOAD_DEREF"):
-            paths.append(current := [instruction.argval])
-        elif instruction.opname in ("LOAD_ATTR", "LOAD_METHOD"):
-            current.append(instruction.argval)
-        elif instruction.opname != "EXTENDED_ARG":
-            current = []
-    inner = [path for constant in code.co_consts if isinstance(constant, CodeType) for path in _outer_paths(constant)]
-    return tuple(dict.fromkeys([*map(tuple, paths), *inner]))
+def dotted_names(definition: ast.FunctionDef) -> tuple[Path, ...]:
+    """Those in a function's body."""
+    return tuple(dict.fromkeys(path for statement in definition.body for path in _paths_in(statement)))
 
 
-def _is_fixed(module: str | None) -> bool:
-    """The language and Python's library change only with their versions."""
-    return (module or "").startswith("tilec.language") or (module or "").partition(".")[0] in sys.stdlib_module_names
-
-
-def _code_text(code: CodeType) -> Iterator[str]:
-    yield f"{code.co_code.hex()} {code.co_names}"
-    for constant in code.co_consts:
-        yield from _code_text(constant) if isinstance(constant, CodeType) else [repr(constant)]
+def _paths_in(root: ast.AST) -> Iterator[Path]:
+    pending = [root]
+    while pending:
+        node, attributes = pending.pop(), list[str]()
+        while isinstance(node, ast.Attribute):
+            attributes.insert(0, node.attr)
+            node = node.value
+        if isinstance(node, ast.Name):
+            yield node.id, *attributes
+        elif isinstance(node, _COMPREHENSIONS):
+            own = {path[0] for clause in node.generators for path in _paths_in(clause.target)}
+            yield from (path for part in ast.iter_child_nodes(node) for path in _paths_in(part) if path[0] not in own)
+            # A clause's iterable is read before its own target, and those after it, are bound.
+            for clause in node.generators:
+                yield from _paths_in(clause.iter)
+        else:
+            pending += reversed(list(ast.iter_child_nodes(node)))
 
 
 class Dependencies:
-    """A snapshot of all that is reachable from some values: a function, and perhaps its constant arguments.
+    """A snapshot of all that is reachable by name from some values: a function, and perhaps its constant arguments.
 
-    `changed()` is cheap enough for every launch. `digest` is the same in any process that has the same values.
+    `changed()` is cheap enough for every launch. While `is_complete`, equal digests mean equal kernels, in any process.
+    An object of a user's class or a plain function ends that: it is not looked into here, and the frontend records
+    what it reads through one.
     """
 
     def __init__(self, *roots: Any) -> None:
-        self._globals: list[tuple[dict[str, Any], str, Any]] = []
-        self._others: list[tuple[Callable[[], Any], Hashable]] = []
+        self.is_complete = True
+        self.passes_digest = ""
+        self.has_reads = False
+        """Whether the frontend has added what it read."""
+        self._names: list[tuple[Mapping[str, Any], str, Any]] = []
+        self._checks: list[Callable[[], bool]] = []
+        self._watched: set[tuple[int, str]] = set()
         self._seen: dict[int, tuple[int, Any]] = {}
         self._text: list[str] = []
         for root in roots:
-            self._describe(root)
-        self.digest = hashlib.sha256("\0".join(self._text).encode(errors="replace")).hexdigest()
+            self.include(root)
+        self.digest = hashlib.sha256("\0".join(self._text).encode(errors="backslashreplace")).hexdigest()
 
     def changed(self) -> bool:
-        for namespace, name, value in self._globals:
-            if namespace.get(name, MISSING) is not value:
+        for namespace, name, value in self._names:
+            if namespace.get(name, MISSING) is not value and not _is_same(namespace.get(name, MISSING), value):
                 return True
-        for read, key in self._others:  # noqa: SIM110 - a generator would cost more than the checks
-            if constant_key(read()) != key:
+        for has_changed in self._checks:  # noqa: SIM110 - a generator would cost more than the checks
+            if has_changed():
                 return True
         return False
 
@@ -86,82 +96,143 @@ class Dependencies:
     def __hash__(self) -> int:
         return hash(self.digest)
 
-    def _watch(self, read: Callable[[], Any]) -> Any:
-        value = read()
-        self._others.append((read, constant_key(value)))
-        return value
+    @property
+    def is_empty(self) -> bool:
+        return not self._text
 
-    def _watch_name(self, namespace: dict[str, Any], name: str) -> Any:
-        value = namespace.get(name, MISSING)
-        if not any(entry[0] is namespace and entry[1] == name for entry in self._globals):
-            self._globals.append((namespace, name, value))
-        return value
+    def reaches(self, value: Any) -> bool:
+        return id(value) in self._seen
 
-    def _follow(self, fn: FunctionType) -> None:
-        cells = dict(zip(fn.__code__.co_freevars, fn.__closure__ or (), strict=True))
-        for name, *attributes in _outer_paths(fn.__code__):
-            if name in cells:
-                value = self._watch(functools.partial(cell_value, cells[name]))
-            elif name in fn.__globals__:
-                value = self._watch_name(fn.__globals__, name)
-            else:
-                continue
-            for attribute in attributes:
-                if isinstance(value, ModuleType) and _is_fixed(value.__name__):
-                    break
-                if isinstance(value, ModuleType) and attribute in vars(value):
-                    value = self._watch_name(vars(value), attribute)
-                elif not inspect.ismethod(found := getattr(value, attribute, MISSING)) and not inspect.isbuiltin(found):
-                    value = self._watch(functools.partial(getattr, value, attribute, MISSING))
-            self._text.append(name)
-            self._describe(value)
-        for name in fn.__code__.co_varnames[fn.__code__.co_argcount :]:
-            if isinstance(fn.__globals__.get(name), constexpr):  # A local may start from it.
-                self._describe(self._watch_name(fn.__globals__, name))
-        self._describe((fn.__defaults__, fn.__kwdefaults__ and tuple(fn.__kwdefaults__.items())))
+    def watches(self, owner: Any, attribute: str) -> bool:
+        return (id(owner), attribute) in self._watched
 
-    def _describe(self, value: Any) -> None:
-        from tilec.language.function import TileFunction
+    def add_passes(self, passes: Dependencies) -> None:
+        """What a user's passes name. Tile IR does not show that, so it has a digest of its own."""
+        self._checks.append(passes.changed)
+        self.passes_digest = passes.digest
 
-        write = self._text.append
-        write(type(value).__qualname__)
-        if value is None or isinstance(value, int | float | str | bytes | enum.Enum):
-            return write(repr(value))
-        if isinstance(value, tuple):
-            write(f"{len(value)} {getattr(value, '_fields', '')}")
-            for item in value:
-                self._describe(item)
-            return None
-        if id(value) in self._seen:
-            return write(f"#{self._seen[id(value)][0]}")
-        self._seen[id(value)] = len(self._seen), value
-        if isinstance(value, _MUTABLE) or (dataclasses.is_dataclass(value) and not isinstance(value, type)):
-            self._watch(lambda: value)
+    def add_reads(self, checks: Iterable[Callable[[], bool]]) -> None:
+        """Each says whether something that the frontend read has changed. A kernel's variants all read the same."""
+        if not self.has_reads:
+            for check in checks:
+                self._checks.append(check)
+                self.is_complete = False
+        self.has_reads = True
 
-        if isinstance(value, TileFunction):
-            write(f"{value.file}:{value.tree.lineno}\n{value.src}")
-            self._follow(value.fn)
-        elif isinstance(value, FunctionType) and not _is_fixed(value.__module__):
-            self._text += _code_text(value.__code__)
-            self._follow(value)
-        elif isinstance(value, constexpr):
-            self._describe(value.value)
-        elif isinstance(value, type) and not _is_fixed(value.__module__):
-            write(f"{value.__module__}.{value.__qualname__}")
-            for base in value.__mro__:
-                self._describe(tuple(item for item in vars(base).items() if isinstance(item[1], _CLASS_CONSTANTS)))
-        elif isinstance(value, ModuleType | type) or inspect.isroutine(value):
-            write(f"{getattr(value, '__module__', '')}.{value.__name__}")
-        elif isinstance(value, list | dict):
-            self._describe(tuple(value.items() if isinstance(value, dict) else value))
-        elif isinstance(value, set | frozenset):
-            self._describe(tuple(sorted(value, key=repr)))
-        elif dataclasses.is_dataclass(value):
-            self._describe(tuple(getattr(value, field.name) for field in dataclasses.fields(value)))
-        elif hasattr(value, "tobytes"):
-            write(repr(constant_key(value)))
-        elif hasattr(value, "__dict__") and repr(value) == object.__repr__(value):
-            self._describe((type(value), vars(value)))  # Its repr is only an address.
-        elif value is not MISSING:
+    def include(self, value: Any) -> None:
+        kind, write = type(value), self._text.append
+        write(kind.__qualname__)
+        if kind in ATOMS or value is MISSING:
+            write("" if value is MISSING else struct.pack(">d", value).hex() if kind is float else repr(value))
+        elif kind in (DType, *DType.__subclasses__()):
+            write(f"{value.name} {getattr(value, 'const', '')}")
+        elif kind is tuple:
+            self._include_all(value)
+        elif name := library_name(value):
+            write(name)
+        elif isinstance(value, enum.Enum) and is_library(kind):
             write(repr(value))
-        return None
+        elif id(value) in self._seen:
+            write(f"#{self._seen[id(value)][0]}")
+        else:
+            self._seen[id(value)] = len(self._seen), value
+            self._include_object(value)
+
+    def _include_all(self, values: Iterable[Any]) -> None:
+        for value in values:
+            self.include(value)
+        self._text.append("end")
+
+    def _include_object(self, value: Any) -> None:
+        kind = type(value)
+        if isinstance(value, TileFunction):
+            self._text.append(f"{value.file}:{value.tree.lineno} {value.__name__}\n{value.src}")
+            self._follow(value.fn, dotted_names(value.tree))
+            for parameter in value.signature.parameters.values():
+                self._text.append(str(parameter.annotation))
+                self.include(MISSING if parameter.default is parameter.empty else parameter.default)
+        elif isinstance(value, constexpr):
+            self.include(self._watch_name(value, vars(value), "value"))
+        elif kind in (list, dict, set, frozenset):
+            if kind is not frozenset:
+                self._watch_items(value)
+            self._include_all(value.items() if kind is dict else value)
+        elif is_numpy_scalar(value):
+            if value.flags.writeable:  # An array with no axes.
+                self._watch(value.item)
+            self.include((str(value.dtype), unwrap(value)))
+        else:
+            self._include_other(value)
+
+    def _include_other(self, value: Any) -> None:
+        self.is_complete = False
+        if isinstance(value, tuple):
+            self._include_all(tuple.__iter__(value))
+
+    def _follow(self, fn: FunctionType, paths: Iterable[Path]) -> None:
+        code = fn.__code__
+        cells = dict(zip(code.co_freevars, fn.__closure__ or (), strict=True))
+        for name, *attributes in paths:
+            if name in code.co_varnames or name in code.co_cellvars:
+                if not isinstance(fn.__globals__.get(name), constexpr):  # A local may start from one.
+                    continue
+                value = self._watch_name(fn.__globals__, fn.__globals__, name)
+            elif name in cells:
+                value = cell_value(cells[name])
+                if self._is_new(cells[name], name):
+                    self._watch(functools.partial(cell_value, cells[name]))
+            elif (value := self._watch_name(fn.__globals__, fn.__globals__, name)) is MISSING:
+                value = self._attribute(builtins, name)
+            while attributes and (found := self._attribute(value, attributes[0])) is not MISSING:
+                name, value = f"{name}.{attributes.pop(0)}", found
+            self._text.append(name)
+            self.include(value)
+
+    def _attribute(self, owner: Any, name: str) -> Any:
+        """Of a module or a class, if it is stored there, and not computed."""
+        if isinstance(owner, ModuleType) and name in vars(owner):
+            value = vars(owner)[name]
+            if (is_library(owner) or owner is builtins) and (is_library(value) or isinstance(value, DType)):
+                self._watched.add((id(owner), name))  # A kernel has many of these, and each would slow its launches.
+                return value
+            return self._watch_name(owner, vars(owner), name)
+        if isinstance(owner, type):
+            value = inspect.getattr_static(owner, name, MISSING)
+            if value is not MISSING and not hasattr(type(value), "__get__") and getattr(owner, name) is value:
+                if self._is_new(owner, name):
+                    self._watch(functools.partial(getattr, owner, name, MISSING))
+                return value
+        return MISSING
+
+    def _is_new(self, owner: Any, name: str) -> bool:
+        is_new = not self.watches(owner, name)
+        self._watched.add((id(owner), name))
+        return is_new
+
+    def _watch_name(self, owner: Any, namespace: Mapping[str, Any], name: str) -> Any:
+        value = namespace.get(name, MISSING)
+        if self._is_new(owner, name):
+            self._names.append((namespace, name, value))
+        return value
+
+    def _watch(self, read: Callable[[], Any]) -> None:
+        value = read()
+        self._checks.append(lambda: read() is not value and not _is_same(read(), value))
+
+    def _watch_items(self, container: Any) -> None:
+        """Each item has watches of its own, if it can change."""
+
+        def read() -> tuple[Any, ...]:
+            return (*container, *container.values()) if type(container) is dict else tuple(container)
+
+        items = read()
+        self._checks.append(lambda: len(now := read()) != len(items) or not all(map(_is_same, now, items)))
+
+
+def _is_same(first: Any, second: Any) -> bool:
+    """The same object, or equal ones that cannot change."""
+    if first is second or type(first) is not type(second):
+        return first is second
+    if type(first) is tuple:
+        return len(first) == len(second) and all(map(_is_same, first, second))
+    return type(first) in ATOMS and constant_key(first) == constant_key(second)

@@ -1,4 +1,4 @@
-"""A function written in the tile language: its text, its parameters, and the outer names that it reads."""
+"""A function written in the tile language: its text and its parameters."""
 
 from __future__ import annotations
 
@@ -12,7 +12,6 @@ from typing import Any
 
 from tilec.errors import CompilationError, SourceLocation
 from tilec.language import source
-from tilec.language.dependencies import Dependencies
 
 
 def is_constexpr(annotation: object) -> bool:
@@ -52,7 +51,3 @@ class TileFunction:
 
     def locate(self, node: ast.expr | ast.stmt, caller: SourceLocation | None = None) -> SourceLocation:
         return source.span(self.file, self.lines, node, caller)
-
-    def dependencies(self) -> Dependencies:
-        """A snapshot of the globals and closure values that this function and its helpers read."""
-        return Dependencies(self)

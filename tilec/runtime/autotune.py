@@ -5,15 +5,16 @@ from __future__ import annotations
 import contextlib
 import functools
 import statistics
-import threading
 import warnings
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from tilec import config as settings
+from tilec import forks
 from tilec.backend.compiler import CompiledKernel
 from tilec.errors import LaunchError, OutOfResources, StaticAssertionError
+from tilec.language.constants import constexpr
 from tilec.options import LAUNCH_OPTIONS
 from tilec.runtime import driver, streams, timing, tunings
 from tilec.runtime.arguments import Arguments, Rule
@@ -26,13 +27,13 @@ from tilec.runtime.progress import progress
 from tilec.runtime.snapshot import Snapshot
 from tilec.runtime.workers import compile_all
 from tilec.runtime.wrappers import KernelWrapper, require_kernel
-from tilec.signature import constant_key
+from tilec.signature import constant_key, state_key
 
 _UNFIT = (OutOfResources, StaticAssertionError)
 _WARMUP_MILLISECONDS, _TIMED_MILLISECONDS = 5, 25
 _PRUNING_KEYS = ("early_config_prune", "perf_model", "top_k")
 # Two threads that tuned at once would spoil each other's timings.
-_tuning = threading.RLock()
+_tuning = forks.Lock()
 _dtype_name = functools.cache(str)
 _NEVER_ARRAYS = frozenset((int, float, bool, str, type(None)))
 
@@ -60,6 +61,13 @@ class Config:
             if (value := getattr(self, name)) is not None:
                 keywords[name] = value
         return keywords
+
+    def __eq__(self, other: object) -> bool:
+        """Constants count by type and bits, as they do in a launch."""
+        return isinstance(other, Config) and self._identity() == other._identity()
+
+    def _identity(self) -> tuple[Any, ...]:
+        return {name: constant_key(value) for name, value in self.all_kwargs().items()}, self.pre_hook
 
     def __hash__(self) -> int:
         return hash((frozenset(self.kwargs), self.num_warps, self.num_stages))
@@ -317,7 +325,7 @@ class Autotuner(KernelWrapper):
                 raise LaunchError(f"early_config_prune left {self.__name__} with no config")
         if model := self.perf_model:
             top = self.configs_top_k
-            count = max(int(top * len(self.configs)), 1) if isinstance(top, float) and top <= 1 else int(top)
+            count = max(int(top * len(configs)), 1) if isinstance(top, float) and top <= 1 else int(top)
             configs = sorted(configs, key=lambda c: model(**self._by_name(args, keywords | c.all_kwargs())))[:count]
         return configs
 
@@ -349,7 +357,9 @@ class Autotuner(KernelWrapper):
 def _as_key(value: Any) -> Hashable:
     if value is None or isinstance(value, int | float | str):
         return value
-    return tuple(value.shape) if getattr(value, "shape", ()) else constant_key(value)
+    if type(value) is constexpr and type(value.value) in _NEVER_ARRAYS:
+        return constexpr, value  # Saved tunings are found by this form.
+    return tuple(value.shape) if getattr(value, "shape", ()) else state_key(value)
 
 
 def _raw_arrays(values: Iterable[Any]) -> list[Any]:

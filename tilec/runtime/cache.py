@@ -14,11 +14,12 @@ from typing import NamedTuple
 from tilec import config
 from tilec.backend.compiler import CompiledKernel
 from tilec.errors import Error
+from tilec.language.dependencies import Dependencies
 from tilec.language.function import TileFunction
 from tilec.options import Options
 from tilec.runtime.files import UNFINISHED, Format
 from tilec.runtime.fingerprint import Opaque, compiler_fingerprint, fingerprint
-from tilec.signature import Description
+from tilec.signature import Constant, Description, Tuple
 
 FORMAT = Format("cache-entry", 1)
 _ENTRY = re.compile(r"[0-9a-f]{64}\.kernel")
@@ -40,24 +41,47 @@ def folder() -> Path | None:
 
 
 def load_or_build(
-    function: TileFunction, descriptions: Mapping[str, Description], options: Options, stage: str
+    function: TileFunction,
+    descriptions: Mapping[str, Description],
+    options: Options,
+    stage: str,
+    dependencies: Dependencies | None = None,
 ) -> CompiledKernel:
-    """The kernel has at least its tile IR, and saves itself as it gains later stages."""
-    place = folder()
-    if place is None or config.dump_dir() or options.has_outside_passes:
-        return _build(function, descriptions, options, stage)
-    try:
-        path, draft = _path(place, function, dict(descriptions), options), None
-    except Opaque:  # Only running the frontend shows what such a kernel means.
-        draft = _build(function, descriptions, options, "tile")
-        path = _path(place, draft.name, draft.asm["tile"], options)
-    kernel = read(path) or draft or _build(function, descriptions, options, stage)
-    kernel.on_progress = functools.partial(_store, path)
-    if kernel.seconds and kernel.products.written is not None:
-        _store(path, kernel)
-    with contextlib.suppress(OSError):
-        os.utime(path)
+    """The kernel has at least its tile IR, and saves itself as it gains later stages.
+
+    The dependencies gain what the frontend reads, if it runs.
+    """
+    dependencies = dependencies or dependencies_of(function, descriptions)
+    place = None if config.dump_dir() or options.has_outside_passes else folder()
+    path = None
+    if place and dependencies.is_complete:
+        with contextlib.suppress(Opaque):
+            path = _path(place, dependencies.digest, dict(descriptions), options)
+    kernel = path and read(path)
+    if not kernel:
+        is_keyed = path is not None if place else dependencies.is_complete
+        kernel = _build(function, descriptions, options, stage if is_keyed else "tile", dependencies)
+        dependencies.is_complete = dependencies.is_complete and not dependencies.changed()  # By another thread.
+        if place and not (path and dependencies.is_complete):  # Only its IR shows what such a kernel means.
+            path = _path(place, kernel.name, kernel.asm["tile"], options)
+            kernel = read(path) or kernel
+    if path:
+        kernel.on_progress = functools.partial(_store, path)
+        if kernel.seconds and kernel.products.written is not None:
+            _store(path, kernel)
+        with contextlib.suppress(OSError):
+            os.utime(path)
     return kernel
+
+
+def dependencies_of(function: TileFunction, descriptions: Mapping[str, Description]) -> Dependencies:
+    return Dependencies(function, *(value for item in descriptions.values() for value in _constants_in(item)))
+
+
+def _constants_in(description: Description) -> list[object]:
+    if isinstance(description, Tuple):
+        return [description.named, *(value for item in description.items for value in _constants_in(item))]
+    return [description.value] if isinstance(description, Constant) else []
 
 
 def read(path: Path) -> CompiledKernel | None:
@@ -98,11 +122,15 @@ def _path(place: Path, *inputs: object) -> Path:
 
 
 def _build(
-    function: TileFunction, descriptions: Mapping[str, Description], options: Options, stage: str
+    function: TileFunction,
+    descriptions: Mapping[str, Description],
+    options: Options,
+    stage: str,
+    dependencies: Dependencies,
 ) -> CompiledKernel:
     from tilec.frontend import build_module
 
-    build = functools.partial(build_module, function, descriptions, options)
+    build = functools.partial(build_module, function, descriptions, options, dependencies)
     return CompiledKernel.build(function.__name__, options, build, stage)
 
 

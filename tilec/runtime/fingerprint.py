@@ -1,17 +1,14 @@
 """Text that stands for a value or for the compiler, and means the same in every process.
 
-`Dependencies` tells whether a value changed within one process. Between processes anything may have changed, a method's
-code or the environment too, so what is not understood in full here is refused.
+What is not understood in full is refused. Saved tunings are found by this text, so its form must stay as it is.
 """
 
-import ast
 import builtins
 import contextlib
 import dataclasses
 import enum
 import functools
 import hashlib
-import importlib
 import struct
 import sys
 from collections.abc import Iterator
@@ -25,15 +22,14 @@ from tilec.backend import toolkit
 from tilec.dtypes import DType
 from tilec.errors import Error
 from tilec.language.constants import constexpr
-from tilec.language.dependencies import MISSING, cell_value
+from tilec.language.dependencies import MISSING, cell_value, dotted_names
 from tilec.language.function import TileFunction
+from tilec.language.library import library_name
 from tilec.options import Options
 
 _PACKAGE = Path(__file__).parent.parent
 _NATIVE_LIBRARIES = {"mlir": "_mlir_libs/lib*", "llvmlite": "binding/lib*.so"}
 _OWN_RECORDS = (Options, signature.Scalar, signature.Pointer, signature.Constant, signature.Tuple, signature.Descriptor)
-_PURE_MODULES = ("builtins", "math", "operator", "tilec.dtypes", "tilec.runtime.grid")
-_IMPURE_BUILTINS = ("__import__", "eval", "exec", "globals", "hash", "id", "input", "open")
 
 
 class Opaque(Exception):
@@ -79,21 +75,6 @@ def _stamp(path: Path) -> tuple[str, int, int]:
     return path.name, status.st_size, status.st_mtime_ns
 
 
-@functools.cache
-def _library_names() -> dict[int, tuple[str, Any]]:
-    """By id, the modules, functions and classes that change only with tilec or Python."""
-    language = sorted(name for name in list(sys.modules) if name.startswith("tilec.language"))
-    names: dict[int, tuple[str, Any]] = {}
-    for module in map(importlib.import_module, (*_PURE_MODULES, *language)):
-        if module is not builtins:
-            names[id(module)] = module.__name__, module
-        for name, value in sorted(vars(module).items()):
-            home = str(getattr(value, "__module__", "")).lstrip("_")
-            if callable(value) and (home in _PURE_MODULES or home in language) and name not in _IMPURE_BUILTINS:
-                names.setdefault(id(value), (f"{module.__name__}.{name}", value))
-    return names
-
-
 class _Describer:
     def __init__(self, with_places: bool) -> None:
         self._with_places = with_places
@@ -115,12 +96,12 @@ class _Describer:
             return self._function(value)
         if isinstance(value, DType) and not value.is_block():
             return f"type {value.name} {getattr(value, 'const', '')}"
-        if isinstance(value, enum.Enum) and id(kind) in _library_names():
+        if isinstance(value, enum.Enum) and library_name(kind):
             return repr(value)
         if kind.__module__ in ("numpy", "ml_dtypes") and getattr(value, "shape", None) == () and hasattr(value, "item"):
             return f"{value.dtype}({self.text(value.item())})"
-        if id(value) in _library_names():
-            return _library_names()[id(value)][0]
+        if name := library_name(value):
+            return name
         raise Opaque(kind.__name__)
 
     def _function(self, function: TileFunction) -> str:
@@ -138,7 +119,7 @@ def _outer_values(function: TileFunction) -> Iterator[tuple[str, Any]]:
     """What each dotted name in the body stands for, unless it is a local. Only modules and classes are looked into."""
     fn, code = function.fn, function.fn.__code__
     cells = dict(zip(code.co_freevars, fn.__closure__ or ()))
-    for name, *attributes in dict.fromkeys(path for node in function.tree.body for path in _dotted_names(node)):
+    for name, *attributes in dotted_names(function.tree):
         value = (
             cell_value(cells[name]) if name in cells else fn.__globals__.get(name, vars(builtins).get(name, MISSING))
         )
@@ -150,17 +131,3 @@ def _outer_values(function: TileFunction) -> Iterator[tuple[str, Any]]:
             value = getattr(value, attributes.pop(0), MISSING)
         if value is not MISSING:
             yield name, value
-
-
-def _dotted_names(node: ast.AST) -> Iterator[tuple[str, ...]]:
-    attributes: list[str] = []
-    while isinstance(node, ast.Attribute):
-        attributes.insert(0, node.attr)
-        node = node.value
-    if isinstance(node, ast.Name):
-        yield node.id, *attributes
-    elif isinstance(node, ast.Import | ast.ImportFrom):
-        raise Opaque("import")
-    else:
-        for child in ast.iter_child_nodes(node):
-            yield from _dotted_names(child)

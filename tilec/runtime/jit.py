@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 import functools
-import threading
 from collections.abc import Callable, Collection, Hashable, Mapping
 from typing import TYPE_CHECKING, Any, overload
 
-from tilec import config
+from tilec import config, forks
 from tilec.errors import LaunchError
 from tilec.language.dependencies import Dependencies
 from tilec.language.function import TileFunction
 from tilec.options import Options
+from tilec.passes.registry import find_pass
 from tilec.runtime import cache, driver
-from tilec.runtime.arguments import Arguments, Binder, constants_in, make_binder, rules_of
+from tilec.runtime.arguments import Arguments, Binder, make_binder, rules_of
 from tilec.runtime.arrays import Array
 from tilec.runtime.launch_options import options_from
 from tilec.runtime.launchable import Launchable
+from tilec.runtime.memo import remember
 from tilec.runtime.specialization import STAGE_NEEDED, Specialization
 from tilec.signature import Constant, Description
 from tilec.target import DEFAULT_TARGET
@@ -24,7 +25,8 @@ from tilec.target import DEFAULT_TARGET
 if TYPE_CHECKING:
     from tilec.backend.compiler import CompiledKernel
 
-_compiling = threading.RLock()
+_compiling = forks.Lock()
+_RECENT_STATES = 4
 
 
 class JITFunction(TileFunction, Launchable):
@@ -43,6 +45,8 @@ class JITFunction(TileFunction, Launchable):
         self._takes_keywords = len(self._rules) < len(self.signature.parameters)
         self.variants: dict[Hashable, CompiledKernel] = {}
         """All that has been compiled. Keys and values can be pickled, so another process may fill it."""
+        self._recent: dict[Hashable, tuple[Specialization, ...]] = {}
+        """Those that read through objects. A setting that goes back to an earlier value then needs no frontend."""
 
     def run(self, /, *args: Any, grid: Any, warmup: bool = False, **keywords: Any) -> CompiledKernel | None:
         return self.warmup(*args, grid=grid, **keywords) if warmup else self._launch(grid, *args, **keywords)
@@ -96,10 +100,13 @@ class JITFunction(TileFunction, Launchable):
         self, descriptions: Mapping[str, Description], options: Options, stage: str, dependencies: Dependencies
     ) -> CompiledKernel:
         """Every variant comes from here. The key is all that decides its code, short of the tools' versions."""
-        key = tuple(descriptions.items()), options, dependencies.digest
-        with _compiling:
-            if key not in self.variants:
-                self.variants[key] = cache.load_or_build(self, descriptions, options, stage)
+        key: Hashable = tuple(descriptions.items()), options, dependencies.digest, dependencies.passes_digest
+        with forks.postponed(), _compiling:
+            if not (dependencies.is_complete and key in self.variants):
+                compiled = cache.load_or_build(self, descriptions, options, stage, dependencies)
+                if not dependencies.is_complete:
+                    key = compiled.asm["tile"], options, dependencies.passes_digest
+                self.variants.setdefault(key, compiled)
             self.variants[key].asm[stage]
         return self.variants[key]
 
@@ -128,12 +135,26 @@ class JITFunction(TileFunction, Launchable):
         descriptions |= {name: Constant(value) for name, value in unknown.items()}
         if unknown and not self._takes_keywords:
             raise LaunchError(f"{self.__name__}() has no parameter '{next(iter(unknown))}', and it is no launch option")
-        dependencies = Dependencies(self, *(value for item in descriptions.values() for value in constants_in(item)))
+        key = tuple(descriptions.items()), options, backend
+        for earlier in self._recent.get(key, ()):
+            if not earlier.is_stale():
+                return earlier
+        with forks.postponed():
+            dependencies = cache.dependencies_of(self, descriptions)
+            if options.has_outside_passes:
+                from tilec.frontend.reach import PassReach
+
+                passes = filter(None, map(find_pass, (options.pipeline or "").split(";")))
+                dependencies.add_passes(PassReach(*(each.run for each in passes if each.is_outside)))
 
         def compile_variant(options: Options, stage: str) -> CompiledKernel:
-            return self.compile(descriptions, options, stage, dependencies)
+            compiled = self.compile(descriptions, options, stage, dependencies)
+            if not dependencies.is_complete and made not in (known := self._recent.get(key, ())):
+                remember(self._recent, key, (made, *known[: _RECENT_STATES - 1]))
+            return compiled
 
-        return Specialization(descriptions, options, STAGE_NEEDED[backend], compile_variant, dependencies.changed)
+        made = Specialization(descriptions, options, STAGE_NEEDED[backend], compile_variant, dependencies.changed)
+        return made
 
 
 @overload
