@@ -12,8 +12,9 @@ from tilec.superopt.checks import agrees_in_floats
 from tilec.superopt.counts import STAGES, Counts
 from tilec.superopt.exponentials import levelling_of
 from tilec.superopt.graph import Graph, Piece, Plan
-from tilec.superopt.plans import operators_of, unfused
-from tilec.superopt.program import Program
+from tilec.superopt.lowering import Levelling, arrays_in, lower
+from tilec.superopt.plans import unfused
+from tilec.superopt.program import SYMBOLS, Program
 from tilec.superopt.search import Findings
 from tilec.superopt.terms import ACCUMULATORS, BINARY, FOLDS, MERGES, READS, UNARY, Axes, Term, View, walk
 from tilec.superopt.tracing import PLAIN_NAME
@@ -86,10 +87,15 @@ def _findings(record: Any) -> Findings:
 
 def _checked(piece: Piece) -> Plan:
     """A graph may have been kept because every exponential was levelled. Without that it may overflow."""
-    if not levelling_of(piece.target).bare or len(operators_of(piece.target)) == 1:
-        return (piece,)
-    graphs = tuple(graph for graph in piece.graphs if agrees_in_floats(graph, piece.target, piece.result))
-    return (Piece(piece.target, piece.result, graphs),) if graphs else unfused(piece.target, piece.result)
+    target, result = piece.target, piece.result
+    everywhere = Levelling(frozenset((arrays_in(target), symbol) for symbol in SYMBOLS), frozenset())
+
+    def is_sound(graph: Graph) -> bool:
+        is_as_checked = lower(graph, result, levelling_of(target)) == lower(graph, result, everywhere)
+        return is_as_checked or agrees_in_floats(graph, target, result)
+
+    graphs = tuple(filter(is_sound, piece.graphs))
+    return (Piece(target, result, graphs),) if graphs or not piece.graphs else unfused(target, result)
 
 
 def _detail(op: str, detail: Any) -> Any:
