@@ -224,9 +224,3 @@ def run_time_parts(name: str, description: Description) -> list[tuple[str, Scala
     if isinstance(description, Constant) or (isinstance(description, Scalar) and description.is_one):
         return []
     return [(name, description)]
-
-
-def constants_in(description: Description) -> list[Any]:
-    if isinstance(description, Tuple):
-        return [value for item in description.items for value in constants_in(item)]
-    return [description.value] if isinstance(description, Constant) else []
