@@ -2,16 +2,17 @@
 
 import enum
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 from tilec import dtypes
 from tilec.dtypes import DType
 from tilec.errors import CompilationError
 from tilec.language.casts import convert, filled, truth
-from tilec.language.emitter import emit
-from tilec.language.promotion import as_type, operation_type, promote, widen_bfloat16
+from tilec.language.emitter import emit, emitter
+from tilec.language.promotion import as_type, common_type, operation_type, promote, widen_bfloat16
 from tilec.language.shapes import stretch_all
-from tilec.language.values import Function, Operand, describe, method, tensor, to_tensor
+from tilec.language.values import Digits, Function, Operand, describe, digits_of, keep_digits, method, tensor, to_tensor
 
 
 class PropagateNan(enum.Enum):
@@ -54,7 +55,10 @@ def _apply(dtype: DType, x: Operand, y: Operand, signed: str, unsigned: str = ""
     operands = [as_type(x, dtype), as_type(y, dtype)]
     if dtype.is_fp8():
         operands = [convert(operand, dtypes.float32) for operand in operands]
-    return convert(emit(f"arith.{name}", stretch_all(*operands)), dtype)
+    result = convert(emit(f"arith.{name}", stretch_all(*operands)), dtype)
+    if dtype.is_fp32() and result.known is not None and None not in (digits_of(x), digits_of(y)):
+        return keep_digits(result, _apply(dtypes.float64, x, y, signed, unsigned, floating).known)
+    return result
 
 
 def _offset(x: Operand) -> tensor:
@@ -135,7 +139,7 @@ for _name, _symbol, _op in (("and", "&", "andi"), ("or", "|", "ori"), ("xor", "^
 @method
 def __neg__(x: tensor) -> tensor:
     _numeric_type("-", 0, x)
-    return sub(filled(0, x), x)
+    return sub(filled(0, x) if digits_of(x) is None else 0, x)
 
 
 @method
@@ -191,10 +195,34 @@ def logical_or(x: Operand, y: Operand) -> Any:
     return truth(x) | truth(y)
 
 
+@dataclass(frozen=True, eq=False)
+class _Selection:
+    """A `where` among Python's numbers, which is made again if it is wanted in fp64."""
+
+    condition: tensor
+    arms: tuple[Digits, Digits]
+
+    def __call__(self) -> tensor:
+        """No recursion, since a table of constants may be a long chain of these."""
+        made: dict[Digits, tensor] = {}
+        pending = [self]
+        while pending:
+            last = pending[-1]
+            if missing := [arm for arm in last.arms if isinstance(arm, _Selection) and arm not in made]:
+                pending.append(missing[0])
+            else:
+                arms = (made[arm] if callable(arm) else emitter().constant(arm, dtypes.float64) for arm in last.arms)
+                made[pending.pop()] = where(last.condition, *arms)
+        return made[self]
+
+
 def where(condition: Operand, x: Operand, y: Operand) -> tensor:
     """`x` where the condition is true or non-zero, and `y` elsewhere. Both are always computed."""
     operands = stretch_all(truth(condition), *promote(x, y))
-    return emit("arith.select", operands, operands[1].dtype)
+    result = emit("arith.select", operands, operands[1].dtype)
+    if result.dtype.is_fp32() and (if_true := digits_of(x)) is not None and (if_false := digits_of(y)) is not None:
+        return keep_digits(result, _Selection(operands[0], (if_true, if_false)))
+    return result
 
 
 def extreme(which: str, x: Operand, y: Operand, propagate_nan: PropagateNan = PropagateNan.NONE) -> tensor:
@@ -205,19 +233,20 @@ def extreme(which: str, x: Operand, y: Operand, propagate_nan: PropagateNan = Pr
 
 
 def minimum(x: Operand, y: Operand, propagate_nan: PropagateNan = PropagateNan.NONE) -> tensor:
-    """The smaller of each pair. bf16 gives fp32, and a Python float counts as fp32."""
+    """The smaller of each pair. bf16 gives fp32, and so does a Python float beside a narrower type."""
     return extreme("min", widen_bfloat16(x), widen_bfloat16(y), propagate_nan)
 
 
 def maximum(x: Operand, y: Operand, propagate_nan: PropagateNan = PropagateNan.NONE) -> tensor:
-    """The larger of each pair. bf16 gives fp32, and a Python float counts as fp32."""
+    """The larger of each pair. bf16 gives fp32, and so does a Python float beside a narrower type."""
     return extreme("max", widen_bfloat16(x), widen_bfloat16(y), propagate_nan)
 
 
 def clamp(x: Operand, min: Operand, max: Operand, propagate_nan: PropagateNan = PropagateNan.NONE) -> tensor:
     """`x` held between `min` and `max`, with the types of `maximum` and `minimum`."""
-    value, (low, high) = widen_bfloat16(x), promote(widen_bfloat16(min), widen_bfloat16(max))
-    return minimum(maximum(value, low, propagate_nan), high, propagate_nan)
+    value, low, high = map(widen_bfloat16, (x, min, max))
+    dtype = common_type(_numeric_type("clamp", low, high), _numeric_type("clamp", value, low))
+    return minimum(maximum(value, convert(low, dtype), propagate_nan), high, propagate_nan)
 
 
 @method

@@ -123,7 +123,7 @@ def advance(base: block_pointer, offsets: Any) -> block_pointer:
 def _reduction(update: Callable[..., tensor]) -> Callable[..., None]:
     def reduce_into(self: tensor_descriptor, offsets: Any, value: Operand) -> None:
         pointers, mask = self._at(offsets)
-        update(pointers, stretch(to_tensor(value), self.block_shape), mask, sem="relaxed")
+        update(pointers, self._block_of(value), mask, sem="relaxed")
 
     return reduce_into
 
@@ -149,6 +149,9 @@ class tensor_descriptor(_Window):
         rank = len(self.block_shape)
         return self._locate(self._indices(_integers(offsets, rank, "offsets")), range(rank))
 
+    def _block_of(self, value: Operand) -> tensor:
+        return stretch(convert(to_tensor(value), self.dtype), self.block_shape)
+
     def _at_rows(self, rows: Operand, column: Operand) -> tuple[tensor, tensor | None]:
         picks = to_tensor(rows)
         if self.block_shape[:-1] != (1,) or len(picks.shape) != 1 or not picks.dtype.is_int():
@@ -160,7 +163,7 @@ class tensor_descriptor(_Window):
 
     def store(self, offsets: Any, value: Operand) -> None:
         pointers, mask = self._at(offsets)
-        memory.store(pointers, stretch(to_tensor(value), self.block_shape), mask)
+        memory.store(pointers, self._block_of(value), mask)
 
     def gather(self, rows: Operand, column: Operand) -> tensor:
         return memory.load(*self._at_rows(rows, column), self.fill(self.padding))

@@ -6,7 +6,7 @@ from tilec import dtypes
 from tilec.dtypes import DType
 from tilec.errors import CompilationError
 from tilec.language.emitter import emit, emitter
-from tilec.language.values import Operand, choice, element_type, method, tensor, to_tensor
+from tilec.language.values import Operand, choice, digits_of, element_type, keep_digits, method, tensor, to_tensor
 
 
 def filled(number: float, like: tensor) -> tensor:
@@ -35,6 +35,8 @@ def _convert_float(x: tensor, dtype: DType) -> tensor:
 
 
 def convert(x: tensor, dtype: DType) -> tensor:
+    if dtype.primitive_bitwidth == 64 and (digits := digits_of(x)) is not None:
+        x = digits() if callable(digits) else emitter().constant(digits, dtypes.float64)
     source = x.dtype
     if source == dtype:
         return x
@@ -91,14 +93,14 @@ def cast(input: Operand, dtype: Any, fp_downcast_rounding: str | None = None, bi
     """
     x, target = to_tensor(input), element_type(dtype)
     if bitcast:
-        return reinterpret(x, target)
+        return keep_digits(reinterpret(x, target), None)
     if fp_downcast_rounding is not None and x.dtype != target:
         rounding = choice(fp_downcast_rounding, ("rtne", "rtz"), "fp_downcast_rounding")
         if not (x.dtype.is_floating() and target.is_floating() and target.itemsize < x.dtype.itemsize):
             raise CompilationError(f"fp_downcast_rounding applies to narrowing a float, not to {x.dtype} to {target}")
         if rounding == "rtz":
             return _toward_zero(x, target)
-    return convert(x, target)
+    return keep_digits(convert(x, target), None)
 
 
 setattr(tensor, "to", cast)  # noqa: B010

@@ -145,7 +145,7 @@ def div_rn(x: Operand, y: Operand) -> tensor:
 
 
 def fma(x: Operand, y: Operand, z: Operand) -> tensor:
-    """`x * y + z` with one rounding. A Python float counts as fp32."""
+    """`x * y + z` with one rounding. A Python float beside narrower types gives fp32."""
     a, b, c = _number(x), _number(y), _number(z)
     dtype = common_type(common_type(c.dtype, a.dtype), b.dtype)
     a, b, c = stretch_all(*(convert(operand, dtype) for operand in (a, b, c)))

@@ -5,7 +5,7 @@ from typing import Any
 
 from tilec import dtypes
 from tilec.errors import CompilationError
-from tilec.language.casts import convert
+from tilec.language.casts import cast, convert
 from tilec.language.emitter import Shape, emit, emitter
 from tilec.language.promotion import promote
 from tilec.language.values import (
@@ -39,7 +39,7 @@ def full(shape: Any, value: Operand, dtype: Any) -> tensor:
     extents, element = constant_shape(shape), element_type(dtype)
     if isinstance(value, int | float) and (element.is_floating() or (isinstance(value, int) and element.is_int())):
         return stretch(emitter().constant(value, element), extents)
-    return stretch(convert(item(value), element), extents)
+    return stretch(cast(item(value), element), extents)
 
 
 def zeros(shape: Any, dtype: Any) -> tensor:

@@ -52,13 +52,15 @@ class tensor:
     A scalar that the compiler has worked out has that number in `known`, and may stand where a constant is needed.
     """
 
-    __slots__ = ("dtype", "handle", "known", "shape")
+    __slots__ = ("_digits", "dtype", "handle", "known", "shape")
 
     def __init__(self, handle: Any, dtype: DType, shape: Shape = (), known: float | None = None) -> None:
         self.handle = handle
         self.dtype = dtype
         self.shape = shape
         self.known = known
+        self._digits: Digits | None = None
+        """Set where the type is fp32 only because Python's floats default to that."""
 
     @property
     def type(self) -> DType | block_type:
@@ -105,6 +107,10 @@ class tensor:
         __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = __getitem__ = _any
 
         def __getattr__(self, name: str) -> Any: ...
+
+
+Digits: TypeAlias = float | Callable[[], tensor]
+"""What an fp32 value was before it was rounded: a number, or a function that computes it in fp64."""
 
 
 class Aggregate:
@@ -162,8 +168,22 @@ def to_tensor(x: Operand) -> tensor:
     if isinstance(x, tensor):
         return x
     if isinstance(x, int | float):
-        return emitter().constant(x, literal_type(x))
+        return keep_digits(emitter().constant(x, literal_type(x)), x)
     raise CompilationError(f"expected a tile or a number, not {describe(x)}")
+
+
+def keep_digits(x: tensor, digits: Digits | None) -> tensor:
+    """The same value, which becomes `digits` if it meets a 64-bit type. With None it is an ordinary fp32."""
+    if not x.dtype.is_fp32():
+        return x
+    marked = tensor(x.handle, x.dtype, x.shape, x.known)
+    marked._digits = digits
+    return marked
+
+
+def digits_of(x: Operand) -> Digits | None:
+    """None unless it is a Python number, or is made of those alone."""
+    return x._digits if isinstance(x, tensor) else float(x)
 
 
 def constant_of(value: Any, what: str) -> Any:

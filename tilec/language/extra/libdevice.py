@@ -105,7 +105,7 @@ def _distance(operand: Operand, parameter: DType) -> int:
     if dtype.is_ptr() or kind(dtype) > kind(parameter):
         return 100
     if not isinstance(operand, tensor):
-        return 1
+        return 100 if parameter.is_int() and dtype.itemsize > parameter.itemsize else 1
     is_same_bits = dtype.mlir == parameter.mlir
     return (
         parameter.itemsize + 8 * (kind(dtype) != kind(parameter))
