@@ -8,9 +8,10 @@ import numpy as np
 import torch
 
 from tilec.errors import LaunchError, OutOfResources, StaticAssertionError
+from tilec.inductor.aliases import byte_offset, carrier_of, cut_from, keep_reads_alive
 from tilec.inductor.gemm_operator import library
-from tilec.inductor.torch_private import example_of
-from tilec.runtime.arrays import element_type
+from tilec.inductor.torch_private import after_each_call, example_of
+from tilec.runtime.arrays import element_type, require_resolved
 from tilec.runtime.autotune import Autotuner
 from tilec.runtime.descriptor import TensorDescriptor
 from tilec.runtime.wrappers import KernelWrapper
@@ -18,6 +19,8 @@ from tilec.runtime.wrappers import KernelWrapper
 VALUE, TUPLE, DESCRIPTOR, HELD = "value", "tuple", "descriptor", "held"
 """The tags of a packed argument."""
 Packed = tuple[str, Any]
+_WRITTEN, _READ, _SIZES = range(3)
+"""The operator's lists of arguments."""
 
 _held: dict[int, Any] = {}
 """Kernels and constants that graphs refer to, by id."""
@@ -34,6 +37,13 @@ class _Slot:
 
     group: int
     place: int
+
+
+@dataclass(frozen=True)
+class _Cut:
+    """Stands for a tensor that lies within an argument of the operator. These are the arguments of `cut_from`."""
+
+    parts: Packed
 
 
 @dataclass(frozen=True)
@@ -62,21 +72,31 @@ def add(
     `process` is only for the key of AOTAutograd's cache: a hit from another process would skip this function.
     """
     kernel = _held[handle]
-    written_ids = _written(kernel, args, keywords, [added for _, _, added in variants])
+    written = _written(kernel, args, keywords, [added for _, _, added in variants])
     groups: tuple[list[Any], ...] = [], [], []
 
+    leaves: list[Any] = []
+    _mapped((TUPLE, [args, *(value for _, value in keywords)]), leaves.append)
+    tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
+
     def slot_for(value: Any) -> Any:
-        if not isinstance(value, torch.Tensor | torch.SymInt):
-            return _specialized(value)
-        group = 2 if isinstance(value, torch.SymInt) else 0 if id(value) in written_ids else 1
+        if not isinstance(value, torch.Tensor):
+            return slot_in(_SIZES, value) if isinstance(value, torch.SymInt) else _specialized(value)
+        carrier = carrier_of(value, written, tensors)
+        if carrier is None or carrier is value:
+            return slot_in(_READ if carrier is None else _WRITTEN, value)
+        first = slot_in(_WRITTEN, carrier), value.dtype, slot_for(byte_offset(value) - byte_offset(carrier))
+        return _Cut((TUPLE, [*((VALUE, part) for part in first), sizes(value.shape), sizes(value.stride())]))
+
+    def sizes(numbers: Sequence[Any]) -> Packed:
+        return TUPLE, [(VALUE, slot_for(number)) for number in numbers]
+
+    def slot_in(group: int, value: Any) -> _Slot:
         if not any(value is each for each in groups[group]):
             groups[group].append(value)
         return _Slot(group, next(place for place, each in enumerate(groups[group]) if each is value))
 
-    grids = [
-        (_keywords_of(kernel, places), (TUPLE, [(VALUE, slot_for(extent)) for extent in grid]))
-        for places, grid, _ in variants
-    ]
+    grids = [(_keywords_of(kernel, places), sizes(grid)) for places, grid, _ in variants]
     named = [(name, _mapped(value, slot_for)) for name, value in keywords]
     _calls.append(_Call(kernel, _mapped(args, slot_for), named, grids))
     with torch.no_grad():  # As in eager mode, autograd does not see a kernel.
@@ -87,6 +107,8 @@ def _run(number: int, *groups: Sequence[Any]) -> None:
     call = _calls[number]
 
     def filled(value: Any) -> Any:
+        if type(value) is _Cut:
+            return cut_from(*_unpacked(value.parts, filled))
         return groups[value.group][value.place] if type(value) is _Slot else value
 
     def grid_for(named: dict[str, Any]) -> Any:
@@ -99,11 +121,11 @@ def _run(number: int, *groups: Sequence[Any]) -> None:
     call.kernel[grid](*_unpacked(call.args, filled), **{name: _unpacked(each, filled) for name, each in call.keywords})
 
 
-def _written(kernel: Any, args: Packed, keywords: Sequence[Any], completions: Sequence[Any]) -> set[int]:
-    """The ids of the tensors that any config may write, from the kernel's IR."""
+def _written(kernel: Any, args: Packed, keywords: Sequence[Any], completions: Sequence[Any]) -> list[Any]:
+    """The tensors that any config may write, from the kernel's IR."""
     while isinstance(kernel, KernelWrapper):
         kernel = kernel.fn
-    tensors: dict[int, int] = {}
+    tensors: dict[int, Any] = {}
     arrays = []
 
     def stand_in(value: Any) -> Any:
@@ -111,15 +133,19 @@ def _written(kernel: Any, args: Packed, keywords: Sequence[Any], completions: Se
             return max(example_of(value) or 0, 2)  # A 1 would become a constant, and might fold a store away.
         if not isinstance(value, torch.Tensor):
             return _specialized(value)
+        try:
+            require_resolved(value)
+        except ValueError as error:
+            raise LaunchError(f"an argument of {kernel.__name__}: {error}") from None
         arrays.append(np.empty(1, element_type(value.dtype).numpy))
-        tensors[id(arrays[-1])] = id(value)
+        tensors[id(arrays[-1])] = value
         return arrays[-1]
 
     def unpacked(name: str | None, packed: Packed) -> Any:
         return _unpacked(packed, _specialized if name in kernel.constexpr_names else stand_in)
 
     names = [*kernel.arg_names, *[None] * len(args[1])]
-    written, refusals = set(), []
+    written, refusals = [], []
     for added in completions:
         named = {name: unpacked(name, packed) for name, packed in (*keywords, *added)}
         try:
@@ -127,7 +153,7 @@ def _written(kernel: Any, args: Packed, keywords: Sequence[Any], completions: Se
         except (OutOfResources, StaticAssertionError) as refusal:  # Tuning skips such a config too.
             refusals.append(refusal)
         else:
-            written |= {tensors[id(array.owner)] for array in found}
+            written += [tensors[id(array.owner)] for array in found]
     if len(refusals) == len(completions):
         raise refusals[0]
     return written
@@ -168,3 +194,4 @@ def _unpacked(packed: Packed, change: Callable[[Any], Any]) -> Any:
 
 library.impl("launch", _run, "CompositeExplicitAutograd")
 torch.library.register_fake("tilec::launch", lambda *arguments: None, lib=library)
+after_each_call(torch.ops.tilec.launch.default, keep_reads_alive)

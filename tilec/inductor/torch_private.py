@@ -14,6 +14,9 @@ from torch._dynamo.utils import counters
 from torch._inductor import config, custom_graph_pass
 from torch._inductor.cudagraph_trees import reset_cudagraph_trees
 from torch._inductor.custom_graph_pass import CustomGraphPass
+from torch._inductor.fx_passes.post_grad import pass_patterns
+from torch._inductor.lowering import register_lowering
+from torch._inductor.pattern_matcher import CallFunctionVarArgs, register_graph_pattern
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils._python_dispatch import _disable_current_modes
 
@@ -64,6 +67,30 @@ def example_of(size: Any) -> int | None:
     """A size's value in the call that is being compiled. None if it depends on data."""
     example: int | None = size if isinstance(size, int) else size.node.hint
     return example
+
+
+def emit_no_code_for(operator: Any) -> None:
+    """It stays in a graph through all of Inductor's passes, although it has no result, and then vanishes."""
+    torch.fx.node.has_side_effect(operator)
+    register_lowering(operator, type_promotion_kind=None)(lambda *arguments: None)
+
+
+def after_each_call(operator: Any, act: Callable[[Any], None]) -> None:
+    """Gives `act` each node of an operator that writes, before Inductor decides what it may write in place."""
+    pattern = CallFunctionVarArgs(torch.ops.higher_order.auto_functionalized_v2)
+    register_graph_pattern(pattern, lambda match: match.nodes[0].args[0] is operator, pass_dict=pass_patterns[-1])(
+        lambda match, *_, **__: act(match.nodes[0])
+    )
+
+
+def base_of(tensor: Any) -> Any:
+    """What functionalization takes a tensor to be a view of, which may be itself."""
+    base = getattr(tensor, "_inference_mode_base", None) if torch.is_inference_mode_enabled() else tensor._base
+    return tensor if base is None else base
+
+
+def share_storage(x: Any, y: Any) -> bool:
+    return bool(torch._C._is_alias_of(x, y))
 
 
 def schema_of(operator: Any) -> Any:

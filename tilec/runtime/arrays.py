@@ -37,6 +37,10 @@ class Kind:
     is_lent: bool = False
     """Its producer may reuse the memory, on a stream of its own, once the array's `owner` is gone."""
 
+    def holding(self, dtype: DType) -> Kind:
+        """The same memory, read as another type."""
+        return kind_of(dtype, self.device, self.writable, self.current_stream, self.is_lent)
+
 
 class Array:
     """The first element is at `address`, and all of them lie in the bytes from `low` up to `high`."""
@@ -79,6 +83,12 @@ def reader_for(value: Any) -> Reader | None:
     if hasattr(value, "__dlpack__") and hasattr(value, "__dlpack_device__"):
         return _read_dlpack
     return _read_cuda_interface if hasattr(value, "__cuda_array_interface__") else None
+
+
+def device_of(arrays: Sequence[Array]) -> int | None:
+    """Where a launch on them runs. Empty arrays have a say only if all are empty, and then a GPU is preferred."""
+    filled = [array.kind.device for array in arrays if array.low < array.high]
+    return filled[0] if filled else next((each.kind.device for each in arrays if each.kind.device is not None), None)
 
 
 def element_type(dtype: Any) -> DType:
@@ -152,8 +162,15 @@ def _torch_stream(device: int) -> int:
     return int(sys.modules["torch"].cuda.current_stream(device).cuda_stream)
 
 
+def require_resolved(tensor: Any) -> None:
+    """PyTorch may only note that a tensor is negated. It does so for conjugates too, but no kernel takes those."""
+    if tensor.is_neg():
+        raise ValueError("PyTorch has yet to negate its memory; call resolve_neg()")
+
+
 def read_torch(tensor: Any) -> Array:
     kind = torch_kind(tensor.dtype, tensor.device)
+    require_resolved(tensor)
     try:
         address = tensor.data_ptr()
     except RuntimeError as error:
@@ -178,9 +195,10 @@ def _read_cuda_interface(array: Any) -> Array:
     if described.get("mask") is not None:
         raise ValueError("it is a masked array")
     address, read_only = described["data"]
-    kind = kind_of(np.dtype(described["typestr"]), driver.device_holding(address) if address else 0, not read_only)
+    device = None if 0 in described["shape"] else driver.device_holding(address)
+    kind = kind_of(np.dtype(described["typestr"]), device, not read_only)
     result = _strided(kind, address or 0, described["shape"], described.get("strides"), 1, array)
-    stream = described.get("stream")
+    stream = None if device is None else described.get("stream")
     result.producer_stream = DEFAULT_STREAM if stream == _LEGACY_STREAM else stream
     return result
 
