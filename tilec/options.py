@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from tilec.errors import CompilationError
-from tilec.target import DEFAULT_TARGET, MAX_WARPS, target_named
+from tilec.target import DEFAULT_TARGET, MAX_CLUSTER, MAX_WARPS, target_named
 
 MAX_STAGES = 32
 
@@ -30,6 +30,8 @@ class Options:
     target: str = DEFAULT_TARGET
     shared_limit: int | None = None
     """Bytes of shared memory per block, where the device has less than the target."""
+    cluster_limit: int = MAX_CLUSTER
+    """The most blocks that one program may be spread over. Part of a GPU may not have room for the largest cluster."""
     aliased: bool = False
     """An argument that the kernel writes overlaps another."""
     wide_offsets: bool = False
@@ -45,6 +47,8 @@ class Options:
         if self.num_warps & (self.num_warps - 1) and self.num_warps % 4:
             raise CompilationError(f"num_warps must be a power of two or a multiple of 4, not {self.num_warps}")
         _require_count("num_stages", self.num_stages, 0, MAX_STAGES)
+        if self.cluster_limit not in (1, 2, 4, 8, MAX_CLUSTER):
+            raise CompilationError(f"cluster_limit must be 1, 2, 4, 8 or {MAX_CLUSTER}, not {self.cluster_limit!r}")
         if self.maxnreg is not None:
             _require_count("maxnreg", self.maxnreg, 24, 256)
         if not isinstance(self.pipeline, str):

@@ -48,6 +48,9 @@ class FakeDriver:
         self.functions, self.launch_attributes, self.launch_status = [], [], OK
         self.capture = real.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_NONE
         self.version, self.is_busy, self.runs_kernels = 13000, False, True
+        self.largest_cluster, self.queried_cluster = 16, None
+        """What launches accept, and what the driver claims if that is different."""
+        self.other_contexts, self.stream_contexts, self.synchronized = {}, {}, []
         self._thread = threading.local()
 
     def __getattr__(self, name):
@@ -75,6 +78,30 @@ class FakeDriver:
     @property
     def contexts(self):
         return vars(self._thread).setdefault("contexts", [])
+
+    def new_context(self, handle, device=0, multiprocessors=4):
+        """One that is not primary. It takes the place of any that had the handle."""
+        number = 1 + max((each.id for each in self.other_contexts.values()), default=0)
+        self.other_contexts[handle] = SimpleNamespace(device=device, multiprocessors=multiprocessors, id=number)
+        return handle
+
+    def _context_id(self):
+        handle = self.contexts[-1]
+        return self.other_contexts[handle].id if handle in self.other_contexts else handle
+
+    def _is_of_this_context(self, stream):
+        return self.stream_contexts.get(stream, self.contexts[-1]) == self.contexts[-1]
+
+    def cuCtxGetId(self, context):
+        return OK, self.other_contexts[int(context)].id
+
+    def cuCtxGetDevResource(self, context, kind):
+        resource = real.CUdevResource()
+        resource.sm.smCount = self.other_contexts[int(context)].multiprocessors
+        return OK, resource
+
+    def cuStreamGetCtx(self, stream):
+        return OK, real.CUcontext(self.stream_contexts.get(stream, self.contexts[-1]))
 
     def cuInit(self, flags):
         return (OK,)
@@ -109,7 +136,8 @@ class FakeDriver:
         return OK, real.CUcontext(self.contexts[-1] if self.contexts else 0)
 
     def cuCtxGetDevice(self):
-        return OK, self.contexts[-1] - 100
+        handle = self.contexts[-1]
+        return OK, self.other_contexts[handle].device if handle in self.other_contexts else handle - 100
 
     def cuPointerGetAttribute(self, attribute, address):
         return OK, self.devices[self._block_of(address)]
@@ -136,12 +164,16 @@ class FakeDriver:
     def cuStreamSynchronize(self, stream=None):
         return (self.synchronize_status,)
 
-    cuCtxSynchronize = cuStreamSynchronize
+    def cuCtxSynchronize(self):
+        self.synchronized.append(self.contexts[-1])
+        return (self.synchronize_status,)
 
     def cuEventCreate(self, flags):
-        return OK, SimpleNamespace()
+        return OK, SimpleNamespace(context=self._context_id())
 
     def cuEventRecord(self, event, stream):
+        if not self._is_of_this_context(stream):
+            return (real.CUresult.CUDA_ERROR_INVALID_HANDLE,)
         event.stream = stream
         return (OK,)
 
@@ -157,7 +189,7 @@ class FakeDriver:
         assert self.images[-1] == "cubin" or image.endswith(b"\0")
         if self.refuses_cubins and self.images[-1] == "cubin":
             return real.CUresult.CUDA_ERROR_INVALID_IMAGE, None
-        return OK, SimpleNamespace(compiled=self.loading, context=self.contexts[-1])
+        return OK, SimpleNamespace(compiled=self.loading, context=self._context_id())
 
     def cuModuleGetFunction(self, module, name):
         assert f".entry {name.decode()}(" in module.compiled.asm["ptx"]
@@ -172,12 +204,14 @@ class FakeDriver:
         return OK, 1
 
     def cuOccupancyMaxActiveClusters(self, function, config):
-        return OK, 4 // config.attrs[0].value.clusterDim.x
+        size = config.attrs[0].value.clusterDim.x
+        return OK, max(4 // size, 1) if size <= (self.queried_cluster or self.largest_cluster) else 0
 
     def cuStreamIsCapturing(self, stream):
         return OK, self.capture
 
     def cuEventQuery(self, event):
+        assert event.context >= 100 or event.context in [each.id for each in self.other_contexts.values()]
         return (real.CUresult.CUDA_ERROR_NOT_READY if self.is_busy else OK,)
 
     # The calls that go through ctypes. Each argument is an integer, or a pointer of some type.
@@ -212,7 +246,11 @@ class FakeDriver:
         """Reads the parameters as the driver does: by the sizes in the PTX."""
         function = self.functions[address_of(handle) - 1]
         assert (threads, one, also_one) == (function.compiled.plan.threads, 1, 1)
-        assert self.contexts[-1] == function.context
+        assert self._context_id() == function.context
+        if not self._is_of_this_context(stream):
+            return int(real.CUresult.CUDA_ERROR_INVALID_HANDLE)
+        if function.compiled.plan.cluster > self.largest_cluster:
+            return int(real.CUresult.CUDA_ERROR_INVALID_CLUSTER_SIZE)
         assert shared_bytes <= self.attributes.get("MAX_DYNAMIC_SHARED_SIZE_BYTES", 48 * 1024)
         compiled, parameters = function.compiled, []
         declared = PARAMETER.findall(compiled.asm["ptx"].partition(".entry")[2].partition(")")[0])
@@ -222,6 +260,7 @@ class FakeDriver:
             number = np.frombuffer(raw, f"{'f' if kind[0] == 'f' else 'i'}{len(raw)}").item()
             parameters.append(self.tensor_maps[number] if is_map else number)
         self.launches.append(SimpleNamespace(compiled=compiled, blocks=(x, y, z), stream=stream, parameters=parameters))
+        self.launches[-1].context = self.contexts[-1]
         if self.runs_kernels:
             memory = GlobalMemory({hex(address): block for address, block in list(self.memory.items())})
             simulate(compiled.asm["nvvm"], (x, y, z), parameters, memory, shared_bytes=shared_bytes)

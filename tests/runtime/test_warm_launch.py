@@ -232,3 +232,44 @@ def test_dynamo_does_not_follow_a_warm_launch_that_was_bound_beforehand(framewor
     torch.compile(function, backend=lambda graph, _: graphs.append(graph) or graph)(x)
     assert len(graphs) == 2 and len(fake_gpu.launches) == 4 and not general_launches
     assert not torch._C._dynamo.eval_frame._debug_get_cache_entry_list(bound.__func__.__code__)
+
+
+@pytest.mark.parametrize("framework", ["torch"], indirect=True)
+def test_a_pending_negation_or_conjugation_is_refused(framework, fake_gpu):
+    import torch
+
+    fake_gpu.runs_kernels = False
+    kernel, z = tilec.jit(add_source), torch.zeros(32, dtype=torch.complex64)
+    for _ in range(4):
+        with pytest.raises(tilec.LaunchError, match=r"'x': .*resolve_neg"):
+            kernel[(1,)](z.conj().imag, z.real, 32)
+        with pytest.raises(tilec.LaunchError, match="'x': .*complex64"):
+            kernel[(1,)](z.conj(), z.real, 32)
+        kernel[(1,)](z.imag, z.real, 32)
+
+
+def test_an_empty_array_belongs_to_no_device(fake_gpu):
+    class Lent:
+        __dlpack__, __dlpack_device__ = np.empty(0, np.float32).__dlpack__, np.empty(0).__dlpack_device__
+
+    described = {"version": 3, "shape": (0,), "typestr": "<f4", "stream": 9}
+    empties = [np.empty((4, 0), np.float32), Lent(), tilec.empty(0, np.float32, device=0)]
+    empties += [SimpleNamespace(__cuda_array_interface__=described | {"data": (at, False)}) for at in (0, 64)]
+    kernel, on_gpu = tilec.jit(add_source), tilec.empty(32, np.float32, device=1)
+    for empty in empties:
+        kernel[(1,)](empty, on_gpu, 0)
+        assert (fake_gpu.launches[-1].context, fake_gpu.launches[-1].parameters[:2]) == (101, [0, on_gpu.address])
+        kernel[(1,)](empty, np.zeros(32, np.float32), 0)
+    assert len(fake_gpu.launches) == 10 and fake_gpu.waits == []
+    with pytest.raises(tilec.LaunchError, match="'x' is on the host"):
+        kernel[(1,)](np.zeros(4, np.float32), on_gpu, 0)
+
+
+def test_an_empty_array_of_another_device_stays_warm_only_while_it_is_empty(fake_gpu, general_launches):
+    kernel, empty, out = tilec.jit(add_source), tilec.empty(0, np.float32, device=1), tilec.empty(32, np.float32)
+    for _ in range(3):
+        general_launches.clear()
+        kernel[(1,)](empty, out, 0)
+    assert general_launches == [] and fake_gpu.launches[-1].parameters[0] == 0
+    with pytest.raises(tilec.LaunchError, match="'x' is on GPU 1"):
+        kernel[(1,)](tilec.empty(32, np.float32, device=1), out, 0)

@@ -84,6 +84,19 @@ class CompiledKernel:
         kernel.asm[through]
         return kernel
 
+    def rebuilt(self, options: Options, through: str) -> CompiledKernel:
+        """The same tile IR, compiled under other options."""
+        from mlir import ir
+
+        from tilec.ir.module import set_options
+
+        def make_module() -> ir.Module:
+            module = ir.Module.parse(self.asm["tile"])
+            set_options(module, options)
+            return module
+
+        return CompiledKernel.build(self.name, options, make_module, through)
+
     def to_record(self) -> dict[str, Any]:
         """What a launch needs, as JSON's types. The other stages can be made again from these."""
         products = self.products

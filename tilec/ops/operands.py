@@ -42,8 +42,7 @@ def describe(name: str, array: Any) -> Operand:
         if framework == "torch":
             if array.layout is not sys.modules["torch"].strided or array.is_nested:
                 raise ValueError("it is not a plain strided tensor")
-            if array.is_neg():
-                raise ValueError("PyTorch has yet to negate its memory; call resolve_neg()")
+            arrays.require_resolved(array)
             return _torch_operand(name, array.device, array.dtype, array.shape, array.stride())
         device = array.data.device_id if framework == "cupy" else array.kind.device if framework == "tilec" else None
         return _numpy_style_operand(name, framework, device, array.dtype, array.shape, array.strides)

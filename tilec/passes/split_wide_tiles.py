@@ -19,7 +19,7 @@ from tilec.ir.types import is_tile, shape_of, size_of
 from tilec.layout.registers import power_of_two_part
 from tilec.passes.analysis.memory import ATOMICS
 from tilec.passes.registry import tile_pass
-from tilec.target import MAX_WARPS, WARP_SIZE
+from tilec.target import MAX_CLUSTER, MAX_WARPS, WARP_SIZE
 
 _MOST_VALUES = 128
 """For each thread, past which a tile is sure to spill."""
@@ -29,7 +29,6 @@ _MOST_BESIDE_DOTS = 256
 _ROW_VALUES = 64
 _ROW_WARPS = 8
 _CHUNK_VALUES = 32
-_LARGEST_CLUSTER = 16
 _ROW_OPS = ("tile.item", "tile.store", "tile.reduce", "tile.splat", "tile.arange", "tile.broadcast", "tile.reshape")
 
 
@@ -61,8 +60,8 @@ def split_wide_tiles(module: ir.Module) -> None:
     ):
         warps = _ROW_WARPS
         # Blocks of half the size are faster still, for as long as their cluster is easy to place.
-        while blocks < min(_LARGEST_CLUSTER, power_of_two_part(size) // 1024) and (
-            size > row_block * blocks or (2 * size > row_block * blocks and blocks < _LARGEST_CLUSTER // 2)
+        while blocks < min(options.cluster_limit, power_of_two_part(size) // 1024) and (
+            size > row_block * blocks or (2 * size > row_block * blocks and blocks < MAX_CLUSTER // 2)
         ):
             blocks *= 2
     while size > most_values(widest) * warps * blocks * WARP_SIZE and warps * 2 <= MAX_WARPS:
@@ -86,7 +85,10 @@ def _spread_as_asked(module: ir.Module, requests: list[ir.Operation], size: int)
             raise CompilationError(
                 "a cluster's blocks share whole rows, and meet only in reductions", source_location(op)
             )
-    set_attribute(module.operation, BLOCKS_PER_PROGRAM, blocks)
+    if blocks > (limit := options_of(module).cluster_limit):
+        remark(module, requests[0], f"the GPU has no room for a cluster of {blocks} blocks, so it gets {limit}")
+    if limit > 1:
+        set_attribute(module.operation, BLOCKS_PER_PROGRAM, min(blocks, limit))
     for request in requests:
         erase(request)
 

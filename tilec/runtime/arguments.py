@@ -17,6 +17,7 @@ from tilec.errors import CompilationError, LaunchError
 from tilec.language.constants import constexpr, unwrap
 from tilec.language.function import TileFunction
 from tilec.runtime import arrays
+from tilec.runtime.annotations import annotated_type
 from tilec.runtime.arrays import READERS, Array
 from tilec.runtime.descriptor import TensorDescriptor
 from tilec.signature import Constant, Description, Descriptor, Pointer, Scalar, Tuple, constant_key
@@ -35,7 +36,7 @@ class Rule:
     name: str
     is_constant: bool = False
     dtype: DType | None = None
-    """A scalar's type, from an annotation."""
+    """From an annotation: the type of a number, or of a pointer."""
     on_one: bool = True
     on_alignment: bool = True
 
@@ -49,18 +50,9 @@ def rules_of(
     for position, parameter in enumerate(parameters):
         both = {position, parameter.name}
         specialized = both.isdisjoint(unspecialized)
-        is_constant, dtype = parameter.name in function.constexpr_names, _annotated_type(parameter.annotation)
+        is_constant, dtype = parameter.name in function.constexpr_names, annotated_type(parameter.annotation)
         rules.append(Rule(parameter.name, is_constant, dtype, specialized, specialized and both.isdisjoint(unaligned)))
     return rules
-
-
-def _annotated_type(annotation: Any) -> DType | None:
-    if isinstance(annotation, str):
-        try:
-            annotation = dtypes.from_name(annotation.rpartition(".")[2])
-        except ValueError:
-            return None
-    return annotation if isinstance(annotation, DType) and not annotation.is_ptr() else None
 
 
 def make_binder(name: str, declared: inspect.Signature) -> Binder:
@@ -85,7 +77,7 @@ def make_binder(name: str, declared: inspect.Signature) -> Binder:
 class Arguments:
     """The arguments of one call. Calls with equal keys have equal descriptions and arrays of the same kinds."""
 
-    __slots__ = ("arrays", "key", "parameters", "placeholders", "positions")
+    __slots__ = ("arrays", "has_bare_address", "key", "parameters", "placeholders", "positions")
 
     def __init__(self, values: Sequence[Any], rules: Sequence[Rule], placeholders: bool = False) -> None:
         """With `placeholders`, an element type stands for an array."""
@@ -96,6 +88,8 @@ class Arguments:
         self.arrays: list[Array] = []
         self.positions: list[int] = []
         """Of each array, among the parameters."""
+        self.has_bare_address = False
+        """A pointer came as an integer, so it may overlap anything and reach any distance."""
 
         # This loop repeats the commonest cases of `describe`, and builds no descriptions.
         note, parameters = self.key.append, self.parameters
@@ -118,12 +112,16 @@ class Arguments:
                 parameters.append(value)
             else:
                 note(None if value is None else self.describe(value, rule))
+        if any(array.low == array.high for array in self.arrays):
+            self._adopt_empty_arrays()
 
     def describe(self, value: Any, rule: Rule) -> Description:
         """Also records the value's parameters and arrays."""
         if rule.is_constant or value is None or isinstance(value, constexpr):
             return Constant(unwrap(value))
         if isinstance(value, numbers.Real | np.generic) and not isinstance(value, np.str_):
+            if rule.dtype and rule.dtype.is_ptr():
+                return self._add_address(value, rule.dtype.element_ty, rule)
             return self._add_scalar(value, rule)
         if isinstance(value, tuple):
             items = tuple(self.describe(item, rule) for item in value)
@@ -143,7 +141,7 @@ class Arguments:
 
     def extents(self) -> tuple[bool, bool]:
         """Whether any two arrays overlap, and whether any spans too many elements for 32-bit offsets."""
-        overlap = wide = False
+        overlap = wide = self.has_bare_address
         end = 0
         for array in sorted(self.arrays, key=_low):
             low, high = array.low, array.high
@@ -165,6 +163,8 @@ class Arguments:
     def _add_array(self, reader: arrays.Reader, value: Any, rule: Rule) -> int:
         try:
             array = reader(value)
+            if rule.dtype and rule.dtype.is_ptr():
+                array.kind = array.kind.holding(rule.dtype.element_ty)
         except ValueError as error:
             raise LaunchError(f"argument '{rule.name}': {error}") from None
         kind, address = array.kind, array.address
@@ -176,16 +176,37 @@ class Arguments:
         self.parameters.append(address)
         return DIVISIBILITY[address & 15] if rule.on_alignment else kind.itemsize
 
+    def _adopt_empty_arrays(self) -> None:
+        """An empty array belongs to no device, so one from elsewhere becomes a null pointer on that of the launch."""
+        device = arrays.device_of(self.arrays)
+        for index, array in enumerate(self.arrays):
+            if array.low == array.high and array.kind.device != device and array.owner is not None:
+                self.arrays[index] = Array(arrays.kind_of(array.kind.dtype, device), 0, 0, 0, None)
+                self.parameters[self.positions[index]] = 0
+                self.key.append(("empty", index, device))
+
+    def _add_address(self, value: Any, element: DType, rule: Rule) -> Pointer:
+        if not isinstance(value, numbers.Integral) or not 0 <= int(value) < 2**64 or int(value) % element.itemsize:
+            raise LaunchError(f"argument '{rule.name}' is {value!r}, which is not the address of an array of {element}")
+        self.has_bare_address = True
+        self.key.append("address")
+        self.parameters.append(int(value))
+        return Pointer(element, DIVISIBILITY[int(value) & 15] if rule.on_alignment else element.itemsize)
+
     def _add_scalar(self, value: Any, rule: Rule) -> Scalar:
         number = value.item() if isinstance(value, np.generic) else value
         if not isinstance(number, numbers.Real):
             raise LaunchError(f"argument '{rule.name}' is {value!r}, which is not a real number")
         dtype = rule.dtype or _type_of(number)
         if dtype.is_floating() or dtype.is_bool():
-            self.parameters.append(float(number) if dtype.is_floating() else bool(number))
+            try:
+                self.parameters.append(float(number) if dtype.is_floating() else bool(number))
+            except OverflowError:
+                raise LaunchError(f"argument '{rule.name}' is too large for a float") from None
             return Scalar(dtype)
         if not isinstance(number, numbers.Integral) or not _holds(dtype, int(number)):
-            raise LaunchError(f"argument '{rule.name}' is {value!r}, which does not fit in {rule.dtype or '64 bits'}")
+            room = f"{rule.dtype}, the parameter's type" if rule.dtype else "64 bits"
+            raise LaunchError(f"argument '{rule.name}' is {value!r}, which does not fit in {room}")
         if number == 1 and rule.on_one:
             return Scalar(dtype, is_one=True)
         self.parameters.append(int(number))

@@ -18,7 +18,7 @@ from tilec.language.constants import constexpr
 from tilec.options import LAUNCH_OPTIONS
 from tilec.runtime import driver, streams, timing, tunings
 from tilec.runtime.arguments import Arguments, Rule
-from tilec.runtime.arrays import DEFAULT_STREAM, Array, read_torch, reader_for
+from tilec.runtime.arrays import DEFAULT_STREAM, Array, device_of, read_torch, reader_for
 from tilec.runtime.descriptor import TensorDescriptor
 from tilec.runtime.device_array import DeviceArray
 from tilec.runtime.fingerprint import Opaque, fingerprint
@@ -147,13 +147,14 @@ class Autotuner(KernelWrapper):
         return [draft for drafts in self._try_each(self.fn.drafts, args, keywords).values() for draft in drafts]
 
     def _key(self, named: dict[str, Any]) -> tuple[Hashable, ...]:
-        """The named values, the arrays' element types, and last the first array's device."""
+        """The named values, the arrays' element types, and last the device of the first that has elements."""
         key = [value if type(value := named[name]) is int else _as_key(value) for name in self.keys if name in named]
         found = _raw_arrays(map(named.get, self.arg_names))
         for array in found:
             dtype = getattr(array, "dtype", None)
             key.append(_dtype_name(_arrays_in(array)[0].kind.dtype if dtype is None else dtype))
-        return (*key, _device_of(found[0]) if found else None)
+        first = next((array for array in found if 0 not in getattr(array, "shape", ())), None)
+        return (*key, None if first is None else _device_of(first))
 
     def _choose(self, key: tuple[Hashable, ...], args: tuple[Any, ...], keywords: dict[str, Any]) -> Config:
         backend, named = driver.active_backend(), self._by_name(args, keywords)
@@ -394,10 +395,11 @@ def _device_of(array: Any) -> Hashable:
 
 def _place(arrays: list[Array], asked: Any) -> tuple[driver.Device, int]:
     """The device and the stream that a launch goes to."""
-    if not arrays or arrays[0].kind.device is None:
+    if (ordinal := device_of(arrays)) is None:
         return driver.current_device(), DEFAULT_STREAM
+    arrays = [array for array in arrays if array.kind.device == ordinal]
     stream = streams.streams_for(arrays, None if asked is None else streams.stream_handle(asked))[0]
-    return driver.device(arrays[0].kind.device), stream
+    return driver.device(ordinal), stream
 
 
 def autotune(

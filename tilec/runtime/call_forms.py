@@ -164,12 +164,16 @@ class _Writer:
 
     def _scalar(self, variable: _Variable, rule: Rule) -> None:
         kind, dtype = type(variable.value), rule.dtype
-        if kind is int and (dtype is None or (dtype.is_int() and dtype.primitive_bitwidth >= 32)):
+        if dtype is not None:
+            given, kind = kind, float if dtype.is_floating() else bool if dtype.is_bool() else int
+            if kind is int and (given is float or dtype.is_ptr() or dtype.primitive_bitwidth < 32):
+                raise Unsupported
+            if given is not kind:
+                variable = self.read(f"{kind.__name__}({variable.name})", kind(variable.value))
+        if kind is int:
             self.key.append(_INTEGER_KEY.format(variable.name))
             if rule.on_one:
                 self.may_be_one.add(len(self.values))
-        elif dtype is not None and not (dtype.is_bool() if kind is bool else kind is float and dtype.is_floating()):
-            raise Unsupported
         self.values.append(variable.name)
 
     def _descriptor(self, variable: _Variable) -> None:
@@ -188,7 +192,7 @@ class _Writer:
         if reader is arrays.read_torch:
             self.lines.append(f"{address} = {x}.data_ptr()")
             self.lines.append(f"{size} = {x}.nbytes if {x}.is_contiguous() else torch_span({x})")
-            self.key += [f"{x}.dtype", f"{x}.get_device()"]
+            self.key += [f"{x}.dtype", f"{x}.get_device()", f"{x}.is_neg()"]
         elif reader is arrays.read_cupy:
             low = f"{x}_low"
             self.lines.append(f"{address} = {x}.data.ptr")

@@ -34,9 +34,9 @@ class DeviceArray:
         last = sum((extent - 1) * stride for extent, stride in zip(shape, self.strides, strict=True))
         self.nbytes = last + self.itemsize if self.size else 0
         self.kind, self._device = arrays.kind_of(element, device.ordinal), device
-        with device.current():
+        with driver.in_context(device.primary.handle):  # It may outlive any other.
             self.address = int(check(driver.cuda().cuMemAlloc(self.nbytes or 1), f"allocating {self.nbytes} bytes"))
-        weakref.finalize(self, _free, driver.cuda(), device.context, self.address, os.getpid()).atexit = False
+        weakref.finalize(self, _free, driver.cuda(), device.primary.handle, self.address, os.getpid()).atexit = False
 
     def __repr__(self) -> str:
         return f"<array of {self.dtype} with shape {self.shape} on GPU {self._device.ordinal}>"
@@ -72,7 +72,7 @@ class DeviceArray:
 
     def _wait(self) -> None:
         """It has no stream of its own: a kernel on any may be writing it."""
-        check(driver.cuda().cuCtxSynchronize(), "waiting for the GPU")
+        self._device.synchronize()
 
 
 def empty(shape: int | Sequence[int], dtype: Any, device: int | None = None) -> Any:

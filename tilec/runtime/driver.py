@@ -6,7 +6,7 @@ import ctypes
 import functools
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,6 +15,9 @@ from tilec.errors import KernelFault, LaunchError, OutOfResources
 from tilec.target import target_named
 
 OLDEST_DRIVER = (12, 4)  # The first to read the PTX version that Hopper's kernels use.
+_SECOND_ELAPSED_TIME = (12, 8)  # Brought cuEventElapsedTime_v2, the only version that recent bindings look for.
+_DEFAULT_STREAMS = (0, 1, 2)  # Null, legacy and per-thread: each means that of the current context.
+_LIBRARY = "libcuda.so.1"
 _AFTER_FORK = (
     "CUDA was started before this process was forked, and does not work in it. "
     'Start processes with the "spawn" method, or fork before the first use of the GPU'
@@ -47,7 +50,7 @@ class DirectCalls:
 @functools.cache
 def direct_calls() -> DirectCalls:
     # A launch blocks while the queue is full, so it alone lets other threads run.
-    quick, blocking = ctypes.PyDLL("libcuda.so.1"), ctypes.CDLL("libcuda.so.1")
+    quick, blocking = ctypes.PyDLL(_LIBRARY), ctypes.CDLL(_LIBRARY)
     return DirectCalls(quick.cuCtxGetCurrent, blocking.cuLaunchKernelEx, quick.cuTensorMapEncodeTiled)
 
 
@@ -141,6 +144,42 @@ def check_status(status: int, doing: str) -> None:
     check((bindings().CUresult(status),), doing)
 
 
+def elapsed_milliseconds(start: Any, end: Any) -> float:
+    """Between two events that have happened."""
+    if version() >= _SECOND_ELAPSED_TIME:
+        return float(check(cuda().cuEventElapsedTime(start, end), "timing"))
+    elapsed, first_version = ctypes.c_float(), ctypes.CDLL(_LIBRARY).cuEventElapsedTime
+    check_status(first_version(ctypes.byref(elapsed), pointer(int(start)), pointer(int(end))), "timing")
+    return elapsed.value
+
+
+@contextmanager
+def in_context(handle: Any) -> Iterator[None]:
+    """Makes a context current in this thread, and then restores the caller's."""
+    check(cuda().cuCtxPushCurrent(handle), "switching contexts")
+    try:
+        yield
+    finally:
+        cuda().cuCtxPopCurrent()
+
+
+def other_context_of(stream: int) -> Any:
+    """The handle of the context that a stream was made in. None if that is the current one."""
+    if stream in _DEFAULT_STREAMS:
+        return None
+    status, handle = cuda().cuStreamGetCtx(stream)
+    return None if status or int(handle) == int(check(cuda().cuCtxGetCurrent())) else handle
+
+
+@dataclass(frozen=True, eq=False)
+class Context:
+    handle: Any
+    multiprocessors: int
+    """A green context has only some of its device's."""
+    modules: dict[bytes, Any] = field(default_factory=dict)
+    """The code that is loaded, by its digest."""
+
+
 @dataclass(frozen=True, eq=False)
 class Device:
     ordinal: int
@@ -148,9 +187,9 @@ class Device:
     multiprocessors: int
     shared_bytes: int
     """The most that a block can opt in to."""
-    context: Any
-    modules: dict[bytes, Any] = field(default_factory=dict)
-    """The code that is loaded, by its digest."""
+    primary: Context
+    _others: dict[tuple[int, int], Context] = field(default_factory=dict)
+    """By handle and id, since a new context may get the handle of one that was destroyed."""
 
     def name(self) -> str:
         api = cuda()
@@ -172,14 +211,29 @@ class Device:
     def runs_cubins_of(self, target: str) -> bool:
         return self.capability[0] == (9 if target_named(target).is_hopper else 8)
 
-    @contextmanager
-    def current(self) -> Iterator[None]:
-        """Makes the context current in this thread, and then restores the caller's."""
-        check(cuda().cuCtxPushCurrent(self.context), f"switching to GPU {self.ordinal}")
-        try:
-            yield
-        finally:
-            cuda().cuCtxPopCurrent()
+    def current_context(self) -> Context | None:
+        """This thread's, if it is one of this device's."""
+        api = cuda()
+        handle = check(api.cuCtxGetCurrent())
+        if int(handle) == int(self.primary.handle):
+            return self.primary
+        if not int(handle) or int(check(api.cuCtxGetDevice())) != self.ordinal:
+            return None
+        key = int(handle), int(check(api.cuCtxGetId(handle)))
+        if key not in self._others:
+            status, share = api.cuCtxGetDevResource(handle, api.CUdevResourceType.CU_DEV_RESOURCE_TYPE_SM)
+            self._others.setdefault(key, Context(handle, self.multiprocessors if status else share.sm.smCount))
+        return self._others[key]
+
+    def current(self) -> AbstractContextManager[None]:
+        """Stays in this thread's context if that is one of this device's, and else enters the primary one."""
+        return nullcontext() if self.current_context() else in_context(self.primary.handle)
+
+    def synchronize(self) -> None:
+        """Waits for the primary context, which includes the green ones, and for this thread's."""
+        for context in {self.primary, self.current_context() or self.primary}:
+            with in_context(context.handle):
+                check(cuda().cuCtxSynchronize(), "waiting for the GPU")
 
 
 def device_attribute(ordinal: int, name: str) -> int:
@@ -197,12 +251,15 @@ def device(ordinal: int) -> Device:
         raise LaunchError(f"there is no GPU {ordinal!r}; the last is GPU {count - 1}")
     handle = check(api.cuDeviceGet(ordinal), f"looking for GPU {ordinal}")
     ask = functools.partial(device_attribute, ordinal)
+    primary = Context(
+        check(api.cuDevicePrimaryCtxRetain(handle), f"starting GPU {ordinal}"), ask("MULTIPROCESSOR_COUNT")
+    )
     return Device(
         ordinal,
         (ask("COMPUTE_CAPABILITY_MAJOR"), ask("COMPUTE_CAPABILITY_MINOR")),
-        ask("MULTIPROCESSOR_COUNT"),
+        primary.multiprocessors,
         ask("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
-        check(api.cuDevicePrimaryCtxRetain(handle), f"starting GPU {ordinal}"),
+        primary,
     )
 
 

@@ -28,6 +28,9 @@ if TYPE_CHECKING:
 
 SHARED_WITHOUT_OPT_IN = 48 * 1024
 PORTABLE_CLUSTER = 8
+_NO_SUCH_CLUSTER = "CUDA_ERROR_INVALID_CLUSTER_SIZE"
+_WRONG_PLACE = ("CUDA_ERROR_INVALID_HANDLE", "CUDA_ERROR_INVALID_CONTEXT", _NO_SUCH_CLUSTER)
+"""What a launch may get for a stream of another context."""
 _SLOT_BYTES = 8
 _FLOAT_FORMATS = {"fp32": "f4x", "fp64": "d", "fp16": "e6x"}
 # CUlaunchConfig is the blocks, threads and shared bytes; then the stream; then the attributes and their count.
@@ -40,8 +43,7 @@ _TEMPLATE = """
 def launch(grid, stream, {parameters}):
     storage, config, table, context, context_pointer = scratch.parts
     if calls.get_context(context_pointer) or context.value != {context}:
-        with device.current():
-            return launch(grid, stream, {parameters})
+        return in_current_context(grid, stream, {parameters})
     try:
         shape = shapes.get(({key}))
     except TypeError:
@@ -58,7 +60,7 @@ def launch(grid, stream, {parameters}):
     except (OverflowError, PackingError):
         pack_with_numpy(storage, ({encoded}blocks, stream, attributes), ({parameters}))
     if status := calls.launch(config, function, table, None):
-        check_status(status, launching)
+        return after_failure(status, grid, stream, {parameters})
     return compiled
 """
 Launch = Callable[..., "CompiledKernel | None"]
@@ -81,7 +83,10 @@ class _Scratch(threading.local):
 
 
 class LoadedKernel:
-    """Launches that it cannot serve go to `without(feature)`. The code is loaded at the first that it can."""
+    """Launches that it cannot serve go to `without(feature)`. The code is loaded at the first that it can.
+
+    It is for the device's primary context, and has a sibling for each other context that a launch is made in.
+    """
 
     def __init__(
         self,
@@ -90,10 +95,13 @@ class LoadedKernel:
         types: Sequence[DType],
         without: Callable[[str], Launch],
         starts_early: bool = False,
+        context: driver.Context | None = None,
     ) -> None:
         """`starts_early` is `launch_pdl`. Code for sm_80 has no `gdc_wait`, so it always waits its turn."""
         plan = compiled.plan
         self._compiled, self._plan, self._device, self._types = compiled, plan, device, types
+        self._context, self._starts_early = context or device.primary, starts_early
+        self._siblings = {self._context: self}
         self._without, self._sizes = functools.cache(without), sorted(plan.size_arguments)
         self._shapes: dict[Any, tuple[Any, ...] | Launch] = {}
         """For a grid and sizes: the function, its blocks as packed, and its tensor maps. Or what launches instead."""
@@ -112,20 +120,19 @@ class LoadedKernel:
         ]
         source = _TEMPLATE.format(
             parameters=parameters,
-            context=int(self._device.context),
+            context=int(self._context.handle),
             key=", ".join(["grid", *(f"p{index}" for index in self._sizes)]),
             maps=listed(f"maps{index}" for index in range(len(addresses))),
             encoded=listed(f"maps{index}[{address}]" for index, address in enumerate(addresses)),
         )
         namespace = {
+            "after_failure": self._after_failure,
             "attributes": _CONFIG_ATTRIBUTES.pack(ctypes.addressof(_EARLY_START) if is_early else 0, is_early),
             "calls": driver.direct_calls(),
-            "check_status": driver.check_status,
             "compiled": self._compiled,
-            "device": self._device,
             "evaluate": evaluate,
             "find_shape": self._find_shape,
-            "launching": f"launching {self._plan.name}",
+            "in_current_context": self._in_current_context,
             "pack": struct.Struct(self._leading_format + "".join(map(_slot_format, self._types))).pack_into,
             "pack_with_numpy": self._pack_with_numpy,
             "PackingError": struct.error,
@@ -136,6 +143,30 @@ class LoadedKernel:
         }
         return define(source, namespace)
 
+    def _in_current_context(self, *arguments: Any) -> CompiledKernel | None:
+        """Or in the primary one, if the thread has none of this device's."""
+        if (context := self._device.current_context()) is None:
+            with driver.in_context(self._device.primary.handle):
+                return self.launch(*arguments)
+        if context not in self._siblings:
+            same = self._compiled, self._device, self._types, self._without, self._starts_early
+            self._siblings[context] = LoadedKernel(*same, context)
+        return self._siblings[context].launch(*arguments)
+
+    def _after_failure(self, status: int, grid: Any, stream: int, *parameters: Any) -> CompiledKernel | None:
+        """Two refusals have a remedy, and are too rare to ask about before every launch."""
+        error = driver.bindings().CUresult(status).name
+        if error in _WRONG_PLACE and (context := driver.other_context_of(stream)) is not None:
+            with driver.in_context(context):
+                if self._device.current_context():
+                    return self._in_current_context(grid, stream, *parameters)
+        if error == _NO_SUCH_CLUSTER and self._plan.cluster > 1:
+            self._resident_blocks = 0
+            self._shapes.clear()
+            return self.launch(grid, stream, *parameters)
+        driver.check_status(status, f"launching {self._plan.name}")
+        return None
+
     def _find_shape(self, asked: tuple[Any, ...], parameters: Sequence[Any]) -> tuple[Any, ...] | Launch:
         plan, grid = self._plan, checked_grid(asked)
         if 0 in grid:
@@ -145,6 +176,9 @@ class LoadedKernel:
             if feature == "tma" and not plan.has_mappable_addresses(parameters):  # The key says nothing of those.
                 return self._without(feature)
             return remember(self._shapes, key, self._without(feature))
+        if plan.cluster > 1 and not self._resident_blocks:
+            smaller = "cluster_limit" if plan.blocks_per_program > 1 else "multicast"
+            return remember(self._shapes, key, self._without(smaller))
         blocks = plan.blocks(grid, self._resident_blocks)
         if blocks[0] > MAX_X:
             raise LaunchError(f"the grid {grid} is too long for programs of {plan.blocks_per_program} blocks each")
@@ -165,22 +199,25 @@ class LoadedKernel:
 
     @functools.cached_property
     def _resident_blocks(self) -> int:
-        return _count_resident_blocks(self._compiled, self._device) if self._plan.persistent else 0
+        """How many run at once, where that matters. It is 0 if the context has no room for one cluster."""
+        if self._plan.cluster == 1 and not self._plan.persistent:
+            return 0
+        return _count_resident_blocks(self._compiled, self._device, self._context.multiprocessors)
 
 
 def load_function(compiled: CompiledKernel, device: driver.Device) -> Any:
-    """The context is current. Code is never unloaded, as a CUDA graph may hold it, but equal code is loaded once."""
-    api, plan = driver.cuda(), compiled.plan
+    """Into the current context. Code is never unloaded, as a CUDA graph may hold it, but equal code is loaded once."""
+    api, plan, modules = driver.cuda(), compiled.plan, (device.current_context() or device.primary).modules
     doing = f"loading {plan.name}"
     digest = hashlib.sha256(f"{compiled.options.enable_fp_fusion} {compiled.asm['ptx']}".encode()).digest()
-    if digest not in device.modules:
+    if digest not in modules:
         loaded = None
         if device.runs_cubins_of(compiled.options.target):
             loaded = api.cuModuleLoadData(compiled.asm["cubin"])
         if loaded is None or loaded[0]:  # A later GPU, or a driver older than ptxas: the driver assembles the PTX.
             loaded = api.cuModuleLoadData(compiled.asm["ptx"].encode() + b"\0")
-        device.modules.setdefault(digest, check(loaded, doing))
-    function = check(api.cuModuleGetFunction(device.modules[digest], plan.name.encode()), doing)
+        modules.setdefault(digest, check(loaded, doing))
+    function = check(api.cuModuleGetFunction(modules[digest], plan.name.encode()), doing)
 
     def allow(name: str, value: int) -> None:
         attribute = getattr(api.CUfunction_attribute, f"CU_FUNC_ATTRIBUTE_{name}")
@@ -193,22 +230,28 @@ def load_function(compiled: CompiledKernel, device: driver.Device) -> Any:
     return function
 
 
-def _count_resident_blocks(compiled: CompiledKernel, device: driver.Device) -> int:
+def _count_resident_blocks(compiled: CompiledKernel, device: driver.Device, multiprocessors: int) -> int:
     api, plan, function = driver.cuda(), compiled.plan, load_function(compiled, device)
     doing = f"asking how many blocks of {plan.name} fit"
-    if plan.cluster == 1:
+
+    def count_lone_blocks() -> int:
         result = api.cuOccupancyMaxActiveBlocksPerMultiprocessor(function, plan.threads, plan.shared_bytes)
-        blocks = int(check(result, doing)) * device.multiprocessors
-    else:
+        return int(check(result, doing)) * multiprocessors
+
+    if plan.cluster > 1:
         cluster = api.CUlaunchAttribute()
         cluster.id = api.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
         cluster.value.clusterDim.x, cluster.value.clusterDim.y, cluster.value.clusterDim.z = plan.cluster, 1, 1
         shape = api.CUlaunchConfig()
-        shape.gridDimX, shape.gridDimY, shape.gridDimZ = plan.cluster * device.multiprocessors, 1, 1
+        shape.gridDimX, shape.gridDimY, shape.gridDimZ = plan.cluster * multiprocessors, 1, 1
         shape.blockDimX, shape.blockDimY, shape.blockDimZ = plan.threads, 1, 1
         shape.sharedMemBytes, shape.attrs, shape.numAttrs = plan.shared_bytes, [cluster], 1
-        blocks = int(check(api.cuOccupancyMaxActiveClusters(function, shape), doing)) * plan.cluster
-    if not blocks:
+        result = api.cuOccupancyMaxActiveClusters(function, shape)
+        clusters = 0 if result[0].name == _NO_SUCH_CLUSTER else int(check(result, doing))
+        if multiprocessors < device.multiprocessors:  # The driver may have counted the whole device's.
+            clusters = min(clusters, count_lone_blocks() // plan.cluster)
+        return clusters * plan.cluster
+    if not (blocks := count_lone_blocks()):
         raise OutOfResources(
             f"no block of {plan.name} fits on this GPU, with {plan.threads} threads and {plan.shared_bytes} bytes "
             "of shared memory; use fewer warps, fewer stages or smaller tiles"

@@ -8,20 +8,20 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from types import MethodType
 from typing import TYPE_CHECKING, Any
 
 from tilec import config
 from tilec.errors import LaunchError
 from tilec.launch_plan import Grid
-from tilec.runtime import driver, launchers
+from tilec.runtime import arrays, driver, launchers
 from tilec.runtime.arguments import Arguments, Binder, Rule
 from tilec.runtime.call_forms import Unsupported, form_of, write_launch
 from tilec.runtime.gpu import Launch
 from tilec.runtime.grid import checked_grid
 from tilec.runtime.memo import remember
-from tilec.runtime.route import write_route
+from tilec.runtime.route import STALE, write_route
 from tilec.runtime.specialization import Specialization
 from tilec.runtime.streams import stream_handle
 from tilec.signature import constant_key
@@ -95,7 +95,12 @@ class Launchable:
         launcher, arguments, compiled = self._launch_generally(grid, args, keywords)
         if compiled and type(launcher) is launchers.GpuLauncher and launcher.current_stream:
             is_parameter = [value != 1 or index not in may_be_one for index, value in enumerate(values)]
-            remember(routes, key, write_route(launcher, arguments, is_parameter))
+            route = write_route(launcher, arguments, is_parameter)
+            if adopted := [index for index, array in enumerate(arguments.arrays) if array.owner is None]:
+                places = [place for place, is_kept in enumerate(is_parameter) if is_kept]
+                sizes = {places[arguments.positions[index]]: len(values) + 2 * index + 1 for index in adopted}
+                route = _while_empty(route, sizes)
+            remember(routes, key, route)
         return compiled
 
     def _launch_generally(
@@ -141,9 +146,23 @@ class Launchable:
         first_on: dict[int | None, str] = {}
         for value, rule in zip(values, self._rules):
             for array in Arguments([value], [rule], placeholders).arrays:
-                if array.owner is not None:
+                if array.low < array.high:
                     first_on.setdefault(array.kind.device, rule.name)
         if len(first_on) > 1:
             places = [f"'{name}' is on {'the host' if at is None else f'GPU {at}'}" for at, name in first_on.items()]
             raise LaunchError(f"a kernel's arrays must be on one device, but {' and '.join(places)}")
-        return next(iter(first_on), None)
+        return arrays.device_of(Arguments(values, self._rules, placeholders).arrays)
+
+
+def _while_empty(route: Callable[..., Any], sizes: dict[int, int]) -> Callable[..., Any]:
+    """For a route that was learnt with empty arrays of another device, since its key does not say that they are empty.
+
+    `sizes` maps the place of each one's address, among the route's values, to that of its size.
+    """
+
+    def launch(grid: Any, stream: int | None, *values: Any) -> Any:
+        if any(values[size] for size in sizes.values()):
+            return STALE
+        return route(grid, stream, *[0 if place in sizes else value for place, value in enumerate(values)])
+
+    return launch

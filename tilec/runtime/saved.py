@@ -58,6 +58,8 @@ class SavedKernel(Launchable):
             for name, kind in self.parameters.items()
         ]
         variants = [variant.to_record() for variant in self.variants]
+        for variant in variants:  # The plan says as much, and version 1 has no such field.
+            del variant["options"]["cluster_limit"]
         record = {"name": self.__name__, "parameters": parameters, "constants": self.constants, "variants": variants}
         FORMAT.write(path, record)
 
@@ -104,9 +106,12 @@ class SavedKernel(Launchable):
 
     def _pick(self, options: Options, stage: str) -> CompiledKernel:
         needed = [(name, value) for name, value in _FOR_ANY_LAUNCH.items() if getattr(options, name) is value]
-        return next(
+        saved = next(
             each for each in self.variants if all(getattr(each.options, name) is value for name, value in needed)
         )
+        if saved.plan.blocks_per_program <= options.cluster_limit:
+            return saved
+        return saved.rebuilt(dataclasses.replace(saved.options, cluster_limit=options.cluster_limit), stage)
 
 
 def compile_ahead(function: TileFunction, descriptions: Mapping[str, Description], options: Options) -> SavedKernel:

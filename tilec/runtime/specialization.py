@@ -12,6 +12,7 @@ from tilec.launch_plan import Grid
 from tilec.options import Options
 from tilec.runtime.arguments import Arguments, run_time_parts
 from tilec.signature import Description, Scalar
+from tilec.target import require_parameters_fit
 
 if TYPE_CHECKING:
     from tilec.backend.compiler import CompiledKernel
@@ -33,6 +34,8 @@ class Specialization:
         parts = [part for name, item in descriptions.items() for part in run_time_parts(name, item)]
         self.names = [name for name, _ in parts]
         self.types = [part.dtype if isinstance(part, Scalar) else dtypes.uint64 for _, part in parts]
+        if stage != "tile":  # The lowering would refuse it too, but only after every pass.
+            require_parameters_fit([dtype.itemsize for dtype in self.types])
         self._options = options
         self._variants: dict[tuple[bool, bool], CompiledKernel] = {}
 
@@ -54,9 +57,10 @@ class Specialization:
         return compiled
 
     def without(self, compiled: CompiledKernel, feature: str) -> CompiledKernel:
-        if getattr(compiled.options, feature) is False:
+        """Without "cluster_limit", a program is spread over half as many blocks."""
+        off: dict[str, Any] = {feature: compiled.plan.cluster // 2 if feature == "cluster_limit" else False}
+        if getattr(compiled.options, feature) == off[feature]:
             raise InternalError(f"{compiled.name} uses {feature}, which is off. This is a fault in tilec")
-        off: dict[str, Any] = {feature: False}
         return self._compile(dataclasses.replace(compiled.options, **off), self._stage)
 
     def written_arrays(self, arguments: Arguments) -> list[int]:
@@ -65,6 +69,8 @@ class Specialization:
         return [index for index, position in enumerate(arguments.positions) if position in compiled.written]
 
     def _writes_to_an_overlap(self, arguments: Arguments) -> bool:
+        if arguments.has_bare_address:
+            return True
         arrays = arguments.arrays
         for written in self.written_arrays(arguments):
             if any(index != written and array.overlaps(arrays[written]) for index, array in enumerate(arrays)):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,8 +12,11 @@ from tilec.runtime import driver
 from tilec.runtime.arrays import DEFAULT_STREAM, Array
 from tilec.runtime.driver import check
 
-_borrowed: deque[tuple[Any, list[Any]]] = deque()
-"""Exported arrays that kernels may still be using, each list with an event that follows its kernel."""
+_borrowed: defaultdict[driver.Context | None, deque[tuple[Any, list[Any]]]] = defaultdict(deque)
+"""Exported arrays that kernels may still be using, each list with an event that follows its kernel.
+
+They are kept by context, because an event must not be touched once its context is destroyed.
+"""
 _returning = threading.Lock()
 
 
@@ -42,7 +45,7 @@ def streams_for(arrays: Sequence[Array], asked: int | None) -> list[int]:
 
 def order_streams(first: int, then: int) -> None:
     """Makes later work on `then` wait for what is on `first` now. Like the rest, it needs the context to be current."""
-    event = _event_after(first)
+    event = record_event(first)
     try:
         check(driver.cuda().cuStreamWaitEvent(then, event, 0), "ordering two streams")
     finally:
@@ -59,15 +62,20 @@ def hold_until_done(exported: list[Any], stream: int) -> None:
         return
     api = driver.cuda()
     with _returning:
-        while _borrowed and not api.cuEventQuery(_borrowed[0][0])[0]:
-            api.cuEventDestroy(_borrowed.popleft()[0])
-        _borrowed.append((_event_after(stream), exported))
+        held = _borrowed[driver.current_device().current_context()]
+        while held and not api.cuEventQuery(held[0][0])[0]:
+            api.cuEventDestroy(held.popleft()[0])
+        held.append((record_event(stream), exported))
 
 
-def _event_after(stream: int) -> Any:
+def record_event(stream: int, timed: bool = False) -> Any:
+    """A new event, which follows what is on the stream now."""
     api = driver.cuda()
-    event = check(api.cuEventCreate(int(api.CUevent_flags.CU_EVENT_DISABLE_TIMING)))
+    event = check(api.cuEventCreate(0 if timed else int(api.CUevent_flags.CU_EVENT_DISABLE_TIMING)))
     if (recorded := api.cuEventRecord(event, stream))[0]:
         api.cuEventDestroy(event)
+        if (context := driver.other_context_of(stream)) is not None:  # An event must be of its stream's context.
+            with driver.in_context(context):
+                return record_event(stream, timed)
         check(recorded, "recording an event")
     return event

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
-from tilec.runtime import driver
+from tilec.runtime import driver, streams
 from tilec.runtime.driver import check
 
 Call = Callable[[], Any]
@@ -44,9 +44,8 @@ def time_on_gpu(
             cleanup.callback(api.cuMemFree, int(scratch))
 
         def record() -> Any:
-            event = check(api.cuEventCreate(0), "timing")
+            event = streams.record_event(stream, timed=True)
             cleanup.callback(api.cuEventDestroy, event)
-            check(api.cuEventRecord(event, stream), "timing")
             return event
 
         def timed(runs: int) -> list[float]:
@@ -59,7 +58,7 @@ def time_on_gpu(
                 call()
                 spans.append((start, record()))
             check(api.cuStreamSynchronize(stream), "timing")
-            return [float(check(api.cuEventElapsedTime(start, end), "timing")) for start, end in spans]
+            return [driver.elapsed_milliseconds(start, end) for start, end in spans]
 
         return _within_budget(timed, warmup, rep)
 

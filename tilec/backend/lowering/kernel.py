@@ -12,7 +12,7 @@ from tilec.backend.lowering.baton import relay
 from tilec.backend.lowering.context import Context, Team, lowers
 from tilec.backend.lowering.control import lower_block
 from tilec.backend.lowering.mbarriers import Mbarrier
-from tilec.backend.lowering.packing import register_type
+from tilec.backend.lowering.packing import register_type, width_of
 from tilec.backend.lowering.rings import PAIR, Ring, outlast_partner
 from tilec.backend.lowering.tma import keep_staging_until_read, plan_tensor_map
 from tilec.errors import CompilationError
@@ -26,9 +26,10 @@ from tilec.ir.types import is_tile, size_of
 from tilec.launch_plan import LaunchPlan
 from tilec.passes.analysis.interface import interface_of
 from tilec.passes.registry import tile_pass
-from tilec.target import REGISTERS_PER_BLOCK, WARP_SIZE, WARPGROUP_WARPS
+from tilec.target import REGISTERS_PER_BLOCK, WARP_SIZE, WARPGROUP_WARPS, require_parameters_fit
 
 _TENSOR_MAP = "!llvm.ptr {llvm.byval = !llvm.array<128 x i8>, llvm.align = 128 : i64, nvvm.grid_constant}"
+_TENSOR_MAP_BYTES = 128
 _SHARED_MEMORY = (
     "llvm.mlir.global external @smem() {addr_space = 3 : i32, alignment = 1024 : i64} : !llvm.array<0 x i8>"
 )
@@ -48,6 +49,8 @@ def lower_to_nvvm(module: ir.Module) -> None:
     copies = {attribute(op, "map"): op for op in walk(kernel, "tile.tma_load", "tile.tma_store")}
     plan = _plan(module, kernel, list(copies.values()))
     arguments = list(body_of(kernel).arguments)
+    added = [_TENSOR_MAP_BYTES] * len(plan.tensor_maps) + [4] * 3 * plan.persistent
+    require_parameters_fit([*(width_of(argument.type) for argument in arguments), *added])
     set_attribute(module.operation, hardware.INTERFACE, json.dumps(interface_of(module)))
     with kernel.location:
         function = _declare(module, plan, arguments, is_specialized=role_named(kernel, PRODUCER) is not None)
