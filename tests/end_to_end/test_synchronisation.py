@@ -109,18 +109,20 @@ def test_sums_into_memory_hold_up_no_load(backend, rng):
 
 
 @on_hopper
-def test_tma_refills_a_slot_only_after_its_readers_fence(backend, rng):
+@pytest.mark.parametrize("programs", [1, 2], ids=["alone", "multicast"])
+def test_tma_refills_a_slot_only_after_a_fence(backend, rng, programs):
     @tilec.jit
     def doubled(a, c):
         total = tl.zeros((64, 64), tl.float32)
         for step in range(12):
             x = tl.load(square(a, step))
             total = tl.dot(x * 2, x, total)
-        tl.store(square(c), total)
+        tl.store(square(c, tl.program_id(0)), total)
 
-    a, c = small_integers(rng, (12, 64, 64), np.float16), np.zeros((64, 64), np.float32)
-    assert doubled[(1,)](a, c).plan.tensor_maps
-    assert_equal(c, 2 * product(a, a).sum(0))
+    a, c = small_integers(rng, (12, 64, 64), np.float16), np.zeros((programs, 64, 64), np.float32)
+    plan = doubled[(programs,)](a, c).plan
+    assert plan.tensor_maps and plan.cluster == programs
+    assert_equal(c, [2 * product(a, a).sum(0)] * programs)
 
 
 @on_hopper

@@ -12,7 +12,7 @@ An index that wraps or is clamped is a view in the tiles where it does neither, 
 have read is never stored.
 """
 
-from functools import reduce
+from functools import partial, reduce
 
 from mlir import ir
 
@@ -21,7 +21,7 @@ from tilec.ir.declare import attribute
 from tilec.ir.hardware import View, add_view, is_wgmma
 from tilec.ir.module import kernel_of, options_of, remark
 from tilec.ir.rewrite import erase, replace, sweep
-from tilec.ir.traverse import body_of, constant_of, is_elementwise, is_zero, owner_of, sources_of, walk
+from tilec.ir.traverse import body_of, constant_of, is_elementwise, is_zero, owner_of, producer, sources_of, walk
 from tilec.ir.types import bytes_of, is_pointer, named, pointee_of, shape_of, shared_layout_of
 from tilec.launch_plan import Formula
 from tilec.layout.registers import power_of_two_part
@@ -169,16 +169,24 @@ class Window:
         across = self._first(corner, 1 - self._inner, self._shape[1 - self._inner], 1)
         # This fits 32 bits, since the launch checks how much a tile spans.
         skipped = builder.arith("addi", along, builder.arith("muli", across, self._stride.emit()))
-        pointers = corner.of(self.op.operands[0]), self._origin
-        first, origin = (builder.value("tile.ptr_cast", [pointer], named("i64")) for pointer in pointers)
-        back = builder.arith("muli", builder.resize(skipped, first.type), self._width)
-        slide = builder.arith("subi", builder.arith("subi", first, origin), back)
-        halves = (builder.arith("shrsi", slide, CHUNK_BYTES.bit_length() - 1 + bit) for bit in (0, _SLIDE_BITS))
-        return [
-            along,
-            across,
-            *(builder.arith("andi", builder.resize(h, along.type), 2**_SLIDE_BITS - 1) for h in halves),
-        ]
+        slide, shift = self._slide(corner.of(self.op.operands[0]), skipped)
+        low = builder.arith("shrsi", slide, shift)
+        halves = (builder.resize(half, along.type) for half in (low, builder.arith("shrsi", low, _SLIDE_BITS)))
+        return [along, across, *(builder.arith("andi", half, 2**_SLIDE_BITS - 1) for half in halves)]
+
+    def _slide(self, first: ir.Value, skipped: ir.Value) -> tuple[ir.Value, int]:
+        """From the map's address to `skipped` elements before the tile, and the shift that gives it in 16 bytes."""
+        base, offsets = first, []
+        while step := producer(base, "tile.addptr"):
+            base, offsets = step.operands[0], [step.operands[1], *offsets]
+        if base == self._origin and not options_of(self._module).wide_offsets:
+            # The tile starts inside the array, so the total fits 32 bits even if its parts do not.
+            parts = (builder.resize(offset, skipped.type) for offset in offsets)
+            total = reduce(partial(builder.arith, "addi"), parts, builder.constant(0))
+            return builder.arith("subi", total, skipped), self._unit.bit_length() - 1
+        here, origin = (builder.value("tile.ptr_cast", [pointer], named("i64")) for pointer in (first, self._origin))
+        back = builder.arith("muli", builder.resize(skipped, here.type), self._width)
+        return builder.arith("subi", builder.arith("subi", here, origin), back), CHUNK_BYTES.bit_length() - 1
 
     def rewrite(self) -> ir.Operation:
         op, number, corner = self.op, add_view(self._module, self._view), Corner()

@@ -209,7 +209,7 @@ class Context:
         self.emit.ptx(text, ["r"], [self.special("nctaid.x")])
 
     def fence_shared_proxy(self) -> None:
-        """Orders this thread's accesses to shared memory before those of wgmma and TMA."""
+        """Orders earlier accesses by threads to shared memory before later ones by wgmma and TMA."""
         self.emit.build(nvvm.fence_proxy, nvvm.ProxyKind.async_shared, space=nvvm.SharedSpace.shared_cta)
 
     def shared(self, offset: Index, displacement: int = 0) -> ir.Value:

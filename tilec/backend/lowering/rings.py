@@ -55,7 +55,9 @@ class Ring:
         self.is_read_by_threads = any(
             user.name in ("tile.mma", "tile.from_shared") and not is_wgmma(user) for user in self._accessors
         )
-        self.has_tma = any(user.name == "tile.tma_load" for user in self._accessors)
+        self.fences_refills = self.is_read_by_threads and any(user.name == "tile.tma_load" for user in self._accessors)
+        """TMA could overtake the threads' reads of a slot. One fence by the thread that starts it is the cheapest cure.
+        Under multicast that fence would span the cluster, which is slow, so each reader fences instead."""
         self.is_multicast = any(
             user.name == "tile.tma_load" and constant_of(user.operands[1]) != 0 for user in self._accessors
         )
@@ -111,6 +113,9 @@ def _await_free_slot(lower: Context, ring: Ring) -> None:
 def _acquire(lower: Context, op: ir.Operation) -> None:
     ring: Ring = lower[op.operands[0]]
     _await_free_slot(lower, ring)
+    if ring.fences_refills and not ring.is_multicast:
+        with lower.emit.when(lower.leads()):
+            lower.fence_shared_proxy()
     lower.values[op.result] = ring.filling
 
 
@@ -160,7 +165,7 @@ def _release(lower: Context, op: ir.Operation) -> None:
     if not ring.has_mbarriers:
         return  # The barrier before the next acquire does it.
     if ring.is_read_by_threads:
-        if ring.has_tma:  # Or its next copy could overtake these reads.
+        if ring.fences_refills and ring.is_multicast:
             lower.fence_shared_proxy()
         lower.sync_warp()
     empty = ring.empty(ring.held.take()[0])
