@@ -125,6 +125,16 @@ def test_more_than_4_kb_of_parameters(backend):
     assert out == 2**41 + 599
 
 
+def test_thousands_of_arrays(fake_gpu):
+    @tilec.jit
+    def kernel(out, arrays):
+        tl.store(out, tl.load(arrays[-1]))
+
+    fake_gpu.capability, out = (8, 0), tilec.empty(1, np.int64)
+    kernel[(1,)](out, (tilec.to_device(np.array([3])),) * 3200)
+    assert np.asarray(out) == 3
+
+
 def test_parameters_past_the_limit_are_refused(monkeypatch):
     monkeypatch.setenv("TILEC_BACKEND", "cuda")
     kernel = tilec.jit(ends_source)

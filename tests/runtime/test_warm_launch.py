@@ -265,6 +265,14 @@ def test_an_empty_array_belongs_to_no_device(fake_gpu):
         kernel[(1,)](np.zeros(4, np.float32), on_gpu, 0)
 
 
+def test_tuning_runs_where_the_arrays_with_elements_are(fake_gpu):
+    from tilec.runtime import autotune
+
+    given = np.empty(0), fake_gpu.array(np.zeros(4), stream=7, device=1)
+    device, stream = autotune._place([arrays.reader_for(each)(each) for each in given], None)
+    assert (device.ordinal, stream) == (1, 7)
+
+
 def test_an_empty_array_of_another_device_stays_warm_only_while_it_is_empty(fake_gpu, general_launches):
     kernel, empty, out = tilec.jit(add_source), tilec.empty(0, np.float32, device=1), tilec.empty(32, np.float32)
     for _ in range(3):

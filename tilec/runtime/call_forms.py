@@ -49,6 +49,7 @@ def launch(grid, /, *args, **keywords):
         return compiled
     return learn(routes, key, ({values}), may_be_one, grid, args, keywords)
 """
+_MOST_ARRAYS = 256  # The written code compares them in pairs, and Python cannot compile an expression of thousands.
 # Python compares integers below 2**30 fastest.
 _INTEGER_KEY = "(DIVISIBILITY[{0} & 15] if 1 < {0} < 0x3FFFFFFF else -{0} if -1 < {0} < 2 else integer_class({0}))"
 
@@ -91,7 +92,7 @@ def write_launch(
             writer.constant(variable)
     stream = others.get("stream")
     sizes = writer.spans[1::2]
-    if not sizes:
+    if not 0 < len(sizes) <= _MOST_ARRAYS:
         raise Unsupported
     writer.key.append(f"({' | '.join(sizes)}) >> 31 and bit_lengths({', '.join(sizes)})")
     writer.key += [f"environment({name!r})" for name in config.LAUNCH_VARIABLES]
