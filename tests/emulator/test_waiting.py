@@ -106,6 +106,19 @@ def test_a_grid_barrier(emulator, monkeypatch):
     assert x[0].tolist() == np.roll(np.arange(12), -4).tolist()
 
 
+def test_a_barrier_takes_few_spins_for_each_program(monkeypatch):
+    @tilec.jit
+    def count_spins(arrived, spins):
+        tl.atomic_add(arrived, 1)
+        while tl.atomic_add(arrived, 0) < tl.num_programs(0):
+            tl.atomic_add(spins, 1)
+
+    monkeypatch.setenv("TILEC_BACKEND", "interp")
+    arrived, spins = counters(1, 1)
+    count_spins[(300,)](arrived, spins)
+    assert spins < 10 * 300
+
+
 def test_a_barrier_of_more_programs_than_a_gpu_holds(emulator, monkeypatch):
     for module in ("interpreter", "simulator.scheduler"):
         monkeypatch.setattr(f"tilec.emulator.{module}.MULTIPROCESSORS", 1)

@@ -23,12 +23,13 @@ class Shadow:
         if size < self.granule:
             self.rows, self.granule = self.rows.repeat(self.granule // size, axis=0), size
         pages, offsets = np.divmod(addresses, _PAGE_BYTES)
-        starts = np.diff(pages, prepend=-1).nonzero()[0]
-        places = [self._pages.setdefault(page, len(self._pages)) for page in pages[starts].tolist()]
+        starts_run = np.ones(len(pages), bool)
+        starts_run[1:] = pages[1:] != pages[:-1]
+        places = [self._pages.setdefault(page, len(self._pages)) for page in pages[starts_run].tolist()]
         needed = len(self._pages) * _PAGE_BYTES // self.granule
         if needed > len(self.rows):
             grown = np.zeros((needed * 3 // 2, self.rows.shape[1]), self.rows.dtype)
             grown[: len(self.rows)] = self.rows
             self.rows = grown
-        bases = np.array(places, np.int64).repeat(np.diff(starts, append=len(pages))) * _PAGE_BYTES
+        bases = np.array(places, np.int64)[starts_run.cumsum() - 1] * _PAGE_BYTES
         return np.asarray((bases + offsets)[:, None] // self.granule + np.arange(size // self.granule))

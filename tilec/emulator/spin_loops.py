@@ -39,7 +39,7 @@ class Loop:
         self.reads = self._last_reads = 0
         """A hash of what this trip has read."""
         self._seen: dict[int, int] = {}
-        self._trips = self._repeats = 0
+        self._trips = self._repeats = self._turn_began = 0
 
     def end_trip(self, carried: Hashable) -> bool:
         """Whether to let others run before the next trip."""
@@ -60,7 +60,9 @@ class Loop:
             self.cycled_at.append(now())
             self._repeats = 0
         self.is_waiting = has_cycled or polled_in_vain
-        return self.is_waiting or self._trips % (_POLLS_IN_A_TURN if self.polls else _TRIPS_IN_A_TURN) == 0
+        if self.is_waiting or self._trips - self._turn_began >= (_POLLS_IN_A_TURN if self.polls else _TRIPS_IN_A_TURN):
+            self._turn_began = self._trips
+        return self._turn_began == self._trips
 
 
 class Strand:

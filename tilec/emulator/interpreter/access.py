@@ -123,6 +123,9 @@ def _store(op: ir.Operation) -> Meaning:
 
 def _turns(addresses: Array) -> Iterator[Array]:
     """Groups of positions, none of which holds an address twice. Equal addresses keep their order."""
+    if len(addresses) == 1:
+        yield np.zeros(1, np.int64)
+        return
     order = np.argsort(addresses, kind="stable")
     ordered = addresses[order]
     turn = np.arange(len(ordered)) - np.searchsorted(ordered, ordered)
