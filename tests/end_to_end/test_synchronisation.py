@@ -120,7 +120,7 @@ def test_tma_refills_a_slot_only_after_a_fence(backend, rng, programs):
         tl.store(square(c, tl.program_id(0)), total)
 
     a, c = small_integers(rng, (12, 64, 64), np.float16), np.zeros((programs, 64, 64), np.float32)
-    plan = doubled[(programs,)](a, c).plan
+    plan = doubled[(programs,)](a, c, warp_specialize=programs > 1).plan
     assert plan.tensor_maps and plan.cluster == programs
     assert_equal(c, [2 * product(a, a).sum(0)] * programs)
 
@@ -153,7 +153,9 @@ def through_scratch(x, scratch, out, trips, ROLES: tl.constexpr):
     tl.store(square(out), tile)
 
 
-@on_hopper
+@pytest.mark.parametrize(
+    "backend", ["interp", "sim-sm_90a", pytest.param("cuda-sm_90a", marks=pytest.mark.gpu)], indirect=True
+)
 @pytest.mark.parametrize("has_roles", [False, True])
 def test_an_explicit_tma_load_sees_an_earlier_store(backend, rng, has_roles):
     x, out = small_integers(rng, (64, 64), np.float16), np.zeros((64, 64), np.float16)

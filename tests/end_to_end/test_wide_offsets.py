@@ -135,3 +135,19 @@ def test_a_hash_still_wraps_beside_a_huge_array(backend, sparse_bytes):
     mixed = (i + 12345) * np.int32(1103515245)
     mixed ^= mixed >> 13
     assert_equal(out, table[np.array([mixed & 255, np.fmod(mixed, 256) + 256, mixed.view(np.uint32) >> 24]) + i])
+
+
+@on_hopper
+def test_a_tensor_map_at_the_far_end_of_an_array_that_runs_backwards(backend, rng, sparse_bytes):
+    @tilec.jit
+    def last_matrix(a, c, first, rows):
+        i, total = tl.arange(0, 64), tl.zeros((64, 64), tl.int32)
+        for k in range(0, 128, 64):
+            x = tl.load(a + (first + i[:, None] * 128 + k + i[None, :]), mask=i[:, None] < rows)
+            total = tl.dot(x, x.T, total)
+        tl.store(c + i[:, None] * 64 + i[None, :], total)
+
+    whole, c = sparse_bytes(2**31 - 15), np.zeros((64, 64), np.int32)
+    whole[:1024] = rows = small_integers(rng, 1024, np.int8)
+    assert last_matrix[(1,)](whole[::-1], c, 16 - 2**31, 8).plan.tensor_maps
+    assert_equal(c[:8, :8], product(rows.reshape(8, 128), rows.reshape(8, 128).T))

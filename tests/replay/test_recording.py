@@ -75,7 +75,7 @@ twice[lambda given: (triton.cdiv(n, given["BLOCK"]),)](x, n)
 UNDER_INDUCTOR = """
 import torch
 x = torch.randn(256, 1000, device="cuda")
-torch.compile(lambda x: (x * 2).softmax(1) + x.sum(0))(x)
+torch.compile(lambda x: (x * 2).exp().sum(1, True) + x.sum(0))(x)
 """
 
 

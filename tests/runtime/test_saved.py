@@ -100,7 +100,7 @@ def test_a_bad_file(folder, tmp_path):
     good, path = (folder / "product.tilec").read_bytes(), tmp_path / "bad.tilec"
     with pytest.raises(tilec.Error, match="cannot read .*bad.tilec"):
         tilec.load(path)
-    for bad, message in [(good[:-9], "damaged"), (good.replace(b" 1 ", b" 2 ", 1), "newer"), (b"", "not a tilec")]:
+    for bad, message in [(good[:-9], "damaged"), (good.replace(b" 2 ", b" 3 ", 1), "newer"), (b"", "not a tilec")]:
         path.write_bytes(bad)
         with pytest.raises(tilec.Error, match=message):
             tilec.load(path)

@@ -18,6 +18,7 @@ from tilec.ir.traverse import is_elementwise, is_used, walk
 from tilec.ir.types import is_tile, shape_of, size_of
 from tilec.layout.registers import power_of_two_part
 from tilec.passes.analysis.memory import ATOMICS
+from tilec.passes.analysis.strategy import observes_its_block
 from tilec.passes.registry import tile_pass
 from tilec.target import MAX_CLUSTER, MAX_WARPS, WARP_SIZE
 
@@ -40,7 +41,7 @@ def split_wide_tiles(module: ir.Module) -> None:
     has_dots = any(op.name == "tile.dot" for op in makers)
     if requests := walk(kernel, "tile.cluster"):
         _spread_as_asked(module, requests, max((size_of(tile) for op in makers for tile in op.results), default=1))
-    if requests or not makers or walk(kernel, *EXPLICIT_OPS):
+    if requests or not makers or walk(kernel, *EXPLICIT_OPS) or observes_its_block(kernel):
         return
 
     def most_values(op: ir.Operation) -> int:

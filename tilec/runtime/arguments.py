@@ -26,6 +26,8 @@ Binder = Callable[..., tuple[tuple[Any, ...], dict[str, Any]]]
 DIVISIBILITY = tuple(low_bits & -low_bits or 16 for low_bits in range(16))
 _ARGUMENT_INTEGERS = (dtypes.int32, dtypes.int64, dtypes.uint64)
 _WIDE_ELEMENTS = 2**31
+WIDE_BEHIND_BYTES = 2**29
+"""Before an array's first element. A tensor map starts up to a tile earlier still, and its offset must fit 32 bits."""
 _low = operator.attrgetter("low")
 
 
@@ -148,6 +150,8 @@ class Arguments:
             if low < end and low < high:
                 overlap = True
             if high - low >= _WIDE_ELEMENTS and high - low >= _WIDE_ELEMENTS * array.kind.itemsize:
+                wide = True
+            if array.address - low >= WIDE_BEHIND_BYTES:
                 wide = True
             if high > end:
                 end = high

@@ -24,7 +24,7 @@ from tilec import config, dtypes
 from tilec.language.constants import constexpr, unwrap
 from tilec.language.function import TileFunction
 from tilec.runtime import arrays
-from tilec.runtime.arguments import DIVISIBILITY, Binder, Rule
+from tilec.runtime.arguments import DIVISIBILITY, WIDE_BEHIND_BYTES, Binder, Rule
 from tilec.runtime.descriptor import TensorDescriptor
 from tilec.runtime.device_array import DeviceArray
 from tilec.runtime.generated import define, listed
@@ -222,6 +222,8 @@ def _torch_span(tensor: Any) -> int:
 
 def _cupy_span(value: Any) -> tuple[int, int]:
     array = arrays.read_cupy(value)
+    if array.address - array.low >= WIDE_BEHIND_BYTES:  # The key cannot tell that it needs wide offsets.
+        raise Unsupported
     return array.low, array.high - array.low
 
 

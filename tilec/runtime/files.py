@@ -23,6 +23,8 @@ class Format:
 
     kind: str
     version: int
+    oldest: int | None = None
+    """The earliest version that is read too, because later ones only add to it."""
 
     def write(self, path: Path, record: Any) -> int:
         """Gives the file's size. Raises OSError."""
@@ -43,7 +45,7 @@ class Format:
         raise Error(f"{path} is damaged: its contents do not match its checksum")
 
     def require_version(self, path: Path, found: int) -> None:
-        if found != self.version:
+        if not (self.oldest or self.version) <= found <= self.version:
             age, remedy = ("a newer", "upgrade tilec") if found > self.version else ("an older", "make it again")
             raise Error(f"{path} is from {age} tilec (format {found}, and this one reads {self.version}); {remedy}")
 

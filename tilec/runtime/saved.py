@@ -23,7 +23,8 @@ from tilec.runtime.launchable import Launchable
 from tilec.runtime.specialization import STAGE_NEEDED, Specialization
 from tilec.signature import Constant, Description, Pointer, Scalar, Tuple
 
-FORMAT = Format("kernel", 1)
+FORMAT = Format("kernel", 2, oldest=1)
+"""Version 2 adds the option `cluster_limit`, and `signed` and `programs` in the launch's formulas."""
 _FOR_ANY_LAUNCH: dict[str, Any] = {
     **dict.fromkeys(("tma", "persistent", "multicast", "natural_arguments"), False),
     **dict.fromkeys(("aliased", "wide_offsets"), True),
@@ -58,8 +59,6 @@ class SavedKernel(Launchable):
             for name, kind in self.parameters.items()
         ]
         variants = [variant.to_record() for variant in self.variants]
-        for variant in variants:  # The plan says as much, and version 1 has no such field.
-            del variant["options"]["cluster_limit"]
         record = {"name": self.__name__, "parameters": parameters, "constants": self.constants, "variants": variants}
         FORMAT.write(path, record)
 

@@ -12,6 +12,8 @@ from mlir import ir
 from tilec.emulator.interpreter.program import MEANINGS, Fault, Meaning, Program
 from tilec.emulator.spin_loops import Loop, deciding_arguments
 from tilec.errors import CompilationError, KernelFault
+from tilec.ir.declare import attribute
+from tilec.ir.hardware import PRODUCER, ROLE, role_of
 from tilec.ir.locations import source_location
 from tilec.ir.semantics import Array
 from tilec.ir.traverse import blocks_of, body_of, ops_in, values_in
@@ -71,8 +73,9 @@ class Translator:
         if name == "scf.if":
             return (_both_arms if self._vectorised else _one_arm)(*map(self.block, blocks_of(op)))
         if name == "scf.execute_region":
-            role = self.block(body_of(op))
-            return lambda program: role(program, ())
+            return (_producer if attribute(op, ROLE) == PRODUCER else _consumer)(self.block(body_of(op)))
+        if name in ("tile.ring_acquire", "tile.ring_wait") and (role := role_of(op)):
+            return _when_ready(name == "tile.ring_acquire", attribute(role, ROLE) == PRODUCER, self._meaning(op))
         return None
 
     def _meaning(self, op: ir.Operation) -> Meaning:
@@ -112,6 +115,48 @@ def _while_loop(op: ir.Operation, test: Block, body: Block) -> Control:
             goes_on, *results = yield from test(program, carried)
         del program.strand.loops[run]
         return results
+
+    return run
+
+
+def _producer(body: Block) -> Control:
+    """It runs only when the consumer needs a slot, and then until its rings are full."""
+
+    def run(program: Program) -> Running:
+        program.producer = body(program, ())
+        return (yield from _nothing(program, ()))
+
+    return run
+
+
+def _resume_producer(program: Program) -> Generator[None, None, bool]:
+    """Whether it has ended."""
+    for _ in program.producer:
+        if program.producer_is_blocked:
+            return False
+        yield
+    return True
+
+
+def _consumer(body: Block) -> Control:
+    def run(program: Program) -> Running:
+        yield from body(program, ())
+        if not (yield from _resume_producer(program)):
+            raise Fault("deadlock: the producer waits for a slot that is never released")
+        return ()
+
+    return run
+
+
+def _when_ready(is_acquire: bool, in_producer: bool, meaning: Meaning) -> Control:
+    def run(program: Program, ring: Any) -> Running:
+        while in_producer and is_acquire and ring.acquired - ring.released >= ring.capacity:
+            program.producer_is_blocked = True
+            yield
+            program.producer_is_blocked = False
+        if not in_producer and not is_acquire and ring.awaited == ring.published:
+            yield from _resume_producer(program)
+        return meaning(program, ring)
 
     return run
 

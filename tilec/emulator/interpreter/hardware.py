@@ -1,7 +1,7 @@
 """The ops that passes add: buffers, rings, tensor maps and the roles of warps.
 
-Only their values are modelled. A ring has no limit, so a producer runs to its end before its consumer starts, and a
-persistent kernel has a block for each program. Timing and capacity are for the simulator to check.
+Only their values are modelled: a copy lands at once, and a persistent kernel has a block for each program. Timing is
+for the simulator to check.
 """
 
 import math
@@ -26,6 +26,7 @@ from tilec.launch_plan import evaluate
 
 @dataclass
 class _Ring:
+    capacity: int
     acquired: int = 0
     published: int = 0
     awaited: int = 0
@@ -113,8 +114,10 @@ def _place_among_blocks(op: ir.Operation) -> Meaning:
 
 @meaning_of("tile.ring")
 def _ring(op: ir.Operation) -> Meaning:
+    capacity = attribute(op, "slots")
+
     def make(program: Program) -> Sequence[Any]:
-        return (_Ring(),)
+        return (_Ring(capacity),)
 
     return make
 

@@ -1,6 +1,6 @@
 """The state of a running program, and the table that gives each op its meaning."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
@@ -28,6 +28,9 @@ class Program:
     order: ProgramOrder | None = None
     """Only when races are checked."""
     strand: Strand = field(default_factory=Strand)
+    producer: Iterable[None] = ()
+    """What is left to run of the producer's role."""
+    producer_is_blocked: bool = False
 
 
 class Fault(Exception):
