@@ -14,7 +14,7 @@ FILES = {path.stem for path in PACKAGE.glob("*.py")} - {"__init__"}
 LEAVES = FILES - {"testing"}
 BELOW_BACKEND = {"passes", "ir", "layout"}
 BELOW_RUNTIME = {"emulator", "backend", "frontend", "language", *BELOW_BACKEND}
-BELOW_THE_TOP = {"__init__", "superopt", "ops", "testing", "runtime", *BELOW_RUNTIME}
+BELOW_THE_TOP = {"__init__", "superopt", "ops", "testing", "tuning", "runtime", *BELOW_RUNTIME}
 MAY_IMPORT = {
     "cli": {"explain", *BELOW_THE_TOP},
     "explain": BELOW_RUNTIME,
@@ -22,7 +22,8 @@ MAY_IMPORT = {
     "compat": BELOW_THE_TOP,
     "superopt": BELOW_THE_TOP,
     "ops": BELOW_THE_TOP - {"superopt"},
-    "testing": {"runtime"},
+    "testing": {"tuning", "runtime"},
+    "tuning": {"runtime", *BELOW_RUNTIME},
     "runtime": BELOW_RUNTIME,
     "emulator": {"ir", "layout"},
     "backend": BELOW_BACKEND,

@@ -1,14 +1,13 @@
 """Timing for benchmarks, with the arguments of Triton's `testing.do_bench`."""
 
 import statistics
-import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
-from tilec.runtime import driver, timing
-from tilec.runtime.arrays import DEFAULT_STREAM
+from tilec.runtime import driver
+from tilec.tuning.timer import time_side_by_side
 
 __all__ = ["do_bench"]
 
@@ -39,25 +38,15 @@ def do_bench(
         raise ValueError(f"return_mode must be one of {', '.join(_SUMMARIES)}, not {return_mode!r}")
     tensors = list(() if grad_to_none is None else grad_to_none)
 
-    def forget_gradients() -> None:
+    def forget_gradients(_: str) -> None:
         for tensor in tensors:
             tensor.grad = None
 
     if driver.has_gpu():
         fn()  # Starts its framework, which then knows the device and the stream.
-        times = timing.time_on_gpu(fn, forget_gradients, warmup, rep, *_current_place())
-    else:
-        times = timing.time_on_host(fn, forget_gradients, warmup, rep)
+    # As in Triton, a function that the host cannot queue fast enough is charged for that.
+    times = time_side_by_side({"fn": fn}, warmup=warmup, rep=rep, prepare=forget_gradients, hide_host=False)["fn"]
     if quantiles is None:
         return _SUMMARIES[return_mode](times)
     found = np.quantile(times, quantiles).tolist()
     return found[0] if len(found) == 1 else found
-
-
-def _current_place() -> tuple[driver.Device, int]:
-    torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
-    if torch and torch.cuda.is_initialized():
-        return driver.device(torch.cuda.current_device()), torch.cuda.current_stream().cuda_stream
-    if cupy:
-        return driver.device(cupy.cuda.runtime.getDevice()), cupy.cuda.get_current_stream().ptr
-    return driver.current_device(), DEFAULT_STREAM

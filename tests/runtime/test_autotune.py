@@ -12,6 +12,7 @@ import tilec.language as tl
 from tilec.cli.main import main
 from tilec.runtime import timing, tunings
 from tilec.testing import do_bench
+from tilec.tuning import timer
 
 OK = CUresult.CUDA_SUCCESS
 CONFIGS = [tilec.Config({"BLOCK": size}, num_warps=1) for size in (32, 128, 64)]
@@ -36,6 +37,7 @@ def gpu(fake_gpu, monkeypatch):
     """Adds what timing needs. Each block of a launch takes a millisecond."""
     monkeypatch.setattr(timing, "_FLUSH_BYTES", 1024)
     monkeypatch.setattr(timing, "_PILOT_RUNS", 1)
+    monkeypatch.setattr(timer, "_FLUSH_BYTES", 1024)
 
     def record(event, stream):
         event.stream, event.clock = stream, sum(launch.blocks[0] for launch in fake_gpu.launches)

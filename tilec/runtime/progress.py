@@ -6,10 +6,10 @@ from contextlib import contextmanager
 
 
 @contextmanager
-def progress(description: str, steps: int) -> Iterator[Callable[[], None]]:
-    """Gives a function to call after each step, from any thread."""
+def progress(description: str, steps: int) -> Iterator[Callable[..., None]]:
+    """Gives a function to call after each step, or with a number of steps, from any thread."""
     if steps < 2 or not (sys.stderr and sys.stderr.isatty()):
-        yield lambda: None
+        yield lambda done=1: None
         return
     from rich.console import Console
     from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
@@ -20,4 +20,4 @@ def progress(description: str, steps: int) -> Iterator[Callable[[], None]]:
         *columns, console=Console(stderr=True), transient=True, auto_refresh=False, redirect_stdout=False
     ) as bar:
         task = bar.add_task(description, total=steps)
-        yield lambda: bar.update(task, advance=1, refresh=True)
+        yield lambda done=1: bar.update(task, advance=done, refresh=True)
