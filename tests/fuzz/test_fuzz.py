@@ -47,7 +47,8 @@ def test_the_gpu_agrees_with_the_interpreter():
 
 
 @pytest.mark.parametrize("family", [family.__name__ for family in FAMILIES])
-def test_kernels_stay_within_the_generators_bounds_and_leave_finite_results(family, tmp_path):
+def test_kernels_keep_their_bounds_do_not_race_and_leave_finite_results(family, tmp_path, monkeypatch):
+    monkeypatch.setenv("TILEC_CHECK", "races")
     changed = 0
     for seed in range(6):
         case = generate(Choices(seed), family, audit=True)

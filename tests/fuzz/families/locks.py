@@ -162,7 +162,7 @@ def _by_ticket(writer, work):
     writer.line(f"tl.store(c + part * {work.size} + at, acc)")
 
 
-PROTOCOLS = {_last_one_sums: 5, _under_a_lock: 2, _in_turns: 3, _by_ticket: 1}
+PROTOCOLS = {_last_one_sums: 5, _under_a_lock: 2, _in_turns: 3, _by_ticket: 1, _after_a_barrier: 2}
 NEED_ALL_RESIDENT = (_in_turns, _after_a_barrier)
 
 
