@@ -8,6 +8,7 @@ import pytest
 
 import tilec
 import tilec.language as tl
+from tilec.language import hopper
 
 
 @pytest.fixture(autouse=True)
@@ -233,3 +234,57 @@ def test_a_program_that_spans_a_cluster(emulator):
     x = np.ones(2**17, np.float32)
     assert center[(2,)](x, 2**16, 2**16).plan.blocks_per_program > 1
     assert race(center[(2,)], x + 1, 2**15, 2**16) == (["load", "store"], ["(1, 0, 0)", "(0, 0, 0)"])
+
+
+@tilec.jit
+def stream_k(a, b, partials, c, flags, K, SEM: tl.constexpr):
+    """Each program takes a part of K, and the first adds up what the later ones leave."""
+    me, i, k = tl.program_id(0), tl.arange(0, 64), tl.arange(0, 32)
+    at, total = i[:, None] * 64 + i[None, :], tl.zeros((64, 64), tl.float32)
+    for first in range(me * 32, K, 96):
+        x = tl.load(a + i[:, None] * K + (first + k)[None, :])
+        total = tl.dot(x, tl.load(b + (first + k)[:, None] * 64 + i[None, :]), total)
+    if me == 0:
+        for other in range(1, 3):
+            while tl.atomic_cas(flags + other, 1, 1) != 1:
+                pass
+            total += tl.load(partials + other * 4096 + at)  # load
+        tl.store(c + at, total)
+    else:
+        tl.store(partials + me * 4096 + at, total)  # store
+        tl.atomic_xchg(flags + me, 1, sem=SEM)
+
+
+def test_stream_k(emulator, rng):
+    a, b = (rng.integers(-2, 3, shape).astype(np.float16) for shape in ((64, 192), (192, 64)))
+    partials, c = np.zeros((3, 64, 64), np.float32), np.zeros((64, 64), np.float32)
+    stream_k[(3,)](a, b, partials, c, *zeros(3), 192, "release")
+    np.testing.assert_array_equal(c, a @ b)
+    marks, programs = race(stream_k[(3,)], a, b, 0 * partials, c, *zeros(3), 192, "relaxed")
+    assert (marks, programs) == (["load", "store"], ["(0, 0, 0)", "(1, 0, 0)"])
+
+
+def test_an_explicit_tma_load(emulator):
+    @tilec.jit
+    def square_then_clobber(x, out):
+        ring, i = hopper.ring(1, hopper.shared((64, 64), tl.float16)), tl.arange(0, 64)
+        at = i[:, None] * 64 + i[None, :]
+        (slot,) = ring.acquire()
+        hopper.tma_load(slot, x + at)  # load
+        ring.publish()
+        (slot,) = ring.wait()
+        tl.store(out + at, hopper.mma(slot, slot, tl.zeros((64, 64), tl.float32), grid=(1, 1)))
+        ring.release()
+        tl.store(x, 2, mask=tl.program_id(0) == 1)  # store
+
+    x, out = np.ones((64, 64), np.float16), np.zeros((64, 64), np.float32)
+    assert race(square_then_clobber[(2,)], x, out) == (["store", "load"], ["(1, 0, 0)", "(0, 0, 0)"])
+
+
+def test_an_array_that_only_a_table_names(emulator):
+    @tilec.jit
+    def mark(table):
+        tl.store(tl.load(table).to(tl.pointer_type(tl.int32)), 1 + tl.program_id(0))  # store
+
+    x = tilec.to_device(*zeros(1))
+    assert race(mark[(2,)], np.array([x.ctypes.data]))[0] == ["store", "store"]
