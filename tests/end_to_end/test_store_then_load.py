@@ -169,3 +169,20 @@ def test_run_time_strides_may_make_pointers_meet(backend, warp_orders, rows, col
         x = np.zeros(2048, np.int32)
         bump[(1,)](x, 3, rows, columns, num_warps=8)
         assert_equal(x, expected, seed)
+
+
+@on_hopper
+def test_a_deep_nest_of_loops_is_visited_a_few_times(backend):
+    @tilec.jit
+    def nest(x, trips, DEPTH: tl.constexpr):
+        if DEPTH:
+            for _ in range(trips):
+                nest(x, trips, DEPTH - 1)
+        else:
+            at = tl.arange(0, N)
+            tl.store(x + N - 1 - at, tl.load(x + at) + 1)
+
+    x = np.arange(N, dtype=np.int32)
+    nest[(1,)](x, np.int64(1), 1)
+    assert "nvvm.barrier0" in nest.warmup(x, 2, 30).asm["nvvm"]
+    assert_equal(x, N - np.arange(N))

@@ -97,6 +97,9 @@ def spellings(out, x, row, pitch, count, align):
     while cursor < row * pitch + 16:
         tl.store(out + 32 + (cursor & 15), tl.load(x + cursor))
         cursor += 1
+    for start in range(0, row * pitch + 1, pitch * 2**18):
+        tl.store(out + 240 + i, tl.load(x + start + row % 2 * pitch + i))
+    top = tl.full((), 2**31 - 1, tl.uint32)
     places = (
         (row * pitch * 2 + 2 * i) // 2,
         (row * pitch * 4 + 4 * i) >> 2,
@@ -104,20 +107,23 @@ def spellings(out, x, row, pitch, count, align):
         row * pitch ^ i,
         ((row * pitch + 7) & -16) + i,
         ((row * pitch + 7) & ~(align - 1)) + i,
+        (row * pitch + i) % count,
+        tl.abs(-row * pitch) + i,
+        row * pitch + (top + 2 - top).to(tl.int32) + i - 2,
         tl.cdiv(row * pitch, align) * align + i,
         (row * pitch + tl.arange(0, 32))[:16],
     )
     for number, place in enumerate(places):
         tl.store(out + 48 + number * 16 + i, tl.load(x + place))
-    tl.store(out + 176 + i, tl.load(x + row * pitch + i, mask=row * pitch + i + 8 < count, other=-1))
+    tl.store(out + 224 + i, tl.load(x + row * pitch + i, mask=row * pitch + i + 8 < count, other=-1))
 
 
 @pytest.mark.parametrize("row", [2**19, 2**19 + 1, 2**20 + 1])
 def test_wide_offsets_pass_through_loops_quotients_and_bits(backend, sparse_bytes, row):
-    x, out, first = sparse_bytes(2**32 + 2**13), np.zeros((12, 16), np.int8), row * 4096
+    x, out, first = sparse_bytes(2**32 + 2**13), np.zeros((16, 16), np.int8), row * 4096
     x[first : first + 16] = expected = np.arange(1, 17)
     spellings[(1,)](out, x, row, 4096, first + 16, 16)
-    assert_equal(out, [expected] * 11 + [np.where(expected <= 8, expected, -1)])
+    assert_equal(out, [expected] * 14 + [np.where(expected <= 8, expected, -1), expected])
 
 
 def test_a_hash_still_wraps_beside_a_huge_array(backend, sparse_bytes):

@@ -47,7 +47,7 @@ def test_a_warm_launch_converts_and_refuses_alike(fake_gpu, monkeypatch):
     for numbers, _ in CALLS * 3:
         kernel[(1,)](out, *numbers)
     for numbers, message in [
-        ((1, 2**31, 0), "'n' is 2147483648, which does not fit in int32, the parameter's type"),
+        ((1, 2**64, 0), "'n' is 18446744073709551616, which does not fit"),
         ((1, 2.0, 0), "'n' is 2.0"),
         ((10**400, 7, 0), "'x' is too large for a float"),
     ]:
@@ -57,6 +57,17 @@ def test_a_warm_launch_converts_and_refuses_alike(fake_gpu, monkeypatch):
     for numbers, expected in CALLS:
         kernel[(1,)](out, *numbers)
         assert np.asarray(out).tolist() == expected
+
+
+def test_an_int_widens_only_if_it_must(backend):
+    @tilec.jit
+    def double(out, n: int):
+        tl.store(out, n * 2)
+
+    out = np.zeros(1, np.int64)
+    for n, expected in [(2**30, -(2**31)), (2**31, 2**32), (np.int64(2**30), -(2**31)), (True, 2)]:
+        double[(1,)](out, n)
+        assert out[0] == expected
 
 
 def pointers_source(out, x: tl.pointer_type(tl.int16)):

@@ -254,3 +254,18 @@ def test_a_tuning_that_the_first_release_saved_is_found_by_the_same_label():
     keys = (1, 2.0), tl.float16, {"a": 1}, tl.constexpr(3)
     labels = [fingerprint(_as_key(key))[:10] for key in keys]
     assert labels == ["5a23595148", "42c196f13b", "c9bf7dc62d", "4d6dde8edb"]
+
+
+def test_a_method_of_a_container_that_changed(monkeypatch):
+    monkeypatch.setenv("TILEC_BACKEND", "interp")
+    table, out = {0: 1}, np.zeros(2, np.int32)
+    look_up = table.get
+
+    @tilec.jit
+    def kernel(out, given: tl.constexpr):
+        tl.store(out, look_up(0))
+        tl.store(out + 1, given(0))
+
+    for table[0] in (1, 2):
+        kernel[(1,)](out, table.__getitem__)
+        assert out.tolist() == [table[0]] * 2

@@ -17,7 +17,7 @@ from tilec.frontend.scope import Position, Scope, Undefined
 from tilec.frontend.structure import Mismatch, can_become, map_tensors, pair_tensors, settle, tensors_in
 from tilec.ir.declare import set_attribute
 from tilec.ir.traverse import constant_of, producer
-from tilec.language.casts import convert
+from tilec.language.casts import convert, relabel
 from tilec.language.promotion import common_type
 from tilec.language.shapes import item
 from tilec.language.values import describe, tensor
@@ -87,7 +87,7 @@ def _trips(start: tensor, stop: tensor, step: tensor) -> tensor:
     """Distances are unsigned, so that none overflows. A step of zero gives no trips."""
     low, high = tl.where(step > 0, start, stop), tl.where(step > 0, stop, start)
     trips = (_unsigned(high - low) - 1) // _unsigned(tl.where(step == 0, 1, tl.abs(step))) + 1
-    return tl.where((low < high) & (step != 0), convert(trips, step.dtype), 0)
+    return tl.where((low < high) & (step != 0), relabel(trips, step.dtype), 0)
 
 
 def assignments(loop: ast.For | ast.While) -> dict[str, ast.Name]:

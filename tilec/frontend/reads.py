@@ -83,7 +83,7 @@ class Reads:
         if kind is MethodType and not is_library(value.__func__):
             return True
         if kind in (MethodType, BuiltinFunctionType) and not isinstance(value.__self__, ModuleType | None):
-            return self.is_live(value.__self__)
+            return type(value.__self__) in (list, dict, set) or self.is_live(value.__self__)
         if kind is tl.constexpr:
             return self.is_live(value.value)
         is_fixed = is_library(value) or _is_the_languages(value) or isinstance(value, TileFunction) or value is MISSING

@@ -14,7 +14,7 @@ def filled(number: float, like: tensor) -> tensor:
     return emit("tile.splat", [scalar], None, like.shape) if like.shape else scalar
 
 
-def _relabel(x: tensor, dtype: DType) -> tensor:
+def relabel(x: tensor, dtype: DType) -> tensor:
     """Between types that the IR does not tell apart, such as int32 and uint32."""
     return tensor(x.handle, dtype, x.shape) if x.known is None else emitter().constant(x.known, dtype)
 
@@ -40,8 +40,11 @@ def convert(x: tensor, dtype: DType) -> tensor:
     source = x.dtype
     if source == dtype:
         return x
+    if (source, dtype) == (dtypes.uint32, dtypes.int32) and emitter().options.wide_offsets:
+        # Unsigned arithmetic is meant to wrap, and the IR has no signs. `widen-offsets` stops at this pair of casts.
+        return convert(convert(x, dtypes.int64), dtype)
     if source.mlir == dtype.mlir:
-        return _relabel(x, dtype)
+        return relabel(x, dtype)
     if source.is_ptr() or dtype.is_ptr():
         return _convert_pointer(x, dtype)
     if source.is_floating() and dtype.is_floating():

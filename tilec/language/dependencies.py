@@ -158,7 +158,7 @@ class Dependencies:
                 self._watch_items(value)
             self._include_all(value.items() if kind is dict else value)
         elif is_numpy_scalar(value):
-            if value.flags.writeable:  # An array with no axes.
+            if value.flags.writeable or value.base is not None:  # An array with no axes.
                 self._watch(value.item)
             self.include((str(value.dtype), unwrap(value)))
         else:

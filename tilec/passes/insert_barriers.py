@@ -76,6 +76,7 @@ class _Hazards:
     def __init__(self, module: ir.Module, memory: Memory) -> None:
         self._module, self._memory, kernel = module, memory, kernel_of(module)
         self._is_cluster = blocks_per_program(module) > 1
+        self._carried: dict[ir.Operation, Pending] = {}
         self._signals: set[ir.Operation] = set()
         """Ops that are not accesses, but may tell others that the accesses before them are done."""
         if walk(kernel, *ATOMICS):  # A relaxed atomic may follow the kernel's own barrier.
@@ -101,6 +102,8 @@ class _Hazards:
         if self._meets_earlier_access(op, pending):  # One barrier here saves one in every trip.
             with builder.before(op):
                 pending = self._op(builder.create("tile.barrier"), pending)
+        # From what an earlier visit found, or the visits would double with each level of nesting.
+        pending |= self._carried.get(op, frozenset())
         while True:
             state, seen = pending, pending
             for block in blocks:
@@ -108,6 +111,7 @@ class _Hazards:
                 seen |= state
             carried = frozenset(filter(None, (self._next_trip(event, op) for event in state)))
             if carried <= pending:
+                self._carried[op] = carried
                 return seen
             pending |= carried
 

@@ -176,7 +176,7 @@ class Window:
 
     def _slide(self, first: ir.Value, skipped: ir.Value) -> tuple[ir.Value, int]:
         """From the map's address to `skipped` elements before the tile, and the shift that gives it in 16 bytes."""
-        base, offsets = first, []
+        base, offsets = first, list[ir.Value]()
         while step := producer(base, "tile.addptr"):
             base, offsets = step.operands[0], [step.operands[1], *offsets]
         if base == self._origin and not options_of(self._module).wide_offsets:

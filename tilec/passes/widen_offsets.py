@@ -37,7 +37,8 @@ _NEARBY = (
 )  # fmt: skip
 """What these make of an offset is still an offset."""
 _QUOTIENTS = ("arith.divsi", "arith.shrsi")
-_WIDENED = (*_NEARBY, *_QUOTIENTS, "arith.muli", "arith.shli", "arith.ori", "arith.xori")
+_WIDENED = (*_NEARBY, *_QUOTIENTS, "arith.muli", "arith.shli", "arith.ori", "arith.xori", "math.absi", "arith.divui")
+"""A kernel's own unsigned values come through a cast, so an unsigned quotient here counts a loop's trips."""
 
 
 @tile_pass
@@ -90,6 +91,11 @@ def _is_alignment_mask(value: ir.Value) -> bool:
 def _can_widen(value: ir.Value) -> bool:
     if rounding := producer(value, "arith.andi"):
         return any(map(_is_alignment_mask, rounding.operands))
+    if remainder := producer(value, "arith.remsi"):  # No hash of 32 bits needs a divisor of 64.
+        splat = producer(remainder.operands[1], "tile.splat")
+        divisor = splat.operands[0] if splat else remainder.operands[1]
+        is_small = producer(divisor, "arith.extsi") or abs(constant_of(divisor) or 2**31) < 2**31
+        return element_name(divisor) == "i64" and not is_small
     return bool(sources_of(value) or _is_loop_index(value) or producer(value, *_WIDENED))
 
 

@@ -41,6 +41,8 @@ class Rule:
     """From an annotation: the type of a number, or of a pointer."""
     on_one: bool = True
     on_alignment: bool = True
+    may_widen: bool = False
+    """Annotated `int`, which has 32 bits unless the number needs more."""
 
 
 def rules_of(
@@ -53,7 +55,8 @@ def rules_of(
         both = {position, parameter.name}
         specialized = both.isdisjoint(unspecialized)
         is_constant, dtype = parameter.name in function.constexpr_names, annotated_type(parameter.annotation)
-        rules.append(Rule(parameter.name, is_constant, dtype, specialized, specialized and both.isdisjoint(unaligned)))
+        on_alignment, is_int = specialized and both.isdisjoint(unaligned), parameter.annotation in (int, "int")
+        rules.append(Rule(parameter.name, is_constant, dtype, specialized, on_alignment, is_int))
     return rules
 
 
@@ -201,7 +204,7 @@ class Arguments:
         number = value.item() if isinstance(value, np.generic) else value
         if not isinstance(number, numbers.Real):
             raise LaunchError(f"argument '{rule.name}' is {value!r}, which is not a real number")
-        dtype = rule.dtype or _type_of(number)
+        dtype = _type_of(number) if rule.dtype is None or (rule.may_widen and type(number) is int) else rule.dtype
         if dtype.is_floating() or dtype.is_bool():
             try:
                 self.parameters.append(float(number) if dtype.is_floating() else bool(number))
