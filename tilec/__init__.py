@@ -11,16 +11,16 @@ from tilec.errors import CompilationError, Error, InternalError, KernelFault, La
 if TYPE_CHECKING:
     from tilec.backend.pipeline import default_pipeline
     from tilec.passes.registry import tile_pass
-    from tilec.runtime.autotune import Config, autotune
     from tilec.runtime.descriptor import TensorDescriptor
     from tilec.runtime.device_array import empty, to_device
     from tilec.runtime.driver import active_backend
     from tilec.runtime.edited import from_ir
-    from tilec.runtime.gemm_model import gemm_model
     from tilec.runtime.grid import cdiv, next_power_of_2
     from tilec.runtime.jit import JITFunction, jit
     from tilec.runtime.saved import load
     from tilec.runtime.wrappers import heuristics
+    from tilec.tuning.autotune import Config, autotune
+    from tilec.tuning.pruning import gemm_model
 
 __version__ = "0.1.0"
 __all__ = [
@@ -50,16 +50,16 @@ __all__ = [
 
 # Imported at first use, so that a lower folder such as `tilec.layout` does not pull in the ones above it.
 _HOMES = {
-    "Config": "tilec.runtime.autotune",
+    "Config": "tilec.tuning.autotune",
     "JITFunction": "tilec.runtime.jit",
     "TensorDescriptor": "tilec.runtime.descriptor",
     "active_backend": "tilec.runtime.driver",
-    "autotune": "tilec.runtime.autotune",
+    "autotune": "tilec.tuning.autotune",
     "cdiv": "tilec.runtime.grid",
     "default_pipeline": "tilec.backend.pipeline",
     "empty": "tilec.runtime.device_array",
     "from_ir": "tilec.runtime.edited",
-    "gemm_model": "tilec.runtime.gemm_model",
+    "gemm_model": "tilec.tuning.pruning",
     "heuristics": "tilec.runtime.wrappers",
     "jit": "tilec.runtime.jit",
     "load": "tilec.runtime.saved",

@@ -1,6 +1,7 @@
 """Compiles, checks and times the configurations of one case."""
 
 import functools
+import statistics
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,7 +9,7 @@ import torch
 
 from benchmarks.assorted.cases import CASES, Case, Config
 from benchmarks.cases import kernels_under
-from tilec.inductor.contest import time_side_by_side
+from tilec.tuning.timer import time_side_by_side
 
 COMPILERS = ("tilec", "triton")
 TOLERANCE = 1e-2
@@ -49,5 +50,4 @@ def measure(case: Case, entrants: Sequence[tuple[str, Config]]) -> dict[tuple[st
     for entrant, result in results.items():
         if not (result - expected).norm() < TOLERANCE * expected.norm():
             raise ArithmeticError(f"WRONG RESULT from {entrant}")
-    times = time_side_by_side({str(entrant): call for entrant, call in calls.items()}, arrays[0].device)
-    return {entrant: times[str(entrant)] for entrant in calls}
+    return {entrant: 1e3 * statistics.median(runs) for entrant, runs in time_side_by_side(calls, rounds=11).items()}

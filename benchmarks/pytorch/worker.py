@@ -57,11 +57,12 @@ def serve(name: str, peer: str, device: str, verbose: bool, lock: Path, parent: 
     turn, case = Turns(lock), case_named(name)
     benchmarker.benchmark_gpu = turn()(benchmarker.benchmark_gpu)
     if peer == "tilec":
-        from tilec.inductor import contest, report
+        from tilec.inductor import choice, report
+        from tilec.tuning import tuner
 
-        contest.time_side_by_side = turn()(contest.time_side_by_side)
+        tuner.time_side_by_side = turn()(tuner.time_side_by_side)
         if verbose:
-            contest.run = functools.partial(_run_aloud, name, contest.run)
+            choice.measure = functools.partial(_run_aloud, name, choice.measure)
     if device == "cpu":
         case = case._replace(tokens=min(case.tokens, 24))
     model, inputs = case.build(LLAMA_3_8B if device == "cuda" else TINY, device)
@@ -101,10 +102,10 @@ def _load_cublas() -> None:
         torch.addmm(square[0], square, square @ square)
 
 
-def _run_aloud(name: str, run: Callable[[Any], Any], contest: Any) -> Any:
+def _run_aloud(name: str, run: Callable[[Any], Any], problem: Any) -> Any:
     """At once, so that a case that runs out of time still shows its GEMMs."""
-    microseconds, faults = outcome = run(contest)
-    a, b = (contest.layouts[place].shape for place in contest.bare.product[:2])
+    microseconds, faults = outcome = run(problem)
+    a, b = (problem.layouts[place].shape for place in problem.bare.product[:2])
     times = "; ".join(f"{candidate} {time:.1f}" for candidate, time in microseconds.items())
     print(f"    {name}, {a[-2]}×{b[-1]}×{a[-1]}, µs: {times}", *faults, sep="\n", flush=True)
     return outcome

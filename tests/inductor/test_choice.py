@@ -1,4 +1,4 @@
-"""The contest between ATen and tilec's candidates. They do run, in the interpreter; only the clock is fake."""
+"""The choice between ATen and tilec's candidates. They do run, in the interpreter; only the clock is fake."""
 
 import json
 
@@ -7,9 +7,9 @@ import torch
 
 import tilec
 from tests.inductor.support import assert_same, calls, integers
-from tilec.inductor import choice, contest, graph_pass, report
+from tilec.inductor import choice, graph_pass, problem, report
 from tilec.inductor.plan import Plan
-from tilec.runtime import tunings
+from tilec.tuning import results, tuner
 
 
 class Clock:
@@ -17,23 +17,26 @@ class Clock:
         self.times, self.asked = {"aten": 10.0, "epilogue alone": 4.0, "fused": 12.0, "bare": 11.0}, []
         self.step = 0.001
 
-    def __call__(self, calls, device):
+    def __call__(self, calls, **timing):
         """Each candidate is a little faster than the one before, against the model's opinion."""
+        calls = dict(calls)
+        del calls["nothing"]
         self.asked.append(list(calls))
         for call in calls.values():
             call()
         kinds = {name: name if name in self.times else "fused" if "fused" in name else "bare" for name in calls}
-        return {
-            name: self.times[kind] - (kind != name) * place * self.step
+        return {"nothing": [0.003]} | {
+            name: [0.003 + (self.times[kind] - (kind != name) * place * self.step) / 1e3]
             for place, (name, kind) in enumerate(kinds.items())
         }
 
 
 @pytest.fixture(autouse=True)
 def clock(monkeypatch):
-    monkeypatch.setattr(contest, "time_side_by_side", clock := Clock())
+    monkeypatch.setattr(tuner, "time_side_by_side", clock := Clock())
+    monkeypatch.setattr(problem, "_timing", lambda device: {})
     monkeypatch.setattr(graph_pass, "_can_time", lambda device: True)
-    monkeypatch.setattr(choice, "compile_all", lambda drafts: 0)
+    monkeypatch.setattr(tuner, "compile_all", lambda drafts: 0)
     monkeypatch.setattr(choice, "_gpu_name", lambda _: "a GPU")
     monkeypatch.setattr(choice, "_known", {})
     return clock
@@ -105,7 +108,7 @@ def test_timings_are_saved_and_a_damaged_file_is_a_miss(run, clock, cache_dir):
     first = run()
     choice._known.clear()
     assert run() == first and len(clock.asked) == 1
-    (saved,) = tunings.saved()["a GPU"].values()
+    (saved,) = results.saved()["a GPU"].values()
     assert saved["summary"] == f"torch.compile, mm.default of (16, 16) by (16, 24): {first[1].schedule} fused"
     (path,) = cache_dir.glob("tunings*.json")
     path.write_text(path.read_text().replace(json.dumps("aten") + ": 10.0", json.dumps("aten") + ": 0"))
@@ -122,7 +125,7 @@ def test_a_candidate_that_writes_nothing_is_not_timed(run, clock, monkeypatch):
 
 
 @pytest.mark.parametrize("error", [tilec.InternalError("a pass broke"), torch.OutOfMemoryError("no room")], ids=repr)
-def test_a_failed_contest_leaves_the_gemm_to_inductor(run, monkeypatch, error):
+def test_a_failed_timing_leaves_the_gemm_to_inductor(run, monkeypatch, error):
     def fail(*_):
         raise error
 
@@ -131,7 +134,7 @@ def test_a_failed_contest_leaves_the_gemm_to_inductor(run, monkeypatch, error):
     assert (names[0], entry.runner) == ("mm", "inductor") and str(error) in entry.reason
 
 
-def test_a_grouped_contest_ignores_rows_in_no_group(rewritten):
+def test_a_grouped_check_ignores_rows_in_no_group(rewritten):
     tensors = integers(40, 16), integers(2, 16, 8), torch.tensor([8, 40]).int()
     model = lambda *tensors: torch._grouped_mm(*tensors).relu()  # noqa: E731
     assert_same(rewritten(model)(*tensors), model(*tensors))

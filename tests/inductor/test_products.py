@@ -15,8 +15,8 @@ from tilec.inductor.graph_pass import GemmPass
 from tilec.inductor.plan import Plan
 from tilec.inductor.recipe import Schedule, decode
 from tilec.inductor.schedules import best_schedules
-from tilec.runtime.gemm_model import Tiling
 from tilec.runtime.machine import typical_machine
+from tilec.tuning.cost import Tiling
 
 
 def traced(function, *tensors):

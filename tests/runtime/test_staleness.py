@@ -16,10 +16,10 @@ import pytest
 import tilec
 import tilec.frontend
 import tilec.language as tl
-from tilec.runtime.autotune import _as_key
 from tilec.runtime.fingerprint import fingerprint
 from tilec.runtime.launchable import Launchable
 from tilec.signature import constant_key
+from tilec.tuning.autotune import _as_key
 
 NAMES = {"tilec": tilec, "tl": tl, "np": np, "os": os, "enum": enum, "functools": functools}
 NAMES |= {"dataclass": dataclasses.dataclass, "NS": types.SimpleNamespace, "NamedTuple": typing.NamedTuple}

@@ -266,10 +266,10 @@ def test_an_empty_array_belongs_to_no_device(fake_gpu):
 
 
 def test_tuning_runs_where_the_arrays_with_elements_are(fake_gpu):
-    from tilec.runtime import autotune
+    from tilec.tuning.places import place_of
 
     given = np.empty(0), fake_gpu.array(np.zeros(4), stream=7, device=1)
-    device, stream = autotune._place([arrays.reader_for(each)(each) for each in given], None)
+    device, stream = place_of([arrays.reader_for(each)(each) for each in given], None)
     assert (device.ordinal, stream) == (1, 7)
 
 

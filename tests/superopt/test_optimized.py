@@ -82,6 +82,7 @@ def test_with_a_gpu_it_times_stand_ins_for_host_arrays(optimized, rng, few_candi
     request.addfinalizer(steps._defined.cache_clear)  # Its kernels are loaded into the stand-in.
     fake_gpu.cuEventElapsedTime = lambda start, end: (OK, 0.004)
     fake_gpu.cuMemsetD32Async = lambda *arguments: (OK,)
+    fake_gpu.is_busy = True
     fake_gpu.runs_kernels, arrays = False, random_arrays(norm_matmul, rng, n=2)
     assert "fastest of 3 timed candidates, at 4.0 µs" in optimized.tune(*arrays).report()
     fake_gpu.runs_kernels, launches = True, len(fake_gpu.launches)

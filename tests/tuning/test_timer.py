@@ -5,13 +5,13 @@ from types import SimpleNamespace
 import pytest
 from cuda.bindings.driver import CUresult
 
-from tests.runtime.conftest import OK, fake_gpu  # noqa: F401
+from tests.runtime.conftest import OK
 from tilec.tuning import timer
 from tilec.tuning.timer import time_side_by_side
 
 
 @pytest.fixture
-def gpu(fake_gpu, monkeypatch):  # noqa: F811
+def gpu(fake_gpu, monkeypatch):
     """`log` has a dot for each flush, and the name of each call, which takes `ord(name)` milliseconds."""
     monkeypatch.setattr(timer, "_FLUSH_BYTES", 1024)
     log = fake_gpu.log = []

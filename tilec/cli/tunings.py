@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from tilec.runtime import tunings
+from tilec.tuning import results
 
 SUMMARY = "list, clear, export or import the results of autotuning"
 
@@ -17,16 +17,16 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(flags: argparse.Namespace) -> int:
-    found = tunings.read(flags.file) if flags.action == "import" else tunings.saved()
+    found = results.read(flags.file) if flags.action == "import" else results.saved()
     if flags.action == "import":
-        tunings.add(found)
+        results.add(found)
     elif flags.action == "export":
-        tunings.write(flags.file, found)
+        results.write(flags.file, found)
     elif flags.action == "clear":
-        tunings.clear()
+        results.clear()
     else:
-        for gpu, results in found.items():
-            print(gpu, *sorted(tuning["summary"] for tuning in results.values()), sep="\n  ")
+        for gpu, tunings in found.items():
+            print(gpu, *sorted(tuning["summary"] for tuning in tunings.values()), sep="\n  ")
     done = {"import": "imported", "export": "exported", "clear": "removed"}.get(flags.action, "saved")
     print(f"Tunings {done}: {sum(map(len, found.values()))}")
     return 0

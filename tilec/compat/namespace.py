@@ -8,9 +8,9 @@ import tilec
 import tilec.language as tl
 from tilec import errors
 from tilec.compat.active_driver import ActiveDriver
-from tilec.runtime.autotune import Autotuner
 from tilec.runtime.wrappers import Heuristics
 from tilec.testing import do_bench
+from tilec.tuning.autotune import Autotuner
 
 VERSION = "3.6.0"
 """Of the Triton whose meanings tilec has."""

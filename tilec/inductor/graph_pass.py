@@ -11,8 +11,8 @@ from tilec import config
 from tilec.errors import Error
 from tilec.inductor import fusion, gemms
 from tilec.inductor.choice import Choice, Timings, choose, time_all
-from tilec.inductor.contest import Contest
 from tilec.inductor.gemms import Unsupported
+from tilec.inductor.problem import Problem
 from tilec.inductor.reporting import Entry, first_line, record
 from tilec.inductor.rewrite import rewrite
 from tilec.inductor.samples import layout_of
@@ -30,7 +30,7 @@ class _Site:
     name: str
     bare: Translation
     fused: Translation | None
-    contest: Contest
+    problem: Problem
     obstacle: str
 
 
@@ -43,13 +43,13 @@ class GemmPass(InferenceAwarePass):  # type: ignore[misc]
         for earlier in self._earlier:
             earlier(graph, **(context if isinstance(earlier, InferenceAwarePass) else {}))
         sites = _find_sites(graph, self._refusal)
-        timed = [site.contest for site in sites if self._tunes and _can_time(site.contest.device)]
+        timed = [site.problem for site in sites if self._tunes and _can_time(site.problem.device)]
         with real_tensors():
             timings = time_all(timed)
         replaced: dict[Any, Any] = {}
         for site in sites:
             try:
-                record(_apply(site, timings.get(site.contest), replaced))
+                record(_apply(site, timings.get(site.problem), replaced))
             except Exception as error:
                 record(Entry(site.name, "inductor", reason=f"tilec could not rewrite it: {first_line(error)}"))
 
@@ -88,7 +88,7 @@ def _site(name: str, node: Any, claimed: fusion.Claims) -> _Site:
     fused = translate(region) if len(region.chain) > 1 else None
     layouts = tuple(layout_of(tensor.meta["val"]) for tensor in (fused or bare).tensors)
     return _Site(
-        name, bare, fused, Contest(bare.recipe, fused.recipe if fused else None, layouts, device), region.obstacle
+        name, bare, fused, Problem(bare.recipe, fused.recipe if fused else None, layouts, device), region.obstacle
     )
 
 
@@ -113,9 +113,9 @@ def _apply(site: _Site, timings: Timings | None, replaced: dict[Any, Any]) -> En
     may_fuse = site.fused is not None and site.fused.region.is_in_order(replaced)
     with real_tensors():
         if timings is None:
-            choice = Choice(next(each for each in site.contest.candidates() if may_fuse or not each.is_fused))
+            choice = Choice(next(each for each in site.problem.candidates() if may_fuse or not each.is_fused))
         else:
-            choice = choose(site.contest, timings, _epilogue_share(site), may_fuse)
+            choice = choose(site.problem, timings, _epilogue_share(site), may_fuse)
     microseconds = timings.microseconds if timings else {}
     if choice.candidate is None:
         return Entry(site.name, "inductor", speedup=choice.speedup, reason=choice.reason, microseconds=microseconds)
@@ -132,7 +132,7 @@ def _epilogue_share(site: _Site) -> float:
     """An epilogue that could ride in one of Inductor's kernels costs that kernel only the reading of its inputs."""
     if site.fused is None or site.fused.region.needs_own_kernel:
         return 1.0
-    inputs = site.contest.layouts[len(site.bare.tensors) :]
+    inputs = site.problem.layouts[len(site.bare.tensors) :]
     read = sum(math.prod(layout.shape) * getattr(torch, layout.dtype).itemsize for layout in inputs)
     result = site.bare.region.gemm.node.meta["val"]
     return float(read / (read + 2 * math.prod(layout_of(result).shape) * result.element_size()))

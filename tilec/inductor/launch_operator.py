@@ -12,9 +12,9 @@ from tilec.inductor.aliases import byte_offset, carrier_of, cut_from, keep_reads
 from tilec.inductor.gemm_operator import library
 from tilec.inductor.torch_private import after_each_call, example_of
 from tilec.runtime.arrays import element_type, require_resolved
-from tilec.runtime.autotune import Autotuner
 from tilec.runtime.descriptor import TensorDescriptor
 from tilec.runtime.wrappers import KernelWrapper
+from tilec.tuning.autotune import Autotuner
 
 VALUE, TUPLE, DESCRIPTOR, HELD = "value", "tuple", "descriptor", "held"
 """The tags of a packed argument."""

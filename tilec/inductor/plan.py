@@ -13,8 +13,8 @@ from tilec.inductor.recipe import Product, Recipe, Schedule
 from tilec.inductor.shapes import axes_of_input, shape_of
 from tilec.ops.kernels.leading_axes import flatten
 from tilec.ops.launch import Launch
-from tilec.runtime.gemm_model import Tiling
 from tilec.target import WARP_SIZE
+from tilec.tuning.cost import Tiling
 
 Call = tuple[Launch, tuple[Any, ...]]
 """A launch, and its tensors."""

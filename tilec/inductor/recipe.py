@@ -7,7 +7,7 @@ import json
 from typing import Any, Literal, NamedTuple
 
 from tilec.errors import Error
-from tilec.runtime.gemm_model import Tiling
+from tilec.tuning.cost import Tiling
 
 VERSION = 1
 _FEWEST_MMA_ROWS = 16

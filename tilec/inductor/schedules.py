@@ -8,8 +8,8 @@ from typing import Any
 from tilec import cdiv, next_power_of_2
 from tilec.inductor.recipe import Product, Schedule
 from tilec.inductor.shapes import shape_of
-from tilec.runtime.gemm_model import Gemm, Tiling, estimate_cycles
 from tilec.runtime.machine import Machine
+from tilec.tuning.cost import Gemm, Tiling, estimate_cycles
 
 SCALE_SPAN = 128
 

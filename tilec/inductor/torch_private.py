@@ -103,10 +103,6 @@ def keep_strides(call: Any, arguments: tuple[Any, ...]) -> None:
     call.meta["eager_input_vals"] = arguments, {}
 
 
-def keep_gpu_busy(cycles: int) -> None:
-    torch.cuda._sleep(cycles)
-
-
 def trace_instead(original: Callable[..., Any], substitute: Callable[..., Any]) -> None:
     """Only Dynamo sees the substitute, so a call outside a compiled model pays nothing."""
     original._torchdynamo_inline = substitute  # type: ignore[attr-defined]

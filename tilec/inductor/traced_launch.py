@@ -19,11 +19,11 @@ from tilec.language.constants import constexpr
 from tilec.language.function import TileFunction
 from tilec.ops import fp8
 from tilec.runtime import generated
-from tilec.runtime.autotune import Autotuner
 from tilec.runtime.descriptor import TensorDescriptor
 from tilec.runtime.jit import JITFunction
 from tilec.runtime.launchable import Launchable
 from tilec.runtime.wrappers import Heuristics, KernelWrapper
+from tilec.tuning.autotune import Autotuner
 
 _RUN = os.urandom(8).hex()
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tilec import JITFunction
+from tilec.backend.compiler import CompiledKernel
 
 CACHED_PLANS = 4096
 
@@ -19,3 +20,7 @@ class Launch:
 
     def __call__(self, *leading: Any) -> None:
         self.kernel[self.grid](*leading, *self.trailing, **self.keywords)
+
+    def drafts(self, *leading: Any) -> list[CompiledKernel]:
+        """What the launch would compile, for a tuner to compile beside others."""
+        return self.kernel.drafts(*leading, *self.trailing, grid=self.grid, **self.keywords)

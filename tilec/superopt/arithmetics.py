@@ -7,14 +7,14 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from tilec.superopt import functions
 from tilec.superopt.terms import UNARY
 
 _LAST_PRIME = 2**61 - 1
-_FLOAT_FUNCTIONS: dict[str, Callable[..., Any]] = {
-    "silu": functions.silu,
-    "gelu": functions.gelu,
-    "relu": functions.relu,
+_erf = np.vectorize(math.erf, otypes=[float])
+ACTIVATIONS: dict[str, Callable[[Any], Any]] = {
+    "silu": lambda x: x * np.exp(-np.logaddexp(0, -x)),
+    "gelu": lambda x: (x / 2 * (1 + _erf(x / math.sqrt(2)))).astype(x.dtype),
+    "relu": lambda x: np.maximum(x, 0),
 }
 
 
@@ -36,7 +36,7 @@ class Floats:
         return np.asarray(value, self._dtype)
 
     def apply(self, op: str, *operands: Any) -> Any:
-        return (_FLOAT_FUNCTIONS.get(op) or getattr(np, op))(*operands)
+        return (ACTIVATIONS.get(op) or getattr(np, op))(*operands)
 
     def fold(self, op: str, operand: Any, axis: int) -> Any:
         return getattr(np, op)(operand, axis, keepdims=True)

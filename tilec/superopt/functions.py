@@ -1,26 +1,28 @@
 """The operators that NumPy lacks. They take its arrays too, so a function that uses them is its own reference."""
 
-import math
 from typing import Any
 
 import numpy as np
 
+from tilec.superopt.arithmetics import ACTIVATIONS
 from tilec.superopt.tensor import Tensor, apply
 
-_erf = np.vectorize(math.erf, otypes=[float])
+
+def _activation(op: str, x: Any) -> Any:
+    return apply(op, x) if isinstance(x, Tensor) else ACTIVATIONS[op](x)
 
 
 def relu(x: Any) -> Any:
-    return apply("relu", x) if isinstance(x, Tensor) else np.maximum(x, 0)
+    return _activation("relu", x)
 
 
 def silu(x: Any) -> Any:
-    return apply("silu", x) if isinstance(x, Tensor) else x * np.exp(-np.logaddexp(0, -x))
+    return _activation("silu", x)
 
 
 def gelu(x: Any) -> Any:
     """The exact form, by the error function."""
-    return apply("gelu", x) if isinstance(x, Tensor) else (x / 2 * (1 + _erf(x / math.sqrt(2)))).astype(x.dtype)
+    return _activation("gelu", x)
 
 
 def softmax(x: Any, axis: int = -1) -> Any:

@@ -93,8 +93,7 @@ class Optimized:
             operands.check_together(operands.FLOATS, *inputs)
             named = dict(zip(self._names, arrays))
             reason = None if timer else tuning.why_not_timed(inputs, named)
-            timer = None if reason else timer or tuning.time_on_stream
-            self._tunings[key] = tuning.tune(self._findings, inputs, named, timer), reason
+            self._tunings[key] = tuning.tune(self._findings, inputs, named, not reason, timer), reason
         self._latest = latest = self._tunings[key]
         return latest[0]
 

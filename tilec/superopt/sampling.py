@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 from tilec import cdiv, dtypes, next_power_of_2
 from tilec.ops.operands import dense
-from tilec.superopt.cost import Estimate, estimate
 from tilec.superopt.evaluation import shape_of
 from tilec.superopt.exponentials import levelling_of
 from tilec.superopt.graph import Graph
@@ -16,6 +15,8 @@ from tilec.superopt.lowering import SPLIT, Kernel, lower
 from tilec.superopt.program import Extents
 from tilec.superopt.terms import Axes, Term, View, extent_symbol
 from tilec.superopt.tiling import Setting, Sizes, Tiling
+from tilec.superopt.workload import estimate
+from tilec.tuning.cost import Estimate
 
 _DRAWS, _WALKS = 60, 4
 _SECOND_NEIGHBOURS = 3

@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
 from tilec.ops.operands import Operand
-from tilec.superopt import cost, plans
+from tilec.superopt import plans
 from tilec.superopt.checks import agrees_in_floats, agrees_over_fields
 from tilec.superopt.counts import Counts
 from tilec.superopt.egraph import Prover
@@ -20,6 +20,7 @@ from tilec.superopt.sampling import Sampler
 from tilec.superopt.structures import Enumeration
 from tilec.superopt.terms import Axes, Term, View, extent_symbol, reduced_in, spanned, views_in, walk
 from tilec.superopt.tiling import Setting
+from tilec.tuning import cost
 
 Progress = Callable[[str], None]
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from tilec.superopt import functions
-from tilec.superopt.tensor import METHODS, Tensor, apply, as_tensor, matmul, unsupported
+from tilec.superopt.tensor import FUNCTIONS, METHODS, Tensor, apply, as_tensor, matmul, unsupported
 
 
 def _unary(op: str) -> Callable[..., Any]:
@@ -51,7 +51,7 @@ def _linear(x: Any, weight: Any, bias: Any = None) -> Tensor:
     return product if bias is None else product + bias
 
 
-FUNCTIONS: dict[str, Callable[..., Any]] = {
+FUNCTIONS |= {
     **{op: _unary(op) for op in ("exp", "square", "sqrt", "silu", "gelu", "relu")},
     **{op: _binary(op) for op in ("add", "subtract", "multiply", "divide")},
     **{name: _method(name) for name in METHODS},

@@ -15,12 +15,15 @@ from typing import Any, NoReturn
 import numpy as np
 
 from tilec.errors import CompilationError, SourceLocation
+from tilec.superopt.arithmetics import Floats
 
 SUPPORTED = (
     "matmul, sum, mean, max, add, subtract, multiply, divide, exp, square, sqrt, silu, gelu, relu, rms_norm, softmax "
     "and transposes"
 )
 METHODS = ("sum", "mean", "max", "amax", "rsqrt", "pow", "swapaxes", "transpose", "permute")
+FUNCTIONS: dict[str, Callable[..., Any]] = {}
+"""What the functions of NumPy and PyTorch do to a tensor, by name. `spellings` builds them on this module."""
 _NOT_THE_USER = ("tilec.superopt.", "numpy.", "torch.")
 
 
@@ -206,8 +209,6 @@ class Tensor:
         return self**power
 
     def __getattr__(self, name: str) -> Any:
-        from tilec.superopt.spellings import FUNCTIONS
-
         if name.startswith("_"):
             raise AttributeError(name)
         return (
@@ -266,8 +267,6 @@ class Number(Tensor):
         self._given = operands
 
     def _fixed(self) -> Any:
-        from tilec.superopt.arithmetics import Floats
-
         return np.asarray(Floats(np.float64).apply(self._op, *map(_python_value, self._given))).item()
 
     def __pow__(self, power: Any) -> Any:
@@ -308,8 +307,6 @@ def _checked(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _call(name: str, args: Sequence[Any], keywords: dict[str, Any]) -> Any:
-    from tilec.superopt.spellings import FUNCTIONS
-
     if name not in FUNCTIONS:
         unsupported(f"'{name}'")
     return _checked(name, FUNCTIONS[name])(*args, **keywords)

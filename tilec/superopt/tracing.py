@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tilec.errors import CompilationError, SourceLocation
+from tilec.superopt import spellings  # noqa: F401  It teaches tensors the functions of NumPy and PyTorch.
 from tilec.superopt.program import RESULT, SYMBOLS, Program
 from tilec.superopt.tensor import Dimension, Tensor
 from tilec.superopt.terms import Term, View, views_in

@@ -1,8 +1,7 @@
 """Picks a plan, graphs and sizes for one set of shapes: by timing on the GPU, or else by the cost model."""
 
 import contextlib
-import statistics
-from collections import Counter
+import functools
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,21 +10,22 @@ import numpy as np
 
 import tilec
 from tilec.errors import OutOfResources
-from tilec.ops.operands import Operand
-from tilec.runtime import arrays as readers
-from tilec.runtime import driver, streams, timing
-from tilec.runtime.progress import progress
-from tilec.runtime.workers import compile_all
-from tilec.superopt import cost, plans
+from tilec.ops.launch import Launch
+from tilec.ops.operands import Operand, allocate
+from tilec.runtime import driver
+from tilec.superopt import plans
 from tilec.superopt.graph import Piece, Plan
 from tilec.superopt.sampling import Instance, Sampler
 from tilec.superopt.search import Findings
 from tilec.superopt.steps import Arrays, Candidate, Step
 from tilec.superopt.tiling import Setting
+from tilec.tuning import cost, tuner
+from tilec.tuning.places import Place, arrays_in, place_of
 
 Timer = Callable[[Candidate], float]
 """Gives microseconds."""
-_StepTimer = Callable[[Step, Arrays], float]
+_Measure = Callable[[list[Step], Arrays], list[Step]]
+"""Times the steps, and gives those that fit."""
 
 _SHORTLIST, _REFINEMENTS = 16, 10
 _WORTH_TIMING = 2
@@ -43,7 +43,7 @@ class Tuning:
     """Every candidate that was run."""
 
 
-def tune(findings: Findings, inputs: Sequence[Operand], arrays: Arrays, timer: Timer | None) -> Tuning:
+def tune(findings: Findings, inputs: Sequence[Operand], arrays: Arrays, is_timed: bool, timer: Timer | None) -> Tuning:
     program = findings.program
     unfused = plans.unfused(program.targets[0], program.result)
     ranked: list[tuple[float, Plan, list[_Choice]]] = []
@@ -56,19 +56,17 @@ def tune(findings: Findings, inputs: Sequence[Operand], arrays: Arrays, timer: T
             ranked.append((sum(choice.instances[0].estimate.microseconds for choice in choices), plan, choices))
             ranked.sort(key=lambda entry: entry[0])
 
-    def measure(step: Step, held: Arrays) -> float:
-        assert timer
-        return timer(Candidate(step, list(arrays), held))
-
+    measure = functools.partial(_measure, names=list(arrays), timer=timer)
     tunings, timed = list[tuple[tuple[Step, ...], bool]](), list[Step]()
     for microseconds, plan, choices in ranked:
-        if tunings and (not timer or microseconds > _RIVAL_PLAN * ranked[0][0]):
+        if tunings and (not is_timed or microseconds > _RIVAL_PLAN * ranked[0][0]):
             break
         held, steps = dict(arrays), []
         with contextlib.suppress(OutOfResources):
             for number, choice in enumerate(choices, 1):
                 name = f"{program.name}_{number if len(plan) > 1 else 'kernel'}"
-                steps.append(choice.fastest(name, held, measure, timed) if timer else choice.first_to_fit(name, held))
+                step = choice.fastest(name, held, measure, timed) if is_timed else choice.first_to_fit(name, held)
+                steps.append(step)
             tunings.append((tuple(steps), len(plan) < len(unfused)))
     if not tunings:
         raise OutOfResources(f"no kernel for {program.name}() fits on this GPU at these shapes")
@@ -93,32 +91,25 @@ class _Choice:
                 return step
         raise OutOfResources(f"no candidate for {name} fits")
 
-    def fastest(self, name: str, arrays: Arrays, timer: _StepTimer, timed: list[Step]) -> Step:
+    def fastest(self, name: str, arrays: Arrays, measure: _Measure, timed: list[Step]) -> Step:
         """Times a varied shortlist, and then the neighbours of its winner."""
-        steps = _race([Step(name, each) for each in self._shortlist()], arrays, timer)
+        steps = measure([Step(name, each) for each in self._shortlist()], arrays)
         if not steps:
             raise OutOfResources(f"no candidate for {name} fits")
-        leader, sources = steps[0].instance, {step.source for step in steps}
+        leader, sources = _fastest(steps).instance, {step.source for step in steps}
         near = [Step(name, each) for each in self._samplers[leader.graph].neighbours(leader)]
-        steps += _race([step for step in near if step.source not in sources][:_REFINEMENTS], arrays, timer)
+        steps += measure([step for step in near if step.source not in sources][:_REFINEMENTS], arrays)
         timed += steps
-        best = min(steps, key=lambda step: step.microseconds)
-        best(arrays)
+        (best := _fastest(steps))(arrays)
         return best
 
     def _shortlist(self) -> list[Instance]:
-        """The best of each kind, since the model errs most between kinds."""
-        kinds: dict[Hashable, Instance] = {}
-        for instance in self.instances:
-            kinds.setdefault((_style(instance), *instance.tilings[0].grid.values()), instance)
-        taken = Counter[Hashable]()
-
-        def turn(instance: Instance) -> int:
-            taken[_style(instance)] += 1
-            return taken[_style(instance)]
-
+        """The best for each style and grid, with the styles taking turns."""
         limit = _WORTH_TIMING * self.instances[0].estimate.microseconds
-        return sorted((each for each in kinds.values() if each.estimate.microseconds <= limit), key=turn)[:_SHORTLIST]
+        likely = [each for each in self.instances if each.estimate.microseconds <= limit]
+        by_grid = tuner.places_within_kinds(likely, lambda each: (_style(each), *each.tilings[0].grid.values()))
+        places = tuner.places_within_kinds((each for each in likely if by_grid[each] == 0), _style)
+        return sorted(places, key=places.__getitem__)[:_SHORTLIST]
 
 
 def _style(instance: Instance) -> Hashable:
@@ -126,21 +117,37 @@ def _style(instance: Instance) -> Hashable:
     return sizes.trips > 1 and instance.graph.loop, instance.graph.split, sizes.transposed
 
 
-def _race(steps: list[Step], arrays: Arrays, timer: _StepTimer) -> list[Step]:
-    """Those that fit, from the fastest."""
+def _fastest(steps: list[Step]) -> Step:
+    return tuner.fastest({step: step.microseconds for step in steps})
 
-    def drafts() -> list[Any]:
-        bound = (pair for step in steps for pair in step.bound(dict(arrays)))
-        return [d for launch, args in bound for d in launch.kernel.drafts(*args, grid=launch.grid, **launch.keywords)]
 
-    while driver.active_backend() == "cuda" and compile_all(drafts()):
-        pass
-    with progress("Timing", len(steps)) as advance:
-        for step in steps:
-            with contextlib.suppress(OutOfResources):
-                step.measured = timer(step, arrays)
-            advance()
-    return sorted((step for step in steps if step.measured is not None), key=lambda step: step.microseconds)
+def _measure(steps: list[Step], arrays: Arrays, names: list[str], timer: Timer | None) -> list[Step]:
+    like = next(iter(arrays.values()))
+
+    @functools.cache  # The steps share their outputs.
+    def array_for(operand: Operand) -> Any:
+        if operand.device is None and not timer:  # Copying a host array must not count.
+            return _stand_in(operand)
+        return arrays[operand.name] if operand.name in arrays else allocate(operand, like)
+
+    def launches(step: Step) -> list[tuple[Launch, list[Any]]]:
+        return [(launch, [array_for(step.operands[name]) for name in used]) for launch, used in step.launches]
+
+    def run(bound: list[tuple[Launch, list[Any]]]) -> None:
+        for launch, arguments in bound:
+            launch(*arguments)
+
+    if driver.active_backend() == "cuda":
+        every = [pair for step in steps for pair in launches(step)]
+        tuner.compile_ahead(lambda: [draft for launch, arguments in every for draft in launch.drafts(*arguments)])
+    calls = {step: functools.partial(run, launches(step)) for step in steps}
+    if timer:
+        times, _ = tuner.measure(calls, timer=lambda step: timer(Candidate(step, names, arrays)))
+    else:
+        times, _ = tuner.measure(calls, warmup=_WARMUP_MILLISECONDS, rep=_TIMED_MILLISECONDS, place=_place(arrays))
+    for step, time in times.items():
+        step.measured = time if timer else 1e3 * time
+    return list(times)
 
 
 def why_not_timed(inputs: Sequence[Operand], arrays: Arrays) -> str | None:
@@ -148,25 +155,7 @@ def why_not_timed(inputs: Sequence[Operand], arrays: Arrays) -> str | None:
         return "no GPU is in use"
     if inputs[0].device is None:
         return "a host array runs backwards" if any(min(each.strides, default=0) < 0 for each in inputs) else None
-    with driver.device(inputs[0].device).current():
-        return "a CUDA graph is being captured" if streams.is_capturing(_stream(arrays)) else None
-
-
-def time_on_stream(candidate: Candidate) -> float:
-    """With a cold L2. Host arrays get stand-ins on the GPU, so that their copying does not count."""
-    step, held = candidate.step, dict(candidate.arrays)
-    ordinal = next(iter(step.operands.values())).device
-    if ordinal is None:
-        held = {name: _stand_in(step.operands[name]) for _, names in step.launches for name in names}
-    launches = list(step.bound(held))
-
-    def call() -> None:
-        for launch, arguments in launches:
-            launch(*arguments)
-
-    device = driver.current_device() if ordinal is None else driver.device(ordinal)
-    budget = _WARMUP_MILLISECONDS, _TIMED_MILLISECONDS
-    return 1e3 * statistics.median(timing.time_on_gpu(call, lambda: None, *budget, device, _stream(held)))
+    return "a CUDA graph is being captured" if _place(arrays).is_capturing() else None
 
 
 def _stand_in(operand: Operand) -> Any:
@@ -174,8 +163,5 @@ def _stand_in(operand: Operand) -> Any:
     return tilec.to_device(np.resize(np.random.default_rng(0).random(4099).astype(operand.dtype.numpy), span))
 
 
-def _stream(arrays: Arrays) -> int:
-    first = next(iter(arrays.values()))
-    reader = readers.reader_for(first)
-    assert reader, "the array has been described"
-    return streams.streams_for([reader(first)], None)[0]
+def _place(arrays: Arrays) -> Place:
+    return place_of(arrays_in(arrays.values()))

@@ -1,15 +1,14 @@
 """Times calls side by side: with events on a GPU's stream, or by the clock where there is no GPU."""
 
-import sys
 import time
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from tilec.runtime import driver, streams
-from tilec.runtime.arrays import DEFAULT_STREAM
 from tilec.runtime.driver import check
-from tilec.runtime.progress import progress
+from tilec.tuning.places import Place, current_place
+from tilec.tuning.progress import progress
 
 Call = Callable[[], Any]
 Key = TypeVar("Key", bound=Hashable)
@@ -21,13 +20,6 @@ _HEAD_STARTS = (1, 8, 64)
 """How many flushes keep the GPU busy while the host queues a call: at the first try, and at each retry."""
 _PILOT_RUNS = 3
 _MAX_RUNS = 10_000
-
-
-class Place(NamedTuple):
-    """Where the calls queue their work."""
-
-    device: driver.Device
-    stream: int
 
 
 def time_side_by_side(
@@ -73,16 +65,6 @@ def time_side_by_side(
         return times
 
 
-def current_place() -> Place:
-    """PyTorch's or CuPy's current stream, or else the default one."""
-    torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
-    if torch and torch.cuda.is_initialized():
-        return Place(driver.device(torch.cuda.current_device()), torch.cuda.current_stream().cuda_stream)
-    if cupy:
-        return Place(driver.device(cupy.cuda.runtime.getDevice()), cupy.cuda.get_current_stream().ptr)
-    return Place(driver.current_device(), DEFAULT_STREAM)
-
-
 def _warm_up(run: _Runner[Key], key: Key, warmup: float, rep: float) -> int:
     """Gives the number of runs that fit in `rep` milliseconds."""
     run([key])
@@ -118,11 +100,12 @@ def _on_gpu(
     blocking: set[Key] = set()  # Calls that no head start helps, because they wait for the GPU themselves.
 
     def queue(key: Key, events: ExitStack) -> tuple[Any, Any]:
-        for flushes in _HEAD_STARTS if hide_host and scratch and key not in blocking else _HEAD_STARTS[:1]:
+        for flushes in _HEAD_STARTS if hide_host and flush and key not in blocking else _HEAD_STARTS[:1]:
             prepare(key)
-            for _ in range(flushes if scratch else 0):
-                check(api.cuMemsetD32Async(scratch, 0, _FLUSH_BYTES // 4, stream), "clearing the L2 cache")
-            after_flush()
+            for _ in range(flushes):
+                if scratch:
+                    check(api.cuMemsetD32Async(scratch, 0, _FLUSH_BYTES // 4, stream), "clearing the L2 cache")
+                after_flush()
             events.callback(api.cuEventDestroy, start := streams.record_event(stream, timed=True))
             calls[key]()
             events.callback(api.cuEventDestroy, end := streams.record_event(stream, timed=True))

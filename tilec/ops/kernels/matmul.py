@@ -9,8 +9,8 @@ import tilec.language as tl
 from tilec import cdiv
 from tilec.ops.kernels.annotations import Value, constexpr
 from tilec.ops.kernels.leading_axes import offset_of
-from tilec.runtime.gemm_model import Gemm, Tiling, estimate_cycles
 from tilec.runtime.machine import Machine
+from tilec.tuning.cost import Gemm, Tiling, estimate_cycles
 
 _BAND_TILES = 16
 

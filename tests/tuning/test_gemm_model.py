@@ -7,8 +7,8 @@ import pytest
 
 import tilec
 import tilec.language as tl
-from tilec.runtime.gemm_model import Gemm, Tiling, estimate_cycles
 from tilec.runtime.machine import typical_machine
+from tilec.tuning.cost import Gemm, Tiling, estimate_cycles
 
 LARGE = Gemm(8192, 8192, 8192, 2)
 WIDE, SQUARE, SMALL = Tiling(128, 256, 64, 8, 4), Tiling(128, 128, 64, 8, 4), Tiling(64, 64, 64, 4, 4)

@@ -4,38 +4,33 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import statistics
 import warnings
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from tilec import config as settings
-from tilec import forks
 from tilec.backend.compiler import CompiledKernel
 from tilec.errors import LaunchError, OutOfResources, StaticAssertionError
 from tilec.language.constants import constexpr
 from tilec.options import LAUNCH_OPTIONS
-from tilec.runtime import driver, streams, timing, tunings
-from tilec.runtime.arguments import Arguments, Rule
-from tilec.runtime.arrays import DEFAULT_STREAM, Array, device_of, read_torch, reader_for
+from tilec.runtime import driver, streams
+from tilec.runtime.arrays import Array, read_torch, reader_for
 from tilec.runtime.descriptor import TensorDescriptor
 from tilec.runtime.device_array import DeviceArray
 from tilec.runtime.fingerprint import Opaque, fingerprint
 from tilec.runtime.jit import JITFunction
-from tilec.runtime.progress import progress
-from tilec.runtime.snapshot import Snapshot
-from tilec.runtime.workers import compile_all
 from tilec.runtime.wrappers import KernelWrapper, require_kernel
 from tilec.signature import constant_key, state_key
+from tilec.tuning import results, tuner
+from tilec.tuning.places import NEVER_ARRAYS, Place, arrays_in, place_of, raw_arrays
+from tilec.tuning.snapshot import Snapshot
+from tilec.tuning.workers import compile_all
 
 _UNFIT = (OutOfResources, StaticAssertionError)
 _WARMUP_MILLISECONDS, _TIMED_MILLISECONDS = 5, 25
 _PRUNING_KEYS = ("early_config_prune", "perf_model", "top_k")
-# Two threads that tuned at once would spoil each other's timings.
-_tuning = forks.Lock()
 _dtype_name = functools.cache(str)
-_NEVER_ARRAYS = frozenset((int, float, bool, str, type(None)))
 
 
 @dataclass
@@ -115,7 +110,8 @@ class Autotuner(KernelWrapper):
             raise ValueError(f"prune_configs_by takes {', '.join(_PRUNING_KEYS)}, not {unknown[0]!r}")
         self.early_config_prune, self.perf_model = pruning.get("early_config_prune"), pruning.get("perf_model")
         self.configs_top_k = pruning.get("top_k") or 1.0
-        self._budget = _WARMUP_MILLISECONDS if warmup is None else warmup, _TIMED_MILLISECONDS if rep is None else rep
+        self._warmup = _WARMUP_MILLISECONDS if warmup is None else warmup
+        self._rep = _TIMED_MILLISECONDS if rep is None else rep
         self._do_bench = do_bench
         self.cache: dict[Hashable, Config] = {}
         """The fastest config for each key."""
@@ -128,7 +124,7 @@ class Autotuner(KernelWrapper):
     def run(self, /, *args: Any, **keywords: Any) -> Any:
         if keywords.get("warmup"):
             if settings.backend() in (None, "cuda"):
-                self._compile_configs(args, keywords)
+                tuner.compile_ahead(lambda: self.drafts(*args, **keywords))
             return list(self._try_each(self.fn.run, args, keywords).values())
         config = self.configs[0]
         if len(self.configs) > 1:
@@ -149,10 +145,10 @@ class Autotuner(KernelWrapper):
     def _key(self, named: dict[str, Any]) -> tuple[Hashable, ...]:
         """The named values, the arrays' element types, and last the device of the first that has elements."""
         key = [value if type(value := named[name]) is int else _as_key(value) for name in self.keys if name in named]
-        found = _raw_arrays(map(named.get, self.arg_names))
+        found = raw_arrays(map(named.get, self.arg_names))
         for array in found:
             dtype = getattr(array, "dtype", None)
-            key.append(_dtype_name(_arrays_in(array)[0].kind.dtype if dtype is None else dtype))
+            key.append(_dtype_name(arrays_in([array])[0].kind.dtype if dtype is None else dtype))
         first = next((array for array in found if 0 not in getattr(array, "shape", ())), None)
         return (*key, None if first is None else _device_of(first))
 
@@ -164,21 +160,19 @@ class Autotuner(KernelWrapper):
                 self._untimed[where] = self._first_that_fits(args, keywords)
                 self.pre_hook(named | self._untimed[where].all_kwargs(), reset_only=True)
             return self._untimed[where]
-        arrays = [array for value in named.values() for array in _arrays_in(value)]
-        device, stream = _place(arrays, None if "stream" in self.arg_names else keywords.get("stream"))
-        label = self._label(key[:-1], device, arrays)
-        with device.current():
-            is_capturing = streams.is_capturing(stream)
-        if is_capturing:
-            return self._recall(label, device, args, keywords) or self._first_that_fits(args, keywords)
-        with _tuning:
+        arrays = arrays_in(named.values())
+        place = place_of(arrays, None if "stream" in self.arg_names else keywords.get("stream"))
+        gpu, label = place.device.name(), self._label(key[:-1], place.device, arrays)
+        if place.is_capturing():
+            return self._recall(gpu, label, args, keywords) or self._first_that_fits(args, keywords)
+        with tuner.lock:
             if key not in self.cache:
-                best = self._recall(label, device, args, keywords)
+                best = self._recall(gpu, label, args, keywords)
                 if best is None:
-                    best = self._fastest(args, keywords, device, stream)
-                    self._save(label, device, best, named)
+                    best = self._fastest(args, keywords, place)
+                    self._save(gpu, label, best, named)
                 self.cache[key] = best
-                self._run_pre_hook(named | best.all_kwargs(), device, stream, reset_only=True)
+                self._run_pre_hook(named | best.all_kwargs(), place, reset_only=True)
         return self.cache[key]
 
     def _label(self, key: Hashable, device: driver.Device, arrays: list[Array]) -> str | None:
@@ -194,11 +188,9 @@ class Autotuner(KernelWrapper):
         except Opaque:
             return None
 
-    def _recall(
-        self, label: str | None, device: driver.Device, args: tuple[Any, ...], keywords: dict[str, Any]
-    ) -> Config | None:
+    def _recall(self, gpu: str, label: str | None, args: tuple[Any, ...], keywords: dict[str, Any]) -> Config | None:
         """The saved config, if pruning still leaves it and it still fits."""
-        saved = tunings.saved().get(device.name(), {}).get(label) if label else None
+        saved = results.recall(gpu, label)
         if saved and saved["index"] < len(self.configs):
             config = self.configs[saved["index"]]
             if config in self._pruned(args, keywords):
@@ -208,107 +200,86 @@ class Autotuner(KernelWrapper):
                         return config
         return None
 
-    def _save(self, label: str | None, device: driver.Device, best: Config, named: dict[str, Any]) -> None:
+    def _save(self, gpu: str, label: str | None, best: Config, named: dict[str, Any]) -> None:
         if label and best in self.configs:  # Pruning may make configs of its own.
             call = ", ".join(f"{name}={_as_key(named[name])}" for name in self.keys if name in named)
-            tuning = tunings.Tuning(index=self.configs.index(best), summary=f"{self.__name__}({call}): {best}")
-            with contextlib.suppress(OSError):
-                tunings.add({device.name(): {label: tuning}})
+            summary = f"{self.__name__}({call}): {best}"
+            results.remember(gpu, label, results.Tuning(index=self.configs.index(best), summary=summary))
 
     def _first_that_fits(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> Config:
         return next(iter(self._try_each(self.fn.written_arrays, args, keywords, only_first=True)))
 
-    def _compile_configs(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> None:
-        """A second round takes the fallbacks of those that cannot serve this launch, as with an odd grid."""
-        while compile_all(self.drafts(*args, **keywords)):
-            pass
-
-    def _fastest(self, args: tuple[Any, ...], keywords: dict[str, Any], device: driver.Device, stream: int) -> Config:
-        self._compile_configs(args, keywords)
+    def _fastest(self, args: tuple[Any, ...], keywords: dict[str, Any], place: Place) -> Config:
+        tuner.compile_ahead(lambda: self.drafts(*args, **keywords))
         written = self._try_each(self.fn.written_arrays, args, keywords)
         if len(written) == 1:
             return next(iter(written))
-        named = self._by_name(args, keywords)
-        asked = [array for name in self.restore_value for array in _arrays_in(self._argument(named, name))]
-        timings, refusals = {}, []
-        saved = [*asked, *(array for arrays in written.values() for array in arrays)]
-        with Snapshot(saved, stream) as snapshot, progress(f"Timing {self.__name__}", len(written)) as advance:
-            for config in written:
-                try:
-                    timings[config] = self._time(config, args, keywords, snapshot, device, stream)
-                except OutOfResources as refusal:  # Only ptxas and the driver know about registers.
-                    refusals.append(refusal)
-                advance()
-        if not timings:
-            raise refusals[0]
-        self.configs_timings = timings
-        return min(timings, key=timings.__getitem__)
+        saved = arrays_in(self._argument(self._by_name(args, keywords), name) for name in self.restore_value)
+        snapshot = Snapshot([*saved, *(array for arrays in written.values() for array in arrays)], place.stream)
+        calls = {each: functools.partial(self._trial, each, args, keywords | each.all_kwargs()) for each in written}
 
-    def _time(
-        self,
-        config: Config,
-        args: tuple[Any, ...],
-        keywords: dict[str, Any],
-        snapshot: Snapshot,
-        device: driver.Device,
-        stream: int,
-    ) -> float:
-        launch_keywords = keywords | config.all_kwargs()
-        named = self._by_name(args, launch_keywords)
-
-        def prepare() -> None:
+        def prepare(config: Config) -> None:
             snapshot.restore()
-            self._run_pre_hook(named, device, stream)
+            self._run_pre_hook(self._by_name(args, keywords | config.all_kwargs()), place)
 
-        def launch() -> None:
-            failure = None
-            try:
-                if config.pre_hook:  # It runs before every real launch too, so its time counts.
-                    config.pre_hook(named)
-                self.fn.run(*args, **launch_keywords)
-            except Exception as error:
-                failure = error
-                raise
-            finally:
-                if self.post_hook:
-                    self.post_hook(named, exception=failure)
+        def prepare_and_launch(config: Config) -> None:
+            prepare(config)
+            calls[config]()
 
-        def prepare_and_launch() -> None:
-            prepare()
-            launch()
-
-        if self._do_bench:
-            measured = self._do_bench(prepare_and_launch, quantiles=(0.5, 0.2, 0.8))
+        def users_timer(config: Config) -> float:
+            assert self._do_bench
+            measured = self._do_bench(lambda: prepare_and_launch(config), quantiles=(0.5, 0.2, 0.8))
             return float(measured[0] if isinstance(measured, Sequence) else measured)
-        return statistics.median(timing.time_on_gpu(launch, prepare, *self._budget, device, stream))
 
-    def _run_pre_hook(self, named: dict[str, Any], device: driver.Device, stream: int, **flags: bool) -> None:
+        timing: dict[str, Any] = {"warmup": self._warmup, "rep": self._rep, "place": place, "prepare": prepare}
+        timer, title = users_timer if self._do_bench else None, f"Timing {self.__name__}"
+        with snapshot:
+            times, refusals = tuner.measure(calls, check=prepare_and_launch, timer=timer, title=title, **timing)
+        if not times:
+            raise next(iter(refusals.values()))
+        self.configs_timings = times
+        return tuner.fastest(times)
+
+    def _trial(self, config: Config, args: tuple[Any, ...], keywords: dict[str, Any]) -> None:
+        named, failure = self._by_name(args, keywords), None
+        try:
+            if config.pre_hook:  # It runs before every real launch too, so what it queues is timed.
+                config.pre_hook(named)
+            self.fn.run(*args, **keywords)
+        except Exception as error:
+            failure = error
+            raise
+        finally:
+            if self.post_hook:
+                self.post_hook(named, exception=failure)
+
+    def _run_pre_hook(self, named: dict[str, Any], place: Place, **flags: bool) -> None:
         """A hook works on its framework's current stream, which `stream=` may not be."""
-        arrays = [array for value in named.values() for array in _arrays_in(value)] if "stream" in named else []
-        current = _place(arrays, None)[1] if arrays else stream
-        with device.current():
-            if current != stream:
-                streams.order_streams(stream, current)
+        arrays = arrays_in(named.values()) if "stream" in named else []
+        current = place_of(arrays).stream if arrays else place.stream
+        with place.device.current():
+            if current != place.stream:
+                streams.order_streams(place.stream, current)
             self.pre_hook(named, **flags)
-            if current != stream:
-                streams.order_streams(current, stream)
+            if current != place.stream:
+                streams.order_streams(current, place.stream)
 
     def _try_each(
         self, attempt: Callable[..., Any], args: tuple[Any, ...], keywords: dict[str, Any], only_first: bool = False
     ) -> dict[Config, Any]:
         """The result for each config that is left after pruning, and that compiles within the GPU's limits."""
-        results, refusals = {}, []
+        found, refusals = {}, []
         for config in self._pruned(args, keywords):
             try:
-                results[config] = self._attempt(attempt, config, args, keywords)
+                found[config] = self._attempt(attempt, config, args, keywords)
             except _UNFIT as refusal:
                 refusals.append(refusal)
-            if results and only_first:
+            if found and only_first:
                 break
-        if not results:
+        if not found:
             refusals[0].add_note(f"This is about the first config of {self.__name__}. No other fits either.")
             raise refusals[0]
-        return results
+        return found
 
     def _attempt(
         self, attempt: Callable[..., Any], config: Config, args: tuple[Any, ...], keywords: dict[str, Any]
@@ -348,7 +319,7 @@ class Autotuner(KernelWrapper):
             if hasattr(array, "zero_"):
                 array.detach().zero_()
             elif isinstance(array, DeviceArray):
-                array.queue_zeroing(_place([each for value in named.values() for each in _arrays_in(value)], None)[1])
+                array.queue_zeroing(place_of(arrays_in(named.values())).stream)
             elif hasattr(array, "fill"):
                 array.fill(0)
             elif array is not None:
@@ -358,28 +329,9 @@ class Autotuner(KernelWrapper):
 def _as_key(value: Any) -> Hashable:
     if value is None or isinstance(value, int | float | str):
         return value
-    if type(value) is constexpr and type(value.value) in _NEVER_ARRAYS:
+    if type(value) is constexpr and type(value.value) in NEVER_ARRAYS:
         return constexpr, value  # Saved tunings are found by this form.
     return tuple(value.shape) if getattr(value, "shape", ()) else state_key(value)
-
-
-def _raw_arrays(values: Iterable[Any]) -> list[Any]:
-    """The arrays among them, and inside tuples and descriptors, as the user gave them."""
-    found = []
-    for value in values:
-        if type(value) in _NEVER_ARRAYS:
-            continue
-        if reader_for(value):
-            found.append(value)
-        elif isinstance(value, tuple):
-            found += _raw_arrays(value)
-        elif isinstance(value, TensorDescriptor):
-            found += _raw_arrays([value.base])
-    return found
-
-
-def _arrays_in(value: Any) -> list[Array]:
-    return [Arguments([array], [Rule("an array")]).arrays[0] for array in _raw_arrays([value])]
 
 
 def _device_of(array: Any) -> Hashable:
@@ -391,15 +343,6 @@ def _device_of(array: Any) -> Hashable:
         return reader and reader(array).kind.device
     except ValueError:  # The launch refuses it, by name.
         return None
-
-
-def _place(arrays: list[Array], asked: Any) -> tuple[driver.Device, int]:
-    """The device and the stream that a launch goes to."""
-    if (ordinal := device_of(arrays)) is None:
-        return driver.current_device(), DEFAULT_STREAM
-    arrays = [array for array in arrays if array.kind.device == ordinal]
-    stream = streams.streams_for(arrays, None if asked is None else streams.stream_handle(asked))[0]
-    return driver.device(ordinal), stream
 
 
 def autotune(

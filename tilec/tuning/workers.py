@@ -15,7 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 from tilec import config
 from tilec.backend.compiler import CompiledKernel
 from tilec.errors import OutOfResources
-from tilec.runtime.progress import progress
+from tilec.tuning.progress import progress
 
 _KERNELS_PER_WORKER = 2  # A worker must import the compiler first.
 _START = f"import sys; sys.path[:] = sys.argv[1:]; import {__name__} as workers; workers.serve()"

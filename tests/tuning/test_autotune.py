@@ -1,4 +1,4 @@
-"""Autotuning, heuristics and timing. Tuning runs against the stand-in driver of conftest.py, with a made-up clock."""
+"""Autotuning, heuristics and timing. Tuning runs against the stand-in driver with a made-up clock."""
 
 import ctypes
 from concurrent.futures import ThreadPoolExecutor
@@ -10,9 +10,8 @@ from cuda.bindings.driver import CUresult, CUstreamCaptureStatus
 import tilec
 import tilec.language as tl
 from tilec.cli.main import main
-from tilec.runtime import timing, tunings
 from tilec.testing import do_bench
-from tilec.tuning import timer
+from tilec.tuning import results, timer
 
 OK = CUresult.CUDA_SUCCESS
 CONFIGS = [tilec.Config({"BLOCK": size}, num_warps=1) for size in (32, 128, 64)]
@@ -35,8 +34,6 @@ def grid(meta):
 @pytest.fixture
 def gpu(fake_gpu, monkeypatch):
     """Adds what timing needs. Each block of a launch takes a millisecond."""
-    monkeypatch.setattr(timing, "_FLUSH_BYTES", 1024)
-    monkeypatch.setattr(timing, "_PILOT_RUNS", 1)
     monkeypatch.setattr(timer, "_FLUSH_BYTES", 1024)
 
     def record(event, stream):
@@ -48,7 +45,7 @@ def gpu(fake_gpu, monkeypatch):
         ctypes.memmove(to, source, size)
         return (OK,)
 
-    fake_gpu.cuEventRecord = record
+    fake_gpu.cuEventRecord, fake_gpu.is_busy = record, True
     fake_gpu.cuEventElapsedTime = lambda start, end: (OK, end.clock - start.clock)
     fake_gpu.cuMemsetD32Async = lambda *arguments: (OK,)
     fake_gpu.cuMemcpyDtoDAsync = fake_gpu.cuMemcpyDtoHAsync = fake_gpu.cuMemcpyHtoDAsync = copy
@@ -120,14 +117,14 @@ def test_results_are_saved_for_one_gpu_key_and_list_of_configs(gpu, cache_dir):
     without_the_best = {"early_config_prune": lambda configs, named, **keywords: configs[::2]}
     assert trial_runs(gpu, tuned(prune_configs_by=without_the_best))
     gpu.name = "Another GPU"
-    assert trial_runs(gpu, tuned()) and list(map(len, tunings.saved().values())) == [1, 3]
+    assert trial_runs(gpu, tuned()) and list(map(len, results.saved().values())) == [1, 3]
 
 
 def test_results_are_exported_and_imported(gpu, cache_dir, tmp_path, capsys):
     file = tmp_path / "exported.json"
     trial_runs(gpu, tuned())
     assert main(["tunings"]) == 0 and "Stand-in GPU\n  increment(n=256): BLOCK: 128" in capsys.readouterr().out
-    assert main(["tunings", "export", str(file)]) == main(["tunings", "clear"]) == 0 and tunings.saved() == {}
+    assert main(["tunings", "export", str(file)]) == main(["tunings", "clear"]) == 0 and results.saved() == {}
     assert main(["tunings", "import", str(file)]) == 0 and not trial_runs(gpu, tuned())
     good = file.read_text()
     for bad, message in [
@@ -174,7 +171,7 @@ def test_workers_compile_the_configs_and_report_those_that_do_not_fit(cache_dir,
 
 def test_the_work_of_workers_that_die_is_done_in_the_process(gpu, monkeypatch):
     monkeypatch.setenv("TILEC_JOBS", "2")
-    monkeypatch.setattr("tilec.runtime.workers._START", "raise SystemExit(1)")
+    monkeypatch.setattr("tilec.tuning.workers._START", "raise SystemExit(1)")
     kernel = tuned([*CONFIGS, tilec.Config({"BLOCK": 256})])
     assert trial_runs(gpu, kernel) and len(kernel.configs_timings) == 4
 

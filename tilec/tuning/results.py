@@ -46,6 +46,17 @@ def add(tunings: Tunings) -> None:
         write(path, merged)
 
 
+def recall(gpu: str, label: str | None) -> Tuning | None:
+    return saved().get(gpu, {}).get(label) if label else None
+
+
+def remember(gpu: str, label: str | None, tuning: Tuning) -> None:
+    """Where nothing can be saved, the next process only has to time again."""
+    if label and _path():
+        with contextlib.suppress(OSError):
+            add({gpu: {label: tuning}})
+
+
 def clear() -> None:
     _required_path().unlink(missing_ok=True)
 

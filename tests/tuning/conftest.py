@@ -1,0 +1,1 @@
+from tests.runtime.conftest import fake_gpu, interpreter  # noqa: F401
