@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from tilec.backend.compiler import CompiledKernel
-from tilec.errors import CompilationError, Error, InternalError, OutOfResources
+from tilec.errors import CompilationError, InternalError, OutOfResources
 from tilec.inductor import reference, samples
 from tilec.inductor.plan import Call, Plan, finishing_launch, inputs_of
 from tilec.inductor.recipe import Recipe, Schedule, Step
@@ -28,7 +28,7 @@ _ERROR_OF_ROUNDING = {1: 0.1, 2: 0.02, 4: 0.02}
 _ROUNDS, _READ_BYTES = 11, 128 << 20
 
 
-class _WrongResult(Error):
+class _WrongResult(Exception):
     pass
 
 
@@ -101,7 +101,8 @@ def measure(problem: Problem) -> tuple[dict[str, float], list[str]]:
     # The events take time too, which a GEMM and its separate epilogue would be charged twice.
     overhead = times.pop(_NOTHING)
     microseconds = {name: round(max(1e3 * (time - overhead), _LEAST_MICROSECONDS), 2) for name, time in times.items()}
-    return microseconds, [f"{name}: {first_line(fault)}" for name, fault in faults.items()]
+    reasons = {name: fault if type(fault) is _WrongResult else first_line(fault) for name, fault in faults.items()}
+    return microseconds, [f"{name}: {reason}" for name, reason in reasons.items()]
 
 
 def _timing(device: Any) -> dict[str, Any]:
