@@ -64,7 +64,7 @@ def gpu_time_limit(request):
 @pytest.fixture(params=BACKENDS)
 def backend(request, monkeypatch):
     """Runs the test on each backend, and gives its id. What the simulator runs must also assemble."""
-    from tilec.runtime import launchers
+    from tilec.runtime.launch import launchers
 
     name, _, target = request.param.partition("-")
     if request.param == "cuda-sm_90a" and driver.current_device().capability != (9, 0):

@@ -1,8 +1,10 @@
 """Imports run downward only, and the light parts of the package stay light."""
 
 import ast
+import graphlib
 import subprocess
 import sys
+from collections import defaultdict
 from pathlib import Path
 
 import pytest
@@ -34,12 +36,22 @@ MAY_IMPORT = {
     "layout": set(),
     **{leaf: set() for leaf in LEAVES},
 }
+FOLDERS_WITH_CIRCLES = {
+    "tilec/emulator/simulator",
+    "tilec/emulator/simulator/hardware",
+    "tilec/frontend",
+    "tilec/ir",
+    "tilec/language",
+    "tilec/layout",
+    "tilec/layout/picture",
+}
+"""Still to be untangled. Nothing may be added."""
 PARTS = sorted({path.parent.name for path in PACKAGE.glob("*/__init__.py")} | FILES)
 
 
 def imports_of(part):
     """Every dotted name that the part imports, inside functions too, with the place."""
-    for path in [PACKAGE / f"{part}.py"] if part in FILES else (PACKAGE / part).rglob("*.py"):
+    for path in [PACKAGE / f"{part}.py"] if part in {*FILES, "__init__"} else (PACKAGE / part).rglob("*.py"):
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.Import | ast.ImportFrom):
                 place = f"{path.relative_to(PACKAGE)}:{node.lineno}"
@@ -57,6 +69,30 @@ def test_imports_run_downward(part):
         if name[0] == "tilec" and (name[1] if name[1:2] and name[1] in PARTS else "__init__") not in allowed
     ]
     assert upward == []
+
+
+def imports_by_folder():
+    """For each folder, which of its files and sub-folders import which. `__init__` is a file like any other."""
+    modules = {path.relative_to(PACKAGE.parent).with_suffix("").parts for path in PACKAGE.rglob("*.py")}
+    graphs = defaultdict(lambda: defaultdict(set))
+    for name, place in (found for part in [*PARTS, "__init__"] for found in imports_of(part)):
+        importer = ("tilec", *Path(place.partition(":")[0]).with_suffix("").parts)
+        choices = tuple(name), (*name, "__init__"), tuple(name[:-1]), (*name[:-1], "__init__")
+        imported = next((choice for choice in choices if choice in modules), importer)
+        if imported != importer:
+            depth = next(depth for depth, (a, b) in enumerate(zip(importer, imported)) if a != b)
+            graphs["/".join(importer[:depth])][importer[depth]].add(imported[depth])
+    return graphs
+
+
+def test_no_folder_has_an_import_circle():
+    circles = {}
+    for folder, graph in imports_by_folder().items():
+        try:
+            graphlib.TopologicalSorter(graph).prepare()
+        except graphlib.CycleError as error:
+            circles[folder] = " imports ".join(reversed(error.args[1]))
+    assert {folder: circle for folder, circle in circles.items() if folder not in FOLDERS_WITH_CIRCLES} == {}
 
 
 @pytest.mark.parametrize("part", ["language", "layout", "runtime", *sorted(LEAVES)])

@@ -11,8 +11,8 @@ from tilec.errors import CompilationError, Error, InternalError, KernelFault, La
 if TYPE_CHECKING:
     from tilec.backend.pipeline import default_pipeline
     from tilec.passes.registry import tile_pass
-    from tilec.runtime.descriptor import TensorDescriptor
-    from tilec.runtime.device_array import empty, to_device
+    from tilec.runtime.arrays.descriptor import TensorDescriptor
+    from tilec.runtime.arrays.device_array import empty, to_device
     from tilec.runtime.driver import active_backend
     from tilec.runtime.edited import from_ir
     from tilec.runtime.grid import cdiv, next_power_of_2
@@ -52,12 +52,12 @@ __all__ = [
 _HOMES = {
     "Config": "tilec.tuning.autotune",
     "JITFunction": "tilec.runtime.jit",
-    "TensorDescriptor": "tilec.runtime.descriptor",
+    "TensorDescriptor": "tilec.runtime.arrays.descriptor",
     "active_backend": "tilec.runtime.driver",
     "autotune": "tilec.tuning.autotune",
     "cdiv": "tilec.runtime.grid",
     "default_pipeline": "tilec.backend.pipeline",
-    "empty": "tilec.runtime.device_array",
+    "empty": "tilec.runtime.arrays.device_array",
     "from_ir": "tilec.runtime.edited",
     "gemm_model": "tilec.tuning.pruning",
     "heuristics": "tilec.runtime.wrappers",
@@ -65,7 +65,7 @@ _HOMES = {
     "load": "tilec.runtime.saved",
     "next_power_of_2": "tilec.runtime.grid",
     "tile_pass": "tilec.passes.registry",
-    "to_device": "tilec.runtime.device_array",
+    "to_device": "tilec.runtime.arrays.device_array",
 }
 
 

@@ -17,7 +17,8 @@ import tilec
 import tilec.language as tl
 from benchmarks.cases import kernels_under
 from benchmarks.runtime.rows import emit, surviving
-from tilec.runtime import driver, gpu
+from tilec.runtime import driver
+from tilec.runtime.launch import gpu
 
 ROUNDS, LAUNCHES = 21, 200
 """A round is too short to fill the driver's queue, so it never waits for the GPU."""

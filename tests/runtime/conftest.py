@@ -13,7 +13,9 @@ from cuda.bindings import driver as real
 from tilec.emulator.memory import GlobalMemory
 from tilec.emulator.simulator import simulate
 from tilec.launch_plan import TensorMap
-from tilec.runtime import driver, gpu, machine, streams
+from tilec.runtime import driver, machine
+from tilec.runtime.arrays import streams
+from tilec.runtime.launch import gpu
 
 OK = real.CUresult.CUDA_SUCCESS
 PARAMETER = re.compile(r"\.param (?:\.align \d+ )?\.[a-z](\d+)[^,\[\n]*(\[128\])?")

@@ -5,8 +5,8 @@ import pytest
 
 import tilec
 import tilec.language as tl
-from tilec.runtime.annotations import annotated_type
-from tilec.runtime.launchable import Launchable
+from tilec.runtime.launch.annotations import annotated_type
+from tilec.runtime.launch.launchable import Launchable
 
 TYPES = {
     tl.float32: [float, "float", "'float'", np.float32, "tl.float32", "fp32"],

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 import tilec
 import tilec.language as tl
-from tilec.runtime.arrays import reader_for
-from tilec.runtime.staging import Mirror
+from tilec.runtime.arrays.readers import reader_for
+from tilec.runtime.arrays.staging import Mirror
 
 VIEWS = {
     "plain": lambda x: x,

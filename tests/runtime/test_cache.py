@@ -14,14 +14,14 @@ import pytest
 import tilec
 import tilec.language as tl
 from tilec.backend import toolkit
-from tilec.runtime import cache, fingerprint
+from tilec.runtime.cache import fingerprint, store
 
 STEP = 1
 SCRIPT = """
 import multiprocessing, os, sys
 import numpy as np
 import tilec, tilec.language as tl
-from tilec.runtime import cache
+from tilec.runtime.cache import store
 
 @tilec.jit
 def copy(x, out):
@@ -41,8 +41,8 @@ def exit_codes(count, *args):
 
 if "race" in sys.argv:
     copy.warmup(tl.int8, tl.int8)  # The children share the cost of importing the compiler.
-    before = cache.entries(cache.folder())
-    assert exit_codes(1, True) == [-9] and cache.entries(cache.folder()) == before
+    before = store.entries(store.folder())
+    assert exit_codes(1, True) == [-9] and store.entries(store.folder()) == before
     assert exit_codes(8) == [0] * 8
 else:
     compile_it()
@@ -119,6 +119,7 @@ def test_globals_helpers_the_target_and_the_tools_are_in_the_key(monkeypatch, tm
 
 
 def test_tilecs_own_source_is_in_the_key(monkeypatch, tmp_path):
+    assert Path(tilec.__file__).parent == fingerprint._PACKAGE
     monkeypatch.setattr(fingerprint, "_PACKAGE", tmp_path)
     monkeypatch.setattr(fingerprint, "_installation", fingerprint._installation.__wrapped__)
     for text, expected in (("a = 1", False), ("a = 2", False), ("a = 1", True)):
@@ -149,9 +150,9 @@ def test_what_no_key_can_describe_is_never_stale(monkeypatch):
 
 def test_a_bad_entry_is_a_miss_and_is_replaced():
     is_hit(tl.float32, 2)
-    (other,) = cache.entries(cache.folder())
+    (other,) = store.entries(store.folder())
     is_hit()
-    (path,) = {entry.path for entry in cache.entries(cache.folder())} - {other.path}
+    (path,) = {entry.path for entry in store.entries(store.folder())} - {other.path}
     good = path.read_bytes()
     flipped, newer = good[:-9] + bytes([good[-9] ^ 1]) + good[-8:], good.replace(b" 1 ", b" 2 ", 1)
     for bad in (b"", good[: len(good) // 2], flipped, newer, other.path.read_bytes()):
@@ -182,8 +183,8 @@ def test_it_can_be_off_unusable_or_bypassed(monkeypatch, cache_dir, tmp_path):
 
 def test_the_cap_removes_the_least_recently_used_and_nothing_else(monkeypatch):
     is_hit(tl.float32, 1), is_hit(tl.float32, 2)
-    entries = cache.entries(cache.folder())
-    abandoned, foreign = cache.folder() / f".tilec-{'0' * 16}.part", cache.folder() / "notes.kernel"
+    entries = store.entries(store.folder())
+    abandoned, foreign = store.folder() / f".tilec-{'0' * 16}.part", store.folder() / "notes.kernel"
     for path in (abandoned, foreign, *(entry.path for entry in entries)):
         path.touch()
         os.utime(path, (0, 0))
@@ -198,5 +199,5 @@ def test_eight_processes_and_a_killed_one_leave_a_hit_that_needs_no_compiler(tmp
     monkeypatch.setenv("PYTHONPATH", str(Path(tilec.__file__).parent.parent), prepend=os.pathsep)
     monkeypatch.setenv("TILEC_BACKEND", "cuda")
     subprocess.run([sys.executable, script, "race"], check=True)
-    assert all(cache.read(entry.path) for entry in cache.entries(cache.folder()))
+    assert all(store.read(entry.path) for entry in store.entries(store.folder()))
     subprocess.run([sys.executable, script], check=True)

@@ -13,7 +13,8 @@ from cuda.bindings import driver as real
 import tilec
 import tilec.language as tl
 from tilec.options import Options
-from tilec.runtime import driver, saved, streams
+from tilec.runtime import driver, saved
+from tilec.runtime.arrays import streams
 from tilec.signature import Constant, Pointer
 
 

@@ -187,7 +187,7 @@ def test_tensor_maps_are_encoded_once_for_each_set_of_values(fake_gpu, scale):
 
 
 def test_a_map_follows_its_address_and_one_that_tma_cannot_take_spoils_no_other(fake_gpu, monkeypatch):
-    monkeypatch.setattr("tilec.runtime.tensor_maps._MOST_KEPT", 2)
+    monkeypatch.setattr("tilec.runtime.launch.tensor_maps._MOST_KEPT", 2)
     rows = TensorMapPlan(("add", ("argument", 0), ("argument", 2)), 4, [32], [], [32], 0)
     x = tilec.empty(64, np.float32)
     kernel = with_plan(tilec.jit(do_not_specialize=["n"])(scale_source), tensor_maps=[rows])

@@ -16,8 +16,8 @@ import pytest
 import tilec
 import tilec.frontend
 import tilec.language as tl
-from tilec.runtime.fingerprint import fingerprint
-from tilec.runtime.launchable import Launchable
+from tilec.runtime.cache.fingerprint import fingerprint
+from tilec.runtime.launch.launchable import Launchable
 from tilec.signature import constant_key
 from tilec.tuning.autotune import _as_key
 

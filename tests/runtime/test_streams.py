@@ -17,7 +17,7 @@ import tilec
 import tilec.language as tl
 from tilec import ops
 from tilec.ops import fp8
-from tilec.runtime import dlpack
+from tilec.runtime.arrays import dlpack
 
 
 def double_source(x, out):

@@ -16,8 +16,9 @@ import tilec
 import tilec.language as tl
 from tilec.backend.compiler import CompiledKernel, Products
 from tilec.launch_plan import LaunchPlan, evaluate
-from tilec.runtime import arrays, gpu, memo
-from tilec.runtime.launchable import Launchable
+from tilec.runtime.arrays import readers
+from tilec.runtime.launch import gpu, memo
+from tilec.runtime.launch.launchable import Launchable
 
 STEP = 1
 
@@ -48,7 +49,7 @@ def framework(request, fake_gpu, monkeypatch):
     state = SimpleNamespace(stream=5)
     if request.param == "torch":
         state.wrap, ask = pytest.importorskip("torch").from_numpy, lambda device: state.stream
-        monkeypatch.setattr(arrays, "torch_kind", lambda dtype, device: arrays.kind_of(dtype, 0, True, ask))
+        monkeypatch.setattr(readers, "torch_kind", lambda dtype, device: readers.kind_of(dtype, 0, True, ask))
     else:
         state.wrap = CupyArray
         cuda = SimpleNamespace(get_current_stream=lambda device: SimpleNamespace(ptr=state.stream))
@@ -269,7 +270,7 @@ def test_tuning_runs_where_the_arrays_with_elements_are(fake_gpu):
     from tilec.tuning.places import place_of
 
     given = np.empty(0), fake_gpu.array(np.zeros(4), stream=7, device=1)
-    device, stream = place_of([arrays.reader_for(each)(each) for each in given], None)
+    device, stream = place_of([readers.reader_for(each)(each) for each in given], None)
     assert (device.ordinal, stream) == (1, 7)
 
 

@@ -8,7 +8,7 @@ import tilec.language as tl
 from tests.passes.kernels import matmul
 from tilec.cli.opt import main as tilec_opt
 from tilec.ir.traverse import walk
-from tilec.runtime import cache
+from tilec.runtime.cache import store
 
 KERNELS = matmul.file
 SIGNATURE = ["-s", "*fp16:16, *fp16:16, *fp32:16, i32:16"]
@@ -62,7 +62,7 @@ def test_two_definitions_of_a_pass_share_no_code(add, cache_dir, monkeypatch):
     assert launched(add, 5.0, 8, pipeline=first) == [2 * n for n in range(8)]
     assert launched(add, 5.0, 8, pipeline=second) == [10] * 8
     assert launched(add, 5.0, 8, pipeline=first) == [2 * n for n in range(8)]
-    assert cache.entries(cache.folder()) == []
+    assert store.entries(store.folder()) == []
     assert launched(add, 5.0, 8) == [n + 5 for n in range(8)]
 
 
@@ -70,7 +70,7 @@ def test_the_disk_cache_tells_pipelines_apart(add, cache_dir):
     fewer = [name for name in tilec.default_pipeline() if name != "simplify"]
     usual, edited = (add.warmup(tl.float32, tl.float32, 1.0, 8, pipeline=given) for given in (None, fewer))
     assert "simplify" in usual.seconds and "simplify" not in edited.seconds
-    assert len(cache.entries(cache.folder())) == 2
+    assert len(store.entries(store.folder())) == 2
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,8 @@ from string import Template
 from tilec import launch_plan
 from tilec.backend.compiler import CompiledKernel
 from tilec.launch_plan import Formula, LaunchPlan, TensorMapPlan
-from tilec.runtime import gpu, grid, tensor_maps
+from tilec.runtime import grid
+from tilec.runtime.launch import gpu, tensor_maps
 from tilec.runtime.saved import SavedKernel, explain
 from tilec.signature import Pointer, Scalar
 

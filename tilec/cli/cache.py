@@ -5,7 +5,7 @@ import time
 
 from tilec import config
 from tilec.errors import Error
-from tilec.runtime import cache
+from tilec.runtime.cache import store
 
 SUMMARY = "list or clear the compiled kernels on disk"
 
@@ -15,18 +15,18 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(flags: argparse.Namespace) -> int:
-    place = cache.folder()
+    place = store.folder()
     if place is None:
         raise Error("the cache is off; set TILEC_CACHE_DIR to a folder")
-    entries = cache.entries(place)
+    entries = store.entries(place)
     total = f"{len(entries)} {'entry' if len(entries) == 1 else 'entries'}"
     megabytes = sum(entry.size for entry in entries) / 2**20
     if flags.action == "clear":
-        cache.trim(place, 0)
+        store.trim(place, 0)
         print(f"Removed {total}, {megabytes:.1f} MiB, from {place}")
         return 0
     for entry in entries:
-        kernel = cache.read(entry.path)
+        kernel = store.read(entry.path)
         what = "unreadable"
         if kernel:
             options = kernel.options

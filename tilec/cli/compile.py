@@ -8,7 +8,7 @@ from tilec import config
 from tilec.cli.opt_flags import add_compiler_options, add_signature_flags, compiler_options, signature_of
 from tilec.errors import Error
 from tilec.options import Options
-from tilec.runtime.files import publish
+from tilec.runtime.cache.files import publish
 from tilec.target import DEFAULT_TARGET
 
 SUMMARY = "compile a kernel ahead of time, for tilec.load or for C"

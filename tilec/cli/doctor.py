@@ -8,7 +8,8 @@ from typing import NamedTuple
 from tilec import __version__, config
 from tilec.backend import toolkit
 from tilec.errors import Error
-from tilec.runtime import cache, driver
+from tilec.runtime import driver
+from tilec.runtime.cache import store
 
 SUMMARY = "say what tilec finds on this machine, and how to mend what it does not"
 _TRIVIAL_PTX = ".version 7.8\n.target sm_80\n.address_size 64\n.visible .entry nothing() { ret; }"
@@ -80,12 +81,12 @@ def _gpus() -> str:
 
 
 def _cache() -> str:
-    place = cache.folder()
+    place = store.folder()
     if place is None:
         return "off"
     place.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryFile(dir=place):
-        return f"{len(cache.entries(place))} entries in {place}"
+        return f"{len(store.entries(place))} entries in {place}"
 
 
 _CHECKS = (

@@ -12,7 +12,7 @@ from tilec.cli.signature_text import Entry, mistake, read_signature
 from tilec.dtypes import DType
 from tilec.errors import CompilationError, Error, SourceLocation
 from tilec.language.function import TileFunction
-from tilec.runtime.arguments import Arguments, Rule, make_binder, rules_of
+from tilec.runtime.launch.arguments import Arguments, Rule, make_binder, rules_of
 from tilec.runtime.wrappers import KernelWrapper
 from tilec.signature import Constant, Description, Pointer, Scalar, Tuple
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from tilec import dtypes
 from tilec.errors import Error
-from tilec.runtime.files import publish
+from tilec.runtime.cache.files import publish
 
 SUMMARY = "search for proved, fused kernels that compute a function of tensors"
 _TYPES = {"fp16": dtypes.float16, "bf16": dtypes.bfloat16, "fp32": dtypes.float32}

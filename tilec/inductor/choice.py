@@ -13,7 +13,7 @@ from tilec.inductor import kernels
 from tilec.inductor.problem import ATEN, EPILOGUE, Candidate, Problem, drafts, measure
 from tilec.inductor.reporting import first_line
 from tilec.runtime import driver
-from tilec.runtime.fingerprint import fingerprint
+from tilec.runtime.cache.fingerprint import fingerprint
 from tilec.tuning import results, tuner
 
 _MARGIN = 1.01

@@ -14,8 +14,8 @@ from tilec.inductor.recipe import decode
 from tilec.inductor.reporting import Entry, first_line, record
 from tilec.inductor.schedules import suited
 from tilec.inductor.shapes import shape_of
+from tilec.runtime.launch.memo import remember
 from tilec.runtime.machine import machine_for
-from tilec.runtime.memo import remember
 
 # `torch.library.custom_op` would add a layer of Python to every call, for checks and gradients that are not needed.
 library = torch.library.Library("tilec", "FRAGMENT")

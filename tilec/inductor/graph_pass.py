@@ -19,7 +19,7 @@ from tilec.inductor.samples import layout_of
 from tilec.inductor.torch_private import CustomGraphPass, InferenceAwarePass, real_tensors
 from tilec.inductor.translate import Translation, translate
 from tilec.runtime import driver
-from tilec.runtime.fingerprint import compiler_fingerprint
+from tilec.runtime.cache.fingerprint import compiler_fingerprint
 from tilec.runtime.machine import machine_for
 
 

@@ -11,8 +11,8 @@ from tilec.errors import LaunchError, OutOfResources, StaticAssertionError
 from tilec.inductor.aliases import byte_offset, carrier_of, cut_from, keep_reads_alive
 from tilec.inductor.gemm_operator import library
 from tilec.inductor.torch_private import after_each_call, example_of
-from tilec.runtime.arrays import element_type, require_resolved
-from tilec.runtime.descriptor import TensorDescriptor
+from tilec.runtime.arrays.descriptor import TensorDescriptor
+from tilec.runtime.arrays.readers import element_type, require_resolved
 from tilec.runtime.wrappers import KernelWrapper
 from tilec.tuning.autotune import Autotuner
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from tilec.runtime.arrays import element_type
+from tilec.runtime.arrays.readers import element_type
 
 aten, prims = torch.ops.aten, torch.ops.prims
 

@@ -18,10 +18,10 @@ from tilec.inductor.torch_private import comptime, never_trace, trace_instead, t
 from tilec.language.constants import constexpr
 from tilec.language.function import TileFunction
 from tilec.ops import fp8
-from tilec.runtime import generated
-from tilec.runtime.descriptor import TensorDescriptor
+from tilec.runtime.arrays.descriptor import TensorDescriptor
 from tilec.runtime.jit import JITFunction
-from tilec.runtime.launchable import Launchable
+from tilec.runtime.launch import generated
+from tilec.runtime.launch.launchable import Launchable
 from tilec.runtime.wrappers import Heuristics, KernelWrapper
 from tilec.tuning.autotune import Autotuner
 

@@ -12,8 +12,9 @@ import numpy as np
 from tilec import LaunchError, dtypes
 from tilec.dtypes import DType
 from tilec.ops.launch import CACHED_PLANS
-from tilec.runtime import arrays, driver
-from tilec.runtime.device_array import DeviceArray
+from tilec.runtime import driver
+from tilec.runtime.arrays import readers
+from tilec.runtime.arrays.device_array import DeviceArray
 
 HALVES = (dtypes.float16, dtypes.bfloat16)
 FLOATS = (*HALVES, dtypes.float32)
@@ -42,7 +43,7 @@ def describe(name: str, array: Any) -> Operand:
         if framework == "torch":
             if array.layout is not sys.modules["torch"].strided or array.is_nested:
                 raise ValueError("it is not a plain strided tensor")
-            arrays.require_resolved(array)
+            readers.require_resolved(array)
             return _torch_operand(name, array.device, array.dtype, array.shape, array.stride())
         device = array.data.device_id if framework == "cupy" else array.kind.device if framework == "tilec" else None
         return _numpy_style_operand(name, framework, device, array.dtype, array.shape, array.strides)
@@ -52,7 +53,7 @@ def describe(name: str, array: Any) -> Operand:
 
 @functools.lru_cache(CACHED_PLANS)
 def _torch_operand(name: str, device: Any, dtype: Any, shape: Sequence[int], strides: tuple[int, ...]) -> Operand:
-    kind = arrays.torch_kind(dtype, device)
+    kind = readers.torch_kind(dtype, device)
     return Operand(name, "torch", kind.device, kind.dtype, tuple(shape), strides)
 
 
@@ -122,7 +123,7 @@ def is_aligned(operand: Operand, dense_axis: int) -> bool:
 def float_type(name: str, dtype: Any) -> DType:
     """From a type of tilec, NumPy or PyTorch."""
     try:
-        if (element := arrays.element_type(dtype)) in FLOATS:
+        if (element := readers.element_type(dtype)) in FLOATS:
             return element
     except (TypeError, ValueError):
         pass
@@ -175,8 +176,8 @@ def check_writable(out: Any, **inputs: Any) -> None:
             raise LaunchError(f"'out' overlaps '{name}'")
 
 
-def _span(name: str, array: Any) -> arrays.Array:
-    reader = arrays.reader_for(array)
+def _span(name: str, array: Any) -> readers.Array:
+    reader = readers.reader_for(array)
     assert reader, "the array has been described"
     try:
         return reader(array)

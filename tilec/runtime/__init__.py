@@ -1,1 +1,1 @@
-"""From a call in Python to a running kernel: arguments, specialisation, and the three backends."""
+"""Kernels as users hold them (`jit`, `saved`, `edited`, `wrappers`), and what launches them."""

@@ -14,11 +14,11 @@ from tilec.errors import CompilationError, LaunchError
 from tilec.launch_plan import LaunchPlan
 from tilec.options import Options
 from tilec.runtime import driver
-from tilec.runtime.arguments import Arguments, Binder, Rule, make_binder
-from tilec.runtime.launch_options import NOT_COMPILED_FOR
-from tilec.runtime.launchable import Launchable
+from tilec.runtime.launch.arguments import Arguments, Binder, Rule, make_binder
+from tilec.runtime.launch.launchable import Launchable
+from tilec.runtime.launch.options import NOT_COMPILED_FOR
+from tilec.runtime.launch.specialization import STAGE_NEEDED, Specialization
 from tilec.runtime.saved import explain
-from tilec.runtime.specialization import STAGE_NEEDED, Specialization
 from tilec.signature import Description, Pointer, Scalar
 
 

@@ -12,13 +12,14 @@ from tilec.language.dependencies import Dependencies
 from tilec.language.function import TileFunction
 from tilec.options import Options
 from tilec.passes.registry import find_pass
-from tilec.runtime import cache, driver
-from tilec.runtime.arguments import Arguments, Binder, make_binder, rules_of
-from tilec.runtime.arrays import Array
-from tilec.runtime.launch_options import options_from
-from tilec.runtime.launchable import Launchable
-from tilec.runtime.memo import remember
-from tilec.runtime.specialization import STAGE_NEEDED, Specialization
+from tilec.runtime import driver
+from tilec.runtime.arrays.readers import Array
+from tilec.runtime.cache import store
+from tilec.runtime.launch.arguments import Arguments, Binder, make_binder, rules_of
+from tilec.runtime.launch.launchable import Launchable
+from tilec.runtime.launch.memo import remember
+from tilec.runtime.launch.options import options_from
+from tilec.runtime.launch.specialization import STAGE_NEEDED, Specialization
 from tilec.signature import Constant, Description
 from tilec.target import DEFAULT_TARGET
 
@@ -103,7 +104,7 @@ class JITFunction(TileFunction, Launchable):
         key: Hashable = tuple(descriptions.items()), options, dependencies.digest, dependencies.passes_digest
         with forks.postponed(), _compiling:
             if not (dependencies.is_complete and key in self.variants):
-                compiled = cache.load_or_build(self, descriptions, options, stage, dependencies)
+                compiled = store.load_or_build(self, descriptions, options, stage, dependencies)
                 if not dependencies.is_complete:
                     key = compiled.asm["tile"], options, dependencies.passes_digest
                 self.variants.setdefault(key, compiled)
@@ -140,7 +141,7 @@ class JITFunction(TileFunction, Launchable):
             if not earlier.is_stale():
                 return earlier
         with forks.postponed():
-            dependencies = cache.dependencies_of(self, descriptions)
+            dependencies = store.dependencies_of(self, descriptions)
             if options.has_outside_passes:
                 from tilec.frontend.reach import PassReach
 

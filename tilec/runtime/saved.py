@@ -15,12 +15,13 @@ from tilec.backend.compiler import CompiledKernel
 from tilec.errors import Error, LaunchError
 from tilec.language.function import TileFunction
 from tilec.options import Options
-from tilec.runtime import cache, driver
-from tilec.runtime.arguments import Arguments, Binder, Rule, make_binder
-from tilec.runtime.files import Format
-from tilec.runtime.launch_options import NOT_COMPILED_FOR
-from tilec.runtime.launchable import Launchable
-from tilec.runtime.specialization import STAGE_NEEDED, Specialization
+from tilec.runtime import driver
+from tilec.runtime.cache import store
+from tilec.runtime.cache.files import Format
+from tilec.runtime.launch.arguments import Arguments, Binder, Rule, make_binder
+from tilec.runtime.launch.launchable import Launchable
+from tilec.runtime.launch.options import NOT_COMPILED_FOR
+from tilec.runtime.launch.specialization import STAGE_NEEDED, Specialization
 from tilec.signature import Constant, Description, Pointer, Scalar, Tuple
 
 FORMAT = Format("kernel", 2, oldest=1)
@@ -117,7 +118,7 @@ def compile_ahead(function: TileFunction, descriptions: Mapping[str, Description
     """Needs no GPU."""
 
     def variant(**changes: Any) -> CompiledKernel:
-        compiled = cache.load_or_build(function, descriptions, dataclasses.replace(options, **changes), "cubin")
+        compiled = store.load_or_build(function, descriptions, dataclasses.replace(options, **changes), "cubin")
         compiled.asm["cubin"]
         return compiled
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from tilec.backend.compiler import CompiledKernel
-from tilec.runtime.arrays import Array
+from tilec.runtime.arrays.readers import Array
 from tilec.runtime.jit import JITFunction
 
 

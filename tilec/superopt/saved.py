@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from tilec.errors import Error
-from tilec.runtime.files import Format
+from tilec.runtime.cache.files import Format
 from tilec.superopt.checks import agrees_in_floats
 from tilec.superopt.counts import STAGES, Counts
 from tilec.superopt.exponentials import levelling_of

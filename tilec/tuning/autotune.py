@@ -14,11 +14,12 @@ from tilec.backend.compiler import CompiledKernel
 from tilec.errors import LaunchError, OutOfResources, StaticAssertionError
 from tilec.language.constants import constexpr
 from tilec.options import LAUNCH_OPTIONS
-from tilec.runtime import driver, streams
-from tilec.runtime.arrays import Array, read_torch, reader_for
-from tilec.runtime.descriptor import TensorDescriptor
-from tilec.runtime.device_array import DeviceArray
-from tilec.runtime.fingerprint import Opaque, fingerprint
+from tilec.runtime import driver
+from tilec.runtime.arrays import streams
+from tilec.runtime.arrays.descriptor import TensorDescriptor
+from tilec.runtime.arrays.device_array import DeviceArray
+from tilec.runtime.arrays.readers import Array, read_torch, reader_for
+from tilec.runtime.cache.fingerprint import Opaque, fingerprint
 from tilec.runtime.jit import JITFunction
 from tilec.runtime.wrappers import KernelWrapper, require_kernel
 from tilec.signature import constant_key, state_key

@@ -4,10 +4,11 @@ import sys
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from tilec.runtime import driver, streams
-from tilec.runtime.arguments import Arguments, Rule
-from tilec.runtime.arrays import DEFAULT_STREAM, Array, device_of, reader_for
-from tilec.runtime.descriptor import TensorDescriptor
+from tilec.runtime import driver
+from tilec.runtime.arrays import streams
+from tilec.runtime.arrays.descriptor import TensorDescriptor
+from tilec.runtime.arrays.readers import DEFAULT_STREAM, Array, device_of, reader_for
+from tilec.runtime.launch.arguments import Arguments, Rule
 
 NEVER_ARRAYS = frozenset((int, float, bool, str, type(None)))
 

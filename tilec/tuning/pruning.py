@@ -9,8 +9,8 @@ from typing import Any
 from tilec import config as settings
 from tilec.errors import LaunchError
 from tilec.options import Options
-from tilec.runtime import arrays
-from tilec.runtime.descriptor import TensorDescriptor
+from tilec.runtime.arrays import readers
+from tilec.runtime.arrays.descriptor import TensorDescriptor
 from tilec.runtime.machine import machine_for, typical_machine
 from tilec.target import DEFAULT_TARGET
 from tilec.tuning.autotune import Config
@@ -63,10 +63,10 @@ def _integer(named: Mapping[str, Any], name: str, least: int) -> int:
     return int(named[name])
 
 
-def _first_array(values: Iterable[Any]) -> arrays.Kind:
+def _first_array(values: Iterable[Any]) -> readers.Kind:
     for value in values:
         array = value.base if isinstance(value, TensorDescriptor) else value
-        if reader := arrays.placeholder if arrays.is_element_type(array) else arrays.reader_for(array):
+        if reader := readers.placeholder if readers.is_element_type(array) else readers.reader_for(array):
             with contextlib.suppress(ValueError):  # The launch will say what is wrong with it.
                 return reader(array).kind
     raise LaunchError("gemm_model needs the kernel to have an array among its arguments")

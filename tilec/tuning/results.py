@@ -9,7 +9,7 @@ from typing import Any, NotRequired, TypedDict
 
 from tilec import config, forks
 from tilec.errors import Error
-from tilec.runtime.files import Format, publish, read_bytes
+from tilec.runtime.cache.files import Format, publish, read_bytes
 
 FORMAT = Format("tunings", 1)
 

@@ -7,9 +7,9 @@ from collections.abc import Iterable
 from contextlib import ExitStack
 
 from tilec.runtime import driver
-from tilec.runtime.arrays import Array
+from tilec.runtime.arrays.readers import Array
+from tilec.runtime.arrays.staging import Mirror
 from tilec.runtime.driver import check
-from tilec.runtime.staging import Mirror
 
 
 class Snapshot:

@@ -5,7 +5,8 @@ from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
 
-from tilec.runtime import driver, streams
+from tilec.runtime import driver
+from tilec.runtime.arrays import streams
 from tilec.runtime.driver import check
 from tilec.tuning.places import Place, current_place
 from tilec.tuning.progress import progress

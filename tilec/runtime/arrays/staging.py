@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from tilec.runtime.arrays import Array
+from tilec.runtime.arrays.readers import Array
 
 ALIGNMENT = 256
 

@@ -10,7 +10,7 @@ from tilec import dtypes
 from tilec.errors import InternalError
 from tilec.launch_plan import Grid
 from tilec.options import Options
-from tilec.runtime.arguments import Arguments, run_time_parts
+from tilec.runtime.launch.arguments import Arguments, run_time_parts
 from tilec.signature import Description, Scalar
 from tilec.target import require_parameters_fit
 

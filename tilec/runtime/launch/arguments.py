@@ -16,10 +16,10 @@ from tilec.dtypes import DType
 from tilec.errors import CompilationError, LaunchError
 from tilec.language.constants import constexpr, unwrap
 from tilec.language.function import TileFunction
-from tilec.runtime import arrays
-from tilec.runtime.annotations import annotated_type
-from tilec.runtime.arrays import READERS, Array
-from tilec.runtime.descriptor import TensorDescriptor
+from tilec.runtime.arrays import readers
+from tilec.runtime.arrays.descriptor import TensorDescriptor
+from tilec.runtime.arrays.readers import READERS, Array
+from tilec.runtime.launch.annotations import annotated_type
 from tilec.signature import Constant, Description, Descriptor, Pointer, Scalar, Tuple, constant_key
 
 Binder = Callable[..., tuple[tuple[Any, ...], dict[str, Any]]]
@@ -133,7 +133,9 @@ class Arguments:
             return Tuple(items, type(value) if hasattr(value, "_fields") else None)
         if isinstance(value, TensorDescriptor):
             return self._add_descriptor(value, rule)
-        reader = arrays.placeholder if self.placeholders and arrays.is_element_type(value) else arrays.reader_for(value)
+        reader = (
+            readers.placeholder if self.placeholders and readers.is_element_type(value) else readers.reader_for(value)
+        )
         if reader:
             divisibility = self._add_array(reader, value, rule)
             return Pointer(self.arrays[-1].kind.dtype, divisibility)
@@ -167,7 +169,7 @@ class Arguments:
             parameters[position] = address
         return parameters
 
-    def _add_array(self, reader: arrays.Reader, value: Any, rule: Rule) -> int:
+    def _add_array(self, reader: readers.Reader, value: Any, rule: Rule) -> int:
         try:
             array = reader(value)
             if rule.dtype and rule.dtype.is_ptr():
@@ -185,10 +187,10 @@ class Arguments:
 
     def _adopt_empty_arrays(self) -> None:
         """An empty array belongs to no device, so one from elsewhere becomes a null pointer on that of the launch."""
-        device = arrays.device_of(self.arrays)
+        device = readers.device_of(self.arrays)
         for index, array in enumerate(self.arrays):
             if array.low == array.high and array.kind.device != device and array.owner is not None:
-                self.arrays[index] = Array(arrays.kind_of(array.kind.dtype, device), 0, 0, 0, None)
+                self.arrays[index] = Array(readers.kind_of(array.kind.dtype, device), 0, 0, 0, None)
                 self.parameters[self.positions[index]] = 0
                 self.key.append(("empty", index, device))
 
@@ -202,9 +204,11 @@ class Arguments:
 
     def _add_scalar(self, value: Any, rule: Rule) -> Scalar:
         number = value.item() if isinstance(value, np.generic) else value
+        kind: type = type(number)
         if not isinstance(number, numbers.Real):
             raise LaunchError(f"argument '{rule.name}' is {value!r}, which is not a real number")
-        dtype = _type_of(number) if rule.dtype is None or (rule.may_widen and type(number) is int) else rule.dtype
+        may_widen = rule.may_widen and kind is int
+        dtype = _type_of(number) if rule.dtype is None or may_widen else rule.dtype
         if dtype.is_floating() or dtype.is_bool():
             try:
                 self.parameters.append(float(number) if dtype.is_floating() else bool(number))

@@ -14,14 +14,15 @@ import numpy as np
 from tilec import config
 from tilec.errors import LaunchError
 from tilec.launch_plan import Grid
-from tilec.runtime import driver, streams
-from tilec.runtime.arguments import Arguments
-from tilec.runtime.arrays import DEFAULT_STREAM, Array
-from tilec.runtime.device_array import live_arrays
+from tilec.runtime import driver
+from tilec.runtime.arrays import streams
+from tilec.runtime.arrays.device_array import live_arrays
+from tilec.runtime.arrays.readers import DEFAULT_STREAM, Array
+from tilec.runtime.arrays.staging import ALIGNMENT, Mirror
 from tilec.runtime.driver import check
-from tilec.runtime.gpu import Launch, LoadedKernel
-from tilec.runtime.specialization import Specialization
-from tilec.runtime.staging import ALIGNMENT, Mirror
+from tilec.runtime.launch.arguments import Arguments
+from tilec.runtime.launch.gpu import Launch, LoadedKernel
+from tilec.runtime.launch.specialization import Specialization
 
 if TYPE_CHECKING:
     from tilec.backend.compiler import CompiledKernel

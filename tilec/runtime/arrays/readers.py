@@ -16,7 +16,8 @@ import numpy as np
 
 from tilec import dtypes
 from tilec.dtypes import DType
-from tilec.runtime import dlpack, driver
+from tilec.runtime import driver
+from tilec.runtime.arrays import dlpack
 
 DEFAULT_STREAM = 0
 _PLACEHOLDER_ADDRESS = 1 << 40

@@ -27,7 +27,7 @@ from tilec.language.function import TileFunction
 from tilec.language.library import library_name
 from tilec.options import Options
 
-_PACKAGE = Path(__file__).parent.parent
+_PACKAGE = Path(__file__).parents[2]
 _NATIVE_LIBRARIES = {"mlir": "_mlir_libs/lib*", "llvmlite": "binding/lib*.so"}
 _OWN_RECORDS = (Options, signature.Scalar, signature.Pointer, signature.Constant, signature.Tuple, signature.Descriptor)
 

@@ -18,10 +18,10 @@ from tilec.errors import LaunchError, OutOfResources
 from tilec.launch_plan import LaunchPlan, evaluate
 from tilec.runtime import driver
 from tilec.runtime.driver import check
-from tilec.runtime.generated import define, listed
 from tilec.runtime.grid import MAX_X, checked_grid
-from tilec.runtime.memo import remember
-from tilec.runtime.tensor_maps import MAP_BYTES, MapsByAddress, Unmappable
+from tilec.runtime.launch.generated import define, listed
+from tilec.runtime.launch.memo import remember
+from tilec.runtime.launch.tensor_maps import MAP_BYTES, MapsByAddress, Unmappable
 
 if TYPE_CHECKING:
     from tilec.backend.compiler import CompiledKernel

@@ -23,14 +23,14 @@ from typing import Any
 from tilec import config, dtypes
 from tilec.language.constants import constexpr, unwrap
 from tilec.language.function import TileFunction
-from tilec.runtime import arrays
-from tilec.runtime.arguments import DIVISIBILITY, WIDE_BEHIND_BYTES, Binder, Rule
-from tilec.runtime.descriptor import TensorDescriptor
-from tilec.runtime.device_array import DeviceArray
-from tilec.runtime.generated import define, listed
+from tilec.runtime.arrays import readers
+from tilec.runtime.arrays.descriptor import TensorDescriptor
+from tilec.runtime.arrays.device_array import DeviceArray
+from tilec.runtime.arrays.streams import stream_handle
 from tilec.runtime.grid import checked_grid
-from tilec.runtime.route import STALE
-from tilec.runtime.streams import stream_handle
+from tilec.runtime.launch.arguments import DIVISIBILITY, WIDE_BEHIND_BYTES, Binder, Rule
+from tilec.runtime.launch.generated import define, listed
+from tilec.runtime.launch.route import STALE
 from tilec.signature import constant_key
 
 _TEMPLATE = """
@@ -188,13 +188,13 @@ class _Writer:
         self.key += [f"tuple({name}.block_shape)", f"{name}.padding"]
 
     def _array(self, variable: _Variable) -> None:
-        x, reader = variable.name, arrays.reader_for(variable.value)
+        x, reader = variable.name, readers.reader_for(variable.value)
         address, low, size = f"{x}_at", f"{x}_at", f"{x}_size"
-        if reader is arrays.read_torch:
+        if reader is readers.read_torch:
             self.lines.append(f"{address} = {x}.data_ptr()")
             self.lines.append(f"{size} = {x}.nbytes if {x}.is_contiguous() else torch_span({x})")
             self.key += [f"{x}.dtype", f"{x}.get_device()", f"{x}.is_neg()"]
-        elif reader is arrays.read_cupy:
+        elif reader is readers.read_cupy:
             low = f"{x}_low"
             self.lines.append(f"{address} = {x}.data.ptr")
             self.lines.append(f"{low}, {size} = ({address}, {x}.nbytes) if {x}._c_contiguous else cupy_span({x})")
@@ -221,7 +221,7 @@ def _torch_span(tensor: Any) -> int:
 
 
 def _cupy_span(value: Any) -> tuple[int, int]:
-    array = arrays.read_cupy(value)
+    array = readers.read_cupy(value)
     if array.address - array.low >= WIDE_BEHIND_BYTES:  # The key cannot tell that it needs wide offsets.
         raise Unsupported
     return array.low, array.high - array.low

@@ -9,7 +9,7 @@ from typing import Any
 
 from tilec.errors import LaunchError
 from tilec.runtime import driver
-from tilec.runtime.arrays import DEFAULT_STREAM, Array
+from tilec.runtime.arrays.readers import DEFAULT_STREAM, Array
 from tilec.runtime.driver import check
 
 _borrowed: defaultdict[driver.Context | None, deque[tuple[Any, list[Any]]]] = defaultdict(deque)

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tilec.runtime.arguments import Arguments
-from tilec.runtime.generated import define, listed
-from tilec.runtime.launchers import GpuLauncher
+from tilec.runtime.launch.arguments import Arguments
+from tilec.runtime.launch.generated import define, listed
+from tilec.runtime.launch.launchers import GpuLauncher
 
 STALE = object()
 """What a route gives, without launching, once a value that the kernel reads has changed."""

@@ -17,8 +17,8 @@ from tilec.errors import Error
 from tilec.language.dependencies import Dependencies
 from tilec.language.function import TileFunction
 from tilec.options import Options
-from tilec.runtime.files import UNFINISHED, Format
-from tilec.runtime.fingerprint import Opaque, compiler_fingerprint, fingerprint
+from tilec.runtime.cache.files import UNFINISHED, Format
+from tilec.runtime.cache.fingerprint import Opaque, compiler_fingerprint, fingerprint
 from tilec.signature import Constant, Description, Tuple
 
 FORMAT = Format("cache-entry", 1)

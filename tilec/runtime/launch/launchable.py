@@ -15,15 +15,17 @@ from typing import TYPE_CHECKING, Any
 from tilec import config
 from tilec.errors import LaunchError
 from tilec.launch_plan import Grid
-from tilec.runtime import arrays, driver, launchers
-from tilec.runtime.arguments import Arguments, Binder, Rule
-from tilec.runtime.call_forms import Unsupported, form_of, write_launch
-from tilec.runtime.gpu import Launch
+from tilec.runtime import driver
+from tilec.runtime.arrays import readers
+from tilec.runtime.arrays.streams import stream_handle
 from tilec.runtime.grid import checked_grid
-from tilec.runtime.memo import remember
-from tilec.runtime.route import STALE, write_route
-from tilec.runtime.specialization import Specialization
-from tilec.runtime.streams import stream_handle
+from tilec.runtime.launch import launchers
+from tilec.runtime.launch.arguments import Arguments, Binder, Rule
+from tilec.runtime.launch.call_forms import Unsupported, form_of, write_launch
+from tilec.runtime.launch.gpu import Launch
+from tilec.runtime.launch.memo import remember
+from tilec.runtime.launch.route import STALE, write_route
+from tilec.runtime.launch.specialization import Specialization
 from tilec.signature import constant_key
 
 if TYPE_CHECKING:
@@ -151,7 +153,7 @@ class Launchable:
         if len(first_on) > 1:
             places = [f"'{name}' is on {'the host' if at is None else f'GPU {at}'}" for at, name in first_on.items()]
             raise LaunchError(f"a kernel's arrays must be on one device, but {' and '.join(places)}")
-        return arrays.device_of(Arguments(values, self._rules, placeholders).arrays)
+        return readers.device_of(Arguments(values, self._rules, placeholders).arrays)
 
 
 def _while_empty(route: Callable[..., Any], sizes: dict[int, int]) -> Callable[..., Any]:

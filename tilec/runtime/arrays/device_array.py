@@ -14,7 +14,8 @@ import numpy as np
 
 from tilec.dtypes import DType
 from tilec.errors import LaunchError
-from tilec.runtime import arrays, dlpack, driver
+from tilec.runtime import driver
+from tilec.runtime.arrays import dlpack, readers
 from tilec.runtime.driver import active_backend, check
 
 _made: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
@@ -33,7 +34,7 @@ class DeviceArray:
         self.strides = tuple(self.itemsize * step for step in steps)
         last = sum((extent - 1) * stride for extent, stride in zip(shape, self.strides, strict=True))
         self.nbytes = last + self.itemsize if self.size else 0
-        self.kind, self._device = arrays.kind_of(element, device.ordinal), device
+        self.kind, self._device = readers.kind_of(element, device.ordinal), device
         with driver.in_context(device.primary.handle):  # It may outlive any other.
             self.address = int(check(driver.cuda().cuMemAlloc(self.nbytes or 1), f"allocating {self.nbytes} bytes"))
         weakref.finalize(self, _free, driver.cuda(), device.primary.handle, self.address, os.getpid()).atexit = False
@@ -84,7 +85,7 @@ def empty(shape: int | Sequence[int], dtype: Any, device: int | None = None) -> 
     except TypeError:
         raise LaunchError(f"'shape' must be an extent or a tuple of extents, not {shape!r}") from None
     try:
-        element = arrays.element_type(dtype)
+        element = readers.element_type(dtype)
     except (TypeError, ValueError) as error:
         raise LaunchError(f"'dtype': {error}") from None
     if active_backend() != "cuda":
@@ -95,11 +96,11 @@ def empty(shape: int | Sequence[int], dtype: Any, device: int | None = None) -> 
     return array
 
 
-def live_arrays() -> list[arrays.Array]:
+def live_arrays() -> list[readers.Array]:
     """What `empty` and `to_device` have made, and is not yet freed. A kernel may hold the address of any of them."""
     # `values()` would fail if another thread made an array meanwhile.
     alive = [reference() for reference in _made.valuerefs()]
-    return [read(array) for array in alive if array is not None and (read := arrays.reader_for(array))]
+    return [read(array) for array in alive if array is not None and (read := readers.reader_for(array))]
 
 
 def to_device(array: Any, device: int | None = None) -> Any:
@@ -122,4 +123,4 @@ def _free(api: Any, context: Any, address: int, owning_process: int) -> None:
         api.cuCtxPopCurrent()
 
 
-arrays.READERS[DeviceArray] = lambda x: arrays.Array(x.kind, x.address, x.address, x.address + x.nbytes, x)
+readers.READERS[DeviceArray] = lambda x: readers.Array(x.kind, x.address, x.address, x.address + x.nbytes, x)
