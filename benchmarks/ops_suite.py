@@ -10,40 +10,41 @@ from benchmarks.cases import Case, ImportedLaunch, Launch, Library, Tensors
 from tilec import ops
 from tilec.ops import _attention, _matmul, _rows, launch, operands
 from tilec.ops.kernels.attention import AttentionConfig
-from tilec.ops.kernels.matmul import MatmulConfig
+from tilec.ops.kernels.gemm import GemmConfig
 from tilec.runtime.machine import typical_machine
+from tilec.tuning.cost import Tiling
 
 ALONE, UNSHARED = {"persistent": False}, {"multicast": False}
 MATMUL_ALTERNATIVES = {
     (1024, 1024, 1024): [
-        MatmulConfig(64, 128, 64, 4, 8, options=UNSHARED),
-        MatmulConfig(64, 128, 64, 4, 8, options=ALONE),
-        MatmulConfig(64, 128, 64, 4, 6, options={**ALONE, "warp_specialize": False}),
-        MatmulConfig(64, 128, 64, 4, 4, options={**ALONE, "tma": False}),
-        MatmulConfig(64, 128, 128, 4, 4),
-        MatmulConfig(64, 128, 128, 4, 4, options=ALONE),
-        MatmulConfig(128, 64, 64, 8, 8),
-        MatmulConfig(128, 64, 64, 8, 8, options=ALONE),
-        MatmulConfig(64, 64, 64, 4, 5, options=ALONE),
+        GemmConfig(Tiling(64, 128, 64, 4, 8), UNSHARED),
+        GemmConfig(Tiling(64, 128, 64, 4, 8), ALONE),
+        GemmConfig(Tiling(64, 128, 64, 4, 6), {**ALONE, "warp_specialize": False}),
+        GemmConfig(Tiling(64, 128, 64, 4, 4), {**ALONE, "tma": False}),
+        GemmConfig(Tiling(64, 128, 128, 4, 4)),
+        GemmConfig(Tiling(64, 128, 128, 4, 4), ALONE),
+        GemmConfig(Tiling(128, 64, 64, 8, 8)),
+        GemmConfig(Tiling(128, 64, 64, 8, 8), ALONE),
+        GemmConfig(Tiling(64, 64, 64, 4, 5), ALONE),
     ],
     (16, 8192, 8192): [
-        MatmulConfig(64, 64, 128, 4, 6, options=ALONE),
-        MatmulConfig(64, 64, 64, 4, 12, options=ALONE),
-        MatmulConfig(64, 64, 256, 4, 3, options=ALONE),
-        MatmulConfig(64, 32, 128, 4, 4, options=ALONE),
-        MatmulConfig(16, 64, 128, 4, 8),
-        MatmulConfig(16, 64, 256, 4, 5),
-        MatmulConfig(64, 128, 64, 4, 8, splits=2, options=ALONE),
+        GemmConfig(Tiling(64, 64, 128, 4, 6), ALONE),
+        GemmConfig(Tiling(64, 64, 64, 4, 12), ALONE),
+        GemmConfig(Tiling(64, 64, 256, 4, 3), ALONE),
+        GemmConfig(Tiling(64, 32, 128, 4, 4), ALONE),
+        GemmConfig(Tiling(16, 64, 128, 4, 8)),
+        GemmConfig(Tiling(16, 64, 256, 4, 5)),
+        GemmConfig(Tiling(64, 128, 64, 4, 8, splits=2), ALONE),
     ],
     (128, 8192, 8192): [
-        MatmulConfig(64, 128, 64, 4, 8),
-        MatmulConfig(64, 128, 128, 4, 4, options=ALONE),
-        MatmulConfig(128, 64, 64, 8, 8),
-        MatmulConfig(128, 64, 128, 8, 4),
-        MatmulConfig(128, 64, 128, 8, 4, options=ALONE),
-        MatmulConfig(128, 64, 128, 4, 4),
-        MatmulConfig(128, 128, 64, 8, 6, splits=2),
-        MatmulConfig(128, 256, 64, 8, 4, splits=4),
+        GemmConfig(Tiling(64, 128, 64, 4, 8)),
+        GemmConfig(Tiling(64, 128, 128, 4, 4), ALONE),
+        GemmConfig(Tiling(128, 64, 64, 8, 8)),
+        GemmConfig(Tiling(128, 64, 128, 8, 4)),
+        GemmConfig(Tiling(128, 64, 128, 8, 4), ALONE),
+        GemmConfig(Tiling(128, 64, 128, 4, 4)),
+        GemmConfig(Tiling(128, 128, 64, 8, 6, splits=2)),
+        GemmConfig(Tiling(128, 256, 64, 8, 4, splits=4)),
     ],
 }
 ATTENTION_ALTERNATIVES = [
@@ -64,12 +65,12 @@ def _operand(name: str, shape: tuple[int, ...]) -> operands.Operand:
     return operands.dense(name, operands.Operand(name, "torch", 0, tl.bfloat16, (), ()), tl.bfloat16, shape)
 
 
-def _label(config: MatmulConfig | AttentionConfig) -> str:
-    fields = dataclasses.asdict(config)
+def _label(config: GemmConfig | AttentionConfig) -> str:
+    fields = config.tiling._asdict() if isinstance(config, GemmConfig) else dataclasses.asdict(config)
     tile = "x".join(str(value) for name, value in fields.items() if name.startswith("block"))
     extras = {"splits": fields["splits"]} if fields.get("splits", 1) > 1 else {}
     settings = (f"{name}={value}" for name, value in {**extras, **config.options}.items())
-    return " ".join([tile, f"w{config.warps}", f"s{config.stages}", *settings])
+    return " ".join([tile, f"w{fields['warps']}", f"s{fields['stages']}", *settings])
 
 
 def _matmul_case(M: int, N: int, K: int, k_major: bool) -> Case:
@@ -78,7 +79,7 @@ def _matmul_case(M: int, N: int, K: int, k_major: bool) -> Case:
     def matrices(t: Tensors) -> tuple[Any, Any]:
         return t["a"], t["b"].T if k_major else t["b"]
 
-    def candidate(config: MatmulConfig | None) -> Library:
+    def candidate(config: GemmConfig | None) -> Library:
         b = _operand("b", (K, N))._replace(strides=(1, K) if k_major else (N, 1))
         plan = _matmul.make_plan(_operand("a", (M, K)), b, None, None, None, typical_machine(), config)
         launches = [_ahead(plan.multiply, "a", "b", tl.float32 if plan.split else "out", None, None)]

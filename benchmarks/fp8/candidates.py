@@ -8,8 +8,9 @@ from typing import Any
 
 from benchmarks.cases import Launch
 from benchmarks.fp8.problems import Problem
-from tilec.ops.kernels import grouped_gemm
-from tilec.ops.kernels.grouped_config import GroupedConfig
+from tilec.ops.kernels import gemm, grouped_gemm
+from tilec.ops.kernels.gemm import GemmConfig
+from tilec.tuning.cost import Tiling
 
 _TRITON_IMPORTS = {
     "import tilec\n": "import triton as tilec\n",
@@ -40,40 +41,46 @@ class ProductLaunch(Launch):
 
 @functools.cache
 def _triton_kernel() -> Any:
-    text = Path(grouped_gemm.__file__).read_text()
+    loop, kernel = map(_under_triton, (gemm, grouped_gemm))
+    kernel["sum_products"] = loop["sum_products"]
+    return kernel["multiply_groups"]
+
+
+def _under_triton(module: Any) -> dict[str, Any]:
+    text, names = Path(module.__file__).read_text(), {"__name__": module.__name__}
     for ours, theirs in _TRITON_IMPORTS.items():
         text = text.replace(ours, theirs)
-    names = {"__name__": grouped_gemm.__name__}
-    exec(compile(text, grouped_gemm.__file__, "exec"), names)
-    return names["multiply_groups"]
+    exec(compile(text, module.__file__, "exec"), names)
+    return names
 
 
-def launch_of(compiler: str, problem: Problem, config: GroupedConfig | None = None) -> ProductLaunch:
+def launch_of(compiler: str, problem: Problem, config: GemmConfig | None = None) -> ProductLaunch:
     config, planned = problem.plan(config)
     types = (operand and operand.dtype.numpy.name for operand in problem.described())
     features = "".join(f" {'' if wanted else 'no-'}{name}" for name, wanted in config.options.items())
-    label = f"{config.block_m}x{config.block_n} w{config.warps} s{config.stages}{features.replace(' persistent', '')}"
+    m, n, _, warps, stages, _ = config.tiling
+    label = f"{m}x{n} w{warps} s{stages}{features.replace(' persistent', '')}"
     return ProductLaunch(compiler, "", planned.grid, (*types, *planned.trailing), dict(planned.keywords), label)
 
 
-def triton_configs(problem: Problem) -> list[GroupedConfig]:
+def triton_configs(problem: Problem) -> list[GemmConfig]:
     """Triton takes only widths that are powers of two."""
     if problem.M > 128:
-        return [GroupedConfig(128, 128, 128, 8, 4), GroupedConfig(64, 128, 128, 4, 4)]
-    return [GroupedConfig(64, 32, 128, 4, 6), GroupedConfig(64, 128, 128, 4, 4)]
+        return [GemmConfig(Tiling(128, 128, 128, 8, 4)), GemmConfig(Tiling(64, 128, 128, 4, 4))]
+    return [GemmConfig(Tiling(64, 32, 128, 4, 6)), GemmConfig(Tiling(64, 128, 128, 4, 4))]
 
 
-def other_configs(problem: Problem) -> list[GroupedConfig]:
+def other_configs(problem: Problem) -> list[GemmConfig]:
     """What the heuristic might have chosen instead."""
     chosen = problem.plan().config
 
-    def flipped(option: str) -> GroupedConfig:
+    def flipped(option: str) -> GemmConfig:
         return replace(chosen, options={**chosen.options, option: chosen.options.get(option) is False})
 
     if problem.M > 128:
         tiles = [(128, 128), (128, 192), *[(192, 128)] * (problem.grouping != "contiguous")]
     else:
         tiles = [(64, 64), (64, 128), *[(128, 96)] * (problem.M > 64)]
-    tiles = [tile for tile in tiles if tile != (chosen.block_m, chosen.block_n)]
-    resized = [replace(chosen, block_m=m, block_n=n, warps=m // 16, stages=4) for m, n in tiles]
+    tiles = [tile for tile in tiles if tile != chosen.tiling[:2]]
+    resized = [replace(chosen, tiling=Tiling(m, n, chosen.tiling.block_k, m // 16, 4)) for m, n in tiles]
     return [*resized, flipped("overlap"), flipped("multicast" if problem.M > 256 else "persistent")]

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import tilec.language as tl
 from tilec import cdiv
 from tilec.ops import _grouped, operands
-from tilec.ops._grouped import SCALE_SPAN, Arguments, Grouping
-from tilec.ops.kernels.grouped_config import GroupedConfig
+from tilec.ops._grouped import Arguments, Grouping
+from tilec.ops.kernels.gemm import SCALE_SPAN, GemmConfig
 from tilec.runtime.machine import typical_machine
 
 
@@ -41,7 +41,7 @@ class Problem(NamedTuple):
             _operand(tl.int32, G) if grouping == "masked" else None,
         )
 
-    def plan(self, config: GroupedConfig | None = None) -> _grouped.Plan:
+    def plan(self, config: GemmConfig | None = None) -> _grouped.Plan:
         return _grouped.make_plan(self.grouping, self.described(), self.M, typical_machine(), config)
 
     def arrays(self, device: str) -> Arguments:

@@ -103,6 +103,8 @@ def ops() -> Iterator[str]:
         tilec.ops.matmul(_array(M, K), _array(N, K).T if major == "K" else _array(K, N))
     yield "matmul-batched-bias"
     tilec.ops.matmul(_array(8, 512, 512), _array(8, 512, 512), bias=_array(512))
+    yield "matmul-fp32"
+    tilec.ops.matmul(*(_array(1024, 1024, dtype=np.float32) for _ in "ab"))
     for head, causal in itertools.product((64, 96, 128), (False, True)):
         yield f"attention-{head}{'-causal' * causal}"
         tilec.ops.attention(_array(4, 32, 4096, head), *(_array(4, 8, 4096, head) for _ in "kv"), causal=causal)
@@ -164,6 +166,13 @@ def inductor() -> Iterator[str]:
         "gated": (lambda a, b, c: torch.nn.functional.silu(a @ b) * c, *linear(128, 14336), tensor(128, 14336)),
         "bmm": (torch.bmm, tensor(32, 512, 128), tensor(32, 128, 512)),
         "scaled-rows": (scaled, *bytes_by_bytes, torch.empty(4096, 1), torch.empty(1, 4096)),
+        "scaled-blocks": (scaled, *bytes_by_bytes, torch.empty(32, 4096).T, torch.empty(32, 32).T),
+        "grouped-depth": (
+            torch._grouped_mm,
+            tensor(8192, 2048).T,
+            tensor(8192, 4096),
+            torch.zeros(8, dtype=torch.int32),
+        ),
         "grouped": (torch._grouped_mm, tensor(8192, 4096), tensor(8, 2048, 4096).mT, torch.zeros(8, dtype=torch.int32)),
     }
     for name, (function, *tensors) in cases.items():

@@ -7,9 +7,11 @@ from ml_dtypes import bfloat16, float8_e4m3fn
 import tilec
 from tests.end_to_end.support import on_hopper
 from tilec.ops import _grouped, fp8
-from tilec.ops.kernels.grouped_config import GroupedConfig, choose_config
+from tilec.ops.kernels.gemm import GemmConfig
+from tilec.ops.kernels.grouped_gemm import choose_config
 from tilec.ops.operands import describe
 from tilec.runtime.machine import machine_for, typical_machine
+from tilec.tuning.cost import Tiling
 
 UNTOUCHED = 7.0
 
@@ -65,7 +67,8 @@ def check_masked(rng, is_scaled, counts, expected_m, M, N, K):
 
 def check_tile(rng, M, N, K, height, width):
     (lhs, a), (rhs, b) = operands(rng, True, (M, K), (N, K))
-    out, config = np.zeros((M, N), bfloat16), GroupedConfig(height, width, 128, height // 16, 2, {"persistent": True})
+    out = np.zeros((M, N), bfloat16)
+    config = GemmConfig(Tiling(height, width, 128, height // 16, 2), {"persistent": True})
     _grouped.multiply("dense", True, _grouped.Arguments(*lhs, *rhs, out), config=config)
     assert_rows(out, a @ b.T)
 
@@ -160,7 +163,7 @@ def test_quantisers(backend, rng, cast, height):
 @pytest.mark.parametrize("M, N, tile", [(256, 7168, (128, 112)), (64, 2112, (64, 16)), (4096, 2112, (192, 128))])
 def test_widths_give_the_fewest_and_fullest_waves(M, N, tile):
     config = choose_config(1, M, N, 1, False, typical_machine())
-    assert (config.block_m, config.block_n) == tile
+    assert config.tiling[:2] == tile
 
 
 @pytest.mark.parametrize("grouping, M", [("dense", 4096), ("contiguous", 4096), ("masked", 256)])

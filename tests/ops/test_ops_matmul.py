@@ -8,8 +8,10 @@ import tilec
 import tilec.language as tl
 from tilec import ops
 from tilec.ops._matmul import matmul_with
-from tilec.ops.kernels.matmul import MatmulConfig, choose_config
+from tilec.ops.kernels.gemm import GemmConfig
+from tilec.ops.kernels.matmul import choose_config
 from tilec.runtime.machine import Machine, typical_machine
+from tilec.tuning.cost import Tiling
 
 
 @tilec.jit
@@ -28,7 +30,7 @@ def test_a_broadcast_batch_with_bias_and_epilogue(backend, normal, assert_close)
 
 def test_split_k_applies_bias_and_epilogue_once(backend, normal, assert_close):
     a, b, bias = normal(2, 1, 200), normal(2, 200, 40), normal(80)[::2]
-    got = matmul_with(MatmulConfig(64, 64, 64, 4, 3, splits=3), a, b, bias, relu)
+    got = matmul_with(GemmConfig(Tiling(64, 64, 64, 4, 3, splits=3)), a, b, bias, relu)
     assert_close(got, np.maximum(product(a, b) + bias, 0))
 
 
@@ -93,9 +95,10 @@ def test_out_dtype(interp, normal, assert_close, dtype):
 @pytest.mark.parametrize("shape", [(1024, 1024, 1024), (16, 8192, 8192), (128, 8192, 8192), (16, 512, 16384)], ids=str)
 def test_small_and_skinny_products_fill_one_wave(shape):
     (M, N, _), config = shape, choose_config(1, *shape, 2, True, typical_machine())
-    assert 120 <= tilec.cdiv(M, config.block_m) * tilec.cdiv(N, config.block_n) * config.splits <= 132
+    tiling = config.tiling
+    assert 120 <= tilec.cdiv(M, tiling.block_m) * tilec.cdiv(N, tiling.block_n) * tiling.splits <= 132
 
 
 def test_the_tile_follows_the_number_of_multiprocessors():
     few = Machine(32, typical_machine().shared_bytes, True)
-    assert choose_config(1, 1024, 1024, 1024, 2, True, few) == MatmulConfig(128, 256, 64, 8, 4)
+    assert choose_config(1, 1024, 1024, 1024, 2, True, few) == GemmConfig(Tiling(128, 256, 64, 8, 4))

@@ -10,8 +10,8 @@ from tilec import cdiv
 from tilec.inductor import torch_private
 from tilec.inductor.pointwise import FP8, HALVES, TYPES, Apply, scaled, type_name
 from tilec.inductor.recipe import Grouping, Product
-from tilec.inductor.schedules import SCALE_SPAN
 from tilec.inductor.torch_private import GROUPED_MM, SCALED_GROUPED_MM, SCALED_MM, SCALED_MM_V2, are_equal, example_of
+from tilec.ops.kernels.gemm import SCALE_SPAN
 
 aten = torch.ops.aten
 

@@ -8,9 +8,9 @@ import tilec
 import tilec.language as tl
 from tilec.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from tilec.ops.kernels.annotations import Value, constexpr
+from tilec.ops.kernels.gemm import find_tile, sum_products
 from tilec.ops.kernels.leading_axes import offset_of
 
-_BAND_TILES = 16
 _RUN = 8
 """Neighbours along K that one thread loads, and so can add up alone."""
 
@@ -43,23 +43,14 @@ def multiply(
     b += batch * b_strides[0] + columns * b_strides[1]
     places = [(matrix, rows, left + at + tl.arange(0, PIECE)[None, :], M, N) for at in range(0, BN, PIECE)]
     pieces = [read_all(inputs, input_strides, place) for place in places[:AHEAD]]
-    total = tl.zeros((BM, BN), tl.float32)
-    for step in range(tl.cdiv(depth, BK)):
-        ks = first + step * BK + tl.arange(0, BK)
-        a_tile = tl.load(a + ks[None, :] * a_strides[2], (rows < M) & (ks[None, :] < K), 0.0)
-        b_tile = tl.load(b + ks[:, None] * b_strides[2], (ks[:, None] < K) & (columns < N), 0.0)
-        if A_BLOCK:
-            of_a = load_scales(a_scales, a_scale_strides, batch, top, rows, M, step, A_BLOCK)
-            of_b = load_scales(b_scales, b_scale_strides, batch, left, columns, N, step, B_BLOCK)
-            total += tl.dot(a_tile, b_tile) * (of_a * of_b)
-        elif one is not None:
-            total += tl.dot(a_tile, b_tile) * one
-        else:
-            total = tl.dot(a_tile, b_tile, total)
+    of_a, of_b = (a_scales, a_scale_strides, batch, top, rows, M), (b_scales, b_scale_strides, batch, left, columns, N)
+    total = sum_products(
+        a, b, a_strides[2], b_strides[2], rows < M, columns < N, first, tl.cdiv(depth, BK), 1, K, BK,
+        step_scales if A_BLOCK or one is not None else None, (of_a, of_b, one, A_BLOCK, B_BLOCK),
+    )  # fmt: skip
     gdc_launch_dependents()  # Any sooner, the next kernel's blocks would crowd onto the idle multiprocessors.
     if a_scales is not None and not A_BLOCK:
-        total *= load_scales(a_scales, a_scale_strides, batch, top, rows, M, 0, 1)
-        total *= load_scales(b_scales, b_scale_strides, batch, left, columns, N, 0, 1)
+        total = total * load_scales(*of_a, 0, 1) * load_scales(*of_b, 0, 1)
     gathered = []  # type: ignore[var-annotated]
     for at in tl.static_range(len(places)):
         if at + AHEAD < len(places):
@@ -161,13 +152,8 @@ def load_span(spans: Value, span: Value) -> Value:
 
 
 @tilec.jit
-def find_tile(down: Value, across: Value, BATCHED: constexpr) -> Value:
-    """This program's matrix, and its tile's row and column. Neighbours in a band of rows share operands in L2."""
-    matrix = tl.program_id(0) // (down * across) if BATCHED else 0
-    tile = tl.program_id(0) - matrix * down * across
-    band = tile // (_BAND_TILES * across) * _BAND_TILES
-    in_band, height = tile - band * across, tl.minimum(down - band, _BAND_TILES)
-    return matrix, band + in_band % height, in_band // height
+def step_scales(step: Value, of_a: Value, of_b: Value, one: Value, A_BLOCK: constexpr, B_BLOCK: constexpr) -> Value:
+    return (load_scales(*of_a, step, A_BLOCK), load_scales(*of_b, step, B_BLOCK)) if A_BLOCK else (one, 1)
 
 
 @tilec.jit

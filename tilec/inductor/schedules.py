@@ -8,10 +8,9 @@ from typing import Any
 from tilec import cdiv, next_power_of_2
 from tilec.inductor.recipe import Product, Schedule
 from tilec.inductor.shapes import shape_of
+from tilec.ops.kernels.gemm import SCALE_SPAN, fitting_stages
 from tilec.runtime.machine import Machine
 from tilec.tuning.cost import Gemm, Tiling, estimate_cycles
-
-SCALE_SPAN = 128
 
 _Tile = tuple[int, int, int]
 """Rows, columns and warps."""
@@ -25,7 +24,7 @@ _VECTOR_TILES = {1: ((1, 4096), (2, 2048)), 2: ((4, 2048), (2, 4096))}
 _SHORTEST_VECTOR = 1024
 _FEWEST_ROWS, _FEW_ROWS = 16, 32
 _STEP_BYTES, _SPLITS, _SHORTEST_SPLIT = (128, 256), (1, 2, 4, 8), 512
-_STAGING_BYTES, _FEWEST_STAGES, _MOST_STAGES = 34 << 10, 4, 8
+_FEWEST_STAGES, _MOST_STAGES = 4, 8
 _COPIED_STAGES = 3
 _TIMED, _SLOWEST_WORTH_TIMING = 5, 2.0
 _MOST_SPARSE = 2
@@ -88,7 +87,7 @@ def _all(product: Product, gemm: Gemm, machine: Machine) -> Iterator[Schedule]:
     can_split = not (product.grouping or product.a_block)
     splits = [count for count in _SPLITS if count == 1 or (can_split and count * _SHORTEST_SPLIT <= gemm.K)]
     for ((m, n, warps), is_swapped), k, count in itertools.product(tiles, steps, splits):
-        fitting = (machine.shared_bytes - _STAGING_BYTES) // ((m + n) * k * gemm.itemsize)
+        fitting = fitting_stages((m + n) * k * gemm.itemsize, machine)
         stages = min(max(fitting, _FEWEST_STAGES), _MOST_STAGES) if by_tma else _COPIED_STAGES
         if stages <= fitting:
             yield Schedule(Tiling(m, n, k, warps, stages, count), is_swapped)

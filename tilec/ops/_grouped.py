@@ -7,13 +7,11 @@ from typing import Any, Literal, NamedTuple
 from tilec import LaunchError, cdiv, dtypes
 from tilec.dtypes import DType
 from tilec.ops import operands
-from tilec.ops.kernels.grouped_config import GroupedConfig, choose_config
-from tilec.ops.kernels.grouped_gemm import multiply_groups
+from tilec.ops.kernels.gemm import SCALE_SPAN, GemmConfig
+from tilec.ops.kernels.grouped_gemm import choose_config, multiply_groups
 from tilec.ops.launch import CACHED_PLANS, Launch
 from tilec.ops.operands import Operand, describe
 from tilec.runtime.machine import Machine, machine_for
-
-SCALE_SPAN = 128
 
 Grouping = Literal["dense", "contiguous", "masked"]
 _AXES = {"dense": ("MK", "NK"), "contiguous": ("MK", "GNK"), "masked": ("GMK", "GNK")}
@@ -32,12 +30,12 @@ class Arguments(NamedTuple):
 
 
 class Plan(NamedTuple):
-    config: GroupedConfig
+    config: GemmConfig
     launch: Launch
 
 
 def multiply(
-    grouping: Grouping, is_scaled: bool, arrays: Arguments, expected_m: Any = 0, config: GroupedConfig | None = None
+    grouping: Grouping, is_scaled: bool, arrays: Arguments, expected_m: Any = 0, config: GemmConfig | None = None
 ) -> None:
     """Takes a config in place of the heuristic's, for tuning and tests."""
     if not isinstance(expected_m, (int, numbers.Integral)) or expected_m < 0:
@@ -53,7 +51,7 @@ def multiply(
 
 @functools.lru_cache(CACHED_PLANS)
 def make_plan(
-    grouping: Grouping, described: Arguments, expected_m: int, machine: Machine, config: GroupedConfig | None
+    grouping: Grouping, described: Arguments, expected_m: int, machine: Machine, config: GemmConfig | None
 ) -> Plan:
     _check_types(described)
     _check_shapes(grouping, described)
@@ -63,10 +61,9 @@ def make_plan(
     config = config or choose_config(matrices, rows, N, lhs.dtype.itemsize, grouping == "contiguous", machine)
     launch = Launch(
         multiply_groups,
-        (cdiv(rows, config.block_m), cdiv(N, config.block_n), matrices),
+        (cdiv(rows, config.tiling.block_m), cdiv(N, config.tiling.block_n), matrices),
         (M, groups, index.strides[0] if index else 0, *(each and strides_of(each) for each in described[:5])),
-        {"N": N, "K": K, "BM": config.block_m, "BN": config.block_n, "BK": config.block_k}
-        | {"num_warps": config.warps, "num_stages": config.stages, **config.options},
+        {"N": N, "K": K, **config.keywords()},
     )
     return Plan(config, launch)
 

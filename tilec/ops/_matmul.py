@@ -9,8 +9,9 @@ import numpy as np
 from tilec import JITFunction, LaunchError, cdiv, dtypes
 from tilec.dtypes import DType
 from tilec.ops import operands
+from tilec.ops.kernels.gemm import GemmConfig
 from tilec.ops.kernels.leading_axes import flatten
-from tilec.ops.kernels.matmul import MatmulConfig, add_splits, choose_config, multiply
+from tilec.ops.kernels.matmul import add_splits, choose_config, multiply
 from tilec.ops.launch import CACHED_PLANS, Launch
 from tilec.ops.operands import Operand, allocate, describe, describe_optional
 from tilec.runtime.machine import Machine, machine_for
@@ -20,7 +21,7 @@ _ALIGNED_STRIDE = 16
 
 
 class Plan(NamedTuple):
-    config: MatmulConfig
+    config: GemmConfig
     out: Operand
     multiply: Launch
     split: tuple[Operand, Launch] | None
@@ -39,7 +40,7 @@ def matmul(
 
 
 def matmul_with(
-    config: MatmulConfig | None,
+    config: GemmConfig | None,
     a: Any,
     b: Any,
     bias: Any = None,
@@ -78,7 +79,7 @@ def make_plan(
     out: Operand | None,
     out_dtype: DType | None,
     machine: Machine,
-    config: MatmulConfig | None,
+    config: GemmConfig | None,
 ) -> Plan:
     result = _checked_result(a, b, bias, out, out_dtype)
     a, b, out = _with_batch_in_rows(_broadcast(a, result), _broadcast(b, result), result)
@@ -86,20 +87,19 @@ def make_plan(
     aligned = K > 0 and all(operands.is_aligned(x, -1) or operands.is_aligned(x, -2) for x in (a, b))
     config = config or choose_config(batch, M, N, K, a.dtype.itemsize, aligned, machine)
 
-    splits, bias_stride = config.splits, bias.strides[0] if bias else 0
+    (block_m, block_n, block_k, _, _, splits), bias_stride = config.tiling, bias.strides[0] if bias else 0
     target, split = out, None
     if splits > 1:
         target = operands.dense("partial", a, dtypes.float32, (batch * splits, M, N))
         grid = (batch * cdiv(M, _SUM_ROWS) * cdiv(N, _SUM_COLUMNS),)
         arguments = (bias_stride, M, N, splits, *_strides(out))
         split = target, Launch(add_splits, grid, arguments, {"BM": _SUM_ROWS, "BN": _SUM_COLUMNS})
-    span = cdiv(K, splits * config.block_k) * config.block_k
+    span = cdiv(K, splits * block_k) * block_k
     launch = Launch(
         multiply,
-        (batch * splits * cdiv(M, config.block_m) * cdiv(N, config.block_n),),
+        (batch * splits * cdiv(M, block_m) * cdiv(N, block_n),),
         (bias_stride, M, N, K, splits, span, *_strides(a), *_strides(b), *_strides(target)),
-        {"BATCHED": batch * splits > 1, "BM": config.block_m, "BN": config.block_n, "BK": config.block_k}
-        | {"num_warps": config.warps, "num_stages": config.stages, **config.options},
+        {"BATCHED": batch * splits > 1, **config.keywords()},
     )
     return Plan(config, result, launch, split)
 

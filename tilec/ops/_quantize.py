@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 from tilec import LaunchError, cdiv, dtypes
 from tilec.ops import operands
-from tilec.ops._grouped import SCALE_SPAN, check_depth, strides_of
+from tilec.ops._grouped import check_depth, strides_of
+from tilec.ops.kernels.gemm import SCALE_SPAN
 from tilec.ops.kernels.quantize import quantize
 from tilec.ops.launch import CACHED_PLANS, Launch
 from tilec.ops.operands import Operand, allocate, allocate_transposed, describe
