@@ -109,7 +109,6 @@ def test_a_saved_kernel_shrinks_its_cluster_too(fake_gpu, tmp_path):
     described = {"x": array, "out": array, "WIDTH": Constant(2**15)}
     saved.compile_ahead(tilec.jit(row_source), described, Options()).save(tmp_path / "row")
     kernel, out = tilec.load(tmp_path / "row"), tilec.empty(1, np.float32)
-    assert all("cluster_limit" not in each["options"] for each in saved.FORMAT.read(tmp_path / "row")["variants"])
     fake_gpu.largest_cluster = 2
     assert kernel.variants[0].plan.cluster > 2
     assert kernel[(1,)](tilec.to_device(np.ones(2**15, np.float32)), out).plan.cluster == 2

@@ -218,6 +218,11 @@ def test_threads_share_a_kernel():
     assert out.tolist() == list(range(1, 9))
 
 
+def test_a_type_stands_for_an_ordinary_array():
+    options = put.warmup(tl.int32, 5).options
+    assert not options.wide_offsets and not options.aliased
+
+
 def test_variants_can_be_compiled_elsewhere(monkeypatch):
     first, second, out = tilec.jit(put.fn), tilec.jit(put.fn), ones()
     first.warmup(tl.int32, 5)

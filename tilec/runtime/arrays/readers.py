@@ -112,7 +112,7 @@ def is_element_type(value: Any) -> bool:
 
 def placeholder(dtype: Any) -> Array:
     """Stands for an aligned array that overlaps no other, in a compilation that will not be launched."""
-    return Array(kind_of(dtype, None), _PLACEHOLDER_ADDRESS, 0, 0, None)
+    return Array(kind_of(dtype, None), _PLACEHOLDER_ADDRESS, _PLACEHOLDER_ADDRESS, _PLACEHOLDER_ADDRESS, None)
 
 
 @functools.cache
