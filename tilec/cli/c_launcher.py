@@ -91,7 +91,7 @@ def _declared(kinds: dict[str, Pointer | Scalar]) -> str:
 
 
 def _try_function(prefix: str, index: int, variant: CompiledKernel, passed: dict[str, Pointer | Scalar]) -> str:
-    """It launches the variant, or returns REFUSED."""
+    """C for a function that launches the variant, or returns REFUSED if that cannot serve the arguments."""
     parameters = f"const {prefix}_kernel *kernel, CUstream stream, const wide *grid{_declared(passed)}"
     body = "".join(f"    {line}\n" for line in _attempt(index, variant, passed))
     return f"static CUresult try_{index}({parameters}) {{\n{body}}}\n"

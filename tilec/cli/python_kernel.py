@@ -41,7 +41,7 @@ def file_and_name(kernel: str) -> tuple[str, str]:
 
 
 def run_file(path: str, as_main: bool = False) -> dict[str, Any]:
-    """Runs it, and gives its globals."""
+    """Runs a Python file, and gives its globals."""
     if not Path(path).is_file():
         raise Error(f"there is no file {path}")
     sys.path.insert(0, str(Path(path).resolve().parent))

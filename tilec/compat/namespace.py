@@ -13,7 +13,7 @@ from tilec.testing import do_bench
 from tilec.tuning.autotune import Autotuner
 
 VERSION = "3.6.0"
-"""Of the Triton whose meanings tilec has."""
+"""The version of Triton whose semantics tilec follows."""
 
 # These have nothing to do with a compiler, so the real ones serve, where Triton is installed.
 _BORROWED_FROM_TESTING = ("Benchmark", "assert_close", "do_bench_cudagraph", "perf_report")

@@ -31,7 +31,7 @@ def keep_reads_alive(launch: Any) -> None:
 
 
 def carrier_of(tensor: Any, written: Sequence[Any], every: Sequence[Any]) -> Any:
-    """The written argument of the operator that brings a tensor, often itself. None if no write can reach it."""
+    """The written argument to pass the operator for this tensor: itself, or a base. None if no write can reach it."""
     writers = [each for each in written if share_storage(tensor, each)]
     if not writers:
         return None

@@ -39,7 +39,7 @@ _known: dict[Problem, Timings] = {}
 
 
 def time_all(wanted: Collection[Problem]) -> dict[Problem, Timings]:
-    """The kernels of all that are new are compiled at once."""
+    """The timings of each problem. The kernels of all those not yet timed are compiled at once."""
     with tuner.lock:
         with contextlib.suppress(Exception):  # The error comes up again when its problem is measured.
             new = [problem for problem in dict.fromkeys(wanted) if not _recall(problem)]
@@ -52,7 +52,7 @@ def _timings_of(problem: Problem) -> Timings:
         if not _recall(problem):
             microseconds, faults = measure(problem)
             _known[problem] = Timings(microseconds, *faults[:1])
-            if not faults:  # A fault may pass, as a lack of memory does.
+            if not faults:  # A fault may be temporary, as a lack of memory is.
                 _save(problem, microseconds)
     except KernelFault:
         raise  # CUDA is lost to the process, so there is nothing to fall back on.

@@ -40,7 +40,8 @@ class Backend:
 
 def _refusal(options: Mapping[str, Any], tunes: bool) -> str:
     """Why these settings leave every GEMM to Inductor, if they do."""
-    if setting(options, "cpp_wrapper"):  # It does not escape the recipe, and it crashes on a list of one result.
+    # The C++ wrapper does not quote a recipe's text, and crashes on a list of one result.
+    if setting(options, "cpp_wrapper"):
         return "Inductor's cpp_wrapper cannot call tilec's operator"
     if tunes and (torch.are_deterministic_algorithms_enabled() or setting(options, "deterministic")):
         return f"in deterministic mode no timing may choose the order of a sum; set {_TUNE!r} to False"

@@ -33,7 +33,7 @@ class Region:
     outputs: list[Any]
     """Those of the chain that other nodes use."""
     needs_own_kernel: bool = False
-    """Unfused, the chain would take a kernel of its own, and not ride in a reduction or the like."""
+    """Left to Inductor, the chain would be a kernel of its own, and not be fused into a reduction or the like."""
     obstacle: str = ""
     """What ended the chain, if it is something that the user might change."""
 
@@ -52,7 +52,7 @@ class Region:
 
 @dataclass
 class Claims:
-    """The nodes that earlier GEMMs have. One that is only drawn in may be drawn in again."""
+    """The nodes that earlier GEMMs have fused. One that only feeds a chain may be recomputed in another."""
 
     chains: set[Any] = field(default_factory=set)
     all: set[Any] = field(default_factory=set)
@@ -67,7 +67,7 @@ def alone(gemm: Gemm) -> Region:
 
 
 def fuse(gemm: Gemm, claimed: Claims) -> Region:
-    """The chain reaches all the values that must be in memory anyway. It goes further if it stores no more."""
+    """Extends the chain to the values that must be stored anyway, and further while that stores no more bytes."""
     chain, obstacle = _longest_chain(gemm, claimed)
     needed: set[Any] = set()
     for node in reversed(chain):

@@ -89,7 +89,7 @@ def recognise(node: Any) -> Gemm:
         term = scaled(PRODUCT, named.get("alpha", 1))
         if named.get("alpha") == 0:
             raise Unsupported("alpha is 0, so the product is not used")
-        if named.get("beta") != 0:  # ATen then ignores even a NaN.
+        if named.get("beta") != 0:  # At 0, ATen ignores the bias, even a NaN in it.
             term = Apply("add", (term, scaled(named["self"], named.get("beta", 1))))
     elif named.get("bias") is not None:
         term = Apply("add", (PRODUCT, named["bias"]))

@@ -129,7 +129,7 @@ def _apply(site: _Site, timings: Timings | None, replaced: dict[Any, Any]) -> En
 
 
 def _epilogue_share(site: _Site) -> float:
-    """An epilogue that could ride in one of Inductor's kernels costs that kernel only the reading of its inputs."""
+    """The share of its time alone that an unfused epilogue costs. Inside another kernel, it only reads its inputs."""
     if site.fused is None or site.fused.region.needs_own_kernel:
         return 1.0
     inputs = site.problem.layouts[len(site.bare.tensors) :]

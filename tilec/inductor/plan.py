@@ -22,7 +22,7 @@ Call = tuple[Launch, tuple[Any, ...]]
 _FINISH_ELEMENTS, _FINISH_COLUMNS = 1024, 256
 _ALIGNED_STRIDE = 16
 _PIECE_VALUES, _WAITING_PIECES = 32, 4
-"""Of a piece in one thread; and how many pieces of inputs fit in its registers beside the product."""
+"""An epilogue goes through a tile in pieces: a thread's values in each, and how many fit beside the product."""
 _swap = operator.itemgetter(0, 2, 1)
 
 
@@ -134,7 +134,7 @@ def inputs_of(recipe: Recipe, tensors: Sequence[Any]) -> tuple[Any, ...]:
 
 
 def _epilogue_strides(recipe: Recipe, tensors: Sequence[Any]) -> tuple[tuple[Any, ...], tuple[int, ...]]:
-    """Of each input, and of all outputs, for the matrix, the row and the column."""
+    """The strides of each input, and of all outputs, for the matrix, the row and the column."""
     shape = shape_of(recipe.product, tensors)
     of_inputs = tuple(
         tuple(flatten(*axes) if any(axes[1]) else None for axes in axes_of_input(spec, tensors[spec.tensor], shape))

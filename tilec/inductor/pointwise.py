@@ -123,7 +123,7 @@ def _clamp(x: Any, min: Any = None, max: Any = None) -> Any:
 _TRANSLATIONS: dict[Any, Callable[..., Any]] = {
     **{getattr(aten, name): _applying(name) for name in OPERATIONS if name != "clone"},
     **{getattr(aten, name): _comparing(name) for name in COMPARISONS},
-    # A node of integers is refused for its type, so these are of bools.
+    # Integer nodes are refused earlier, so these operate on bools.
     **{getattr(aten, name.replace("logical", "bitwise")): _applying(name) for name in LOGIC},
     aten.add: lambda x, y, alpha=1: Apply("add", (x, scaled(y, alpha))),
     aten.sub: lambda x, y, alpha=1: Apply("sub", (x, scaled(y, alpha))),

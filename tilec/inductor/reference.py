@@ -24,7 +24,7 @@ def aten_call(recipe: Recipe, tensors: Sequence[Any]) -> Callable[[], Any]:
 
 
 def evaluate(recipe: Recipe, tensors: Sequence[Any], rows: slice = slice(None)) -> list[Any]:
-    """These rows of each output."""
+    """Computes these rows of each output."""
     shape, result = shape_of(recipe.product, tensors), aten_call(recipe, tensors)()
 
     @functools.cache

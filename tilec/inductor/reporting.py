@@ -22,7 +22,7 @@ class Entry:
     reason: str = ""
     """Why tilec does not run it, or does not fuse more."""
     microseconds: dict[str, float] = field(default_factory=dict)
-    """Of everything that was timed."""
+    """The time of each candidate, of ATen and of the epilogue alone."""
     count: int = 1
     """How many GEMMs are like this."""
 

@@ -52,7 +52,7 @@ def rewrite(translation: Translation, schedule: Schedule, replaced: dict[Any, An
 
 
 def _reshape_behind(node: Any, chain: list[Any]) -> Any:
-    """The one that gave a node of the chain its shape. None if it has the product's."""
+    """The reshape that gave a node of the chain its shape. None if it has the product's shape."""
     while node is not chain[0] and not is_reshape(node):
         node = next(source for source in node.all_input_nodes if source in chain)
     return node if is_reshape(node) else None

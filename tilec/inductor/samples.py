@@ -19,7 +19,7 @@ class Layout(NamedTuple):
 
 
 def layout_of(tensor: Any) -> Layout:
-    """At the example's sizes."""
+    """A fake tensor's layout, with each dynamic size at its value in the call being compiled."""
     shape, strides = (tuple(example_of(size) or 0 for size in sizes) for sizes in (tensor.shape, tensor.stride()))
     offset = (example_of(tensor.storage_offset()) or 0) % _ALIGNMENT
     return Layout(str(tensor.dtype).removeprefix("torch."), shape, strides, offset)
@@ -31,7 +31,7 @@ def empty(layout: Layout, device: Any) -> Any:
 
 
 def random_tensors(product: Product, layouts: Sequence[Layout], device: Any) -> list[Any]:
-    """The product is about normal, and groups are equal. The model's own random numbers are left as they were."""
+    """Scaled so that the product is near 1, with equal groups. PyTorch's global generator is left alone."""
     generator, tensors = torch.Generator(device).manual_seed(0), []
     for place, layout in enumerate(layouts):
         values = torch.empty(_span(layout), dtype=torch.float16, device=device)

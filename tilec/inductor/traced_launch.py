@@ -118,7 +118,7 @@ def _by_name(kernel: Any, args: tuple[Any, ...], keywords: dict[str, Any], added
 
 
 def _packed(value: Any) -> tuple[Any, ...]:
-    """As a graph can hold it."""
+    """An argument as tagged lists of plain values, which a graph can hold."""
     if isinstance(value, tuple):
         return TUPLE, [_packed(item) for item in value]
     if isinstance(value, TensorDescriptor):
@@ -135,4 +135,4 @@ def _packed_keywords(keywords: dict[str, Any]) -> list[tuple[str, Any]]:
 
 def _handle_of(value: Any) -> int:
     comptime(lambda context: launch_operator.hold(traced_object(context, "value")))
-    return id(value)  # Dynamo guards on the identity of what it is asked the id of.
+    return id(value)  # Calling id() makes Dynamo guard on the object's identity.

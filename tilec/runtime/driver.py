@@ -15,7 +15,7 @@ from tilec.errors import KernelFault, LaunchError, OutOfResources
 from tilec.target import target_named
 
 OLDEST_DRIVER = (12, 4)  # The first to read the PTX version that Hopper's kernels use.
-_SECOND_ELAPSED_TIME = (12, 8)  # Brought cuEventElapsedTime_v2, the only version that recent bindings look for.
+_SECOND_ELAPSED_TIME = (12, 8)  # Added cuEventElapsedTime_v2, the only version that recent bindings look for.
 _DEFAULT_STREAMS = (0, 1, 2)  # Null, legacy and per-thread: each means that of the current context.
 _LIBRARY = "libcuda.so.1"
 _AFTER_FORK = (
@@ -59,7 +59,7 @@ pointer: Callable[[int], Any] = ctypes.c_void_p.from_param
 
 
 def aligned_buffer(size: int, alignment: int) -> tuple[memoryview, int]:
-    """On the host, with its address."""
+    """A buffer on the host, and its address."""
     storage = ctypes.create_string_buffer(size + alignment)
     skipped = -ctypes.addressof(storage) % alignment
     return memoryview(storage)[skipped : skipped + size], ctypes.addressof(storage) + skipped
@@ -140,12 +140,12 @@ def check(result: tuple[Any, ...], doing: str = "calling the driver") -> Any:
 
 
 def check_status(status: int, doing: str) -> None:
-    """For a direct call."""
+    """As `check`, for the integer that a call through ctypes returns."""
     check((bindings().CUresult(status),), doing)
 
 
 def elapsed_milliseconds(start: Any, end: Any) -> float:
-    """Between two events that have happened."""
+    """The time between two events that the GPU has passed."""
     if version() >= _SECOND_ELAPSED_TIME:
         return float(check(cuda().cuEventElapsedTime(start, end), "timing"))
     elapsed, first_version = ctypes.c_float(), ctypes.CDLL(_LIBRARY).cuEventElapsedTime

@@ -20,7 +20,7 @@ def next_power_of_2(n: int) -> int:
 
 
 def checked_grid(grid: Any) -> Grid:
-    """Three extents, from one to three."""
+    """Checks a grid of one to three extents, and pads it to three."""
     try:
         x, y, z = (*map(operator.index, grid), *(1, 1)[len(grid) - 1 :])
     except (TypeError, ValueError):

@@ -25,7 +25,7 @@ class Arithmetic(Protocol):
         """Keeps the axis, with extent 1."""
 
     def factor(self, operand: Any) -> Any:
-        """What a matmul makes of an operand."""
+        """An operand as a matmul sees it, after conversion to the inputs' type."""
 
 
 class Floats:

@@ -1,4 +1,4 @@
-"""Tests of a graph that owe nothing to the e-graph. They run the kernels that it lowers to, on random arrays."""
+"""Tests a graph independently of its proof, by running the kernels that it lowers to on random arrays."""
 
 from typing import Any
 
@@ -16,7 +16,7 @@ _LARGEST_FP16 = 65504.0
 _RANGES = ((-1, 1), (0, 1), (-16, 16), (-200, 200))
 """At 200, an exponential overflows fp32, and the product of two values just fits in fp16."""
 _OFFSET_RANGES = ((95, 105), (-105, -95), (40, 50), (-50, -40))
-"""For exponentials that are not levelled: the difference of two such values is small, and each alone is not."""
+"""Large values that lie close together, for exponentials from which no maximum is subtracted."""
 _TOLERANCE = 1e-2
 _TRUSTED_ERROR = 1e-3
 _UNSPLIT_EXTENT = 3

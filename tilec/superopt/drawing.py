@@ -56,7 +56,8 @@ def _frame(title: str, tiling: Tiling) -> tuple[str, int, int]:
         shapes.append(f'<text x="14" y="{top + span - 6}" fill="#166534">loop</text>')
     for box, source in [(each, source) for each in sources for source in sources[each]]:
         x0, y0, x1, y1 = columns[source], tops[source] + _BOX_HEIGHT, columns[box], tops[box]
-        bend = _COLUMN * 0.7 * (depths[box] - depths[source] > 1) * (1 if x0 > width / 2 else -1)  # Around other rows.
+        # The edge bends around the rows between.
+        bend = _COLUMN * 0.7 * (depths[box] - depths[source] > 1) * (1 if x0 > width / 2 else -1)
         path = f"M{x0:g} {y0}C{x0 + bend:g} {y0 + 18} {x1 + bend:g} {y1 - 18} {x1:g} {y1}"
         shapes.append(f'<path d="{path}" fill="none" stroke="#64748b" marker-end="url(#tip)"/>')
     shapes += [_box(box, sources[box], tiling, columns[box], tops[box]) for box in depths]

@@ -16,11 +16,11 @@ _COMBINERS = {"accumulate": "add", "accumulate_max": "maximum"}
 
 
 def evaluate(kernels: Sequence[Kernel], arrays: Mapping[str, Any], extents: Extents, arithmetic: Arithmetic) -> Any:
-    """The array that the last one writes. Raises ValueError if tiles do not line up."""
+    """The array that the last kernel writes. Raises ValueError if tiles do not line up."""
     arrays, extents = dict(arrays), {**extents, SPLIT: PIECES}
     for kernel in kernels:
         dimensions = [*sorted(kernel.grid), *[SPLIT] * bool(kernel.split)]
-        # Backwards, so that the first of the blocks that share an element has the last word.
+        # Backwards, so that where several blocks write an element, the first block's value stays.
         for place in itertools.product(range(PIECES)[::-1], repeat=len(dimensions)):
             with np.errstate(all="ignore"):
                 _Block(kernel, dict(zip(dimensions, place)), arrays, extents, arithmetic).run()

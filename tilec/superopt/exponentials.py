@@ -35,13 +35,13 @@ def levelling_of(target: Term) -> Levelling:
 
 
 def _peak_symbols(exponent: Term) -> set[str]:
-    """Of the axes over which a maximum has been subtracted from it."""
+    """The symbols of the axes over which the exponent has had its maximum subtracted."""
     symbols = {extent_symbol(term.detail) for term in walk(exponent) if term.op == "max"}
     return _symbols_where(exponent, symbols, "max", 0.0)
 
 
 def _normalised_symbols(exponential: Term, user: Term) -> set[str]:
-    """Of the axes over which the user divides it by its sum."""
+    """The symbols of the axes over which the program divides the exponential by its sum."""
     if user.op != "divide" or user.args[0] is not exponential:
         return set()
     symbols = {extent_symbol(term.detail) for term in walk(user.args[1]) if term.op == "sum"}
@@ -49,7 +49,7 @@ def _normalised_symbols(exponential: Term, user: Term) -> set[str]:
 
 
 def _symbols_where(term: Term, symbols: set[str], fold: str, expected: float) -> set[str]:
-    """Of the fewest axes over which the fold always gives that number. Trying it spares matching every spelling."""
+    """The symbols of the fewest axes over which the reduction gives that number. It is tried on numbers."""
     axes = sorted(axis for axis in term.axes if extent_symbol(axis) in symbols)
     for chosen in (each for count in range(len(axes)) for each in itertools.combinations(axes, count + 1)):
         folded = functools.reduce(lambda inner, axis: Term(fold, inner, detail=axis), chosen, term)

@@ -9,9 +9,9 @@ from tilec.superopt.terms import Axes, Term, View, walk
 class Graph:
     root: Term
     grid: Axes
-    """Each has a grid dimension of its own. They have no order, so one graph stands for every permutation."""
+    """Axes that each have a grid dimension of their own. They have no order, so one graph stands for any."""
     loop: Axes = frozenset()
-    """What the loop splits in the streams."""
+    """Axes that the loop steps along, reading one tile in each trip."""
     split: Axes = frozenset()
     """Reduced axes that one more grid dimension splits. A second kernel merges what its blocks leave."""
 

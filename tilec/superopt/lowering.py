@@ -55,9 +55,9 @@ class Levelling(NamedTuple):
     """What `exponentials.py` found in a program. A graph may rearrange an exponent, so each is known by its arrays."""
 
     allowed: frozenset[tuple[frozenset[str], str]]
-    """Each with the symbol of an axis along which the program itself scales it to at most 1."""
+    """Exponentials, each with the symbol of an axis along which the program itself scales it to at most 1."""
     bare: frozenset[frozenset[str]]
-    """Those that the program uses at their own size."""
+    """Exponentials that the program uses unscaled."""
 
     def allows(self, exponent: Term, axis: str) -> bool:
         arrays = arrays_in(exponent)
@@ -122,7 +122,7 @@ class _Lowering:
         return _Scaled(term.with_args(arg.plain() for arg in args))
 
     def _for_sum(self, operand: _Scaled, axes: Iterable[str], has_weights: bool = False) -> _Scaled:
-        """Multiplied out, if levelling it along these axes could lose what the program keeps."""
+        """The operand for a sum. It becomes a plain value if subtracting a maximum could flush terms that count."""
         shift = operand.shift
         if shift is None or (operand.mantissa is _ONE and not has_weights):
             return operand
@@ -139,7 +139,7 @@ class _Lowering:
         return _Scaled(Term(op, *(arg.mantissa for arg in level), detail=axis), _total_shift(level))
 
     def _passed_on(self, term: Term) -> Term:
-        """Stores it in the first kernel, and gives its load in the second."""
+        """Stores a value in the first kernel, and gives the term that loads it in the second."""
         axes = (SPLIT, *sorted(term.axes - set(self._order)), *(axis for axis in self._order if axis in term.axes))
         return Term("load", detail=self.partials.setdefault(term, View(f"partial{len(self.partials)}", axes)))
 

@@ -11,18 +11,18 @@ from tilec.superopt.terms import Axes
 
 
 class Facts(NamedTuple):
-    """Of one tensor and one parallel dimension."""
+    """Two truth tables, for one tensor and one parallel dimension."""
 
     allowed: int
     """The mappings under which its operators fit together."""
     partial: int
-    """Those under which it is only one share of a reduction."""
+    """The mappings under which it is only a partial result of a reduction."""
 
 
 class Operand(NamedTuple):
     facts: Facts
     is_maximum: bool
-    """Shares of a maximum, unlike those of a sum, pass through no operator."""
+    """No operator may be applied to a partial maximum, although some may to a partial sum."""
 
 
 class Tables:
@@ -46,7 +46,7 @@ class Tables:
         return (axes for index, axes in enumerate(self._sets) if table >> index & 1)
 
     def apply(self, op: str, axis: str | None, axes: Axes, operands: Sequence[Operand]) -> Facts:
-        """`axes` are those that it works over, and `axis` is the one that it reduces."""
+        """The facts about an operator's result. It works over `axes`, and reduces `axis`."""
         allowed = self.splitting(axes)
         for each in operands:
             allowed &= each.facts.allowed & ~(each.facts.partial if each.is_maximum else 0)
@@ -57,7 +57,7 @@ class Tables:
             allowed &= ~(first & last)
         elif op != "sum":
             allowed &= ~last
-        # A share of a reduction cannot meet a piece of an axis.
+        # A parallel dimension that leaves a partial result cannot also split one of its axes.
         allowed &= ~((first | last) & self.cut(axes))
         partial = first | last | (self.cut(frozenset([axis])) if axis else 0)
         return Facts(allowed, partial & allowed)

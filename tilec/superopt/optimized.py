@@ -57,7 +57,7 @@ class Optimized:
         return self._described()[0].is_fused
 
     def drawing(self) -> str:
-        """As SVG."""
+        """A picture of the kernels, as SVG."""
         return drawing.draw([tiling for step in self._described()[0].steps for tiling in step.instance.tilings])
 
     def report(self) -> str:
@@ -120,5 +120,5 @@ def find(fn: Callable[..., Any], examples: Sequence[Any], seconds: float, progre
 
 
 def load(path: str | os.PathLike[str]) -> Optimized:
-    """Of a saved search. It needs neither egglog nor the function, and tunes at its first call."""
+    """Opens a saved search. It needs neither egglog nor the function, and tunes at its first call."""
     return Optimized(saved.read(Path(path)))

@@ -33,7 +33,7 @@ def operators_of(target: Term) -> list[Term]:
 
 
 def natural_cuts(target: Term) -> list[Term]:
-    """Around its reductions, where a kernel's one loop begins and ends, and at what several pieces would recompute."""
+    """Where to cut: around reductions, since a kernel has one loop, and at values that pieces would recompute."""
     operators = operators_of(target)
     operands = {arg for term in operators if term.op == "matmul" for arg in term.args}
     uses = Counter(arg for term in operators for arg in set(term.args))

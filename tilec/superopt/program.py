@@ -7,7 +7,7 @@ from tilec.errors import LaunchError
 from tilec.superopt.terms import Term, View
 
 Extents = Mapping[str, int]
-"""By symbol."""
+"""The length that each symbol stands for."""
 RESULT = "out"
 SYMBOLS = "ijklmnopqrstuvwxyabcdefgh"
 """`z` is left for the blocks that share a reduction."""

@@ -1,4 +1,4 @@
-"""Gives a graph sizes: draws some at random, and walks on from those that the cost model likes."""
+"""Gives a graph sizes: draws some at random, and improves the best by local search under the cost model."""
 
 import functools
 import itertools
@@ -62,7 +62,7 @@ class Sampler:
         return sorted(tried.values(), key=lambda instance: instance.estimate)
 
     def neighbours(self, instance: Instance) -> list[Instance]:
-        """Those that differ from it by one notch in one size, of either kernel."""
+        """Instances in which one size, of either kernel, has the next larger or smaller value."""
         first, *later = instance.tilings
         found = [self.instance(sizes) for sizes in self._space.around(first.sizes)]
         for second in later:
@@ -120,7 +120,7 @@ class _Space:
         generator = random.Random(0)
         drawn = [tuple(generator.randrange(len(each)) for each in self._options) for _ in range(int(_DRAWS * effort))]
         drawn.sort(key=height)
-        # Tensor cores make cliffs between the two orientations, so each gets its own walks.
+        # Transposing the dots changes which sizes suit tensor cores, so each orientation is searched by itself.
         starts = [[point for point in drawn if point[-1] == side] for side in range(len(self._options[-1]))]
         ends = []
         for point in (point for side in starts for point in side[: cdiv(int(_WALKS * effort), len(starts))]):

@@ -86,7 +86,7 @@ def _findings(record: Any) -> Findings:
 
 
 def _checked(piece: Piece) -> Plan:
-    """A graph may have been kept because every exponential was levelled. Without that it may overflow."""
+    """Drops graphs that overflow, which older searches kept since they gave every exponential a running maximum."""
     target, result = piece.target, piece.result
     everywhere = Levelling(frozenset((arrays_in(target), symbol) for symbol in SYMBOLS), frozenset())
 

@@ -26,14 +26,14 @@ Progress = Callable[[str], None]
 
 _MOST_REDUCED_AXES, _MOST_AXES = 8, 16
 _MOST_SPANNED_AXES = 10
-"""Of one operator. Each multiplies the time and memory of the checks by four."""
+"""The limit for one operator. Each axis multiplies the time and memory of the checks by four."""
 _FAMILIES_RANKED, _FAMILIES_KEPT = 16, 5
 _GRAPHS_TRIED, _GRAPHS_KEPT = 6, 2
-"""In each family, which is the graphs that map alike."""
+"""For each family: the graphs that have the same mapping."""
 _NEAR_ENOUGH = 1.25
 """Pieces are searched only if the whole is this far from the best that two kernels could do."""
 _UNFUSED_OPERATOR = 1e9
-"""Stands for its time, so that any graph that fits does better."""
+"""The estimate for an unfused operator: so high that any graph that fits does better."""
 _STAGE_ENDS = (0.15, 0.45, 0.65, 0.8)
 """As shares of the time that is left when a piece is begun."""
 
@@ -80,7 +80,7 @@ class _Searcher:
         return list(dict.fromkeys(plan for _, plan in found if plan))
 
     def _in_pieces(self, target: Term) -> tuple[float, Plan]:
-        """Starts with every cut, and mends each whose loss makes the estimate better."""
+        """Starts with every cut, and removes each one without which the estimate is better."""
         cuts, tried = plans.natural_cuts(target), None
         best = self._plan(target, cuts, self._deadline)
         while tried != cuts:
@@ -94,7 +94,7 @@ class _Searcher:
         return best
 
     def _plan(self, target: Term, cuts: Collection[Term], deadline: float) -> tuple[float, Plan]:
-        """With its estimate. A piece with no graph stays unfused, and if no piece has one, the plan is empty."""
+        """The plan for these cuts, and its estimate. A piece with no graph stays unfused. With none, it is empty."""
         parts = plans.cut(target, self._program.result, cuts)
         setting = plans.setting_for(self._program, self._examples, {view: term for term, view in parts})
         microseconds, plan, is_proved = 0.0, list[Piece](), False
@@ -133,7 +133,7 @@ class _Searcher:
 
         self._progress(f"{label}: ranking {sum(map(len, families.values())):,} graphs")
         ranked: list[tuple[cost.Estimate, list[Graph]]] = []
-        # Families that hold the least whole are the likeliest to fit, and come first.
+        # Families that load the fewest axes whole are the likeliest to fit, and come first.
         for key in sorted(families, key=lambda key: _elements(key[-1], setting))[:_FAMILIES_RANKED]:
             if not ranked or not self._is_late(rated):
                 ranked.append(

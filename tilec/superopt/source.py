@@ -104,7 +104,7 @@ class _Writer:
         return self._variables[self._stage, text]
 
     def _index(self, axis: str) -> _Tile:
-        """The positions along it of a tile in this stage."""
+        """Source for the indices along an axis of a tile in this stage."""
         tiling = self._tiling
         if axis not in tiling.spans:
             return _Tile(f"{SPLIT}_block")
@@ -118,7 +118,7 @@ class _Writer:
         return _Tile(name, (axis,) * (length > 1))
 
     def _inside(self, axis: str, order: Sequence[str]) -> list[str]:
-        """The test that it needs, if any."""
+        """Source for the bounds check along an axis, if it needs one."""
         if axis not in self._tiling.spans or not self._tiling.is_ragged(axis, self._stage):
             return []
         return [f"{_aligned(self._index(axis), order)} < {self._tiling.extents[axis]}"]
@@ -187,7 +187,7 @@ class _Writer:
         return _Tile(name, order, zeroed=args[0].zeroed & args[-1].zeroed if keeps_zero else frozenset())
 
     def _padded(self, tile: _Tile, axis: str, fill: str = "0.0") -> _Tile:
-        """With a value that a reduction ignores past the end of the axis."""
+        """Source for the operand, filled past the end of the axis with a value that the reduction ignores."""
         tests = [] if fill == "0.0" and axis in tile.zeroed else self._inside(axis, tile.axes)
         if not tests:
             return tile
@@ -243,7 +243,7 @@ class _Writer:
 
 
 def _aligned(tile: _Tile, order: Sequence[str]) -> str:
-    """Its text, with its axes in this order and room for those that it lacks."""
+    """Source for the value, with its axes in this order and an extent of 1 for those that it lacks."""
     text, own = tile.text, tuple(axis for axis in order if axis in tile.axes)
     if own != tile.axes:
         text = f"tl.trans({text})" if len(own) == 2 else f"tl.permute({text}, {tuple(map(tile.axes.index, own))})"

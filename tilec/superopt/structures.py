@@ -133,7 +133,7 @@ class Enumeration:
             matched = sum(self._apply(node, operands) for operands in choices)
             self._counts.note("dimensions", len(choices), matched)
         axes = len(new.term.axes)
-        with_another = 2 * len(BINARY) - 2 + axes  # Of which subtract and divide have two orders.
+        with_another = 2 * len(BINARY) - 2 + axes  # Subtract and divide count twice, once for each order.
         self._counts.note("expression", len(UNARY) + len(FOLDS) * axes + with_another * self._built_count, applied)
         if new.traits.stage in (Stage.LOOP, Stage.AFTER):
             self._counts.passes("dimensions", self._combine(new))

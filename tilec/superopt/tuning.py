@@ -74,7 +74,7 @@ def tune(findings: Findings, inputs: Sequence[Operand], arrays: Arrays, is_timed
 
 
 class _Choice:
-    """Among the graphs and sizes of one piece."""
+    """Chooses among the graphs and sizes of one piece."""
 
     def __init__(self, piece: Piece, setting: Setting) -> None:
         self._samplers = {graph: Sampler(graph, piece.target, piece.result, setting) for graph in piece.graphs}

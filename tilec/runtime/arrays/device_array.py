@@ -35,7 +35,7 @@ class DeviceArray:
         last = sum((extent - 1) * stride for extent, stride in zip(shape, self.strides, strict=True))
         self.nbytes = last + self.itemsize if self.size else 0
         self.kind, self._device = readers.kind_of(element, device.ordinal), device
-        with driver.in_context(device.primary.handle):  # It may outlive any other.
+        with driver.in_context(device.primary.handle):  # The array may outlive any other context.
             self.address = int(check(driver.cuda().cuMemAlloc(self.nbytes or 1), f"allocating {self.nbytes} bytes"))
         weakref.finalize(self, _free, driver.cuda(), device.primary.handle, self.address, os.getpid()).atexit = False
 
@@ -72,7 +72,7 @@ class DeviceArray:
                 check(driver.cuda().cuMemsetD8Async(self.address, 0, self.nbytes, stream), "zeroing an array")
 
     def _wait(self) -> None:
-        """It has no stream of its own: a kernel on any may be writing it."""
+        """Waits for the whole GPU, since a kernel on any stream may be writing the array."""
         self._device.synchronize()
 
 
@@ -104,7 +104,7 @@ def live_arrays() -> list[readers.Array]:
 
 
 def to_device(array: Any, device: int | None = None) -> Any:
-    """A row-major copy, as `empty` makes them, of what `np.asarray` takes."""
+    """Copies anything that `np.asarray` takes into a new array from `empty`."""
     host = np.asarray(array, order="C")
     copy = empty(host.shape, host.dtype, device)
     if not isinstance(copy, DeviceArray):

@@ -75,7 +75,7 @@ def export(array: Any, stream: int) -> Exported:
 
 
 def relabelled(capsule: Any, dtype: dtypes.DType, device: int) -> Any:
-    """Moves a capsule of NumPy's to a GPU, in name. Its deleter is native, which one written in Python could not be."""
+    """Marks a NumPy capsule as being on a GPU. Reusing NumPy's gives a deleter in C, which is safe to call anywhere."""
     tensor, _ = _tensor_in(capsule)
     tensor.device_type, tensor.device_id = CUDA_DEVICE, device
     tensor.code = next(code for code, name in _TYPE_NAMES.items() if name.format(tensor.bits) == dtype.numpy.name)
@@ -83,7 +83,7 @@ def relabelled(capsule: Any, dtype: dtypes.DType, device: int) -> Any:
 
 
 def _tensor_in(capsule: Any) -> tuple[_Tensor, bool]:
-    """And whether it may be written."""
+    """The capsule's tensor, and whether it may be written."""
     name = _capsule_name(capsule)
     pointer = _capsule_pointer(capsule, name)
     if name == b"dltensor":

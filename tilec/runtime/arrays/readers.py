@@ -87,13 +87,13 @@ def reader_for(value: Any) -> Reader | None:
 
 
 def device_of(arrays: Sequence[Array]) -> int | None:
-    """Where a launch on them runs. Empty arrays have a say only if all are empty, and then a GPU is preferred."""
+    """The GPU for a launch on these arrays, or None. Empty ones count only if all are empty; then a GPU wins."""
     filled = [array.kind.device for array in arrays if array.low < array.high]
     return filled[0] if filled else next((each.kind.device for each in arrays if each.kind.device is not None), None)
 
 
 def element_type(dtype: Any) -> DType:
-    """From a type of tilec, NumPy or PyTorch. Raises ValueError for one that kernels cannot hold."""
+    """Converts a type of tilec, NumPy or PyTorch. Raises ValueError for one that kernels cannot hold."""
     if isinstance(dtype, DType):
         return dtype
     if type(dtype).__module__ != "torch":

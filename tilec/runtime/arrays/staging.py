@@ -1,4 +1,4 @@
-"""Copies of a launch's arrays on the other side of the bus: host arrays on the GPU, or GPU arrays on the host."""
+"""Lays out copies of a launch's arrays: of host arrays on the GPU, or of GPU arrays on the host."""
 
 from collections.abc import Iterable, Sequence
 
@@ -28,7 +28,7 @@ class Mirror:
         self.regions = [region for region in self.regions if region[2]]
 
     def offset(self, index: int) -> int:
-        """Of an array's first element."""
+        """Where an array's first element lies in the block."""
         return self._arrays[index].address + self._shifts[index]
 
     def spans(self, indices: Iterable[int]) -> list[tuple[int, int, int]]:

@@ -21,14 +21,14 @@ _returning = threading.Lock()
 
 
 def stream_handle(stream: Any) -> int:
-    """Of what `stream=` was given."""
+    """The driver's handle for the value of `stream=`."""
     handle = stream
     if type(stream) is not int:
         if hasattr(stream, "cuda_stream"):
             handle = stream.cuda_stream
         elif hasattr(stream, "__cuda_stream__"):
             handle = stream.__cuda_stream__()[1]
-        elif hasattr(stream, "getPtr"):  # Of cuda.bindings.
+        elif hasattr(stream, "getPtr"):  # A CUstream of cuda.bindings.
             handle = int(stream)
         elif hasattr(stream, "ptr"):
             handle = stream.ptr

@@ -61,8 +61,10 @@ def load_or_build(
     if not kernel:
         is_keyed = path is not None if place else dependencies.is_complete
         kernel = _build(function, descriptions, options, stage if is_keyed else "tile", dependencies)
-        dependencies.is_complete = dependencies.is_complete and not dependencies.changed()  # By another thread.
-        if place and not (path and dependencies.is_complete):  # Only its IR shows what such a kernel means.
+        # Another thread may have changed a value that the kernel reads.
+        dependencies.is_complete = dependencies.is_complete and not dependencies.changed()
+        # No key describes all that it reads, so its IR is the key.
+        if place and not (path and dependencies.is_complete):
             path = _path(place, kernel.name, kernel.asm["tile"], options)
             kernel = read(path) or kernel
     if path:

@@ -18,7 +18,7 @@ def annotated_type(annotation: Any) -> DType | None:
 
 
 def _named(text: str) -> DType | None:
-    """Such as `float`, `tl.int64`, `uint8_t`, `*fp16` or `const float*`."""
+    """The type for an annotation's text, such as `float`, `tl.int64`, `uint8_t`, `*fp16` or `const float*`."""
     text = text.strip(" '\"").removeprefix("const ").strip()
     if text.startswith("*") or text.endswith("*"):
         element = _named(text[1:] if text.startswith("*") else text[:-1])

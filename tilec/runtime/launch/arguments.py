@@ -27,7 +27,10 @@ DIVISIBILITY = tuple(low_bits & -low_bits or 16 for low_bits in range(16))
 _ARGUMENT_INTEGERS = (dtypes.int32, dtypes.int64, dtypes.uint64)
 _WIDE_ELEMENTS = 2**31
 WIDE_BEHIND_BYTES = 2**29
-"""Before an array's first element. A tensor map starts up to a tile earlier still, and its offset must fit 32 bits."""
+"""An array with negative strides needs 64-bit offsets once this many bytes lie before its first element.
+
+The limit is below 2**31 because a tensor map may start a tile earlier still.
+"""
 _low = operator.attrgetter("low")
 
 
@@ -92,7 +95,7 @@ class Arguments:
         """What the compiled kernel takes: addresses and numbers."""
         self.arrays: list[Array] = []
         self.positions: list[int] = []
-        """Of each array, among the parameters."""
+        """The index of each array in `parameters`."""
         self.has_bare_address = False
         """A pointer came as an integer, so it may overlap anything and reach any distance."""
 
@@ -121,7 +124,7 @@ class Arguments:
             self._adopt_empty_arrays()
 
     def describe(self, value: Any, rule: Rule) -> Description:
-        """Also records the value's parameters and arrays."""
+        """What the kernel is compiled for, given this value. It also adds to `parameters` and `arrays`."""
         if rule.is_constant or value is None or isinstance(value, constexpr):
             return Constant(unwrap(value))
         if isinstance(value, numbers.Real | np.generic) and not isinstance(value, np.str_):

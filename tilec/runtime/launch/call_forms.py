@@ -49,7 +49,8 @@ def launch(grid, /, *args, **keywords):
         return compiled
     return learn(routes, key, ({values}), may_be_one, grid, args, keywords)
 """
-_MOST_ARRAYS = 256  # The written code compares them in pairs, and Python cannot compile an expression of thousands.
+# The generated code compares all pairs of arrays, and Python cannot compile an expression of thousands.
+_MOST_ARRAYS = 256
 # Python compares integers below 2**30 fastest.
 _INTEGER_KEY = "(DIVISIBILITY[{0} & 15] if 1 < {0} < 0x3FFFFFFF else -{0} if -1 < {0} < 2 else integer_class({0}))"
 
@@ -60,7 +61,7 @@ class Unsupported(Exception):
 
 @dataclass(frozen=True)
 class _Variable:
-    """In the function being written, with its value in the call at hand."""
+    """A variable of the generated function, with its value in the call that the function is written for."""
 
     name: str
     value: Any
@@ -215,14 +216,14 @@ class _Writer:
 
 
 def _torch_span(tensor: Any) -> int:
-    """Of a tensor that is not contiguous, and so not empty. PyTorch has no negative strides."""
+    """The bytes spanned by a tensor that is not contiguous, and so not empty. PyTorch has no negative strides."""
     strides = tensor.stride()
     return int((1 + sum(map(operator.mul, tensor.shape, strides)) - sum(strides)) * tensor.itemsize)
 
 
 def _cupy_span(value: Any) -> tuple[int, int]:
     array = readers.read_cupy(value)
-    if array.address - array.low >= WIDE_BEHIND_BYTES:  # The key cannot tell that it needs wide offsets.
+    if array.address - array.low >= WIDE_BEHIND_BYTES:  # It needs 64-bit offsets, which the key would not show.
         raise Unsupported
     return array.low, array.high - array.low
 

@@ -1,4 +1,4 @@
-"""The code of a warm launch is written for the case at hand: in Python, loops and `*args` cost more than its work."""
+"""Compiles the Python source that is generated for warm launches, where loops and `*args` would cost too much."""
 
 import weakref
 from collections.abc import Callable, Iterable, Mapping
@@ -21,12 +21,12 @@ def define(source: str, namespace: Mapping[str, Any]) -> Callable[..., Any]:
 
 
 def watch(watcher: _Watcher) -> None:
-    """Shows it every such function: those that exist, and those to come."""
+    """Calls `watcher` with every generated function: those that exist, and those to come."""
     _watchers.append(watcher)
     for launch in list(_defined):
         watcher(launch)
 
 
 def listed(items: Iterable[str]) -> str:
-    """With a comma after each, so that it makes a tuple however many there are."""
+    """Joins them with a comma after each, so that even one makes a tuple."""
     return "".join(f"{item}, " for item in items)

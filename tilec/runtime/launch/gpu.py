@@ -144,7 +144,7 @@ class LoadedKernel:
         return define(source, namespace)
 
     def _in_current_context(self, *arguments: Any) -> CompiledKernel | None:
-        """Or in the primary one, if the thread has none of this device's."""
+        """Launches in the thread's context, or in the primary one if that is not a context of this device."""
         if (context := self._device.current_context()) is None:
             with driver.in_context(self._device.primary.handle):
                 return self.launch(*arguments)
@@ -154,7 +154,7 @@ class LoadedKernel:
         return self._siblings[context].launch(*arguments)
 
     def _after_failure(self, status: int, grid: Any, stream: int, *parameters: Any) -> CompiledKernel | None:
-        """Two refusals have a remedy, and are too rare to ask about before every launch."""
+        """Retries if the stream is of another context or the cluster is too large. Both are too rare to check ahead."""
         error = driver.bindings().CUresult(status).name
         if error in _WRONG_PLACE and (context := driver.other_context_of(stream)) is not None:
             with driver.in_context(context):
@@ -199,14 +199,14 @@ class LoadedKernel:
 
     @functools.cached_property
     def _resident_blocks(self) -> int:
-        """How many run at once, where that matters. It is 0 if the context has no room for one cluster."""
+        """How many blocks run at once, where that matters. It is 0 if the context has no room for one cluster."""
         if self._plan.cluster == 1 and not self._plan.persistent:
             return 0
         return _count_resident_blocks(self._compiled, self._device, self._context.multiprocessors)
 
 
 def load_function(compiled: CompiledKernel, device: driver.Device) -> Any:
-    """Into the current context. Code is never unloaded, as a CUDA graph may hold it, but equal code is loaded once."""
+    """Loads it into the current context, once for equal code. It is never unloaded, as a CUDA graph may hold it."""
     api, plan, modules = driver.cuda(), compiled.plan, (device.current_context() or device.primary).modules
     doing = f"loading {plan.name}"
     digest = hashlib.sha256(f"{compiled.options.enable_fp_fusion} {compiled.asm['ptx']}".encode()).digest()
@@ -248,7 +248,7 @@ def _count_resident_blocks(compiled: CompiledKernel, device: driver.Device, mult
         shape.sharedMemBytes, shape.attrs, shape.numAttrs = plan.shared_bytes, [cluster], 1
         result = api.cuOccupancyMaxActiveClusters(function, shape)
         clusters = 0 if result[0].name == _NO_SUCH_CLUSTER else int(check(result, doing))
-        if multiprocessors < device.multiprocessors:  # The driver may have counted the whole device's.
+        if multiprocessors < device.multiprocessors:  # The driver may have counted the whole device's multiprocessors.
             clusters = min(clusters, count_lone_blocks() // plan.cluster)
         return clusters * plan.cluster
     if not (blocks := count_lone_blocks()):

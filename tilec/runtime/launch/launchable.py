@@ -41,7 +41,7 @@ class Launchable:
         self._written: dict[Hashable, Launch | None] = {}
         """For each form of call that has run on the GPU, its function, if it can have one."""
         self._launch: Launch = self._launch_any_form
-        """That of the latest form. It passes other forms on, so threads need not agree about it."""
+        """The function for the latest form of call. It passes other forms on, so a race between threads is harmless."""
 
     def __getitem__(self, grid: Any) -> Launch:
         """`grid` is one to three extents, or a function from the arguments by name to those."""
@@ -144,7 +144,7 @@ class Launchable:
         return emulated(self._specialize(values, others, keywords, backend, None), device, arguments)
 
     def _ordinal(self, values: tuple[Any, ...], placeholders: bool = False) -> int | None:
-        """Of the GPU that holds the arrays, or None if the host does."""
+        """The number of the GPU that holds the arrays, or None if the host does."""
         first_on: dict[int | None, str] = {}
         for value, rule in zip(values, self._rules):
             for array in Arguments([value], [rule], placeholders).arrays:
@@ -157,7 +157,7 @@ class Launchable:
 
 
 def _while_empty(route: Callable[..., Any], sizes: dict[int, int]) -> Callable[..., Any]:
-    """For a route that was learnt with empty arrays of another device, since its key does not say that they are empty.
+    """Guards a route that was made for empty arrays of another device: it serves only while they are empty.
 
     `sizes` maps the place of each one's address, among the route's values, to that of its size.
     """

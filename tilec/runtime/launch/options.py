@@ -1,4 +1,4 @@
-"""Tells a launch's options from its other keywords."""
+"""Separates a launch's options, such as `num_warps`, from its other keywords."""
 
 from collections.abc import Mapping
 from typing import Any

@@ -25,7 +25,7 @@ def launch(grid, stream, {values}{spans}):
 
 
 def write_route(launcher: GpuLauncher, arguments: Arguments, is_parameter: Sequence[bool]) -> Callable[..., Any]:
-    """For calls that have the key that `arguments` had. It takes their values, then each array's start and size."""
+    """Generates the route for calls with the key of `arguments`. It takes their values, then each array's span."""
     specialization, is_wide = launcher.specialization, arguments.extents()[1]
     variants: list[Callable[..., Any] | None] = [None, None]
 

@@ -1,4 +1,4 @@
-"""Encodes tensor maps. All but the address is converted once, since a new address is what launches mostly bring."""
+"""Encodes tensor maps. All but the address is converted once, since mostly only that changes between launches."""
 
 from __future__ import annotations
 
