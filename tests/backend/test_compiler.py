@@ -66,7 +66,7 @@ def test_dumps(negate, monkeypatch, tmp_path):
     compiled = negate.warmup(tl.float32, tl.float32)
     (folder,) = tmp_path.iterdir()
     assert (folder / "negate_source.ptx").read_text() == compiled.asm["ptx"]
-    assert max(folder.glob("[0-9]*")).read_text() == compiled.asm["nvvm"]
+    assert max(folder.glob("[0-9]*")).read_text() == (folder / "negate_source.nvvm.mlir").read_text()
 
 
 def test_a_crash_in_a_pass_is_our_fault_and_can_be_reproduced(negate, break_simplify, capsys):

@@ -71,7 +71,7 @@ def test_listing_passes(opt, monkeypatch):
 
 
 def test_option_flags_reach_the_module(opt):
-    assert 'tile.options = {num_warps = 8 : i64, target = "sm_80", tma = false}' in (
+    assert 'tile.options = {num_warps = 8, target = "sm_80", tma = false}' in (
         opt("--num-warps", "8", "--no-tma", "--target=sm_80").out
     )
 

@@ -82,7 +82,7 @@ def test_each_stage_is_linked_to_the_source(page, view, dot, power):
 def test_only_passes_that_change_something_have_a_listing(page, explained):
     [view] = (view for view in page.lines if view.endswith("-map-tensor-cores"))
     assert page.sources_of(view, "tile.mma") == {("total = tl.dot(x, y, total)",)}
-    assert re.search(r'<div class="added"[^>]*> *%\d+ = "tile.mma"', explained.page)
+    assert re.search(r'<div class="added"[^>]*> *%\w+ = tile.mma ', explained.page)
     assert not any("widen-offsets" in view for view in page.lines) and ">widen-offsets</option>" in explained.page
 
 

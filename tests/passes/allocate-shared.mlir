@@ -10,27 +10,27 @@
 
 // One gather is over before the next starts, so the two share their bytes.
 // CHECK:      tile.shared_bytes = 4096
-// CHECK:      "tile.gather"{{.*}}tile.offset = [[OFFSET:[0-9]+]] :
-// CHECK:      "tile.gather"{{.*}}tile.offset = [[OFFSET]] :
+// CHECK:      tile.gather{{.*}}tile.offset = [[OFFSET:[0-9]+]]{{[,}]}}
+// CHECK:      tile.gather{{.*}}tile.offset = [[OFFSET]]{{[,}]}}
 
 // FULL:       error: the kernel needs 4,096 bytes of shared memory, and a block has 1,000
 // FULL-NEXT:  tile.gather
 
 // Rings that one loop reads do not.
-// LIVE:       "tile.ring"{{.*}}tile.offset = [[FIRST:[0-9]+]] :
-// LIVE-NOT:   "tile.ring"{{.*}}tile.offset = [[FIRST]] :
+// LIVE:       tile.ring {{.*}}tile.offset = [[FIRST:[0-9]+]]{{[,}]}}
+// LIVE-NOT:   tile.ring {{.*}}tile.offset = [[FIRST]]{{[,}]}}
 // LIVE:       scf.for
 func.func @k(%x: !tile.ptr<f32> {tile.divisibility = 16}) attributes {tile.kernel} {
   %true = arith.constant true
-  %all = "tile.splat"(%true) : (i1) -> !mask
+  %all = tile.splat %true : i1 -> !mask
   %c0 = arith.constant 0.0 : f32
-  %zero = "tile.splat"(%c0) : (f32) -> !row
-  %i = "tile.arange"() : () -> !indices
-  %base = "tile.splat"(%x) : (!tile.ptr<f32>) -> !pointers
-  %p = "tile.addptr"(%base, %i) : (!pointers, !indices) -> !pointers
-  %row = "tile.load"(%p, %all, %zero) : (!pointers, !mask, !row) -> !row
-  %once = "tile.gather"(%row, %i) {axis = 0} : (!row, !indices) -> !row
-  %twice = "tile.gather"(%once, %i) {axis = 0} : (!row, !indices) -> !row
-  "tile.store"(%p, %all, %twice) : (!pointers, !mask, !row) -> ()
+  %zero = tile.splat %c0 : f32 -> !row
+  %i = tile.arange : !indices
+  %base = tile.splat %x : !tile.ptr<f32> -> !pointers
+  %p = tile.addptr %base, %i : !pointers, !indices -> !pointers
+  %row = tile.load %p, %all, %zero : !pointers, !mask, !row -> !row
+  %once = tile.gather %row, %i {axis = 0} : !row, !indices -> !row
+  %twice = tile.gather %once, %i {axis = 0} : !row, !indices -> !row
+  tile.store %p, %all, %twice : !pointers, !mask, !row
   return
 }

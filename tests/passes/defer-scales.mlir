@@ -1,12 +1,12 @@
 // The maximum is of the bare products, unless the scale turns out not to be positive and finite.
 // RUN: tilec-opt %S/kernels.py:peaks -s '*fp16:16, *fp16:16, *fp32:16, fp32' \
 // RUN:   --print-ir-after=defer-scales --emit=nvvm --remarks -o /dev/null 2>&1 | filecheck %s
-// CHECK:      %[[PRODUCTS:.*]] = "tile.mma"
+// CHECK:      %[[PRODUCTS:.*]] = tile.mma{{ }}
 // CHECK:      %[[EITHER:.*]] = scf.if
 // CHECK-NEXT:   scf.yield %[[PRODUCTS]]
 // CHECK:        arith.mulf %[[PRODUCTS]]
 // CHECK:      %[[SEEN:.*]] = arith.select {{.*}}, %[[EITHER]],
-// CHECK:      %[[PEAKS:.*]] = "tile.reduce"(%[[SEEN]])
+// CHECK:      %[[PEAKS:.*]] = tile.reduce %[[SEEN]]
 // CHECK:      arith.mulf %[[PEAKS]]
 // CHECK:      multiply: applied after the maximum
 
@@ -14,5 +14,5 @@
 // RUN: tilec-opt %S/kernels.py:peaks -s '*fp16:16, *fp16:16, *fp32:16, fp32' -D FILL=-1000.0 \
 // RUN:   --print-ir-after=defer-scales --emit=nvvm --remarks -o /dev/null 2>&1 | filecheck %s --check-prefix=FINITE
 // FINITE:     arith.mulf
-// FINITE:     "tile.reduce"
+// FINITE:     tile.reduce
 // FINITE-NOT: arith.mulf

@@ -2,25 +2,25 @@
 // RUN: tilec-opt %S/kernels.py:scaled -s '*fp16:16, *fp16:16, *fp32:16, *fp32:16, i32:16' \
 // RUN:   --print-ir-after=fetch-small-loads --emit=nvvm --remarks -o /dev/null 2>&1 | filecheck %s
 // CHECK:      scf.for
-// CHECK-NOT:    "tile.load"
-// CHECK:        "tile.fetch"{{.*}}map = 3{{.*}} -> memref<1x64xf32
-// CHECK:        "tile.fetch"({{[^)]*}}) {operandSegmentSizes{{.*}} -> memref<1x1xf32
-// CHECK-NEXT:   "tile.mma"
-// CHECK:        "tile.from_shared"
-// CHECK:        "tile.from_shared"
+// CHECK-NOT:    tile.load
+// CHECK:        tile.fetch{{.*}}map = 3{{.*}} -> memref<1x64xf32
+// CHECK:        tile.fetch {{[^{]*}} -> memref<1x1xf32
+// CHECK-NEXT:   tile.mma{{ }}
+// CHECK:        tile.from_shared
+// CHECK:        tile.from_shared
 // CHECK:        arith.mulf
 
 // They share the slot of the dot's operands.
 // RUN: tilec-opt %S/kernels.py:scaled -s '*fp16:16, *fp16:16, *fp32:16, *fp32:16, i32:16' \
 // RUN:   --print-ir-after=assign-rings --emit=nvvm -o /dev/null 2>&1 | filecheck %s --check-prefix=RING
-// RING:      "tile.ring"(){{.*}}slot_bytes = 17408
-// RING-NOT:  "tile.ring"()
-// RING:      "tile.copy_scalar"
-// RING-NEXT: "tile.ring_publish"
+// RING:      tile.ring {{[{].*}}slot_bytes = 17408
+// RING-NOT:  tile.ring{{ }}
+// RING:      tile.copy_scalar
+// RING-NEXT: tile.ring_publish
 
 // A vector that TMA cannot take stays a load.
 // RUN: tilec-opt %S/kernels.py:scaled -s '*fp16:16, *fp16:16, *fp32:16, *fp32:16, i32:16' -D SPACING=2 \
 // RUN:   --print-ir-after=fetch-small-loads --emit=nvvm --remarks -o /dev/null 2>&1 | filecheck %s --check-prefix=SPACED
-// SPACED:      "tile.load"
-// SPACED:      "tile.fetch"{{.*}} -> memref<1x1xf32
+// SPACED:      tile.load
+// SPACED:      tile.fetch{{.*}} -> memref<1x1xf32
 // SPACED:      load: not prefetched, as neither stride is 1

@@ -19,18 +19,18 @@
 // CHECK:       tile.store
 func.func @in_place(%x: !tile.ptr<f32> {tile.divisibility = 16}) attributes {tile.kernel} {
   %true = arith.constant true
-  %all = "tile.splat"(%true) : (i1) -> !mask
+  %all = tile.splat %true : i1 -> !mask
   %c0 = arith.constant 0.0 : f32
-  %zero = "tile.splat"(%c0) : (f32) -> !row
-  %i = "tile.arange"() : () -> !indices
-  %base = "tile.splat"(%x) : (!tile.ptr<f32>) -> !pointers
-  %p = "tile.addptr"(%base, %i) : (!pointers, !indices) -> !pointers
-  %row = "tile.load"(%p, %all, %zero) : (!pointers, !mask, !row) -> !row
-  %once = "tile.gather"(%row, %i) {axis = 0} : (!row, !indices) -> !row
-  %twice = "tile.gather"(%once, %i) {axis = 0} : (!row, !indices) -> !row
-  "tile.store"(%p, %all, %twice) : (!pointers, !mask, !row) -> ()
-  %again = "tile.load"(%p, %all, %zero) : (!pointers, !mask, !row) -> !row
-  "tile.store"(%p, %all, %again) : (!pointers, !mask, !row) -> ()
+  %zero = tile.splat %c0 : f32 -> !row
+  %i = tile.arange : !indices
+  %base = tile.splat %x : !tile.ptr<f32> -> !pointers
+  %p = tile.addptr %base, %i : !pointers, !indices -> !pointers
+  %row = tile.load %p, %all, %zero : !pointers, !mask, !row -> !row
+  %once = tile.gather %row, %i {axis = 0} : !row, !indices -> !row
+  %twice = tile.gather %once, %i {axis = 0} : !row, !indices -> !row
+  tile.store %p, %all, %twice : !pointers, !mask, !row
+  %again = tile.load %p, %all, %zero : !pointers, !mask, !row -> !row
+  tile.store %p, %all, %again : !pointers, !mask, !row
   return
 }
 
@@ -50,18 +50,18 @@ func.func @in_place(%x: !tile.ptr<f32> {tile.divisibility = 16}) attributes {til
 // CHECK-NEXT:    tile.store
 func.func @shifts_in_a_loop(%x: !tile.ptr<f32>, %start: i32, %stop: i32) attributes {tile.kernel} {
   %true = arith.constant true
-  %all = "tile.splat"(%true) : (i1) -> !mask
+  %all = tile.splat %true : i1 -> !mask
   %c0 = arith.constant 0.0 : f32
-  %zero = "tile.splat"(%c0) : (f32) -> !row
-  %i = "tile.arange"() : () -> !indices
-  %base = "tile.splat"(%x) : (!tile.ptr<f32>) -> !pointers
-  %p = "tile.addptr"(%base, %i) : (!pointers, !indices) -> !pointers
+  %zero = tile.splat %c0 : f32 -> !row
+  %i = tile.arange : !indices
+  %base = tile.splat %x : !tile.ptr<f32> -> !pointers
+  %p = tile.addptr %base, %i : !pointers, !indices -> !pointers
   %c1 = arith.constant 1 : i32
-  %ones = "tile.splat"(%c1) : (i32) -> !indices
-  %next = "tile.addptr"(%p, %ones) : (!pointers, !indices) -> !pointers
+  %ones = tile.splat %c1 : i32 -> !indices
+  %next = tile.addptr %p, %ones : !pointers, !indices -> !pointers
   scf.for %trip = %start to %stop step %c1 : i32 {
-    %row = "tile.load"(%next, %all, %zero) : (!pointers, !mask, !row) -> !row
-    "tile.store"(%p, %all, %row) : (!pointers, !mask, !row) -> ()
+    %row = tile.load %next, %all, %zero : !pointers, !mask, !row -> !row
+    tile.store %p, %all, %row : !pointers, !mask, !row
   }
   return
 }
@@ -80,11 +80,11 @@ func.func @shifts_in_a_loop(%x: !tile.ptr<f32>, %start: i32, %stop: i32) attribu
 // CHECK-NEXT:  tile.store
 func.func @pointers_repeat(%x: !tile.ptr<f32>) attributes {tile.kernel} {
   %true = arith.constant true
-  %all = "tile.splat"(%true) : (i1) -> !mask
+  %all = tile.splat %true : i1 -> !mask
   %c0 = arith.constant 0.0 : f32
-  %zero = "tile.splat"(%c0) : (f32) -> !row
-  %base = "tile.splat"(%x) : (!tile.ptr<f32>) -> !pointers
-  %row = "tile.load"(%base, %all, %zero) : (!pointers, !mask, !row) -> !row
-  "tile.store"(%base, %all, %row) : (!pointers, !mask, !row) -> ()
+  %zero = tile.splat %c0 : f32 -> !row
+  %base = tile.splat %x : !tile.ptr<f32> -> !pointers
+  %row = tile.load %base, %all, %zero : !pointers, !mask, !row -> !row
+  tile.store %base, %all, %row : !pointers, !mask, !row
   return
 }

@@ -2,20 +2,20 @@
 // RUN: tilec-opt %S/kernels.py:centre_rows -s '*fp32:16, *fp32:16, i32' \
 // RUN:   --print-ir-after=load-ahead --emit=nvvm -o /dev/null 2>&1 | filecheck %s
 // CHECK:      scf.if
-// CHECK:        "tile.load"
+// CHECK:        tile.load
 // CHECK:      scf.for {{.*}} iter_args(%[[ROW:.*]] = %
 // CHECK:        %[[NEXT:.*]] = scf.if
-// CHECK:          "tile.load"
-// CHECK:        "tile.reduce"(%[[ROW]])
+// CHECK:          tile.load
+// CHECK:        tile.reduce %[[ROW]]
 // CHECK:        scf.yield %[[NEXT]]
 
 // What the loop itself writes is read in its turn.
 // RUN: tilec-opt %S/kernels.py:centre_rows -s '*fp32:16, *fp32:16, i32' -D SHIFT=1024 \
 // RUN:   --print-ir-after=load-ahead --emit=nvvm -o /dev/null 2>&1 | filecheck %s --check-prefix=WRITTEN
-// WRITTEN-NOT: "tile.load"
+// WRITTEN-NOT: tile.load
 // WRITTEN:     scf.for
 // WRITTEN-NOT:   scf.if
-// WRITTEN:       "tile.load"
+// WRITTEN:       tile.load
 
 // A sum within each thread holds up no load, and ptxas batches them.
 // RUN: tilec-opt %S/kernels.py:sum_pairs -s '*fp32:16, *fp32:16, i32' \

@@ -9,7 +9,6 @@
 !indices = tensor<1024xi32>
 !pointers = tensor<1024x!tile.ptr<f32>>
 !mask = tensor<1024xi1>
-#one = array<i32: 1, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0>
 
 func.func private @add(%a: f32, %b: f32) -> f32 {
   %sum = arith.addf %a, %b : f32
@@ -18,7 +17,7 @@ func.func private @add(%a: f32, %b: f32) -> f32 {
 
 // A sum goes across lanes by shuffles, then across warps through shared memory, and one thread stores it.
 // CHECK:      llvm.func @k({{.*}}nvvm.kernel
-// CHECK-NOT:  "tile.
+// CHECK-NOT:  = tile.
 // CHECK:      ld.global.v4.b32
 // CHECK:      nvvm.shfl.sync{{ +}}bfly
 // CHECK:      llvm.store {{.*}} !llvm.ptr<3>
@@ -28,7 +27,8 @@ func.func private @add(%a: f32, %b: f32) -> f32 {
 
 // EARLY:      error: lower-to-nvvm needs IR that has been through assign-layouts and allocate-shared
 
-// HOPPER:     llvm.func @matmul({{.*}}nvvm.grid_constant
+// HOPPER:     llvm.func @matmul(
+// HOPPER:     nvvm.grid_constant
 // HOPPER:     nvvm.mbarrier.init
 // HOPPER:     nvvm.cp.async.bulk.tensor.shared.cluster.global
 // HOPPER:     nvvm.wgmma.fence.aligned
@@ -44,15 +44,14 @@ func.func private @add(%a: f32, %b: f32) -> f32 {
 // AMPERE:     mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32
 func.func @k(%x: !tile.ptr<f32> {tile.divisibility = 16}, %out: !tile.ptr<f32>) attributes {tile.kernel} {
   %true = arith.constant true
-  %all = "tile.splat"(%true) : (i1) -> !mask
+  %all = tile.splat %true : i1 -> !mask
   %c0 = arith.constant 0.0 : f32
-  %zero = "tile.splat"(%c0) : (f32) -> !row
-  %i = "tile.arange"() : () -> !indices
-  %base = "tile.splat"(%x) : (!tile.ptr<f32>) -> !pointers
-  %p = "tile.addptr"(%base, %i) : (!pointers, !indices) -> !pointers
-  %row = "tile.load"(%p, %all, %zero) : (!pointers, !mask, !row) -> !row
-  %sum = "tile.reduce"(%row) {axis = 0, combiner = @add, operandSegmentSizes = #one, resultSegmentSizes = #one}
-    : (!row) -> f32
-  "tile.store"(%out, %true, %sum) : (!tile.ptr<f32>, i1, f32) -> ()
+  %zero = tile.splat %c0 : f32 -> !row
+  %i = tile.arange : !indices
+  %base = tile.splat %x : !tile.ptr<f32> -> !pointers
+  %p = tile.addptr %base, %i : !pointers, !indices -> !pointers
+  %row = tile.load %p, %all, %zero : !pointers, !mask, !row -> !row
+  %sum = tile.reduce %row {axis = 0, combiner = @add} : !row -> f32
+  tile.store %out, %true, %sum : !tile.ptr<f32>, i1, f32
   return
 }

@@ -6,10 +6,10 @@
 // CHECK:        scf.if
 // CHECK:          tile.copy
 // CHECK:        else
-// CHECK-NEXT:     "tile.ring_publish"{{.*}}empty = true
+// CHECK-NEXT:     tile.ring_publish{{.*}}empty = true
 // CHECK:      scf.for
 // CHECK-NOT:    tile.copy
-// CHECK:        "tile.ring_wait"{{.*}}pending = 2
+// CHECK:        tile.ring_wait{{.*}}pending = 2
 // CHECK:        scf.if
 // CHECK:          tile.copy
 // CHECK:      load: prefetched through 4 stages

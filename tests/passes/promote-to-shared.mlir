@@ -2,16 +2,16 @@
 // RUN: tilec-opt %S/kernels.py:matmul -s '*fp16:16, *fp16:16, *fp32:16, i32:16' \
 // RUN:   --print-ir-after=promote-to-shared --emit=nvvm --remarks -o /dev/null 2>&1 | filecheck %s
 // CHECK:      scf.for
-// CHECK:        %[[A:.*]] = "tile.fetch"
-// CHECK:        %[[B:.*]] = "tile.fetch"
-// CHECK-NEXT:   "tile.mma"(%[[A]], %[[B]],
+// CHECK:        %[[A:.*]] = tile.fetch
+// CHECK:        %[[B:.*]] = tile.fetch
+// CHECK-NEXT:   tile.mma %[[A]], %[[B]],
 
 // An operand that is converted first is fetched too, and read back.
 // RUN: tilec-opt %S/kernels.py:ragged -s '*fp16:16, *i8:16, *i32:16, *fp32:16' \
 // RUN:   --print-ir-after=promote-to-shared --emit=nvvm --remarks -o /dev/null 2>&1 | filecheck %s --check-prefix=CONVERTED
 // CONVERTED:      scf.for
-// CONVERTED:        %[[BYTES:.*]] = "tile.fetch"{{.*}} -> memref<64x64xi8
-// CONVERTED:        "tile.from_shared"(%[[BYTES]])
+// CONVERTED:        %[[BYTES:.*]] = tile.fetch{{.*}} -> memref<64x64xi8
+// CONVERTED:        tile.from_shared %[[BYTES]]
 // CONVERTED:        arith.sitofp
 // CONVERTED:        tile.to_shared
 
@@ -20,11 +20,11 @@
 // RUN:   --print-ir-after=promote-to-shared --emit=nvvm --remarks -o /dev/null 2>&1 | filecheck %s --check-prefix=VOLATILE
 // VOLATILE:      scf.for
 // VOLATILE-NOT:    tile.fetch
-// VOLATILE:        "tile.load"{{.*}}volatile = true
+// VOLATILE:        tile.load{{.*}}volatile = true
 
 // So is a bias, which only meets the dot's result.
 // RUN: tilec-opt %S/kernels.py:biased -s '*fp16:16, *fp16:16, *fp32:16, *fp32:16, i32' \
 // RUN:   --print-ir-after=promote-to-shared --emit=nvvm -o /dev/null 2>&1 | filecheck %s --check-prefix=BIAS
 // BIAS: scf.for
-// BIAS:   %[[BIAS:.*]] = "tile.fetch"{{.*}} -> memref<64x64xf32
-// BIAS:   "tile.from_shared"(%[[BIAS]])
+// BIAS:   %[[BIAS:.*]] = tile.fetch{{.*}} -> memref<64x64xf32
+// BIAS:   tile.from_shared %[[BIAS]]

@@ -2,10 +2,10 @@
 // RUN: tilec-opt %S/kernels.py:matmul -s '*fp16:16, *fp16:16, *fp32:16, i32:16' \
 // RUN:   --print-ir-after=recognize-views --emit=nvvm --remarks -o /dev/null 2>&1 | filecheck %s
 // CHECK:      scf.for
-// CHECK:        "tile.fetch"{{.*}}map = 0
-// CHECK:        "tile.fetch"{{.*}}map = 1
-// CHECK:      "tile.tma_store"{{.*}}map = 2
-// CHECK-NOT:  "tile.store"
+// CHECK:        tile.fetch{{.*}}map = 0
+// CHECK:        tile.fetch{{.*}}map = 1
+// CHECK:      tile.tma_store{{.*}}map = 2
+// CHECK-NOT:  tile.store
 // CHECK:      load: TMA
 // CHECK:      store: TMA
 
@@ -13,8 +13,8 @@
 // RUN: tilec-opt %S/kernels.py:matmul -s '*fp16:16, *fp16:16, *fp32:16, i32:16' -D FILL=1.0 \
 // RUN:   --print-ir-after=recognize-views --emit=nvvm --remarks -o /dev/null 2>&1 | filecheck %s --check-prefix=FILL
 // FILL:      scf.for
-// FILL:        "tile.fetch"({{[^)]*}}) {operandSegmentSizes
-// FILL:        "tile.fetch"{{.*}}map = 0
+// FILL:        tile.fetch {{[^{]*}} -> memref
+// FILL:        tile.fetch{{.*}}map = 0
 // FILL:      load: no TMA, as TMA fills with zeros
 
 // Rows of any length may start anywhere.

@@ -2,9 +2,9 @@
 
 // CHECK-LABEL: @folds_and_merges
 // CHECK:       %[[SIX:.*]] = arith.constant 6 : i32
-// CHECK-NEXT:  %[[SUM:.*]] = arith.addi %arg1, %[[SIX]]
+// CHECK-NEXT:  %[[SUM:.*]] = arith.addi %n, %[[SIX]]
 // CHECK-NEXT:  %[[SQUARE:.*]] = arith.muli %[[SUM]], %[[SUM]]
-// CHECK-NEXT:  "tile.store"(%arg0, %arg2, %[[SQUARE]])
+// CHECK-NEXT:  tile.store %x, %on, %[[SQUARE]]
 // CHECK-NEXT:  return
 func.func @folds_and_merges(%x: !tile.ptr<i32>, %n: i32, %on: i1) attributes {tile.kernel} {
   %two = arith.constant 2 : i32
@@ -16,7 +16,7 @@ func.func @folds_and_merges(%x: !tile.ptr<i32>, %n: i32, %on: i1) attributes {ti
   %square = arith.muli %sum, %twin : i32
   %true = arith.constant true
   scf.if %true {
-    "tile.store"(%x, %on, %square) : (!tile.ptr<i32>, i1, i32) -> ()
+    tile.store %x, %on, %square : !tile.ptr<i32>, i1, i32
   }
   return
 }
@@ -25,7 +25,7 @@ func.func @folds_and_merges(%x: !tile.ptr<i32>, %n: i32, %on: i1) attributes {ti
 
 // Adding zero turns -0.0 into 0.0, and two loads may see different values.
 // CHECK-LABEL: @hoists_only_what_is_pure
-// CHECK:       arith.addf %arg2
+// CHECK:       arith.addf %f
 // CHECK:       scf.for
 // CHECK-NEXT:    tile.load
 // CHECK-NEXT:    tile.store
@@ -36,11 +36,11 @@ func.func @hoists_only_what_is_pure(%x: !tile.ptr<f32>, %n: i32, %f: f32, %on: i
   scf.for %trip = %c0 to %n step %c1 : i32 {
     %zero = arith.constant 0.0 : f32
     %fill = arith.addf %f, %zero : f32
-    %before = "tile.load"(%x, %on, %fill) : (!tile.ptr<f32>, i1, f32) -> f32
-    "tile.store"(%x, %on, %fill) : (!tile.ptr<f32>, i1, f32) -> ()
-    %after = "tile.load"(%x, %on, %fill) : (!tile.ptr<f32>, i1, f32) -> f32
+    %before = tile.load %x, %on, %fill : !tile.ptr<f32>, i1, f32 -> f32
+    tile.store %x, %on, %fill : !tile.ptr<f32>, i1, f32
+    %after = tile.load %x, %on, %fill : !tile.ptr<f32>, i1, f32 -> f32
     %change = arith.subf %after, %before : f32
-    "tile.store"(%x, %on, %change) : (!tile.ptr<f32>, i1, f32) -> ()
+    tile.store %x, %on, %change : !tile.ptr<f32>, i1, f32
   }
   return
 }
@@ -50,16 +50,16 @@ func.func @hoists_only_what_is_pure(%x: !tile.ptr<f32>, %n: i32, %f: f32, %on: i
 !matrix = tensor<16x16xf32>
 
 // CHECK-LABEL: @accumulates_in_the_dot
-// CHECK:       %[[A:.*]] = "tile.splat"(%arg0)
-// CHECK-NEXT:  %[[SUM:.*]] = "tile.dot"(%[[A]], %[[A]], %[[A]])
+// CHECK:       %[[A:.*]] = tile.splat %f
+// CHECK-NEXT:  %[[SUM:.*]] = tile.dot %[[A]], %[[A]], %[[A]]
 // CHECK-NEXT:  arith.cmpf oeq, %[[SUM]]
 func.func @accumulates_in_the_dot(%f: f32) attributes {tile.kernel} {
-  %a = "tile.splat"(%f) : (f32) -> !matrix
+  %a = tile.splat %f : f32 -> !matrix
   %c0 = arith.constant 0.0 : f32
-  %zero = "tile.splat"(%c0) : (f32) -> !matrix
-  %product = "tile.dot"(%a, %a, %zero) : (!matrix, !matrix, !matrix) -> !matrix
+  %zero = tile.splat %c0 : f32 -> !matrix
+  %product = tile.dot %a, %a, %zero : !matrix, !matrix, !matrix -> !matrix
   %sum = arith.addf %a, %product : !matrix
   %is_number = arith.cmpf oeq, %sum, %sum : !matrix
-  "tile.assert"(%is_number) {message = ""} : (tensor<16x16xi1>) -> ()
+  tile.assert %is_number {message = ""} : tensor<16x16xi1>
   return
 }

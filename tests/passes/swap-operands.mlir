@@ -2,11 +2,11 @@
 // RUN: tilec-opt %S/kernels.py:quantised -s '*fp16:16, *i8:16, *fp32:16, i32:16' \
 // RUN:   --print-ir-after=swap-operands --emit=nvvm --remarks -o /dev/null 2>&1 | filecheck %s
 // CHECK: %[[WEIGHTS:.*]] = arith.sitofp
-// CHECK: %[[PRODUCT:.*]] = "tile.dot"(%[[WEIGHTS]], {{.*}} -> tensor<64x96xf32>
-// CHECK: "tile.permute"(%[[PRODUCT]])
+// CHECK: %[[PRODUCT:.*]] = tile.dot %[[WEIGHTS]], {{.*}} -> tensor<64x96xf32>
+// CHECK: tile.permute %[[PRODUCT]]
 // CHECK: wgmma m64n96k16, A from registers
 
 // Weights that need no work go straight to shared memory.
 // RUN: tilec-opt %S/kernels.py:quantised -s '*fp16:16, *fp16:16, *fp32:16, i32:16' \
 // RUN:   --print-ir-after=swap-operands --emit=nvvm -o /dev/null 2>&1 | filecheck %s --check-prefix=PLAIN
-// PLAIN: "tile.dot"({{.*}} -> tensor<96x64xf32>
+// PLAIN: tile.dot {{.*}} -> tensor<96x64xf32>

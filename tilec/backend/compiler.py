@@ -68,7 +68,7 @@ class CompiledKernel:
     @classmethod
     def build(cls, name: str, options: Options, make_module: Callable[[], ir.Module], through: str) -> CompiledKernel:
         """Compiles up to the stage `through`, without printing and parsing the IR on the way."""
-        from tilec.backend.pass_manager import print_module, verify_own_work
+        from tilec.backend.pass_manager import verify_own_work
         from tilec.ir.context import ir_scope
 
         kernel = cls(name, options, Products())
@@ -76,7 +76,7 @@ class CompiledKernel:
             start = time.perf_counter()
             module = make_module()
             kernel.seconds["frontend"] = time.perf_counter() - start
-            kernel._keep("tile", print_module(module))
+            kernel._keep_module("tile", module)
             with kernel._step("verifying the frontend's IR", "tile"):
                 verify_own_work(module) if config.verify_each() else module.operation.verify()
             if through != "tile":
@@ -86,12 +86,10 @@ class CompiledKernel:
 
     def rebuilt(self, options: Options, through: str) -> CompiledKernel:
         """The same tile IR, compiled under other options."""
-        from mlir import ir
-
         from tilec.ir.module import set_options
 
         def make_module() -> ir.Module:
-            module = ir.Module.parse(self.asm["tile"])
+            module = self._parse("tile")
             set_options(module, options)
             return module
 
@@ -203,7 +201,6 @@ class CompiledKernel:
 
     def _lower(self, module: ir.Module, through: str) -> None:
         """Takes tile IR, or IR that is lowered already, to the stage "nvvm", or to "llvm" if a later one is wanted."""
-        from tilec.backend.pass_manager import print_module
         from tilec.ir.verify import is_lowered
 
         if not is_lowered(module):
@@ -211,7 +208,7 @@ class CompiledKernel:
         if through == "nvvm" or config.dump_dir():
             with self._step("printing the lowered IR", "nvvm"):
                 module.operation.verify()
-                self._keep("nvvm", print_module(module))
+                self._keep_module("nvvm", module)
         if through != "nvvm":
             from tilec.backend import llvm
 
@@ -220,8 +217,6 @@ class CompiledKernel:
 
     def _run_fitting_pipeline(self, module: ir.Module) -> ir.Module:
         """Hopper's features and extra fetches cost shared memory, so a kernel that does not fit goes without."""
-        from mlir import ir
-
         from tilec.ir.module import set_options
 
         for dropped in thriftier(self.options):
@@ -229,13 +224,13 @@ class CompiledKernel:
                 self._run_pipeline(module)
                 return module
             except OutOfResources:
-                module = ir.Module.parse(self.asm["tile"])
+                module = self._parse("tile")
                 set_options(module, replace(self.options, **dropped))
         self._run_pipeline(module)
         return module
 
     def _run_pipeline(self, module: ir.Module) -> None:
-        from tilec.backend.pass_manager import print_module, remaining_passes, run_passes
+        from tilec.backend.pass_manager import remaining_passes, run_passes
         from tilec.ir.declare import attribute
         from tilec.ir.module import remarks_of
 
@@ -243,8 +238,7 @@ class CompiledKernel:
 
         def after_pass(name: str, module: ir.Module, seconds: float) -> None:
             self.seconds[name] = self.seconds.get(name, 0.0) + seconds
-            if config.dump_dir():
-                self._dump(f"{next(numbers):02}-{name}.mlir", print_module(module))
+            self._dump_module(f"{next(numbers):02}-{name}.mlir", module)
 
         if self.products.written is None:
             self._find_written(module)
@@ -274,12 +268,18 @@ class CompiledKernel:
 
     @contextmanager
     def _parsed(self, stage: str = "tile") -> Iterator[ir.Module]:
-        from mlir import ir
-
         from tilec.ir.context import ir_scope
 
         with ir_scope():
-            yield ir.Module.parse(self.asm[stage])
+            yield self._parse(stage)
+
+    def _parse(self, stage: str) -> ir.Module:
+        """MLIR's parser is the quicker, but forgets the names of loops' arguments, which the dumps show."""
+        from mlir import ir
+
+        from tilec.ir.parse import parse_module
+
+        return (parse_module if config.dump_dir() else ir.Module.parse)(self.asm[stage])
 
     @contextmanager
     def _step(self, doing: str, stage: str) -> Iterator[None]:
@@ -298,6 +298,18 @@ class CompiledKernel:
     def _keep(self, stage: str, content: str | bytes) -> None:
         self.products.stages[stage] = content
         self._dump(f"{self.name}.{_SUFFIXES[stage]}", content)
+
+    def _keep_module(self, stage: str, module: ir.Module) -> None:
+        from tilec.backend.pass_manager import print_module
+
+        self.products.stages[stage] = print_module(module)
+        self._dump_module(f"{self.name}.{_SUFFIXES[stage]}", module)
+
+    def _dump_module(self, filename: str, module: ir.Module) -> None:
+        if config.dump_dir():
+            from tilec.ir.printer import readable
+
+            self._dump(filename, readable(module))
 
     def _dump(self, filename: str, content: str | bytes) -> None:
         if not (root := config.dump_dir()):

@@ -72,8 +72,8 @@ def _misplaced(module: ir.Module, name: str, done: list[str], error: Exception) 
 
 
 def print_module(module: ir.Module, *, locations: bool = True) -> str:
-    """Text that parses back to the same module. Skips the verifier, which printing would otherwise run."""
-    return str(module.operation.get_asm(enable_debug_info=locations, assume_verified=True))
+    """Text that MLIR parses back to the same module. Skips the verifier. For people, there is `printer.readable`."""
+    return str(module.operation.get_asm(enable_debug_info=locations, use_name_loc_as_prefix=True, assume_verified=True))
 
 
 def run_passes(
@@ -88,7 +88,7 @@ def run_passes(
 
     `text` is the module as it is now, if the caller has printed it already; a fault's reproducer starts from it.
     """
-    runners = [_runner(name) for name in names]
+    runners = [runner_of(name) for name in names]
     text = text or print_module(module)
     order, done = for_target(default_pipeline(), options_of(module)), _history(module)
     for count, (name, run) in enumerate(zip(names, runners), 1):
@@ -121,7 +121,7 @@ def verify_own_work(module: ir.Module) -> None:
         raise InternalError(f"the IR is not valid: {error}") from None
 
 
-def _runner(name: str) -> Callable[[ir.Module], None]:
+def runner_of(name: str) -> Callable[[ir.Module], None]:
     if registered := find_pass(name):
         return registered.run
     if registered := find_pass(name.partition("{")[0]):

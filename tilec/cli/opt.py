@@ -16,7 +16,7 @@ from mlir import ir
 
 from tilec import config
 from tilec.backend.compiler import CompiledKernel, thriftier
-from tilec.backend.pass_manager import print_module, registered_passes, remaining_passes, run_passes
+from tilec.backend.pass_manager import print_module, registered_passes, remaining_passes, run_passes, runner_of
 from tilec.backend.pipeline import pipeline
 from tilec.cli.opt_flags import parse_flags, signature_of
 from tilec.cli.python_kernel import describe_arguments, load_kernel, run_file
@@ -24,8 +24,10 @@ from tilec.cli.trial import Trial
 from tilec.errors import Error, OutOfResources
 from tilec.ir.context import ir_scope
 from tilec.ir.module import options_of, remarks_of, set_options
+from tilec.ir.printer import readable
 from tilec.ir.verify import is_lowered, parse_module, verify
 from tilec.options import Options
+from tilec.passes.registry import find_pass
 from tilec.target import DEFAULT_TARGET
 
 _SEPARATOR = "// -----\n"
@@ -80,11 +82,12 @@ class _Job:
     def process(self, make_module: Callable[[], ir.Module]) -> bytes:
         flags, start = self._flags, time.perf_counter()
         module = make_module()
-        verify(module)
+        if is_kernel := self._is_for_tilec(module):
+            verify(module)
         self._times.append(("reading the input", time.perf_counter() - start))
-        options = dataclasses.replace(options_of(module), **flags.options)
+        self._run_passes = self._run_on_kernel if is_kernel else self._run_on_any
         if flags.options:
-            set_options(module, options)
+            set_options(module, dataclasses.replace(options_of(module), **flags.options))
         if flags.verify_each_run:
             self._trial = Trial(module, flags.grid, flags.argument, flags.seed)
         self._run_passes(module, _passes_before(module, flags.up_to))
@@ -99,11 +102,18 @@ class _Job:
             print(self._trial.summary(), file=sys.stderr)
         if flags.remarks:
             sys.stderr.writelines(f"{remark}\n" for remark in remarks_of(module))
-        result = self._emit(module, options)
+        result = self._emit(module)
         if flags.timing:
             for name, seconds in [*self._times, ("total", time.perf_counter() - start)]:
                 print(f"{seconds * 1000:10.1f} ms  {name}", file=sys.stderr)
         return result if isinstance(result, bytes) else f"{result.rstrip()}\n".encode()
+
+    def _is_for_tilec(self, module: ir.Module) -> bool:
+        """Otherwise it may be any valid MLIR, as for `mlir-opt`."""
+        flags = self._flags
+        asked = flags.up_to or flags.emit != "tile" or flags.verify_each_run or flags.options or flags.remarks
+        kernels = sum("tile.kernel" in op.attributes for op in module.body)
+        return bool(asked or kernels == 1 or any(find_pass(name.partition("{")[0]) for name in flags.passes))
 
     def _lowered(self, module: ir.Module) -> ir.Module:
         """As at a launch, a kernel that does not fit with Hopper's features or extra fetches goes without."""
@@ -113,28 +123,39 @@ class _Job:
                 self._run_passes(module, names)
                 return module
             except OutOfResources:
-                module = ir.Module.parse(text)
+                module = parse_module(text)
                 set_options(module, dataclasses.replace(options, **dropped))
         self._run_passes(module, names)
         return module
 
-    def _run_passes(self, module: ir.Module, names: Sequence[str]) -> None:
+    def _run_on_any(self, module: ir.Module, names: Sequence[str]) -> None:
+        for name, run in [(name, runner_of(name)) for name in names]:
+            start = time.perf_counter()
+            run(module)
+            self._after_pass(name, module, time.perf_counter() - start)
+
+    def _run_on_kernel(self, module: ir.Module, names: Sequence[str]) -> None:
         if names:
             run_passes(module, names, verify_each=self._flags.verify_each, after_pass=self._after_pass)
 
     def _after_pass(self, name: str, module: ir.Module, seconds: float) -> None:
         self._times.append((name, seconds))
         if self._flags.print_ir_after_all or name.partition("{")[0] in self._flags.print_ir_after:
-            text = print_module(module, locations=self._flags.print_debuginfo)
-            print(f"// -----// IR Dump After {name} //----- //\n{text}", file=sys.stderr)
+            print(f"// -----// IR Dump After {name} //----- //\n{self._printed(module)}", file=sys.stderr)
         if self._trial:
             self._trial.check(name, module)
 
-    def _emit(self, module: ir.Module, options: Options) -> str | bytes:
+    def _printed(self, module: ir.Module) -> str:
+        locations = self._flags.print_debuginfo
+        if self._flags.print_op_generic:
+            return str(module.operation.get_asm(enable_debug_info=locations, print_generic_op_form=True))
+        return readable(module, locations=locations)
+
+    def _emit(self, module: ir.Module) -> str | bytes:
         stage = self._flags.emit
         if stage in ("tile", "nvvm"):
-            return print_module(module, locations=self._flags.print_debuginfo)
-        compiled = CompiledKernel.build("kernel", options, lambda: module, stage)
+            return self._printed(module)
+        compiled = CompiledKernel.build("kernel", options_of(module), lambda: module, stage)
         self._times += [(name, seconds) for name, seconds in compiled.seconds.items() if "frontend" not in name]
         result: str | bytes = compiled.asm[stage]
         return result

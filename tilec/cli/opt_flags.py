@@ -100,6 +100,7 @@ def _parser() -> tuple[argparse.ArgumentParser, set[str]]:
     add_signature_flags(add)
     switch("--split-input-file", help="treat the parts between `// -----` lines separately")
     switch("--print-debuginfo", "--mlir-print-debuginfo", help="print source locations")
+    switch("--print-op-generic", "--mlir-print-op-generic", help="print MLIR's generic form")
     add("--version", action="version", version=f"tilec {__version__}")
 
     group = parser.add_argument_group("passes")

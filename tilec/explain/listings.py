@@ -7,9 +7,10 @@ from typing import NamedTuple, TypeAlias
 
 from mlir import ir
 
-from tilec.backend.pass_manager import print_module
 from tilec.errors import SourceLocation
 from tilec.ir.locations import source_location
+from tilec.ir.parse import parse_module
+from tilec.ir.printer import readable
 from tilec.ir.traverse import walk
 
 Place: TypeAlias = tuple[str, int]
@@ -39,8 +40,8 @@ def _place(file: str, line: int | str) -> Place:
 
 def mlir_lines(module: ir.Module) -> list[Line]:
     """Printed without locations. Parsing that text again tells on which line each op stands."""
-    text = print_module(module, locations=False)
-    printed = ir.Module.parse(text)
+    text = readable(module)
+    printed = parse_module(text)
     places: dict[int, tuple[Place, ...]] = {}
     for op, twin in zip(walk(module.operation), walk(printed.operation), strict=True):
         if at := source_location(twin):

@@ -21,7 +21,8 @@ MAX_LISTED_LINES = 20_000
 MAX_DRAWN_LAYOUTS = 48
 _DEEPEST_HANG = 24
 _PANE_PIXELS = 760
-_NAMES_AND_HISTORY = re.compile(r'%[\w#]+|tile\.passes = "[^"]*",? ?')
+_NAMES = re.compile(r"%[^\s,:()]+|(?<=#registers)\d+|(?<=#shared)\d+")
+_LOCATIONS_AND_HISTORY = re.compile(r'^#loc.*\n| loc\(.*|tile\.passes = "[^"]*"(, )?', re.MULTILINE)
 
 
 def page_of(report: Report) -> str:
@@ -99,11 +100,12 @@ class _Page:
         *passes, lowered = self._listings[:-3]
         _add(bar, "a", "Tile IR", href=f"#{FRONTEND}", id="tile-tab")
         chooser = _add(bar, "select", id="passes", aria_label="The tile IR after a pass")
+        contents = [_NAMES.sub("", _LOCATIONS_AND_HISTORY.sub("", text)) for _, text in self._report.after_passes]
         before = None
         for number, (name, lines) in enumerate(passes):
             key = f"{number}-{name}" if number else name
-            forms = [_NAMES_AND_HISTORY.sub("", line.text).strip() for line in lines]
-            if forms == before:
+            forms = [_NAMES.sub("", line.text).strip() for line in lines]
+            if number and contents[number] == contents[number - 1]:
                 _add(chooser, "option", name, disabled="", title="It changes nothing")
                 continue
             _add(chooser, "option", name, value=key)

@@ -21,7 +21,7 @@ from tilec.explain.occupancy import Occupancy, occupancy
 from tilec.frontend import build_module
 from tilec.ir.context import ir_scope
 from tilec.ir.module import options_of, set_options
-from tilec.ir.verify import is_lowered
+from tilec.ir.verify import is_lowered, parse_module
 from tilec.language.function import TileFunction
 from tilec.options import Options
 from tilec.signature import Description
@@ -69,7 +69,7 @@ class Report:
 
     def listings(self) -> list[tuple[str, list[Line]]]:
         with ir_scope():
-            passes = [(name, mlir_lines(ir.Module.parse(text))) for name, text in self.after_passes]
+            passes = [(name, mlir_lines(parse_module(text))) for name, text in self.after_passes]
         llvm = llvm_lines(self.compiled.asm["llvm"])
         ptx, sass = (with_callers(lines, llvm) for lines in (ptx_lines(self.compiled.asm["ptx"]), self.sass))
         return [*passes, ("LLVM IR", llvm), ("PTX", ptx), ("SASS", sass)]
@@ -98,7 +98,7 @@ def _run_again(tile_ir: str, options: Options) -> tuple[list[tuple[str, str]], i
         after_passes.append((name.partition("@")[0], text := print_module(module)))
         last = last if is_lowered(module) else text
 
-    module = ir.Module.parse(tile_ir)
+    module = parse_module(tile_ir)
     set_options(module, options)
     run_passes(module, remaining_passes(module), after_pass=keep)
     return after_passes, ir.Module.parse(last)

@@ -122,6 +122,8 @@ class Branch:
         for name, (form, pairs) in paired.items():
             results = iter([joined.get((id(a), id(b)), a) for a, b in pairs])
             self.scope[name] = map_tensors(lambda _: next(results), form) if pairs else form  # noqa: B023
+            if name.isidentifier():
+                self.emission.name(name, self.scope[name], self.scope)
 
     def _is_cheap(self, pairs: list[tuple[tensor, tensor]]) -> bool:
         drafts = (self.then.draft, self.otherwise.draft)

@@ -12,14 +12,17 @@ from tilec.dtypes import DType
 from tilec.errors import CompilationError
 from tilec.frontend import folding
 from tilec.frontend.limits import MAX_NESTING, MAX_OPS
-from tilec.frontend.scope import Position
+from tilec.frontend.scope import Position, Scope
+from tilec.frontend.structure import tensors_in
 from tilec.ir import builder, types
 from tilec.ir.declare import DECLARATIONS, MAX_MIXED, Effect
+from tilec.ir.names import escaped, set_name
 from tilec.ir.traverse import ops_in
 from tilec.language.emitter import Shape
 from tilec.language.values import tensor
 from tilec.options import Options
 
+_LONGEST_NAME = 80
 _DIVISIONS = ("arith.divsi", "arith.divui", "arith.remsi", "arith.remui")
 _PREDICATES = {"arith.cmpi": builder.INTEGER_PREDICATES, "arith.cmpf": builder.FLOAT_PREDICATES}
 
@@ -58,6 +61,8 @@ class Emission:
         self._drafts: list[Draft] = []
         self._ops = 0
         self._shelf: ir.Operation = None
+        self._named: dict[int, tuple[int, ir.Value]] = {}
+        """By a handle's `id`: the depth of the call that named it, and the handle, so that the `id` stays its own."""
 
     @contextmanager
     def building(self, block: ir.Block) -> Iterator[None]:
@@ -95,6 +100,13 @@ class Emission:
     def argument(self, draft: Draft, model: tensor) -> tensor:
         handle = draft.block.add_argument(ir_type(model.dtype, model.shape), self.position.location())
         return tensor(handle, model.dtype, model.shape)
+
+    def name(self, variable: str, value: Any, scope: Scope) -> None:
+        """Names a value in the IR after the first variable to hold it. A caller's variable replaces its helper's."""
+        for index, part in enumerate(tensors_in(value)):
+            if part.known is None and scope.depth < self._named.get(id(part.handle), (math.inf,))[0]:
+                self._named[id(part.handle)] = scope.depth, part.handle
+                set_name(part.handle, escaped(variable[:_LONGEST_NAME] + ("" if part is value else f"_{index}")))
 
     def handle(self, value: tensor) -> ir.Value:
         if value.known is None:

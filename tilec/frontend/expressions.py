@@ -170,6 +170,7 @@ class Expressions:
     def assign(self, target: ast.expr, value: Any) -> None:
         if isinstance(target, ast.Name):
             self.scope[target.id] = value
+            self.translator.name(target.id, value, self.scope)
         elif isinstance(target, ast.Tuple | ast.List):
             self._unpack(target.elts, self.items_of(value))
         else:

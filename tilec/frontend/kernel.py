@@ -93,6 +93,7 @@ def _translate(translator: Translator, scope: Scope, arguments: Mapping[str, Des
         for name, argument in arguments.items():
             if declared := function.signature.parameters.get(name):
                 scope[name] = _value(argument, handles, declared.annotation in (tl.const, "tl.const"))
+                translator.name(name, scope[name], scope)
             else:
                 meta[name] = _value(argument, handles)
         if meta_name := _meta_name(function):

@@ -116,6 +116,8 @@ class Loop:
             if not isinstance(scope[name], Undefined)
         }
         self.body.assigned.update(self.carried)
+        for name, inside in self.carried.items():
+            emission.name(name, inside, scope)
         self._slot_of = {id(slot.inside): slot for slot in self._slots}
 
     def _carry(self, initial: tensor, following: tensor | None = None) -> tensor:
@@ -185,6 +187,8 @@ class Loop:
         test = emission.new_draft()
         with emission.inside(test):
             forwarded = [emission.argument(test, each) for each in initial]
+            for argument, slot in zip(test.block.arguments, slots, strict=True):
+                argument.set_location(slot.inside.handle.location)
             emission.create("scf.condition", [forwarded[-1], *forwarded], [])
         op = emission.create("scf.while", initial, types_of(initial), 2)
         test.block.append_to(op.regions[0])

@@ -62,6 +62,8 @@ class Translator(Emission):
         bound = bind(function.__name__, function.signature, args, kwargs)
         bound.apply_defaults()
         scope = Scope(function, {name: unwrap(value) for name, value in bound.arguments.items()}, self.position)
+        for name, value in scope.layers[0].items():
+            self.name(name, value, scope)
         result = Statements(self, scope).read_function()
         if isinstance(result, Undefined):
             raise CompilationError(f"the result of {function.__name__} {result.reason}")

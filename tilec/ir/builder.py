@@ -38,8 +38,14 @@ def after(op: ir.Operation) -> Iterator[None]:
         yield
 
 
-def _segments(group: tuple[str, ...], count: int) -> ir.Attribute:
-    return ir.DenseI32ArrayAttr.get([int(i < count) for i in range(len(group) - 1 + MAX_MIXED)])
+def segment_sizes(name: str, operands: int, results: int) -> dict[str, ir.Attribute]:
+    """The attributes by which IRDL knows how much of a tile op's mixed lists is in use."""
+    declared = DECLARATIONS[name]
+    return {
+        f"{what}SegmentSizes": ir.DenseI32ArrayAttr.get([int(i < count) for i in range(len(group) - 1 + MAX_MIXED)])
+        for what, group, count in (("operand", declared.operands, operands), ("result", declared.results, results))
+        if is_mixed(group)
+    }
 
 
 def create(
@@ -56,10 +62,7 @@ def create(
         attributes = {
             key: value for key, value in attributes.items() if defaults.get(key) is None or defaults[key] != value
         }
-        if is_mixed(declared.operands):
-            attributes["operandSegmentSizes"] = _segments(declared.operands, len(operands))
-        if is_mixed(declared.results):
-            attributes["resultSegmentSizes"] = _segments(declared.results, len(results))
+        attributes |= segment_sizes(name, len(operands), len(results))
     converted = {key: to_attribute(value) for key, value in attributes.items()}
     return ir.Operation.create(name, list(results), list(operands), converted, regions=regions)
 

@@ -10,19 +10,19 @@ from mlir import ir
 from tilec.ir import gpu_ops, ops, semantics
 from tilec.ir.declare import DECLARATIONS, MAX_MIXED, Attribute, Declaration
 from tilec.ir.module import FORMAT_VERSION
-from tilec.ir.parse import MAX_CHARACTERS, MAX_NESTING, MAX_RESULT_NUMBER, MAX_WORD
+from tilec.ir.parse import MAX_AFFINE, MAX_CHARACTERS, MAX_NESTING, MAX_RESULT_NUMBER, MAX_WORD
 from tilec.ir.types import FLOAT_BITS, INTEGER_BITS, MAX_TILE_ELEMENTS
 from tilec.ir.verify import UPSTREAM_OPS
 
 PAGE = Path(__file__).parents[2] / "docs" / "dialect.md"
 EXAMPLE = """\
-func.func @count(%out: !tile.ptr<i32> {tile.name = "out"}) attributes {tile.kernel} {
+func.func @count(%out: !tile.ptr<i32>) attributes {tile.kernel} {
   %true = arith.constant true
-  %i = "tile.arange"() : () -> tensor<8xi32>
-  %base = "tile.splat"(%out) : (!tile.ptr<i32>) -> tensor<8x!tile.ptr<i32>>
-  %at = "tile.addptr"(%base, %i) : (tensor<8x!tile.ptr<i32>>, tensor<8xi32>) -> tensor<8x!tile.ptr<i32>>
-  %mask = "tile.splat"(%true) : (i1) -> tensor<8xi1>
-  "tile.store"(%at, %mask, %i) : (tensor<8x!tile.ptr<i32>>, tensor<8xi1>, tensor<8xi32>) -> ()
+  %i = tile.arange : tensor<8xi32>
+  %base = tile.splat %out : !tile.ptr<i32> -> tensor<8x!tile.ptr<i32>>
+  %at = tile.addptr %base, %i : tensor<8x!tile.ptr<i32>>, tensor<8xi32> -> tensor<8x!tile.ptr<i32>>
+  %mask = tile.splat %true : i1 -> tensor<8xi1>
+  tile.store %at, %mask, %i : tensor<8x!tile.ptr<i32>>, tensor<8xi1>, tensor<8xi32>
   return
 }"""
 _KINDS = {int: "integer", bool: "boolean", str: "string", tuple: "array of i64", ir.FlatSymbolRefAttr: "symbol"}
@@ -67,12 +67,30 @@ def _introduction() -> str:
 
 `python -m tilec.ir.reference` writes this page from the ops' declarations. Edit those, not this.
 
-A module holds one `func.func` marked `tile.kernel`, and the combiners of its reductions and scans. Tile ops print in
-MLIR's generic form. This kernel stores 0 to 7:
+A module holds one `func.func` marked `tile.kernel`, and the combiners of its reductions and scans.
+This kernel stores 0 to 7:
 
 ```mlir
 {EXAMPLE}
 ```
+
+## Syntax
+
+`tilec-opt`, `tilec explain` and the dumps print MLIR with some short forms.
+
+- A tile op is `%y = tile.op %a, %b {{n = 1}} : A, B -> Y`, less the parts that it lacks. The generic form is
+  `%y = "tile.op"(%a, %b) {{n = 1}} : (A, B) -> Y`. There, a list of mixed types needs `operandSegmentSizes` or
+  `resultSegmentSizes`: a 1 for each value, and a 0 for each unused place.
+- A parameter `%out` of the kernel has `tile.name = "out"`, unless it is given another. Names need not be ASCII.
+- A module's attributes come last if they are long: `module {{ ... }} attributes {{ ... }}`. There, strings side by side
+  are one string.
+
+`tilec-opt` and `tilec.from_ir` read both the short and the generic forms. MLIR's own parser takes only the generic
+ones, and so a compiled kernel's `asm["tile"]` and `asm["nvvm"]` use those.
+
+A value is named after the first variable that holds it, and a caller's variable comes before its helper's. A name
+that is in use gets a suffix, as in `%total_1`. Names are kept in locations, so an op that a pass builds at another's
+location takes over its name. Layouts get aliases, such as `#registers0`.
 
 ## Types
 
@@ -99,8 +117,8 @@ MLIR's generic form. This kernel stores 0 to 7:
 A lowered module, one with an `llvm.func`, gets MLIR's own verifier only.
 
 `parse_module(text, filename)` reads up to {MAX_CHARACTERS:,} characters, with brackets nested up to {MAX_NESTING} deep.
-Both limits count aliases as written out. It refuses affine maps. A name, a number or a shape has up to
-{MAX_WORD:,} characters, and the result number in a use such as `%pair#1` is below {MAX_RESULT_NUMBER:,}.
+Both limits count aliases as written out. A name, a number or a shape has up to {MAX_WORD:,} characters, and an affine
+map up to {MAX_AFFINE:,}. The result number in a use such as `%pair#1` is below {MAX_RESULT_NUMBER:,}.
 
 ## Upstream ops
 
@@ -115,8 +133,7 @@ Both limits count aliases as written out. It refuses affine maps. A name, a numb
 ## Reading an entry
 
 An entry gives `(operands) -> (results)` and the op's effect. `any` is a scalar or a tile. `*name` is a list of up to
-{MAX_MIXED} values of mixed types. In text, an op with such a list needs `operandSegmentSizes` or
-`resultSegmentSizes`: a 1 for each value that is there, and a 0 for each unused place."""
+{MAX_MIXED} values of mixed types."""
 
 
 def render() -> str:
