@@ -10,8 +10,8 @@ const TOKENS = {
     /(?<keyword>\b(?:def|for|in|if|elif|else|while|return|and|or|not|is|None|True|False)\b)/,
   ].map((part) => part.source).join("|"), "g"),
   ir: new RegExp([
-    /(?<comment>\/\/.*|\/\*.*?\*\/)/, /(?<name>%[\w.#]+|\bU?[RP](?:\d+|Z|T)\b)/,
-    /(?<keyword>"tile\.\w+"|(?<=^\s*|^\s*%[^=]*= |^\s*@\S+\s+|\*\/\s+(?:@\S+ )?)[a-zA-Z][\w.:]*)/, /(?<literal>"[^"]*")/,
+    /(?<comment>\/\/.*|\/\*.*?\*\/)/, /(?<name>%[\w.#$\u0080-\uffff-]+|\bU?[RP](?:\d+|Z|T)\b)/,
+    /(?<keyword>(?<=^\s*|^\s*%[^=]*= |^\s*@\S+\s+|\*\/\s+(?:@\S+ )?)[a-zA-Z][\w.:]*)/, /(?<literal>"[^"]*")/,
   ].map((part) => part.source).join("|"), "g"),
 };
 let current = null;
