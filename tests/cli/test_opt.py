@@ -126,7 +126,7 @@ def test_every_form_of_signature(opt, tmp_path):
     signature = "*bf16:8, (u64:4, fp32), i32:1, None, helper, T=tl.float16, MODE='a,b', SHAPE=(0x2, -1.5)"
     printed = opt(f"{tmp_path}/forms.py:kernel", "-s", signature).out
     assert all(text in printed for text in ("ptr<bf16> {tile.divisibility = 8", "i64 {tile.divisibility = 4", "absf"))
-    assert "%arg3" not in printed and "to f16" in printed
+    assert "%pair_1: f32" in printed and "%one" not in printed and "to f16" in printed
 
 
 @pytest.mark.parametrize(

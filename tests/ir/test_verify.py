@@ -160,6 +160,7 @@ def chain(link, count):
         pytest.param(chain("[#]", 50_000), f"more than {MAX_NESTING} deep", id="aliases"),
         pytest.param(chain("[#, #]", 60), "aliases expand", id="doubling"),
         pytest.param("#a = affine_map<(d) -> (" + "- " * 50_000 + "d)>", "affine", id="negations"),
+        pytest.param('"' + '\\"' * 300_000, "in string literal", id="quotes"),
         pytest.param("module {\0}", "not UTF-8", id="binary"),
         pytest.param("// \udc80", "not UTF-8", id="surrogate"),
         pytest.param(module_text().replace("<i32>,", "<i32>.,"), "three consecutive dots", id="recovered"),

@@ -13,7 +13,8 @@ from tilec.ir.builder import segment_sizes
 from tilec.ir.declare import DECLARATIONS
 from tilec.ir.names import escaped
 
-STRING = r'"(?:[^"\\\n]|\\.)*+"'
+STRING = r'"(?:[^"\\\n]|\\.)*+"?'
+"""One that is never closed runs to the end of its line, so that no quote inside it starts another search."""
 UNNAMED = "-"
 """What MLIR calls a text that it was handed as a string."""
 Edit = tuple[int, int, str]
@@ -117,7 +118,8 @@ def _module_edits(code: str) -> Iterator[Edit]:
 
 
 def _blanked(token: re.Match[str]) -> str:
-    return f'"{"_" * (len(token[0]) - 2)}"' if token[0][0] == '"' else " " * len(token[0])
+    length = len(token[0])
+    return f'"{"_" * (length - 2)}"'[:length] if token[0][0] == '"' else " " * length
 
 
 def _non_ascii_names(code: str) -> list[re.Match[str]]:
