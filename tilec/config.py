@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from tilec.errors import Error
-from tilec.target import TARGETS
+from tilec.targets import TARGETS
 
 BACKENDS = ("cuda", "interp", "sim")
 CHECKS = ("races",)

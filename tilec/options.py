@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from tilec.errors import CompilationError
-from tilec.target import DEFAULT_TARGET, MAX_CLUSTER, MAX_WARPS, target_named
+from tilec.targets import DEFAULT_TARGET, MAX_CLUSTER, MAX_WARPS, Target, target_named
 
 MAX_STAGES = 32
 
@@ -69,6 +69,11 @@ class Options:
     def has_outside_passes(self) -> bool:
         """A user's pass may depend on anything, and only the process that defined it can run it."""
         return "@" in self.pipeline
+
+    @property
+    def gpu(self) -> Target:
+        """What `target` names."""
+        return target_named(self.target)
 
     @property
     def is_hopper(self) -> bool:

@@ -15,8 +15,8 @@ from tilec.ir.context import ir_scope
 from tilec.ir.module import kernel_of, options_of, set_options
 from tilec.ir.traverse import producer, users, values_in
 from tilec.ir.types import is_integer, is_pointer
-from tilec.passes.analysis.contiguity import Contiguity
-from tilec.passes.simplify import simplify
+from tilec.analysis.contiguity import Contiguity
+from tilec.passes.canonical.simplify import simplify
 
 GUARD = 16
 

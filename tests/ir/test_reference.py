@@ -12,7 +12,7 @@ def test_the_page_is_current():
 
 def test_every_op_has_a_section_and_a_summary():
     page = render()
-    assert [name for name, op in DECLARATIONS.items() if f"### `{name}`" not in page or not op.summary] == []
+    assert [name for name, op in DECLARATIONS.items() if f"### `{name}`" not in page or not op.__doc__] == []
 
 
 def test_the_example_does_what_the_page_says():

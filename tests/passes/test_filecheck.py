@@ -18,7 +18,7 @@ from filecheck.main import main as filecheck_main
 from tilec.backend.pipeline import pipeline
 from tilec.cli.opt import main as tilec_opt
 from tilec.options import Options
-from tilec.target import TARGETS
+from tilec.targets import TARGETS
 
 
 def filecheck(arguments):

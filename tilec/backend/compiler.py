@@ -250,7 +250,7 @@ class CompiledKernel:
         self.products.remarks = remarks_of(module)
 
     def _find_written(self, module: ir.Module) -> None:
-        from tilec.passes.analysis.memory import written_parameters
+        from tilec.analysis.memory import written_parameters
 
         with self._step("finding the written arguments", "nvvm"):
             self.products.written = written_parameters(module)

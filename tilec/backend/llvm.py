@@ -13,7 +13,7 @@ from tilec import forks
 from tilec.backend import llvm_checks, toolkit
 from tilec.backend.ptxas_faults import avoid_ptxas_faults
 from tilec.options import Options
-from tilec.target import target_named
+from tilec.targets import target_named
 
 _TRIPLE = "nvptx64-nvidia-cuda"
 _MAX_REGISTERS = 255

@@ -9,7 +9,7 @@ from mlir import ir
 from tilec.errors import CompilationError, InternalError
 from tilec.ir.locations import source_location
 from tilec.ir.traverse import producer
-from tilec.target import Target
+from tilec.targets import Target
 
 # NVPTX has no library to call, so an intrinsic that it cannot select is fatal. `exp`, `log` and `sin` are such.
 _SELECTABLE = re.compile(

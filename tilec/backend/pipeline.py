@@ -4,39 +4,39 @@ from collections.abc import Sequence
 
 from tilec.backend.lowering.kernel import lower_to_nvvm
 from tilec.options import Options
-from tilec.passes.allocate_shared import allocate_shared
-from tilec.passes.assign_layouts import assign_layouts
-from tilec.passes.assign_rings import assign_rings
-from tilec.passes.assign_roles import assign_roles
-from tilec.passes.check_schedule import check_schedule
-from tilec.passes.defer_scales import defer_scales
-from tilec.passes.demand_tma import demand_tma
-from tilec.passes.fetch_small_loads import fetch_small_loads
-from tilec.passes.insert_barriers import insert_barriers
-from tilec.passes.interleave_dots import interleave_dots
-from tilec.passes.load_ahead import load_ahead
-from tilec.passes.make_persistent import make_persistent
-from tilec.passes.map_tensor_cores import map_tensor_cores
-from tilec.passes.multicast import multicast
-from tilec.passes.normalize_loops import normalize_loops
-from tilec.passes.overlap_dots import overlap_dots
-from tilec.passes.pad_tiles import pad_tiles
-from tilec.passes.pipeline import pipeline as prefetch
-from tilec.passes.promote_to_shared import promote_to_shared
-from tilec.passes.prove_signs import prove_signs
-from tilec.passes.recognize_views import recognize_views
+from tilec.passes.finalize.allocate_shared import allocate_shared
+from tilec.passes.schedule.assign_layouts import assign_layouts
+from tilec.passes.memory.assign_rings import assign_rings
+from tilec.passes.schedule.assign_roles import assign_roles
+from tilec.passes.canonical.check_schedule import check_schedule
+from tilec.passes.mapping.defer_scales import defer_scales
+from tilec.passes.memory.demand_tma import demand_tma
+from tilec.passes.memory.fetch_small_loads import fetch_small_loads
+from tilec.passes.finalize.insert_barriers import insert_barriers
+from tilec.passes.schedule.interleave_dots import interleave_dots
+from tilec.passes.schedule.load_ahead import load_ahead
+from tilec.passes.schedule.make_persistent import make_persistent
+from tilec.passes.mapping.map_tensor_cores import map_tensor_cores
+from tilec.passes.schedule.multicast import multicast
+from tilec.passes.canonical.normalize_loops import normalize_loops
+from tilec.passes.schedule.overlap_dots import overlap_dots
+from tilec.passes.canonical.pad_tiles import pad_tiles
+from tilec.passes.schedule.pipeline import pipeline as prefetch
+from tilec.passes.mapping.promote_to_shared import promote_to_shared
+from tilec.passes.canonical.prove_signs import prove_signs
+from tilec.passes.memory.recognize_views import recognize_views
 from tilec.passes.registry import name_of
-from tilec.passes.schedule_mma import schedule_mma
-from tilec.passes.simplify import simplify
-from tilec.passes.skip_masks import skip_masks
-from tilec.passes.specialize_warps import specialize_warps
-from tilec.passes.spend_registers import spend_registers
-from tilec.passes.split_batched_dots import split_batched_dots
-from tilec.passes.split_wide_tiles import split_wide_tiles
-from tilec.passes.stagger_warpgroups import stagger_warpgroups
-from tilec.passes.swap_operands import swap_operands
-from tilec.passes.trim_rows import trim_rows
-from tilec.passes.widen_offsets import widen_offsets
+from tilec.passes.schedule.schedule_mma import schedule_mma
+from tilec.passes.canonical.simplify import simplify
+from tilec.passes.mapping.skip_masks import skip_masks
+from tilec.passes.schedule.specialize_warps import specialize_warps
+from tilec.passes.schedule.spend_registers import spend_registers
+from tilec.passes.canonical.split_batched_dots import split_batched_dots
+from tilec.passes.mapping.split_wide_tiles import split_wide_tiles
+from tilec.passes.finalize.stagger_warpgroups import stagger_warpgroups
+from tilec.passes.mapping.swap_operands import swap_operands
+from tilec.passes.mapping.trim_rows import trim_rows
+from tilec.passes.canonical.widen_offsets import widen_offsets
 
 _PASSES = (
     check_schedule,

@@ -9,7 +9,7 @@ from tilec.cli.opt_flags import add_compiler_options, add_signature_flags, compi
 from tilec.errors import Error
 from tilec.options import Options
 from tilec.runtime.cache.files import publish
-from tilec.target import DEFAULT_TARGET
+from tilec.targets import DEFAULT_TARGET
 
 SUMMARY = "compile a kernel ahead of time, for tilec.load or for C"
 

@@ -9,7 +9,7 @@ from tilec.cli.opt_flags import add_compiler_options, add_signature_flags, compi
 from tilec.errors import Error
 from tilec.options import LAUNCH_OPTIONS, Options
 from tilec.runtime.cache.files import publish
-from tilec.target import DEFAULT_TARGET
+from tilec.targets import DEFAULT_TARGET
 
 SUMMARY = "show a kernel's registers, shared memory, occupancy and remarks, or a page of all its stages"
 

@@ -28,7 +28,7 @@ from tilec.ir.printer import readable
 from tilec.ir.verify import is_lowered, parse_module, verify
 from tilec.options import Options
 from tilec.passes.registry import find_pass
-from tilec.target import DEFAULT_TARGET
+from tilec.targets import DEFAULT_TARGET
 
 _SEPARATOR = "// -----\n"
 _USEFUL_UPSTREAM = "canonicalize, cse, loop-invariant-code-motion, symbol-dce, strip-debuginfo, convert-scf-to-cf"

@@ -10,7 +10,7 @@ from tilec import __version__
 from tilec.backend.compiler import STAGES
 from tilec.errors import Error
 from tilec.options import Options
-from tilec.target import TARGETS
+from tilec.targets import TARGETS
 from tilec.text import mistake_at
 
 _MAX_NESTING = 16

@@ -9,7 +9,7 @@ from tilec import config
 from tilec.language.target_info import GPUTarget
 from tilec.runtime import driver
 from tilec.runtime.arrays.readers import DEFAULT_STREAM
-from tilec.target import DEFAULT_TARGET, REGISTERS_PER_BLOCK, WARP_SIZE, target_named
+from tilec.targets import DEFAULT_TARGET, REGISTERS_PER_BLOCK, WARP_SIZE, target_named
 from tilec.testing import do_bench
 
 _ASKED_OF_THE_GPU = {

@@ -14,15 +14,14 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 import numpy as np
-from mlir import ir
 
 from tilec.emulator.memory import BadAccess, GlobalMemory
 from tilec.emulator.residency import Index, place
 from tilec.emulator.shadow import Shadow
 from tilec.errors import SourceLocation
 from tilec.ir.context import ir_scope
-from tilec.ir.declare import attribute
 from tilec.ir.locations import source_location
+from tilec.ir.ops import AnyAtomic
 from tilec.ir.semantics import Array
 from tilec.ir.traverse import is_used, walk
 from tilec.ir.verify import parse_module
@@ -42,9 +41,9 @@ class Ordering(NamedTuple):
     """Whether the program uses the value that it read."""
 
 
-def ordering_of(atomic: ir.Operation) -> Ordering:
-    """Of an atomic in tile IR. A scope of one block orders nothing between programs."""
-    order = "relaxed" if attribute(atomic, "scope") == "cta" else attribute(atomic, "order")
+def ordering_of(atomic: AnyAtomic) -> Ordering:
+    """A scope of one block orders nothing between programs."""
+    order = "relaxed" if atomic.scope == "cta" else atomic.order
     return Ordering(order in ("acquire", "acq_rel"), order in ("release", "acq_rel"), is_used(atomic.result))
 
 
@@ -53,7 +52,7 @@ def _orderings_by_line(tile_text: str) -> dict[SourceLocation | None, Ordering]:
     found: dict[SourceLocation | None, Ordering] = {}
     with ir_scope():
         module = parse_module(tile_text, "<tile IR>")
-        for op in walk(module.operation, "tile.atomic", "tile.atomic_cas"):
+        for op in walk(module.operation, AnyAtomic):
             where, ordering = source_location(op), ordering_of(op)
             found[where] = Ordering(*map(max, ordering, found.get(where, ordering)))
     return found

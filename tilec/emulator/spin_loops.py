@@ -14,9 +14,10 @@ from collections.abc import Hashable, Iterator
 from mlir import ir
 
 from tilec.errors import SourceLocation
-from tilec.ir.declare import attribute
+from tilec.ir.declare import Op, Trait, attribute, typed
 from tilec.ir.semantics import Array
-from tilec.ir.traverse import TERMINATORS, blocks_of, body_of, is_defined_in, owner_of, position_of, terminator, walk
+from tilec.ir.traverse import body_of, is_defined_in, owner_of, sources_of, terminator, walk
+from tilec.ir.upstream import For, While
 
 _CYCLES_TO_BE_SURE = 8
 _LONGEST_CYCLE = 1024
@@ -99,9 +100,10 @@ class Strand:
         return max(cycling, key=lambda loop: loop.cycled_at[-1], default=None)
 
 
-def deciding_arguments(loop: ir.Operation) -> list[int]:
+def deciding_arguments(loop: Op) -> list[int]:
     """Which values carried by an `scf.while` can change what a trip does. A count of spins, or a delay, cannot."""
-    pending = [terminator(body_of(loop)).operands[0]]
+    loop = typed(loop)
+    pending = _deciders(loop)
     for op in filter(_has_effect, walk(loop)):
         pending += [*op.operands, *_control(op, loop)]
     needed = set()
@@ -113,36 +115,27 @@ def deciding_arguments(loop: ir.Operation) -> list[int]:
     return [index for index, argument in enumerate(body_of(loop).arguments) if argument in needed]
 
 
-def _has_effect(op: ir.Operation) -> bool:
-    if op.name in ("llvm.inline_asm", "tile.inline_ptx"):
+def _has_effect(op: Op) -> bool:
+    """Of an op of tile IR, or of lowered IR."""
+    if op.name == "llvm.inline_asm":
         return "[" in str(attribute(op, "asm_string", ""))
-    if op.name in (*TERMINATORS, "nvvm.nanosleep") or len(op.regions):
+    if op.has(Trait.TERMINATOR) or op.name == "nvvm.nanosleep" or len(op.regions):
         return False
     return not len(op.results) or any(word in op.name for word in ("atomic", "cmpxchg", "call"))
 
 
-def _deciders(op: ir.Operation) -> list[ir.Value]:
+def _deciders(op: Op) -> list[ir.Value]:
     """The values that decide how often the regions of an `scf` op run."""
-    return [terminator(body_of(op)).operands[0]] if op.name == "scf.while" else list(op.operands)[:3]
+    if isinstance(op, For):
+        return [op.start, op.stop, op.step]
+    return list(terminator(op.body).operands)[:1] if isinstance(op, While) else list(op.operands)
 
 
-def _control(op: ir.Operation, loop: ir.Operation) -> Iterator[ir.Value]:
-    while (op := op.parent.operation) != loop:
+def _control(op: Op, loop: Op) -> Iterator[ir.Value]:
+    while (op := op.parent) != loop:
         yield from _deciders(op)
 
 
 def _inputs(value: ir.Value) -> list[ir.Value]:
     op = owner_of(value)
-    if not len(op.regions):
-        return list(op.operands)
-    index, is_argument = position_of(value), isinstance(value.owner, ir.Block)
-    ends = [terminator(block).operands for block in blocks_of(op)]
-    if op.name == "scf.while":
-        is_carried = is_argument and value.owner == body_of(op)
-        passed = [op.operands[index], ends[1][index]] if is_carried else [ends[0][index + 1]]
-    elif op.name == "scf.for":
-        index -= is_argument  # The first argument is the induction variable.
-        passed = [op.operands[3 + index], ends[0][index]] if index >= 0 else []
-    else:
-        passed = [end[index] for end in ends]
-    return [*passed, *_deciders(op)]
+    return [*sources_of(value), *_deciders(op)] if len(op.regions) else list(op.operands)

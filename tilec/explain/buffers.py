@@ -11,7 +11,7 @@ from tilec.ir.locations import source_location
 from tilec.ir.module import kernel_of
 from tilec.ir.traverse import users, walk
 from tilec.ir.types import element_name, is_buffer, is_tile, shape_of
-from tilec.passes.analysis.shared_memory import owned_bytes
+from tilec.analysis.shared_memory import owned_bytes
 
 _PURPOSES = {
     "tile.to_shared": "operand",

@@ -15,7 +15,7 @@ from tilec.layout.drawing import first_holders, holder_cells, offset_cells
 from tilec.layout.picture.model import COLOURS, Cell, Panel, Picture
 from tilec.layout.registers import RegisterLayout
 from tilec.layout.shared import CHUNK_BYTES, SharedLayout
-from tilec.target import WARP_SIZE
+from tilec.targets import WARP_SIZE
 
 _ROWS, _COLUMNS = 16, 16
 _VECTOR_ROWS = 8

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from tilec.passes.analysis.shared_memory import aligned
-from tilec.target import REGISTERS_PER_BLOCK, WARP_SIZE
+from tilec.analysis.shared_memory import aligned
+from tilec.targets import REGISTERS_PER_BLOCK, WARP_SIZE
 
 # These are the same on an A100 and an H100.
 RESIDENT_WARPS = 64

@@ -8,7 +8,7 @@ from tilec.errors import SourceLocation
 from tilec.explain.listings import Place, places_of
 from tilec.explain.occupancy import RESIDENT_WARPS
 from tilec.explain.report import Report
-from tilec.target import WARP_SIZE
+from tilec.targets import WARP_SIZE
 
 _MOST_SPILLING_LINES = 8
 

@@ -13,7 +13,7 @@ from tilec.inductor.recipe import Product, Recipe, Schedule
 from tilec.inductor.shapes import axes_of_input, shape_of
 from tilec.ops.kernels.leading_axes import flatten
 from tilec.ops.launch import Launch
-from tilec.target import WARP_SIZE
+from tilec.targets import WARP_SIZE
 from tilec.tuning.cost import Tiling
 
 Call = tuple[Launch, tuple[Any, ...]]

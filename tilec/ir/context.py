@@ -9,6 +9,8 @@ from typing import Any, TypeVar, cast
 from mlir import ir
 
 from tilec import forks
+from tilec.ir.declare import DECLARATIONS
+from tilec.ir.irdl import load_tile_dialect
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -17,6 +19,8 @@ _SCOPES_PER_CONTEXT = 256
 _UPSTREAM_DIALECTS = ["arith", "math", "scf", "func", "irdl", "llvm", "nvvm"]
 
 _context: ir.Context | None = None
+_declared: list[type] = []
+"""The ops that the context knows. A dialect cannot gain one, so one that is declared later needs a new context."""
 _depth = 0
 _scopes = 0
 _memoised: list[Any] = []
@@ -44,8 +48,6 @@ def per_context(function: Function) -> Function:
 
 
 def _new_context() -> ir.Context:
-    from tilec.ir.irdl import load_tile_dialect
-
     for cached in _memoised:
         cached.cache_clear()
     context = ir.Context(load_on_create_dialects=_UPSTREAM_DIALECTS)
@@ -61,9 +63,9 @@ def ir_scope() -> Iterator[ir.Context]:
     global _context, _depth, _scopes, _was_collecting
     with _lock:
         if _depth == 0:
-            if _scopes % _SCOPES_PER_CONTEXT == 0 or _context is None:
+            if _scopes % _SCOPES_PER_CONTEXT == 0 or _context is None or _declared != list(DECLARATIONS.values()):
                 with forks.postponed():
-                    _context = _new_context()
+                    _context, _declared[:] = _new_context(), DECLARATIONS.values()
             _scopes += 1
             _was_collecting = gc.isenabled()
         assert _context is not None

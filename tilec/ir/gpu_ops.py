@@ -5,210 +5,303 @@ wait for the oldest slot that they have not seen, and release the oldest that th
 so it runs on across loops.
 """
 
-from typing import TypeAlias
+from typing import Literal
 
-from mlir import ir
-
-from tilec.ir.declare import Attribute, Effect, attribute, declare, one_of, require
-from tilec.ir.ops import ALONG, CONTIGUOUS, VECTOR, check_access, check_product, same_element, same_shape
+from tilec.ir.declare import (
+    BufferOperand,
+    BufferResult,
+    Effect,
+    FlagOperand,
+    IndexOperand,
+    IndexOperands,
+    Op,
+    Operand,
+    Operands,
+    Result,
+    Results,
+    RingOperand,
+    TileOperand,
+    TileResult,
+    Trait,
+    require,
+    typed,
+)
+from tilec.ir.ops import Access, Product, ThreadAccess, same_element, same_shape
 from tilec.ir.types import element_name, element_of, is_buffer, is_tile, pointee_of, shape_of, shared_layout_of
-from tilec.layout.tiling import FMA, MMA_SYNC, WGMMA
-
-Op: TypeAlias = ir.Operation
-Value: TypeAlias = ir.Value
-
-_MAP = Attribute(int)
-_GRID = Attribute(tuple)
+from tilec.ir.upstream import Function, If, Yield
 
 
-def _check_coordinates(coordinates: list[Value]) -> None:
-    require(all(str(value.type) == "i32" for value in coordinates), "coordinates must be of i32")
-
-
-def _check_same_tile(first: Value, second: Value) -> None:
-    same_shape(first, second)
-    same_element(first, second)
-
-
-@declare("", "id: i32")
-def block_id(op: Op, result: Value) -> None:
+class BlockId(Op):
     """In a persistent kernel, this block's index."""
 
+    result: Result = "i32"
 
-@declare("", "count: i32")
-def num_blocks(op: Op, result: Value) -> None:
+
+class NumBlocks(Op):
     """In a persistent kernel, how many blocks share the programs."""
 
+    result: Result = "i32"
 
-@declare("source: tile", "result: tile")
-def convert_layout(op: Op, source: Value, result: Value) -> None:
+
+class Transfer(Op, abstract=True):
+    """Gives the same tile, held in another way."""
+
+    source: TileOperand
+    result: TileResult
+
+    def check(self) -> None:
+        same_shape(self.source, self.result)
+        same_element(self.source, self.result)
+
+
+class ConvertLayout(Transfer, traits=[Trait.COPIES_ELEMENTS]):
     """The same tile in another layout. A source without a layout is computed in place, from its coordinates."""
-    _check_same_tile(source, result)
 
 
-@declare("source: tile", "result: tile", layout=Attribute(str))
-def pin(op: Op, source: Value, result: Value) -> None:
+class Pin(Transfer, traits=[Trait.EXPLICIT]):
     """The same tile, which `assign-layouts` must give this layout."""
-    _check_same_tile(source, result)
+
+    layout: str
 
 
-@declare("", "answer: i1")
-def is_producer(op: Op, answer: Value) -> None:
+class ToShared(Transfer, traits=[Trait.EXPLICIT]):
+    """A new buffer that holds the tile."""
+
+    result: BufferResult
+
+
+class FromShared(Transfer, effect=Effect.READ, traits=[Trait.EXPLICIT]):
+    """What a buffer holds."""
+
+    source: BufferOperand
+
+
+class Transposed(Op):
+    """The same bytes, seen as the transposed tile."""
+
+    source: BufferOperand
+    result: BufferResult
+
+    def check(self) -> None:
+        are_transposes = shared_layout_of(self.source).transposed() == shared_layout_of(self.result)
+        require(are_transposes, "the layouts must be transposes")
+
+
+class IsProducer(Op, traits=[Trait.EXPLICIT]):
     """Whether producer warps run this code. `assign-roles` makes a copy of the kernel for each answer."""
 
+    result: Result = "i1"
 
-@declare("", "", Effect.ORDERED, blocks=Attribute(int))
-def cluster(op: Op) -> None:
+
+class Role(Op):
+    """The condition of an `scf.if` that only these warps enter. With two `copies`, each has that many warps.
+
+    A kernel has no roles, or a producer and then a consumer, which run at once.
+    """
+
+    role: Literal["producer", "consumer"]
+    warps: int
+    copies: int = 1
+    result: Result = "i1"
+
+    @property
+    def branch(self) -> If:
+        branch = typed(next(iter(self.result.uses)).owner)
+        assert isinstance(branch, If)
+        return branch
+
+    def check(self) -> None:
+        for user in (typed(use.owner) for use in self.result.uses):
+            is_plain = isinstance(user, If) and not user.results and not user.regions[1].blocks
+            is_outermost = is_plain and isinstance(user.parent, Function) and user == self.branch
+            require(is_outermost, "it is only for one scf.if of the kernel's body, with no results and no else")
+
+
+class Cluster(Op, effect=Effect.ORDERED):
     """Asks `split-wide-tiles` to spread each program over this many blocks."""
 
-
-@declare("source: tile", "buffer: buffer")
-def to_shared(op: Op, source: Value, buffer: Value) -> None:
-    """A new buffer that holds the tile."""
-    _check_same_tile(source, buffer)
+    blocks: int
 
 
-@declare("buffer: buffer", "result: tile", Effect.READ)
-def from_shared(op: Op, buffer: Value, result: Value) -> None:
-    """What a buffer holds."""
-    _check_same_tile(buffer, result)
-
-
-@declare("source: buffer", "result: buffer")
-def transposed(op: Op, source: Value, result: Value) -> None:
-    """The same bytes, seen as the transposed tile."""
-    require(shared_layout_of(source).transposed() == shared_layout_of(result), "the layouts must be transposes")
-
-
-@declare(
-    "pointer: tile, mask: tile, other: tile, is_view: i1, *coordinates: i32", "buffer: buffer", Effect.READ,
-    map=Attribute(int, -1),
-)  # fmt: skip
-def fetch(op: Op, pointer: Value, mask: Value, other: Value, is_view: Value, at: list[Value], buffer: Value) -> None:
+class Fetch(Access, effect=Effect.READ):
     """A load into a new buffer. Where `is_view` holds, the tensor map gives the same tile at these coordinates."""
-    check_access(pointer, mask, other, buffer)
-    _check_coordinates(at)
+
+    other: TileOperand
+    is_view: FlagOperand
+    coordinates: IndexOperands
+    result: BufferResult
+    map: int = -1
+
+    def check(self) -> None:
+        self.check_data(self.other, self.result)
 
 
-@declare(
-    "a: any, b: buffer, accumulator: tile", "result: tile", Effect.READ, unit=one_of(WGMMA, MMA_SYNC, FMA), grid=_GRID
-)
-def mma(op: Op, a: Value, b: Value, accumulator: Value, result: Value) -> None:
-    """A dot on a `grid` of units. A is a buffer or a tile. A wgmma's result is in flight until a `tile.mma_wait`."""
-    check_product(a, b, accumulator)
-    require(accumulator.type == result.type, "the result must have the accumulator's type")
-    require(len(attribute(op, "grid")) == 2 and min(attribute(op, "grid")) > 0, "the grid must be two positive counts")
+class AnyMma(Product, abstract=True, effect=Effect.READ):
+    a: Operand
+    b: BufferOperand
+    unit: Literal["wgmma", "mma.sync", "fma"]
+    grid: tuple[int, ...]
+
+    def check(self) -> None:
+        super().check()
+        require(len(self.grid) == 2 and min(self.grid) > 0, "the grid must be two positive counts")
 
 
-@declare("*values: any", "*results: tile", Effect.ORDERED, pending=Attribute(int))
-def mma_wait(op: Op, values: list[Value], results: list[Value]) -> None:
+class Mma(AnyMma, traits=[Trait.EXPLICIT]):
+    """A dot on a `grid` of units. A is a buffer or a tile."""
+
+
+class MmaStart(AnyMma):
+    """Starts a wgmma. Its result is in flight until a `tile.mma_wait`, and until then only another may add to it."""
+
+    def check(self) -> None:
+        super().check()
+        for user, index in ((typed(use.owner), use.operand_number) for use in self.result.uses):
+            adds = isinstance(user, MmaStart) and index == 2
+            require(adds or isinstance(user, MmaWait | Yield), f"{user.name} uses its result before a tile.mma_wait")
+
+
+class MmaWait(Op, effect=Effect.ORDERED):
     """Waits for all but the latest `pending` wgmmas. Their accumulators pass through; their buffers live until here."""
-    require(all(is_tile(value) or is_buffer(value) for value in values), "it takes tiles and buffers")
-    require([v.type for v in values if is_tile(v)] == [r.type for r in results], "each tile must have its result")
+
+    values: Operands
+    landed: Results
+    pending: int
+
+    def check(self) -> None:
+        require(all(is_tile(value) or is_buffer(value) for value in self.values), "it takes tiles and buffers")
+        tiles = [value.type for value in self.values if is_tile(value)]
+        require(tiles == [result.type for result in self.landed], "each tile must have its result")
 
 
-@declare(
-    "", "ring: ring", Effect.ORDERED,
-    slots=Attribute(int), slot_bytes=Attribute(int), signal=one_of("groups", "mbarriers", default="groups"),
-    explicit=Attribute(bool, False),
-)  # fmt: skip
-def ring(op: Op, result: Value) -> None:
+class Ring(Op, effect=Effect.ORDERED, traits=[Trait.EXPLICIT]):
     """A ring, whose readers learn of a full slot through `cp.async` groups or through mbarriers.
 
     An `explicit` one is the kernel's own: no pass resizes it or moves its filling.
     """
-    require(attribute(op, "slots") > 0 and attribute(op, "slot_bytes") > 0, "it needs a positive size")
+
+    slots: int
+    slot_bytes: int
+    signal: Literal["groups", "mbarriers"] = "groups"
+    explicit: bool = False
+    result: Result = "!tile.ring_handle"
+
+    def check(self) -> None:
+        require(self.slots > 0 and self.slot_bytes > 0, "it needs a positive size")
 
 
-@declare("ring: ring", "slot: i32", Effect.ORDERED)
-def ring_acquire(op: Op, ring: Value, slot: Value) -> None:
-    """Waits until the next slot is free."""
+class RingUse(Op, abstract=True, effect=Effect.ORDERED):
+    handle: RingOperand
+
+    @property
+    def ring(self) -> Ring:
+        ring = typed(self.handle.owner)
+        assert isinstance(ring, Ring)
+        return ring
 
 
-@declare("ring: ring, slot: i32", "buffer: buffer", offset=Attribute(int))
-def ring_buffer(op: Op, ring: Value, slot: Value, buffer: Value) -> None:
+class RingAcquire(RingUse):
+    """Waits until the next slot is free, and gives its number."""
+
+    result: Result = "i32"
+
+
+class RingBuffer(RingUse, effect=Effect.NONE):
     """The buffer at an offset in a slot."""
 
+    slot: IndexOperand
+    result: BufferResult
+    offset: int
 
-@declare("ring: ring", "", Effect.ORDERED, empty=Attribute(bool, False))
-def ring_publish(op: Op, ring: Value) -> None:
+
+class RingPublish(RingUse):
     """The acquired slot is full once its copies land. An `empty` one has no slot, and only counts as a group."""
 
-
-@declare("ring: ring", "slot: i32", Effect.ORDERED, pending=Attribute(int, 0))
-def ring_wait(op: Op, ring: Value, slot: Value) -> None:
-    """Waits until the next slot is full. With groups, at least `pending` were published after it."""
+    empty: bool = False
 
 
-@declare("ring: ring", "", Effect.ORDERED)
-def ring_release(op: Op, ring: Value) -> None:
+class RingWait(RingUse):
+    """Waits until the next slot is full, and gives its number. With groups, at least `pending` came after it."""
+
+    pending: int = 0
+    result: Result = "i32"
+
+
+class RingRelease(RingUse):
     """Gives back the oldest slot that the readers hold."""
 
 
-@declare(
-    "pointer: tile, mask: tile, other: tile, buffer: buffer",
-    "",
-    Effect.ORDERED,
-    vector=VECTOR,
-    along=ALONG,
-    contiguous=CONTIGUOUS,
-    demand=one_of("", "tma", "multicast", default=""),
-)
-def copy(op: Op, pointer: Value, mask: Value, other: Value, buffer: Value) -> None:
+class Copy(ThreadAccess, effect=Effect.ORDERED, traits=[Trait.FILLS_BUFFER, Trait.EXPLICIT]):
     """Loads into an acquired buffer: with `cp.async` where `other` is zero and 4 bytes or more move at once."""
-    check_access(pointer, mask, other, buffer)
+
+    other: TileOperand
+    buffer: BufferOperand
+    demand: Literal["", "tma", "multicast"] = ""
 
 
-@declare("pointer: any, mask: i1, buffer: buffer", "", Effect.ORDERED)
-def copy_scalar(op: Op, pointer: Value, mask: Value, buffer: Value) -> None:
+class CopyScalar(Access, effect=Effect.ORDERED, traits=[Trait.FILLS_BUFFER]):
     """One thread loads an element, or zero where the mask fails, into an acquired buffer with `cp.async`."""
-    check_access(pointer, mask)
-    require(shape_of(buffer) == (1, 1) and element_of(buffer) == pointee_of(pointer), "it needs room for one element")
+
+    mask: FlagOperand
+    buffer: BufferOperand
+
+    def check(self) -> None:
+        self.check_data()
+        has_room = shape_of(self.buffer) == (1, 1) and element_of(self.buffer) == pointee_of(self.pointer)
+        require(has_room, "it needs room for one element")
 
 
-@declare("buffer: buffer, is_shared: i1, *coordinates: i32", "", Effect.ORDERED, map=_MAP)
-def tma_load(op: Op, buffer: Value, is_shared: Value, coordinates: list[Value]) -> None:
+class TmaLoad(Op, effect=Effect.ORDERED, traits=[Trait.FILLS_BUFFER]):
     """Fills an acquired buffer from a tensor map. If `is_shared`, each block of a pair loads half for both."""
-    _check_coordinates(coordinates)
+
+    buffer: BufferOperand
+    is_shared: FlagOperand
+    coordinates: IndexOperands
+    map: int
 
 
-@declare("value: tile, *coordinates: i32", "", Effect.WRITE, map=_MAP, grid=_GRID, buffers=Attribute(int, 1))
-def tma_store(op: Op, value: Value, coordinates: list[Value]) -> None:
+class TmaStore(Op, effect=Effect.WRITE):
     """Each warp of a `grid` of warpgroups stores its rows through a tensor map, staged in `buffers` boxes in turn."""
-    require(len(shape_of(value)) == 2 and element_name(value) != "ptr", "it stores a matrix of numbers")
-    _check_coordinates(coordinates)
+
+    value: TileOperand
+    coordinates: IndexOperands
+    map: int
+    grid: tuple[int, ...]
+    buffers: int = 1
+
+    def check(self) -> None:
+        require(len(shape_of(self.value)) == 2 and element_name(self.value) != "ptr", "it stores a matrix of numbers")
 
 
-@declare("", "", Effect.ORDERED)
-def tma_store_wait(op: Op) -> None:
+class TmaStoreWait(Op, effect=Effect.ORDERED):
     """Waits until this warp's TMA stores have reached memory."""
 
 
-@declare("", "", Effect.ORDERED)
-def proxy_fence(op: Op) -> None:
+class ProxyFence(Op, effect=Effect.ORDERED):
     """Orders each thread's earlier accesses to global memory before those that TMA makes later."""
 
 
-@declare("", "index: i32")
-def consumer_id(op: Op, result: Value) -> None:
+class ConsumerId(Op):
     """Which of two consumers that take turns runs this code."""
 
+    result: Result = "i32"
 
-@declare("is_shared: i1", "", Effect.ORDERED)
-def take_turn(op: Op, is_shared: Value) -> None:
+
+class TakeTurn(Op, effect=Effect.ORDERED):
     """If a program came before, waits for the other consumer's `tile.pass_turn`, and takes its place in the rings."""
 
+    is_needed: FlagOperand
 
-@declare("is_shared: i1", "", Effect.ORDERED)
-def pass_turn(op: Op, is_shared: Value) -> None:
+
+class PassTurn(Op, effect=Effect.ORDERED):
     """If a program comes after, hands the rings to the other consumer. Slots that are held must still be released."""
 
-
-@declare("", "", Effect.ORDERED)
-def take_baton(op: Op) -> None:
-    """Each warpgroup of the consumer waits for the `tile.pass_baton` of the one before it. The first starts with it."""
+    is_needed: FlagOperand
 
 
-@declare("", "", Effect.ORDERED)
-def pass_baton(op: Op) -> None:
-    """Lets the next warpgroup through its `tile.take_baton`. No barrier may lie between the two."""
+class OrderWait(Op, effect=Effect.ORDERED):
+    """An ordering barrier: each warpgroup waits for the `tile.order_arrive` of the one before it, in a circle."""
+
+
+class OrderArrive(Op, effect=Effect.ORDERED):
+    """Lets the next warpgroup through its `tile.order_wait`. No barrier may lie between the two."""

@@ -3,8 +3,7 @@
 from mlir import ir
 from mlir.dialects import irdl
 
-from tilec.ir import gpu_ops, ops  # noqa: F401 - importing them declares their ops
-from tilec.ir.declare import DECLARATIONS, MAX_MIXED, Declaration
+from tilec.ir.declare import DECLARATIONS, MAX_MIXED, Op, ValueField
 
 _TYPES_AND_ATTRIBUTES = """
   irdl.type @ptr {
@@ -29,6 +28,7 @@ _VALUE_CONSTRAINTS = {
     "tile": 'irdl.base "!builtin.tensor"',
     "buffer": 'irdl.base "!builtin.memref"',
     "ring": "irdl.base @tile::@ring_handle",
+    "!tile.ring_handle": "irdl.base @tile::@ring_handle",
     "i1": "irdl.is i1",
     "i32": "irdl.is i32",
 }
@@ -41,24 +41,28 @@ _ATTRIBUTE_BASES = {
 }
 
 
-def _operation(declaration: Declaration) -> str:
+def _operation(declaration: type[Op]) -> str:
     lines: list[str] = []
 
     def constraint(text: str) -> str:
         lines.append(f"%c{len(lines)} = {text}")
         return f"%c{len(lines) - 1}"
 
-    def values(group: tuple[str, ...]) -> str:
+    def values(fields: list[ValueField]) -> str:
         entries = []
-        for name, kind in (entry.split(": ") for entry in group):
-            names = [f"{name[1:]}_{i}: optional" for i in range(MAX_MIXED)] if name[0] == "*" else [f"{name}:"]
-            entries += [f"{label} {constraint(_VALUE_CONSTRAINTS[kind])}" for label in names]
+        for field in fields:
+            labels = [f"{field.name}_{i}: optional" for i in range(MAX_MIXED)] if field.is_list else [f"{field.name}:"]
+            entries += [f"{label} {constraint(_VALUE_CONSTRAINTS[field.kind])}" for label in labels]
         return ", ".join(entries)
 
     # IRDL has no optional attributes; the verifier checks those.
-    bases = {name: _ATTRIBUTE_BASES[spec.kind] for name, spec in declaration.attributes.items() if spec.default is None}
+    fields = declaration.attribute_fields.values()
+    bases = {field.name: _ATTRIBUTE_BASES[field.kind] for field in fields if field.default is None}
     required = [f'"{name}" = ' + constraint(f'irdl.base "#builtin.{base}"') for name, base in bases.items()]
-    clauses = [f"irdl.operands({values(declaration.operands)})", f"irdl.results({values(declaration.results)})"]
+    clauses = [
+        f"irdl.operands({values(declaration.operand_fields)})",
+        f"irdl.results({values(declaration.result_fields)})",
+    ]
     if required:
         clauses.append(f"irdl.attributes {{{', '.join(required)}}}")
     body = "".join(f"\n    {line}" for line in lines + clauses)

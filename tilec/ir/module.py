@@ -1,7 +1,6 @@
 """A module holds one kernel, its combiners, the options it is compiled under, and the remarks made so far."""
 
 import dataclasses
-import json
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -9,11 +8,14 @@ from mlir import ir
 
 from tilec.errors import CompilationError, SourceLocation
 from tilec.ir import builder
-from tilec.ir.declare import attribute, from_attribute, set_attribute, to_attribute
+from tilec.ir.context import per_context
+from tilec.ir.declare import attribute, plain_data, set_attribute, to_attribute, typed
 from tilec.ir.locations import source_location
+from tilec.ir.upstream import Function
 from tilec.options import Options
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+VERSION, OPTIONS, REMARKS, HISTORY = "tile.version", "tile.options", "tile.remarks", "tile.passes"
 _DEFAULTS = dataclasses.asdict(Options())
 
 
@@ -26,37 +28,49 @@ class Parameter(NamedTuple):
 
 def new_module(options: Options) -> ir.Module:
     module = ir.Module.create()
-    set_attribute(module.operation, "tile.version", FORMAT_VERSION)
+    set_attribute(module.operation, VERSION, FORMAT_VERSION)
     set_options(module, options)
     return module
 
 
 def set_options(module: ir.Module, options: Options) -> None:
-    changed = {name: value for name, value in dataclasses.asdict(options).items() if value != _DEFAULTS[name]}
-    stored = {name: to_attribute(value) for name, value in changed.items()}
-    module.operation.attributes["tile.options"] = ir.DictAttr.get(stored)
+    changed = {name: value for name, value in vars(options).items() if value != _DEFAULTS[name]}
+    set_attribute(module.operation, OPTIONS, changed)
 
 
 def options_of(module: ir.Module) -> Options:
-    stored = attribute(module.operation, "tile.options", ())
-    given = {entry.name: from_attribute(entry.attr) for entry in stored}
-    if unknown := sorted(given.keys() - _DEFAULTS.keys()):
-        raise CompilationError(f"unknown option {unknown[0]!r} in tile.options", source_location(module.operation))
+    try:
+        return _options(attribute(module.operation, OPTIONS))
+    except KeyError as unknown:
+        raise CompilationError(f"unknown option {unknown} in {OPTIONS}", source_location(module.operation)) from None
+
+
+@per_context
+def _options(stored: ir.Attribute | None) -> Options:
+    given = plain_data(stored) or {}
+    for name in given:
+        _DEFAULTS[name]
     return Options(**given)
 
 
-def add_function(module: ir.Module, name: str, inputs: Sequence[ir.Type], outputs: Sequence[ir.Type]) -> ir.Operation:
+def history_of(module: ir.Module) -> list[str]:
+    """The passes that it has been through."""
+    return str(attribute(module.operation, HISTORY, "")).split()
+
+
+def add_function(module: ir.Module, name: str, inputs: Sequence[ir.Type], outputs: Sequence[ir.Type]) -> Function:
     """A private function with an empty body, for the caller to fill and end with `func.return`."""
     signature = ir.TypeAttr.get(ir.FunctionType.get(list(inputs), list(outputs)))
     with ir.InsertionPoint(module.body):
         function = builder.create(
-            "func.func", (), (), 1, sym_name=name, function_type=signature, sym_visibility="private"
+            Function.name, (), (), 1, sym_name=name, function_type=signature, sym_visibility="private"
         )
+    assert isinstance(function, Function)
     function.regions[0].blocks.append(*inputs)
     return function
 
 
-def add_kernel(module: ir.Module, name: str, parameters: Sequence[Parameter]) -> ir.Operation:
+def add_kernel(module: ir.Module, name: str, parameters: Sequence[Parameter]) -> Function:
     kernel = add_function(module, name, [parameter.type for parameter in parameters], [])
     del kernel.attributes["sym_visibility"]
     kernel.attributes["tile.kernel"] = ir.UnitAttr.get()
@@ -64,13 +78,16 @@ def add_kernel(module: ir.Module, name: str, parameters: Sequence[Parameter]) ->
         {"tile.name": p.name} | ({"tile.divisibility": p.divisibility} if p.divisibility > 1 else {})
         for p in parameters
     ]
-    dictionaries = [ir.DictAttr.get({key: to_attribute(item) for key, item in entry.items()}) for entry in described]
-    kernel.attributes["arg_attrs"] = ir.ArrayAttr.get(dictionaries)
+    set_attribute(kernel, "arg_attrs", described)
     return kernel
 
 
-def kernel_of(module: ir.Module) -> ir.Operation:
-    kernels = [op.operation for op in module.body if "tile.kernel" in op.attributes]
+def functions_of(module: ir.Module) -> list[Function]:
+    return [op for op in map(typed, module.body) if isinstance(op, Function)]
+
+
+def kernel_of(module: ir.Module) -> Function:
+    kernels = [function for function in functions_of(module) if "tile.kernel" in function.attributes]
     if len(kernels) != 1:
         message = f"a module must hold one function marked tile.kernel, and this one holds {len(kernels)}"
         hint = "" if kernels else ". A pass on tile IR must come before lower-to-nvvm, which leaves none"
@@ -78,30 +95,27 @@ def kernel_of(module: ir.Module) -> ir.Operation:
     return kernels[0]
 
 
-def function_named(module: ir.Module, name: str) -> ir.Operation:
-    return next(op.operation for op in module.body if attribute(op, "sym_name") == name)
+def function_named(module: ir.Module, name: str) -> Function:
+    return next(function for function in functions_of(module) if attribute(function, "sym_name") == name)
 
 
-def parameters_of(kernel: ir.Operation) -> list[Parameter]:
-    arguments = kernel.regions[0].blocks[0].arguments
-    described = attribute(kernel, "arg_attrs", [()] * len(arguments))
-    parameters = []
-    for index, (argument, entries) in enumerate(zip(arguments, described, strict=True)):
-        facts = {entry.name: from_attribute(entry.attr) for entry in entries}
-        parameters.append(
-            Parameter(facts.get("tile.name", f"arg{index}"), argument.type, facts.get("tile.divisibility", 1))
-        )
-    return parameters
+def parameters_of(kernel: Function) -> list[Parameter]:
+    arguments = kernel.body.arguments
+    described = plain_data(attribute(kernel, "arg_attrs")) or [{}] * len(arguments)
+    return [
+        Parameter(facts.get("tile.name", f"arg{index}"), argument.type, facts.get("tile.divisibility", 1))
+        for index, (argument, facts) in enumerate(zip(arguments, described, strict=True))
+    ]
 
 
 def recorded(module: ir.Module, name: str) -> list[Any]:
-    """A list of JSON values that passes keep on the module."""
-    return [json.loads(entry.value) for entry in attribute(module.operation, name, ())]
+    """A list that passes keep on the module."""
+    return list(plain_data(attribute(module.operation, name, ())))
 
 
 def record(module: ir.Module, name: str, entry: Any) -> int:
-    """Adds to such a list unless the entry is there, and gives its index."""
-    entries, new = list(attribute(module.operation, name, ())), ir.StringAttr.get(json.dumps(entry))
+    """Adds to such a list unless the entry is there, and gives its index. No analysis depends on what is added."""
+    entries, new = list(attribute(module.operation, name, ())), to_attribute(entry)
     if new not in entries:
         entries.append(new)
         module.operation.attributes[name] = ir.ArrayAttr.get(entries)
@@ -111,10 +125,10 @@ def record(module: ir.Module, name: str, entry: Any) -> int:
 def remark(module: ir.Module, op: ir.Operation, message: str) -> None:
     """Tells the user what became of an op, or why it missed a faster path."""
     where = source_location(op) or SourceLocation("<unknown>", 0)
-    record(module, "tile.remarks", [where.file, where.line, where.column, message])
+    record(module, REMARKS, [where.file, where.line, where.column, message])
 
 
 def remarks_of(module: ir.Module) -> list[str]:
     """As `file:line:column: message`, in the order of the source."""
-    entries = sorted(recorded(module, "tile.remarks"), key=lambda entry: entry[:3])
+    entries = sorted(recorded(module, REMARKS), key=lambda entry: entry[:3])
     return [f"{file}:{line}:{column}: {message}" for file, line, column, message in entries]

@@ -3,24 +3,28 @@
 Nothing broadcasts implicitly, and a constant tile is a `tile.splat` of a scalar constant.
 """
 
-from typing import TypeAlias
+from dataclasses import KW_ONLY
+from typing import Literal, TypeAlias
 
 from mlir import ir
 
-from tilec.ir.declare import Attribute, Effect, attribute, declare, one_of, require
+from tilec.ir.declare import (
+    Effect,
+    Op,
+    Operand,
+    Operands,
+    Result,
+    Results,
+    Symbol,
+    TileOperand,
+    TileOperands,
+    TileResult,
+    Trait,
+    require,
+)
 from tilec.ir.types import element_name, element_of, is_integer, is_pointer, is_tile, pointee_of, shape_of, size_of
 
-Op: TypeAlias = ir.Operation
-Value: TypeAlias = ir.Value
-
-_AXIS = Attribute(int)
-_COMBINER = Attribute(ir.FlatSymbolRefAttr)
-_EVICT = one_of("", "evict_first", "evict_last", default="")
-_ORDER = one_of("relaxed", "acquire", "release", "acq_rel", default="acq_rel")
-_SCOPE = one_of("cta", "gpu", "sys", default="gpu")
-VECTOR = Attribute(int, 1)
-ALONG = Attribute(int, 0)
-CONTIGUOUS = Attribute(int, 1)
+Eviction: TypeAlias = Literal["", "evict_first", "evict_last"]
 
 DOT_ACCUMULATORS = {
     "f16": ("f32", "f16"),
@@ -33,270 +37,410 @@ DOT_ACCUMULATORS = {
 }
 
 
-def same_shape(*values: Value) -> None:
+def same_shape(*values: ir.Value) -> None:
     require(len({shape_of(value) for value in values}) <= 1, "shapes must agree")
 
 
-def same_element(*values: Value) -> None:
+def same_element(*values: ir.Value) -> None:
     require(len({element_of(value) for value in values}) <= 1, "element types must agree")
 
 
-def check_access(pointer: Value, mask: Value, *data: Value) -> None:
-    require(is_pointer(pointer), "the address must be a pointer or a tile of pointers")
-    require(element_name(mask) == "i1", "the mask must be of i1")
-    require(all(element_of(value) == pointee_of(pointer) for value in data), "the data must have the pointee's type")
-    same_shape(pointer, mask, *data)
-
-
-def check_product(a: Value, b: Value, accumulator: Value) -> None:
-    shapes = [shape_of(value) for value in (a, b, accumulator)]
-    require({len(shape) for shape in shapes} in ({2}, {3}), "operands must all have rank 2, or all rank 3")
-    *batch, m, n = shapes[2]
-    k = shapes[0][-1]
-    require(shapes[:2] == [(*batch, m, k), (*batch, k, n)], "shapes must be m x k, k x n and m x n")
-    require(element_of(a) == element_of(b) or all(element_name(x).startswith("f8") for x in (a, b)), "a and b differ")
-    require(element_name(accumulator) in DOT_ACCUMULATORS.get(element_name(a), ()), "wrong accumulator type")
-
-
-def _axis(op: Op, tile: Value) -> int:
-    axis: int = attribute(op, "axis")
-    require(0 <= axis < len(shape_of(tile)), "the axis is out of range")
-    return axis
-
-
-def _without(value: Value, axis: int) -> tuple[int, ...]:
+def _other_extents(value: ir.Value, axis: int) -> tuple[int, ...]:
+    require(0 <= axis < len(shape_of(value)), "the axis is out of range")
     return shape_of(value)[:axis] + shape_of(value)[axis + 1 :]
 
 
-def _check_combination(op: Op, tiles: list[Value], results: list[Value]) -> int:
-    require(tiles and len(tiles) == len(results), "there must be one result for each tile")
-    same_shape(*tiles)
-    elements = [element_of(tile) for tile in tiles]
-    require(elements == [element_of(result) for result in results], "element types must agree")
-    module = op
-    while module.parent is not None:
-        module = module.parent
-    symbols, name = ir.SymbolTable(module), attribute(op, "combiner")
-    require(name in symbols and symbols[name].operation.name == "func.func", f"there is no function @{name}")
-    signature = ir.FunctionType.get(elements * 2, elements)
-    require(symbols[name].attributes["function_type"].value == signature, f"the combiner must be {signature}")
-    return _axis(op, tiles[0])
+class GridQuery(Op, abstract=True):
+    axis: int
+    result: Result = "i32"
+
+    def check(self) -> None:
+        require(0 <= self.axis < 3, "the axis must be 0, 1 or 2")
 
 
-@declare("", "id: i32", axis=_AXIS)
-def program_id(op: Op, result: Value) -> None:
+class ProgramId(GridQuery):
     """This program's index along an axis of the grid."""
-    require(0 <= attribute(op, "axis") < 3, "the axis must be 0, 1 or 2")
 
 
-@declare("", "count: i32", axis=_AXIS)
-def num_programs(op: Op, result: Value) -> None:
+class NumPrograms(GridQuery):
     """The grid's extent along an axis."""
-    program_id(op, result)
 
 
-@declare("", "result: tile", start=Attribute(int, 0))
-def arange(op: Op, result: Value) -> None:
+class Arange(Op):
     """Consecutive integers from `start`."""
-    require(len(shape_of(result)) == 1 and element_name(result) == "i32", "the result must be a row of i32")
+
+    result: TileResult
+    start: int = 0
+
+    def check(self) -> None:
+        is_row = len(shape_of(self.result)) == 1
+        require(is_row and element_name(self.result) == "i32", "the result must be a row of i32")
 
 
-@declare("scalar: any", "result: tile")
-def splat(op: Op, scalar: Value, result: Value) -> None:
+class Splat(Op, traits=[Trait.COPIES_ELEMENTS]):
     """A tile that holds one scalar everywhere."""
-    require(scalar.type == element_of(result), "the operand must be a scalar of the result's element type")
+
+    scalar: Operand
+    result: TileResult
+
+    def check(self) -> None:
+        require(
+            self.scalar.type == element_of(self.result), "the operand must be a scalar of the result's element type"
+        )
 
 
-@declare("source: tile", "scalar: any")
-def item(op: Op, source: Value, scalar: Value) -> None:
+class Item(Op, traits=[Trait.COPIES_ELEMENTS]):
     """The only element of a tile."""
-    require(size_of(source) == 1 and scalar.type == element_of(source), "the tile must hold one such element")
+
+    source: TileOperand
+    result: Result
+
+    def check(self) -> None:
+        is_one = size_of(self.source) == 1 and self.result.type == element_of(self.source)
+        require(is_one, "the tile must hold one such element")
 
 
-@declare("source: tile", "result: tile")
-def broadcast(op: Op, source: Value, result: Value) -> None:
+class Rearrangement(Op, abstract=True, traits=[Trait.COPIES_ELEMENTS]):
+    """An element's coordinates alone say which element of the source it is."""
+
+    source: TileOperand
+    result: TileResult
+
+    def check(self) -> None:
+        same_element(self.source, self.result)
+        self.check_shapes(shape_of(self.source), shape_of(self.result))
+
+    def check_shapes(self, before: tuple[int, ...], after: tuple[int, ...]) -> None:
+        raise NotImplementedError
+
+
+class Broadcast(Rearrangement):
     """Repeats a tile along its axes of extent 1."""
-    before, after = shape_of(source), shape_of(result)
-    require(len(before) == len(after), "ranks must agree")
-    require(all(old in (1, new) for old, new in zip(before, after, strict=True)), "only an extent of 1 can grow")
-    same_element(source, result)
+
+    def check_shapes(self, before: tuple[int, ...], after: tuple[int, ...]) -> None:
+        require(len(before) == len(after), "ranks must agree")
+        require(all(old in (1, new) for old, new in zip(before, after)), "only an extent of 1 can grow")
 
 
-@declare("source: tile", "result: tile")
-def reshape(op: Op, source: Value, result: Value) -> None:
+class Reshape(Rearrangement):
     """The same elements, in row-major order, under another shape."""
-    require(size_of(source) == size_of(result), "sizes must agree")
-    same_element(source, result)
+
+    def check_shapes(self, before: tuple[int, ...], after: tuple[int, ...]) -> None:
+        require(size_of(self.source) == size_of(self.result), "sizes must agree")
 
 
-@declare("source: tile", "result: tile", order=Attribute(tuple))
-def permute(op: Op, source: Value, result: Value) -> None:
+class Permute(Rearrangement):
     """Axis `i` of the result is axis `order[i]` of the source."""
-    order, shape = attribute(op, "order"), shape_of(source)
-    require(sorted(order) == list(range(len(shape))), "the order must name each axis once")
-    require(shape_of(result) == tuple(shape[axis] for axis in order), "the result must have the permuted shape")
-    same_element(source, result)
+
+    order: tuple[int, ...]
+
+    def check_shapes(self, before: tuple[int, ...], after: tuple[int, ...]) -> None:
+        require(sorted(self.order) == list(range(len(before))), "the order must name each axis once")
+        require(after == tuple(before[axis] for axis in self.order), "the result must have the permuted shape")
 
 
-@declare("source: tile", "result: tile", axis=_AXIS, start=Attribute(int), step=Attribute(int, 1))
-def slice_(op: Op, source: Value, result: Value) -> None:
+class Slice(Rearrangement):
     """Along `axis`, element `i` of the result is element `start + i * step` of the source."""
-    axis, start, step = _axis(op, source), attribute(op, "start"), attribute(op, "step")
-    require(_without(source, _axis(op, result)) == _without(result, axis), "the other extents must agree")
-    ends = (start, start + (shape_of(result)[axis] - 1) * step)
-    require(all(0 <= end < shape_of(source)[axis] for end in ends), "the slice leaves the tile")
-    same_element(source, result)
+
+    axis: int
+    start: int
+    step: int = 1
+
+    def check_shapes(self, before: tuple[int, ...], after: tuple[int, ...]) -> None:
+        others = {_other_extents(tile, self.axis) for tile in (self.source, self.result)}
+        require(len(others) == 1, "the other extents must agree")
+        ends = (self.start, self.start + (after[self.axis] - 1) * self.step)
+        require(all(0 <= end < before[self.axis] for end in ends), "the slice leaves the tile")
 
 
-@declare("first: tile, second: tile", "result: tile", axis=_AXIS)
-def concat(op: Op, first: Value, second: Value, result: Value) -> None:
+class Concat(Op, traits=[Trait.COPIES_ELEMENTS]):
     """One tile after the other along `axis`."""
-    require(len({_without(value, _axis(op, value)) for value in (first, second, result)}) == 1, "extents must agree")
-    axis = _axis(op, result)
-    require(shape_of(first)[axis] + shape_of(second)[axis] == shape_of(result)[axis], "extents must add up")
-    same_element(first, second, result)
+
+    first: TileOperand
+    second: TileOperand
+    result: TileResult
+    axis: int
+
+    def check(self) -> None:
+        tiles = self.first, self.second, self.result
+        require(len({_other_extents(tile, self.axis) for tile in tiles}) == 1, "extents must agree")
+        first, second, both = (shape_of(tile)[self.axis] for tile in tiles)
+        require(first + second == both, "extents must add up")
+        same_element(*tiles)
 
 
-@declare("source: tile, index: tile", "result: tile", axis=_AXIS)
-def gather(op: Op, source: Value, index: Value, result: Value) -> None:
+class Gather(Op):
     """NumPy's `take_along_axis`. An index outside the tile is clamped to it."""
-    require(element_name(index) == "i32", "the index must be of i32")
-    require(_without(source, _axis(op, source)) == _without(index, _axis(op, index)), "the other extents must agree")
-    same_shape(index, result)
-    same_element(source, result)
+
+    source: TileOperand
+    index: TileOperand
+    result: TileResult
+    axis: int
+
+    def check(self) -> None:
+        require(element_name(self.index) == "i32", "the index must be of i32")
+        others = {_other_extents(tile, self.axis) for tile in (self.source, self.index)}
+        require(len(others) == 1, "the other extents must agree")
+        same_shape(self.index, self.result)
+        same_element(self.source, self.result)
 
 
-@declare("source: tile", "result: tile")
-def histogram(op: Op, source: Value, result: Value) -> None:
+class Histogram(Op):
     """How often each index of the result occurs in the source. Other values are not counted."""
-    for row in (source, result):
-        require(element_name(row) == "i32" and len(shape_of(row)) == 1, "it takes and gives a row of i32")
+
+    source: TileOperand
+    result: TileResult
+
+    def check(self) -> None:
+        for row in (self.source, self.result):
+            require(element_name(row) == "i32" and len(shape_of(row)) == 1, "it takes and gives a row of i32")
 
 
-@declare("pointer: any, offset: any", "result: any")
-def addptr(op: Op, pointer: Value, offset: Value, result: Value) -> None:
+class AddPtr(Op, name="tile.addptr", traits=[Trait.ELEMENTWISE]):
     """Moves a pointer by a signed count of elements."""
-    require(is_pointer(pointer) and result.type == pointer.type, "the result must have the pointer's type")
-    require(element_name(offset) in ("i32", "i64"), "the offset must be of i32 or i64")
-    same_shape(pointer, offset)
+
+    pointer: Operand
+    offset: Operand
+    result: Result
+
+    def check(self) -> None:
+        is_same = is_pointer(self.pointer) and self.result.type == self.pointer.type
+        require(is_same, "the result must have the pointer's type")
+        require(element_name(self.offset) in ("i32", "i64"), "the offset must be of i32 or i64")
+        same_shape(self.pointer, self.offset)
 
 
-@declare("source: any", "result: any")
-def ptr_cast(op: Op, source: Value, result: Value) -> None:
+class PtrCast(Op, traits=[Trait.ELEMENTWISE]):
     """The same address as another pointer, or as an i64, or back."""
-    require({element_name(source), element_name(result)} in ({"ptr"}, {"ptr", "i64"}), "it casts pointers and i64")
-    same_shape(source, result)
+
+    source: Operand
+    result: Result
+
+    def check(self) -> None:
+        names = {element_name(self.source), element_name(self.result)}
+        require(names in ({"ptr"}, {"ptr", "i64"}), "it casts pointers and i64")
+        same_shape(self.source, self.result)
 
 
-@declare("source: any", "result: any", kind=one_of("multiple_of", "contiguous", "constant"), values=Attribute(tuple))
-def hint(op: Op, source: Value, result: Value) -> None:
+class Hint(Op, traits=[Trait.ELEMENTWISE, Trait.COPIES_ELEMENTS]):
     """The operand, with the user's promise about it: one value for each axis, or one for a scalar."""
-    require(source.type == result.type and (is_integer(source) or is_pointer(source)), "it takes integers or pointers")
-    values = attribute(op, "values")
-    require(len(values) == max(len(shape_of(source)), 1) and min(values) > 0, "it needs a positive value per axis")
+
+    source: Operand
+    result: Result
+    kind: Literal["multiple_of", "contiguous", "constant"]
+    values: tuple[int, ...]
+
+    def check(self) -> None:
+        source, values = self.source, self.values
+        is_index = is_integer(source) or is_pointer(source)
+        require(is_index and source.type == self.result.type, "it takes integers or pointers")
+        require(len(values) == max(len(shape_of(source)), 1) and min(values) > 0, "it needs a positive value per axis")
 
 
-@declare(
-    "pointer: any, mask: any, other: any", "result: any", Effect.READ,
-    cache=one_of("", "ca", "cg", "cs", "cv", default=""), evict=_EVICT, volatile=Attribute(bool, False),
-    vector=VECTOR, along=ALONG, contiguous=CONTIGUOUS, constant=Attribute(tuple, ()),
-)  # fmt: skip
-def load(op: Op, pointer: Value, mask: Value, other: Value, result: Value) -> None:
+class Access(Op, abstract=True):
+    """Touches global memory where the mask holds."""
+
+    pointer: Operand
+    mask: Operand
+
+    def check(self) -> None:
+        self.check_data(*list(self.operands)[2:], *self.results)
+
+    def check_data(self, *data: ir.Value) -> None:
+        require(is_pointer(self.pointer), "the address must be a pointer or a tile of pointers")
+        require(element_name(self.mask) == "i1", "the mask must be of i1")
+        pointee = pointee_of(self.pointer)
+        require(all(element_of(value) == pointee for value in data), "the data must have the pointee's type")
+        same_shape(self.pointer, self.mask, *data)
+
+
+class ThreadAccess(Access, abstract=True):
+    """Each thread moves its own elements: `vector` at once, `along` an axis where `contiguous` are consecutive."""
+
+    _: KW_ONLY
+    vector: int = 1
+    along: int = 0
+    contiguous: int = 1
+
+
+class Load(ThreadAccess, effect=Effect.READ):
     """Reads global memory where the mask holds, else gives `other`. `vector` elements `along` an axis move at once.
 
     Along each axis, runs of `constant` elements are the same, and are read once.
     """
-    check_access(pointer, mask, other, result)
-    runs = attribute(op, "constant")
-    require(not runs or (len(runs) == len(shape_of(result)) and min(runs) > 0), "it needs a positive run per axis")
+
+    other: Operand
+    result: Result
+    cache: Literal["", "ca", "cg", "cs", "cv"] = ""
+    evict: Eviction = ""
+    volatile: bool = False
+    constant: tuple[int, ...] = ()
+
+    def check(self) -> None:
+        super().check()
+        runs, rank = self.constant, len(shape_of(self.result))
+        require(not runs or (len(runs) == rank and min(runs) > 0), "it needs a positive run per axis")
 
 
-@declare(
-    "pointer: any, mask: any, value: any", "", Effect.WRITE,
-    cache=one_of("", "wb", "cg", "cs", "wt", default=""), evict=_EVICT, demand=one_of("", "tma", default=""),
-    vector=VECTOR, along=ALONG, contiguous=CONTIGUOUS,
-)  # fmt: skip
-def store(op: Op, pointer: Value, mask: Value, value: Value) -> None:
+class Store(ThreadAccess, effect=Effect.WRITE):
     """Writes global memory where the mask holds. The kernel may `demand` TMA for it."""
-    check_access(pointer, mask, value)
+
+    value: Operand
+    cache: Literal["", "wb", "cg", "cs", "wt"] = ""
+    evict: Eviction = ""
+    demand: Literal["", "tma"] = ""
 
 
-@declare(
-    "pointer: any, mask: any, value: any", "old: any", Effect.WRITE,
-    kind=one_of("add", "fadd", "max", "min", "umax", "umin", "fmax", "fmin", "and", "or", "xor", "xchg"),
-    order=_ORDER, scope=_SCOPE, vector=VECTOR, along=ALONG, contiguous=CONTIGUOUS,
-)  # fmt: skip
-def atomic(op: Op, pointer: Value, mask: Value, value: Value, old: Value) -> None:
+class AnyAtomic(ThreadAccess, abstract=True, effect=Effect.WRITE):
+    _: KW_ONLY
+    order: Literal["relaxed", "acquire", "release", "acq_rel"] = "acq_rel"
+    scope: Literal["cta", "gpu", "sys"] = "gpu"
+
+
+class Atomic(AnyAtomic):
     """Updates each element once, indivisibly, and gives what it held; zero where the mask is off."""
-    check_access(pointer, mask, value, old)
-    kind = attribute(op, "kind")
-    require(kind == "xchg" or kind.startswith("f") != is_integer(value), f"{kind} does not take this element type")
+
+    value: Operand
+    result: Result
+    kind: Literal["add", "fadd", "max", "min", "umax", "umin", "fmax", "fmin", "and", "or", "xor", "xchg"]
+
+    def check(self) -> None:
+        super().check()
+        is_fitting = self.kind == "xchg" or self.kind.startswith("f") != is_integer(self.value)
+        require(is_fitting, f"{self.kind} does not take this element type")
 
 
-@declare("pointer: any, mask: any, expected: any, value: any", "old: any", Effect.WRITE, order=_ORDER, scope=_SCOPE)
-def atomic_cas(op: Op, pointer: Value, mask: Value, expected: Value, value: Value, old: Value) -> None:
+class AtomicCas(AnyAtomic):
     """Stores `value` where memory has the bits of `expected`, and gives what it held."""
-    check_access(pointer, mask, expected, value, old)
+
+    expected: Operand
+    value: Operand
+    result: Result
 
 
-@declare("a: tile, b: tile, accumulator: tile", "result: tile", precision=one_of("tf32", "ieee", default="tf32"))
-def dot(op: Op, a: Value, b: Value, accumulator: Value, result: Value) -> None:
+class Product(Op, abstract=True):
+    """`a @ b + accumulator`, at any stage."""
+
+    a: TileOperand
+    b: TileOperand
+    accumulator: TileOperand
+    result: TileResult
+
+    def check(self) -> None:
+        a, b, accumulator = self.a, self.b, self.accumulator
+        shapes = [shape_of(value) for value in (a, b, accumulator)]
+        require({len(shape) for shape in shapes} in ({2}, {3}), "operands must all have rank 2, or all rank 3")
+        *batch, m, n = shapes[2]
+        k = shapes[0][-1]
+        require(shapes[:2] == [(*batch, m, k), (*batch, k, n)], "shapes must be m x k, k x n and m x n")
+        are_fp8 = all(element_name(factor).startswith("f8") for factor in (a, b))
+        require(are_fp8 or element_of(a) == element_of(b), "a and b differ")
+        require(element_name(accumulator) in DOT_ACCUMULATORS.get(element_name(a), ()), "wrong accumulator type")
+        require(accumulator.type == self.result.type, "the result must have the accumulator's type")
+
+
+class Dot(Product):
     """`a @ b + accumulator`. Under tf32, f32 operands lose their low 13 bits."""
-    check_product(a, b, accumulator)
-    require(accumulator.type == result.type, "the result must have the accumulator's type")
+
+    precision: Literal["tf32", "ieee"] = "tf32"
 
 
-@declare("*tiles: tile", "*results: any", axis=_AXIS, combiner=_COMBINER)
-def reduce(op: Op, tiles: list[Value], results: list[Value]) -> None:
+class Fold(Op, abstract=True):
+    """Combines tiles along an axis, with a scalar function."""
+
+    tiles: TileOperands
+    outputs: Results
+    axis: int
+    combiner: Symbol
+
+    def check(self) -> None:
+        require(self.tiles and len(self.tiles) == len(self.outputs), "there must be one result for each tile")
+        same_shape(*self.tiles)
+        elements = [element_of(tile) for tile in self.tiles]
+        require(elements == [element_of(result) for result in self.outputs], "element types must agree")
+        module: Op = self
+        while module.parent is not None:
+            module = module.parent
+        symbols, name = ir.SymbolTable(module), self.combiner
+        require(name in symbols and symbols[name].operation.name == "func.func", f"there is no function @{name}")
+        signature = ir.FunctionType.get(elements * 2, elements)
+        require(symbols[name].attributes["function_type"].value == signature, f"the combiner must be {signature}")
+        _other_extents(self.tiles[0], self.axis)
+
+
+class Reduce(Fold):
     """Folds an axis away, in any order, with a scalar function of (left..., right...). Rows give scalars."""
-    axis = _check_combination(op, tiles, results)
-    require(all(shape_of(result) == _without(tiles[0], axis) for result in results), "results must lack the axis")
+
+    def check(self) -> None:
+        super().check()
+        left = _other_extents(self.tiles[0], self.axis)
+        require(all(shape_of(result) == left for result in self.outputs), "results must lack the axis")
 
 
-@declare("*tiles: tile", "*results: tile", axis=_AXIS, combiner=_COMBINER, reverse=Attribute(bool, False))
-def scan(op: Op, tiles: list[Value], results: list[Value]) -> None:
+class Scan(Fold):
     """Inclusive prefixes along an axis. The combiner, of (earlier..., later...), need not commute."""
-    _check_combination(op, tiles, results)
-    same_shape(*tiles, *results)
+
+    reverse: bool = False
+
+    def check(self) -> None:
+        super().check()
+        same_shape(*self.tiles, *self.outputs)
 
 
-@declare("*operands: any", "result: any", symbol=Attribute(str))
-def extern(op: Op, operands: list[Value], result: Value) -> None:
+class Extern(Op, traits=[Trait.ELEMENTWISE]):
     """Calls a pure libdevice function on each element."""
-    symbol = attribute(op, "symbol")
-    require(symbol.startswith("__nv_") and symbol.isidentifier(), "the symbol must be one of libdevice's")
-    same_shape(*operands, result)
+
+    inputs: Operands
+    result: Result
+    symbol: str
+
+    def check(self) -> None:
+        require(self.symbol.startswith("__nv_") and self.symbol.isidentifier(), "the symbol must be one of libdevice's")
+        same_shape(*self.inputs, self.result)
 
 
-@declare(
-    "*operands: any", "*results: any",
-    text=Attribute(str), constraints=Attribute(str), pack=Attribute(int, 1), pure=Attribute(bool, True),
-)  # fmt: skip
-def inline_ptx(op: Op, operands: list[Value], results: list[Value]) -> None:
+class InlinePtx(Op, traits=[Trait.ELEMENTWISE]):
     """Runs PTX on `pack` elements at a time; elements narrower than 32 bits share a register."""
-    require(results and attribute(op, "pack") > 0, "it needs a result and a positive pack")
-    same_shape(*operands, *results)
+
+    inputs: Operands
+    outputs: Results
+    text: str
+    constraints: str
+    pack: int = 1
+    pure: bool = True
+
+    def check(self) -> None:
+        require(self.outputs and self.pack > 0, "it needs a result and a positive pack")
+        same_shape(*self.inputs, *self.outputs)
 
 
-@declare("", "", Effect.ORDERED)
-def barrier(op: Op) -> None:
+class Barrier(Op, effect=Effect.ORDERED):
     """Waits for all the threads that run this code."""
 
 
-@declare("", "", Effect.ORDERED, action=one_of("wait", "launch_dependents"))
-def grid_dependency(op: Op) -> None:
+class GridDependency(Op, effect=Effect.ORDERED):
     """Waits for the kernel before this one, or lets the next one start."""
 
+    action: Literal["wait", "launch_dependents"]
 
-@declare(
-    "*values: any", "", Effect.ORDERED, prefix=Attribute(str), hex=Attribute(bool, False), unsigned=Attribute(tuple, ())
-)
-def print_(op: Op, values: list[Value]) -> None:
+
+class Print(Op, effect=Effect.ORDERED):
     """Prints each element on a line, after the program id and its index. `unsigned` lists such operands."""
-    same_shape(*filter(is_tile, values))
+
+    values: Operands
+    prefix: str
+    hex: bool = False
+    unsigned: tuple[int, ...] = ()
+
+    def check(self) -> None:
+        same_shape(*filter(is_tile, self.values))
 
 
-@declare("condition: any", "", Effect.ORDERED, message=Attribute(str))
-def assert_(op: Op, condition: Value) -> None:
+class Assert(Op, effect=Effect.ORDERED):
     """Ends the kernel with a message unless every element is true."""
-    require(element_name(condition) == "i1", "the condition must be of i1")
+
+    condition: Operand
+    message: str
+
+    def check(self) -> None:
+        require(element_name(self.condition) == "i1", "the condition must be of i1")

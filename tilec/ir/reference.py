@@ -8,7 +8,7 @@ from pathlib import Path
 from mlir import ir
 
 from tilec.ir import gpu_ops, ops, semantics
-from tilec.ir.declare import DECLARATIONS, MAX_MIXED, Attribute, Declaration
+from tilec.ir.declare import DECLARATIONS, MAX_MIXED, AttributeField, Op, ValueField
 from tilec.ir.module import FORMAT_VERSION
 from tilec.ir.parse import MAX_AFFINE, MAX_CHARACTERS, MAX_NESTING, MAX_RESULT_NUMBER, MAX_WORD
 from tilec.ir.types import FLOAT_BITS, INTEGER_BITS, MAX_TILE_ELEMENTS
@@ -36,20 +36,23 @@ def _spelled(value: object) -> str:
     return f'`"{value}"`' if isinstance(value, str) else "empty" if value == () else f"`{str(value).lower()}`"
 
 
-def _attribute_row(name: str, declared: Attribute) -> str:
+def _attribute_row(name: str, declared: AttributeField) -> str:
     values = ", ".join(map(_spelled, declared.choices)) or _KINDS[declared.kind]
     return f"| `{name}` | {values} | {'required' if declared.default is None else _spelled(declared.default)} |"
 
 
-def _op_section(declared: Declaration) -> str:
-    results = f" -> ({', '.join(declared.results)})" if declared.results else ""
-    parts = [
-        f"### `{declared.name}`",
-        f"`({', '.join(declared.operands)}){results}`, {declared.effect.value}",
-        declared.summary,
-    ]
-    if declared.attributes:
-        rows = [_attribute_row(*entry) for entry in declared.attributes.items()]
+def _fields(fields: list[ValueField]) -> str:
+    return ", ".join(f"{'*' * field.is_list}{field.name}: {field.kind}" for field in fields)
+
+
+def _op_section(declared: type[Op]) -> str:
+    results = f" -> ({_fields(declared.result_fields)})" if declared.result_fields else ""
+    traits = sorted(trait.name.lower().replace("_", " ") for trait in declared.traits)
+    facts = ", ".join([declared.effect.value, *traits])
+    parts = [f"### `{declared.name}`", f"`{declared.__name__}({_fields(declared.operand_fields)}){results}`, {facts}"]
+    parts.append(inspect.cleandoc(declared.__doc__ or ""))
+    if declared.attribute_fields:
+        rows = [_attribute_row(*entry) for entry in declared.attribute_fields.items()]
         parts.append("\n".join(["| Attribute | Values | Default |", "|---|---|---|", *rows]))
     return "\n\n".join(parts)
 
@@ -140,7 +143,7 @@ def render() -> str:
     sections = [_introduction()]
     for title, module in (("Ops of the language", ops), ("Ops of the GPU", gpu_ops)):
         sections += [f"## {title}", inspect.getdoc(module) or ""]
-        sections += [_op_section(op) for op in DECLARATIONS.values() if op.check.__module__ == module.__name__]
+        sections += [_op_section(op) for op in DECLARATIONS.values() if op.__module__ == module.__name__]
     return "\n\n".join(sections) + "\n"
 
 

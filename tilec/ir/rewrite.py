@@ -1,13 +1,14 @@
 """Edits IR. A handle to an erased op crashes the process, so passes replace uses and leave erasing to `sweep`."""
 
 from collections.abc import Callable, Iterable, Sequence
+from typing import TypeVar, cast
 
 from mlir import ir
 
 from tilec.ir import builder
-from tilec.ir.declare import Effect
+from tilec.ir.cache import note_edit
+from tilec.ir.declare import Effect, Op, Trait, typed
 from tilec.ir.traverse import (
-    TERMINATORS,
     blocks_of,
     body_of,
     effect_of,
@@ -19,20 +20,33 @@ from tilec.ir.traverse import (
     uses,
     walk,
 )
+from tilec.ir.upstream import Control, For, While
 
 ValueMap = dict[ir.Value, ir.Value]
+SomeOp = TypeVar("SomeOp", bound=Op)
 
 
-def erase(op: ir.Operation) -> None:
+def erase(op: Op) -> None:
     """The caller must drop every handle to the op and to what it holds."""
     assert not any(map(is_used, op.results)), f"{op.name} is still in use"
-    op.erase()
+    note_edit()
+    op.operation.erase()
 
 
-def replace(op: ir.Operation, values: Iterable[ir.Value]) -> None:
+def replace_uses(old: ir.Value, new: ir.Value) -> None:
+    if old != new:
+        note_edit()
+        old.replace_all_uses_with(new)
+
+
+def replace(op: Op, values: Iterable[ir.Value]) -> None:
     for result, value in zip(op.results, values, strict=True):
-        if result != value:
-            result.replace_all_uses_with(value)
+        replace_uses(result, value)
+
+
+def set_type(value: ir.Value, type_: ir.Type) -> None:
+    note_edit()
+    value.set_type(type_)
 
 
 def wrap_uses(value: ir.Value, wrap: Callable[[ir.Value], ir.Value]) -> None:
@@ -40,7 +54,7 @@ def wrap_uses(value: ir.Value, wrap: Callable[[ir.Value], ir.Value]) -> None:
     present = uses(value)
     wrapped = wrap(value)
     for user, index in present:
-        user.operands[index] = wrapped
+        user.set_operand(index, wrapped)
 
 
 def after_definition(value: ir.Value) -> ir.InsertionPoint:
@@ -48,18 +62,19 @@ def after_definition(value: ir.Value) -> ir.InsertionPoint:
     return ir.InsertionPoint.at_block_begin(owner) if isinstance(owner, ir.Block) else ir.InsertionPoint.after(owner)
 
 
-def clone(op: ir.Operation, mapping: ValueMap) -> ir.Operation:
+def clone(op: SomeOp, mapping: ValueMap) -> SomeOp:
     """Copies an op to the insertion point, with its inputs mapped, and maps its results to the copy's."""
-    copy = op.clone(ir.InsertionPoint.current).operation
+    note_edit()
+    copy = typed(op.operation.clone(ir.InsertionPoint.current))
     for inner in [copy, *walk(copy)]:
         for index, operand in enumerate(inner.operands):
             if operand in mapping:
-                inner.operands[index] = mapping[operand]
+                inner.set_operand(index, mapping[operand])
     mapping.update(zip(op.results, copy.results, strict=True))
-    return copy
+    return cast(SomeOp, copy)
 
 
-def inputs_of(op: ir.Operation) -> list[ir.Value]:
+def inputs_of(op: Op) -> list[ir.Value]:
     """The operands of an op and of all that it holds."""
     return [operand for inner in [op, *walk(op)] for operand in inner.operands]
 
@@ -71,60 +86,60 @@ def set_terminator(block: ir.Block, operands: Sequence[ir.Value]) -> None:
     erase(old)
 
 
-def _rebuild(op: ir.Operation, operands: Sequence[ir.Value], types: Sequence[ir.Type]) -> ir.Operation:
+def _rebuild(op: SomeOp, operands: Sequence[ir.Value], types: Sequence[ir.Type]) -> SomeOp:
     """An op's operands and results are fixed, so its regions move to a new one."""
     with builder.before(op):
         new = builder.create(op.name, operands, types, len(op.regions), **dict(op.attributes.items()))
     for old_region, new_region in zip(op.regions, new.regions, strict=True):
         for block in list(old_region.blocks):
             block.append_to(new_region)
-    return new
+    return cast(SomeOp, new)
 
 
-def add_carried(loop: ir.Operation, initial: Sequence[ir.Value]) -> tuple[ir.Operation, list[ir.Value]]:
-    """Replaces an `scf.for` by one that also carries these, unchanged. Gives the loop and the new block arguments.
+def add_carried(loop: For, initial: Sequence[ir.Value]) -> tuple[For, list[ir.Value]]:
+    """Replaces a loop by one that also carries these, unchanged. Gives the loop and the new block arguments.
 
     Handles to the old loop's block and to its arguments go stale.
     """
-    types = [value.type for value in (*loop.results, *initial)]
-    new = _rebuild(loop, [*loop.operands, *initial], types)
+    new = _rebuild(loop, [*loop.operands, *initial], [value.type for value in (*loop.results, *initial)])
     replace(loop, list(new.results)[: len(loop.results)])
     erase(loop)
-    body = body_of(new)
-    arguments = [body.add_argument(value.type, new.location) for value in initial]
-    set_terminator(body, [*terminator(body).operands, *arguments])
+    arguments = [new.body.add_argument(value.type, new.location) for value in initial]
+    set_terminator(new.body, [*terminator(new.body).operands, *arguments])
     return new, arguments
 
 
-def has_effect(op: ir.Operation) -> bool:
-    return op.name not in TERMINATORS and effect_of(op) in (Effect.WRITE, Effect.ORDERED)
+def has_effect(op: Op) -> bool:
+    return effect_of(op) in (Effect.WRITE, Effect.ORDERED) and Trait.TERMINATOR not in typed(op).traits
 
 
-class Liveness:
+class BackwardSlice:
     """The ops and values that some ops need: their inputs, and the control flow around them."""
 
-    def __init__(self, roots: Iterable[ir.Operation] = (), values: Iterable[ir.Value] = ()) -> None:
-        self.ops: set[ir.Operation] = set()
+    def __init__(self, roots: Iterable[Op] = (), values: Iterable[ir.Value] = ()) -> None:
+        self.ops: set[Op] = set()
         self.values: set[ir.Value] = set()
         self._work = list(values)
+        self._blocks: set[ir.Block] = set()
         for root in roots:
             self._need(root)
         while self._work:
             if (value := self._work.pop()) not in self.values:
                 self.values.add(value)
                 self._need(owner := owner_of(value))
-                if len(owner.regions):
+                if isinstance(owner, Control):
                     self._work += sources_of(value)
 
-    def _need(self, op: ir.Operation) -> None:
-        while op is not None and op not in self.ops:
+    def _need(self, op: Op) -> None:
+        while op not in self.ops and op.name != "builtin.module":
             self.ops.add(op)
-            if (name := op.name) == "scf.for":
-                self._work += list(op.operands)[:3]
-            elif name == "scf.while":
-                self._work.append(terminator(body_of(op)).operands[0])
+            if isinstance(op, For):
+                self._work += op.start, op.stop, op.step
             else:
-                self._work += list(op.operands)
+                self._work += [terminator(op.body).operands[0]] if isinstance(op, While) else op.operands
+            if (block := op.block) in self._blocks:
+                return
+            self._blocks.add(block)
             op = op.parent
 
 
@@ -132,16 +147,16 @@ def _kept(values: Iterable[ir.Value], keep: Sequence[bool]) -> list[ir.Value]:
     return [value for value, wanted in zip(values, keep, strict=True) if wanted]
 
 
-def _sweep_control(op: ir.Operation, live: Liveness) -> None:
+def _sweep_control(op: Op, live: BackwardSlice) -> None:
     blocks = blocks_of(op)
     results = [result in live.values for result in op.results]
     operands = [True] * len(op.operands)
     arguments = [[argument in live.values for argument in block.arguments] for block in blocks]
-    if op.name == "scf.for":
+    if isinstance(op, For):
         # A carried value that is only read after the loop still needs its block argument, and the reverse.
         results = [result or argument for result, argument in zip(results, arguments[0][1:], strict=True)]
         operands, arguments, yielded = [True] * 3 + results, [[True, *results]], [results]
-    elif op.name == "scf.while":
+    elif isinstance(op, While):
         results = [result or argument for result, argument in zip(results, arguments[1], strict=True)]
         operands, arguments[1], yielded = arguments[0], results, [[True, *results], arguments[0]]
     else:
@@ -158,19 +173,19 @@ def _sweep_control(op: ir.Operation, live: Liveness) -> None:
         survivors = _kept(op.results, results)
         new = _rebuild(op, _kept(op.operands, operands), [result.type for result in survivors])
         for old, result in zip(survivors, new.results, strict=True):
-            old.replace_all_uses_with(result)
+            replace_uses(old, result)
         erase(op)
 
 
-def _sweep_block(block: ir.Block, live: Liveness) -> None:
+def _sweep_block(block: ir.Block, live: BackwardSlice) -> None:
     for op in reversed(ops_in(block)[:-1]):
         if op not in live.ops:
             erase(op)
-        elif len(op.regions):
+        elif isinstance(op, Control):
             _sweep_control(op, live)
 
 
-def sweep(root: ir.Operation, is_needed: Callable[[ir.Operation], bool] = has_effect) -> None:
+def sweep(root: Op, is_needed: Callable[[Op], bool] = has_effect) -> None:
     """Erases what the needed ops inside `root` can do without, carried values included. Keep no handle across it."""
     body = body_of(root)
-    _sweep_block(body, Liveness(filter(is_needed, walk(root)), terminator(body).operands))
+    _sweep_block(body, BackwardSlice(filter(is_needed, walk(root)), terminator(body).operands))

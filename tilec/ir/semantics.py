@@ -14,9 +14,9 @@ import numpy as np
 from mlir import ir
 from numpy.typing import NDArray
 
-from tilec.ir.builder import FLOAT_PREDICATES, INTEGER_PREDICATES
 from tilec.ir.declare import attribute
 from tilec.ir.types import element_name
+from tilec.ir.upstream import FLOAT_PREDICATES, INTEGER_PREDICATES
 
 Array: TypeAlias = NDArray[Any]
 Dtype: TypeAlias = np.dtype[Any]

@@ -40,7 +40,7 @@ def _split(type_: ir.Type) -> _Parts:
 
 
 def _type(item: ir.Type | ir.Value) -> ir.Type:
-    return item.type if isinstance(item, ir.Value) else item
+    return getattr(item, "type", item)
 
 
 def shape_of(item: ir.Type | ir.Value) -> tuple[int, ...]:

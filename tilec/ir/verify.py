@@ -1,40 +1,32 @@
 """Checks that a module is a program that the passes and the emulators can take."""
 
-from typing import Any
-
 from mlir import ir
 
 from tilec.errors import CompilationError, LayoutError
-from tilec.ir import semantics, types
+from tilec.ir import types
 from tilec.ir.context import per_context
 from tilec.ir.declare import (
+    CLASSES,
     DECLARATIONS,
     MAX_MIXED,
-    Attribute,
-    Declaration,
+    AttributeField,
     Effect,
     Invalid,
+    Op,
     attribute,
     from_attribute,
-    is_mixed,
     require,
+    typed,
 )
-from tilec.ir.hardware import ROLE, WARPS
 from tilec.ir.locations import source_location
-from tilec.ir.module import FORMAT_VERSION, kernel_of, options_of, parameters_of, recorded
+from tilec.ir.module import FORMAT_VERSION, REMARKS, VERSION, kernel_of, options_of, parameters_of, recorded
 from tilec.ir.parse import located_error, parse_module
-from tilec.ir.traverse import TERMINATORS, blocks_of, constant_of, effect_of, ops_in, walk
+from tilec.ir.traverse import applies, blocks_of, constant_of, effect_of, ops_in, walk
+from tilec.ir.upstream import Constant, For, Function, Loop, Return, Select
 
 __all__ = ["UPSTREAM_OPS", "is_lowered", "parse_module", "verify"]
 
-UPSTREAM_OPS = semantics.SUPPORTED | {
-    "arith.constant",
-    "scf.for",
-    "scf.if",
-    "scf.while",
-    "scf.execute_region",
-    *TERMINATORS,
-}
+UPSTREAM_OPS = frozenset(CLASSES.keys() - DECLARATIONS.keys() - {Function.name})
 _SEGMENT_SIZES = ("operandSegmentSizes", "resultSegmentSizes")
 _ATTRIBUTE_KINDS = {
     int: "an integer",
@@ -57,7 +49,7 @@ def verify(module: ir.Module) -> None:
         raise _overlong_list(module) or located_error(error) from None
     if is_lowered(module):
         return
-    op = module.operation
+    op = typed(module.operation)
     try:
         _check_header(module)
         kernel = kernel_of(module)
@@ -76,19 +68,16 @@ def verify(module: ir.Module) -> None:
 def _overlong_list(module: ir.Module) -> CompilationError | None:
     """MLIR would report this as a mismatch of segment sizes."""
     for op in walk(module.operation, *DECLARATIONS):
-        declared = DECLARATIONS[op.name]
-        for what, group, values in (
-            ("operands", declared.operands, op.operands),
-            ("results", declared.results, op.results),
-        ):
-            if is_mixed(group) and len(values) > (limit := len(group) - 1 + MAX_MIXED):
+        for what, fields in (("operands", op.operand_fields), ("results", op.result_fields)):
+            values = getattr(op, what)
+            if fields and fields[-1].is_list and len(values) > (limit := len(fields) - 1 + MAX_MIXED):
                 message = f"'{op.name}': it has {len(values)} {what}, and may have up to {limit}"
                 return CompilationError(message, source_location(op))
     return None
 
 
 def _check_header(module: ir.Module) -> None:
-    version = attribute(module.operation, "tile.version", FORMAT_VERSION)
+    version = attribute(module.operation, VERSION, FORMAT_VERSION)
     require(type(version) is int, "tile.version must be an integer")
     require(version <= FORMAT_VERSION, f"this IR has version {version}, and tilec reads up to {FORMAT_VERSION}")
     if (options := attribute(module.operation, "tile.options")) is not None:
@@ -102,14 +91,15 @@ def _check_header(module: ir.Module) -> None:
 
 def _check_remarks(module: ir.Module) -> None:
     try:
-        kinds = {tuple(map(type, entry)) for entry in recorded(module, "tile.remarks")}
+        kinds = {tuple(map(type, entry)) for entry in recorded(module, REMARKS)}
     except (ValueError, TypeError, AttributeError, RecursionError):
         kinds = {()}
-    require(kinds <= {(str, int, int, str)}, "tile.remarks must list strings of JSON: [file, line, column, message]")
+    require(kinds <= {(str, int, int, str)}, "tile.remarks must list arrays of [file, line, column, message]")
 
 
-def _check_function(function: ir.Operation, is_kernel: bool) -> None:
-    require(function.name == "func.func", "a module holds only functions")
+def _check_function(function: Op, is_kernel: bool) -> None:
+    if not isinstance(function, Function):
+        raise Invalid("a module holds only functions")
     blocks = blocks_of(function)
     require(len(blocks) == 1, "a function must have a body of one block")
     for argument in blocks[0].arguments:
@@ -152,40 +142,39 @@ def _check_type(type_: ir.Type) -> None:
         types.layout_of(type_)
 
 
-def _check_op(op: ir.Operation) -> None:
-    name = op.name
-    declared = DECLARATIONS.get(name)
-    require(declared or name in UPSTREAM_OPS, "tilec does not support this op")
+def _check_op(op: Op) -> None:
+    require(op.name in DECLARATIONS or op.name in UPSTREAM_OPS, "tilec does not support this op")
     for result in op.results:
         _check_type(result.type)
-    if declared:
-        _check_declared(op, declared)
-    elif name == "arith.constant":
+        if op.name not in DECLARATIONS and (types.is_buffer(result) or str(result.type) == "!tile.ring_handle"):
+            raise Invalid("a ring or a buffer cannot leave the loop or branch that made it")
+    if op.name in DECLARATIONS:
+        _check_declared(op)
+    elif isinstance(op, Constant):
         literal = op.attributes["value"]
         is_splat = isinstance(literal, ir.DenseElementsAttr) and literal.is_splat
         require(is_splat or _is_scalar(op.result.type), "a constant tile must hold one value everywhere")
-    elif name == "scf.for":
-        step = constant_of(op.operands[2])
+    elif isinstance(op, For):
+        step = constant_of(op.step)
         require(step is None or step > 0, f"the step must be positive, not {step}")
         require("unsignedCmp" not in op.attributes, "the bounds must be signed")
-    elif name == "scf.execute_region":
-        require(ROLE in op.attributes and WARPS in op.attributes, "it is only for the roles of warps")
-    elif name == "arith.truncf":
+    elif isinstance(op, Select):
+        require(types.shape_of(op.condition) == types.shape_of(op.result), "the condition must have the result's shape")
+    elif applies(op, "truncf"):
         require(not attribute(op, "roundingmode"), "the only rounding is to nearest even")
 
 
-def _check_declared(op: ir.Operation, declared: Declaration) -> None:
+def _check_declared(op: Op) -> None:
     require(not len(op.regions), "it takes no regions")
     for entry in map(op.attributes.__getitem__, range(len(op.attributes))):
-        name = entry.name
-        if name in declared.attributes:
-            _check_attribute(name, entry.attr, declared.attributes[name])
+        if field := op.attribute_fields.get(entry.name):
+            _check_attribute(entry.name, entry.attr, field)
         else:
-            require("." in name or name in _SEGMENT_SIZES, f"it has no attribute '{name}'")
-    declared.check(op, *_grouped(declared.operands, op.operands), *_grouped(declared.results, op.results))
+            require("." in entry.name or entry.name in _SEGMENT_SIZES, f"it has no attribute '{entry.name}'")
+    op.check()
 
 
-def _check_attribute(name: str, stored: ir.Attribute, declared: Attribute) -> None:
+def _check_attribute(name: str, stored: ir.Attribute, declared: AttributeField) -> None:
     value = from_attribute(stored)
     is_symbol = isinstance(stored, ir.FlatSymbolRefAttr)
     kind = ir.FlatSymbolRefAttr if is_symbol else type(value)
@@ -194,14 +183,7 @@ def _check_attribute(name: str, stored: ir.Attribute, declared: Attribute) -> No
         raise Invalid(f"'{name}' must be one of {', '.join(map(repr, declared.choices))}, not {value!r}")
 
 
-def _grouped(group: tuple[str, ...], given: Any) -> list[Any]:
-    """One entry for each name in a declaration. A mixed list is one entry."""
-    values, fixed = list(given), len(group) - is_mixed(group)
-    require(len(values) >= fixed if is_mixed(group) else len(values) == fixed, f"expected {', '.join(group)}")
-    return [*values[:fixed], values[fixed:]] if is_mixed(group) else values
-
-
-def _check_in_combiner(op: ir.Operation) -> None:
-    require(op.name not in ("scf.for", "scf.while"), "a combiner cannot hold a loop")
-    require(effect_of(op) is Effect.NONE or op.name == "func.return", "a combiner must be pure")
+def _check_in_combiner(op: Op) -> None:
+    require(not isinstance(op, Loop), "a combiner cannot hold a loop")
+    require(effect_of(op) is Effect.NONE or isinstance(op, Return), "a combiner must be pure")
     require(all(_is_scalar(result.type) for result in op.results), "a combiner works on scalars only")

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from tilec.language.emitter import CURRENT
-from tilec.target import DEFAULT_TARGET, WARP_SIZE
+from tilec.targets import DEFAULT_TARGET, WARP_SIZE
 
 __all__ = ["cuda_capability_geq", "current_target", "is_cuda", "is_hip"]
 

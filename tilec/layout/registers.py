@@ -12,7 +12,7 @@ from typing import NamedTuple, TypeAlias, TypeVar
 from tilec.errors import LayoutError
 from tilec.layout.algebra import complement
 from tilec.layout.core import Layout
-from tilec.target import WARP_SIZE
+from tilec.targets import WARP_SIZE
 
 Point: TypeAlias = tuple[int, ...]
 Item = TypeVar("Item")

@@ -3,13 +3,16 @@
 import math
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Final
 
 from tilec.layout.atoms import MmaAtom, mma_sync_atom, wgmma_atom
 from tilec.layout.core import Layout
 from tilec.layout.registers import Mode, RegisterLayout
-from tilec.target import WARP_SIZE
+from tilec.targets import WARP_SIZE
 
-WGMMA, MMA_SYNC, FMA = "wgmma", "mma.sync", "fma"
+WGMMA: Final = "wgmma"
+MMA_SYNC: Final = "mma.sync"
+FMA: Final = "fma"
 PTX_OPERANDS = {
     "f16": "f16",
     "bf16": "bf16",

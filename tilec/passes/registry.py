@@ -2,22 +2,42 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, TypeAlias, overload
 
 from tilec.errors import Error
 
 if TYPE_CHECKING:
     from mlir import ir
 
+    from tilec.ir.declare import Op
+    from tilec.targets import Target
+
+Run: TypeAlias = "Callable[[ir.Module], None]"
+
+
+@dataclass(frozen=True)
+class Invariant:
+    """What a pass makes true, and later passes rely on."""
+
+    text: str
+    """Completes "it needs ..."."""
+    find_breach: Callable[[ir.Module], Op | None]
+    is_lasting: bool = False
+    """No later pass can undo it, so it is not checked again."""
+
 
 @dataclass(frozen=True)
 class Pass:
     name: str
     summary: str
-    run: Callable[[ir.Module], None]
+    run: Run
+    needs: Sequence[str] = ()
+    ensures: Invariant | None = None
+    only_if: Callable[[Target], bool] | None = None
 
     @property
     def is_outside(self) -> bool:
@@ -30,18 +50,23 @@ _REVISIONS: dict[str, Pass] = {}
 """Users' passes as `name@number`, so that two definitions of one name never share compiled code."""
 
 
-def name_of(run: Callable[[ir.Module], None]) -> str:
-    return run.__name__.replace("_", "-")
-
-
-def tile_pass(run: Callable[[ir.Module], None]) -> Callable[[ir.Module], None]:
+@overload
+def tile_pass(run: Run) -> Run: ...
+@overload
+def tile_pass(
+    *, needs: Sequence[str] = (), ensures: Invariant | None = None, only_if: Callable[[Target], bool] | None = None
+) -> Callable[[Run], Run]: ...
+def tile_pass(run: Any = None, **declared: Any) -> Any:
     """Makes a function of an `mlir.ir.Module` a pass: `some_name` becomes `some-name`.
 
-    The first line of its docstring is its summary.
+    The first line of its docstring is its summary. It is refused IR that lacks what the passes in `needs` ensure, and
+    is skipped on a target for which `only_if` is false.
     """
+    if run is None and declared:
+        return functools.partial(tile_pass, **declared)
     if not inspect.isfunction(run) or not run.__name__.isidentifier():
         raise Error(f"a pass must be a function defined with `def`, not {run!r}")
-    new = Pass(name_of(run), (inspect.getdoc(run) or "").partition("\n")[0], run)
+    new = Pass(run.__name__.replace("_", "-"), (inspect.getdoc(run) or "").partition("\n")[0], run, **declared)
     if new.name in PASSES and PASSES[new.name].is_outside != new.is_outside:
         raise Error(f"tilec has a pass named {new.name} already; rename yours")
     if new.is_outside:
@@ -50,7 +75,7 @@ def tile_pass(run: Callable[[ir.Module], None]) -> Callable[[ir.Module], None]:
     return run
 
 
-def revision_of(run: Callable[[ir.Module], None]) -> str:
+def revision_of(run: Run) -> str:
     """The name that stands for this very function in a pipeline."""
     for name, known in (*_REVISIONS.items(), *PASSES.items()):
         if known.run is run:

@@ -12,7 +12,7 @@ from typing import Any
 
 from tilec import config
 from tilec.errors import KernelFault, LaunchError, OutOfResources
-from tilec.target import target_named
+from tilec.targets import target_named
 
 OLDEST_DRIVER = (12, 4)  # The first to read the PTX version that Hopper's kernels use.
 _SECOND_ELAPSED_TIME = (12, 8)  # Added cuEventElapsedTime_v2, the only version that recent bindings look for.

@@ -31,7 +31,7 @@ class EditedKernel(Launchable):
         from tilec.ir.declare import attribute
         from tilec.ir.module import kernel_of, options_of
         from tilec.ir.verify import is_lowered, parse_module, verify
-        from tilec.passes.analysis.interface import interface_of
+        from tilec.analysis.interface import interface_of
 
         with ir_scope():
             verify(module := parse_module(text, filename))

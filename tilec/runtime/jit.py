@@ -21,7 +21,7 @@ from tilec.runtime.launch.memo import remember
 from tilec.runtime.launch.options import options_from
 from tilec.runtime.launch.specialization import STAGE_NEEDED, Specialization
 from tilec.signature import Constant, Description
-from tilec.target import DEFAULT_TARGET
+from tilec.targets import DEFAULT_TARGET
 
 if TYPE_CHECKING:
     from tilec.backend.compiler import CompiledKernel

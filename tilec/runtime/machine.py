@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from tilec import config
 from tilec.runtime import driver
-from tilec.target import DEFAULT_TARGET, target_named
+from tilec.targets import DEFAULT_TARGET, target_named
 
 _MULTIPROCESSORS = {"sm_90a": 132, "sm_80": 108}
 """Of an H100 SXM and an A100, which stand in where there is no GPU to ask."""

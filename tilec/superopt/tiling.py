@@ -11,7 +11,7 @@ from tilec.runtime.machine import Machine
 from tilec.superopt.lowering import SPLIT, Kernel
 from tilec.superopt.program import Extents
 from tilec.superopt.terms import Stage, Term, extent_symbol
-from tilec.target import WARP_SIZE
+from tilec.targets import WARP_SIZE
 
 _MOST_DEFERRED_REGISTERS = 32
 

@@ -5,7 +5,7 @@ import math
 from tilec.superopt.lowering import SPLIT
 from tilec.superopt.terms import FOLDS, READS, Stage, Term, View, extent_symbol, spanned
 from tilec.superopt.tiling import Dot, Tiling
-from tilec.target import WARPGROUP_WARPS
+from tilec.targets import WARPGROUP_WARPS
 from tilec.tuning import cost, rates
 from tilec.tuning.cost import Estimate, Work, Workload
 from tilec.tuning.rates import PerMicrosecond

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from tilec.runtime.grid import cdiv
 from tilec.runtime.machine import Machine
-from tilec.target import REGISTERS_PER_BLOCK, WARP_SIZE, WARPGROUP_WARPS
+from tilec.targets import REGISTERS_PER_BLOCK, WARP_SIZE, WARPGROUP_WARPS
 from tilec.tuning import rates
 from tilec.tuning.rates import PerCycle, PerMicrosecond
 

@@ -12,7 +12,7 @@ from tilec.options import Options
 from tilec.runtime.arrays import readers
 from tilec.runtime.arrays.descriptor import TensorDescriptor
 from tilec.runtime.machine import machine_for, typical_machine
-from tilec.target import DEFAULT_TARGET
+from tilec.targets import DEFAULT_TARGET
 from tilec.tuning.autotune import Config
 from tilec.tuning.cost import Gemm, Tiling, estimate_cycles
 from tilec.tuning.tuner import places_within_kinds

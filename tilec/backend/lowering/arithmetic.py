@@ -8,52 +8,65 @@ from typing import Any, TypeAlias
 import numpy as np
 from mlir import ir
 
-from tilec.backend.lowering.context import Context, Tile, lowers, paired_points_of, points_of
+from tilec.backend.lowering.context import (
+    ELEMENT_RULES,
+    Context,
+    Tile,
+    lowers,
+    lowers_element,
+    no_rule_for,
+    paired_points_of,
+    points_of,
+)
 from tilec.backend.lowering.emitter import parsed
 from tilec.backend.lowering.packing import register_type, vector_of, width_of
 from tilec.errors import CompilationError
-from tilec.ir.builder import FLOAT_PREDICATES
-from tilec.ir.declare import attribute
-from tilec.ir.hardware import AFRESH
+from tilec.ir.declare import Op, attribute, from_attribute
+from tilec.ir.gpu_ops import AnyMma
+from tilec.ir.hardware import REMATERIALIZED
 from tilec.ir.locations import source_location
+from tilec.ir.ops import AddPtr, Extern, Hint, PtrCast
 from tilec.ir.semantics import numpy_dtype
-from tilec.ir.traverse import constant_of, users
+from tilec.ir.traverse import applies, constant_of, users
 from tilec.ir.types import bits_of, bytes_of, element_name, is_pointer, named, pointee_of
+from tilec.ir.upstream import FLOAT_PREDICATES, Arithmetic, Constant
 
 Operator: TypeAlias = Callable[..., ir.Value]
 
-_FUSIBLE = ("arith.addf", "arith.subf", "arith.mulf")
-_DIVISIONS = ("arith.divsi", "arith.divui", "arith.remsi", "arith.remui")
-_SHIFTS = ("arith.shli", "arith.shrsi", "arith.shrui")
-_LLVM_INTRINSICS = {"math.floor": "floor", "math.ceil": "ceil", "math.absf": "fabs", "math.fma": "fma"}
+_LLVM_INTRINSICS = {"floor": "floor", "ceil": "ceil", "absf": "fabs", "fma": "fma"}
 _APPROXIMATE = {
-    "arith.divf": "nvvm.div.full",
-    "math.exp2": "nvvm.ex2.approx.ftz",
-    "math.sqrt": "nvvm.sqrt.approx.f",
-    "math.rsqrt": "nvvm.rsqrt.approx.f",
+    "divf": "nvvm.div.full",
+    "exp2": "nvvm.ex2.approx.ftz",
+    "sqrt": "nvvm.sqrt.approx.f",
+    "rsqrt": "nvvm.rsqrt.approx.f",
 }
 _USES_OF_A_RECIPROCAL = 16
 _PAST_F64 = 2**11 - 1
 """The bits of a 64-bit integer that an f64 may have no room for."""
 _HALF_MAGIC = {"f16": 0x6400, "bf16": 0x4300}
-"""The power of two whose last place is worth 1."""
+"""The bits of the power of two whose lowest mantissa bit is worth 1."""
 _FP8 = {"f8E4M3FN": "e4m3x2", "f8E5M2": "e5m2x2"}
 
 
-@lowers("arith.constant")
-def _constant(lower: Context, op: ir.Operation) -> None:
-    number = constant_of(op.result)
+def constant_element(lower: Context, op: Constant) -> ir.Value:
+    """Of a scalar, or of a tile that holds one value everywhere."""
+    literal = op.attributes["value"]
+    number = from_attribute(literal.get_splat_value() if isinstance(literal, ir.DenseElementsAttr) else literal)
     if element_name(op.result) in _FP8:
         number = int(np.array(number).astype(numpy_dtype(op.result)).view(np.int8))
-    assert number is not None
-    lower.define(op.result, [lower.emit.constant(number, register_type(op.result))])
+    return lower.emit.constant(number, register_type(op.result))
 
 
-def lower_elementwise(lower: Context, op: ir.Operation, may_fuse: bool = True, on_demand: bool = False) -> None:
+@lowers(Constant)
+def _constant(lower: Context, op: Constant) -> None:
+    lower.define(op.result, [constant_element(lower, op)] * len(points_of(op.result)))
+
+
+def lower_elementwise(lower: Context, op: Op, may_fuse: bool = True, on_demand: bool = False) -> None:
     """With `on_demand`, each pair of elements is computed when it is first asked for."""
     emit, points, tiles = lower.emit, paired_points_of(op.result), [lower[operand] for operand in op.operands]
     depth, operator = emit.depth, _pair_operator(lower, op, may_fuse)
-    if (op.name, element_name(op.result)) == ("arith.divf", "f32") and _shares_divisors(tiles[1].elements):
+    if applies(op, "divf") and element_name(op.result) == "f32" and _shares_divisors(tiles[1].elements):
         lower.define(op.result, _divide_by_few(lower, operator_for(lower, op), *(tile.elements for tile in tiles)))
         return
 
@@ -72,76 +85,103 @@ def lower_elementwise(lower: Context, op: ir.Operation, may_fuse: bool = True, o
         lower.define_by(op.result, values.__getitem__)
 
 
-def _pair_operator(lower: Context, op: ir.Operation, may_fuse: bool) -> Callable[..., list[ir.Value]]:
+def _pair_operator(lower: Context, op: Op, may_fuse: bool) -> Callable[..., list[ir.Value]]:
     """From up to two neighbouring elements of each operand, to those of the result."""
-    if op.name == "arith.truncf" and len(points_of(op.result)) % 2 == 0 and _narrows_in_pairs(op):
+    if applies(op, "truncf") and len(points_of(op.result)) % 2 == 0 and _narrows_in_pairs(op):
         return lambda pair: _narrow_pair(lower, op.result, pair)
     is_paired = len(points_of(op.result)) % 2 == 0 and element_name(op.result) in _HALF_MAGIC
-    if is_paired and op.name in ("arith.sitofp", "arith.uitofp") and bits_of(op.operands[0]) >= 8:
-        found = lower.ranges[op.operands[0]]
+    if is_paired and applies(op, "sitofp", "uitofp") and bits_of(op.lhs) >= 8:
+        found = lower.ranges[op.lhs]
         least, most = found.least, found.most
-        if least < 0 and op.name == "arith.uitofp":
-            least, most = 0, 2 ** bits_of(op.operands[0]) - 1
+        if least < 0 and op.operator == "uitofp":
+            least, most = 0, 2 ** bits_of(op.lhs) - 1
         if (least >= -128 and most < 128) or (least >= 0 and most < 256):
             return lambda pair: _bytes_to_halves(lower, op.result, pair, is_signed=most < 128)
-    is_from_bf16 = (op.name, *map(element_name, (*op.operands, op.result))) == ("arith.extf", "bf16", "f32")
+    is_from_bf16 = applies(op, "extf") and (element_name(op.lhs), element_name(op.result)) == ("bf16", "f32")
     operator = operator_for(lower, op, may_fuse)
 
     def apply(*pairs: list[ir.Value]) -> list[ir.Value]:
-        if is_paired and op.name in _FUSIBLE and all(map(lower.pack.is_packed, pairs)):
+        if is_paired and _is_fusible(op) and all(map(lower.pack.is_packed, pairs)):
             vectors, flags = list(map(lower.pack.vector, pairs)), _fusion_flags(lower, may_fuse)
             return lower.pack.elements(lower.emit.pure(op.name, vectors, vectors[0].type, **flags))
         return _widen_pair(lower, *pairs) if is_from_bf16 else list(map(operator, *pairs))
 
-    return (lambda pair: apply(_disguised(lower, pair, copy))) if (copy := attribute(op, AFRESH)) else apply
+    return (lambda pair: apply(_opaque_copy(lower, pair, copy))) if (copy := attribute(op, REMATERIALIZED)) else apply
 
 
-def _disguised(lower: Context, values: list[ir.Value], copy: int) -> list[ir.Value]:
-    """The same values, though neither LLVM nor ptxas can tell."""
+def _opaque_copy(lower: Context, values: list[ir.Value], copy: int) -> list[ir.Value]:
+    """The same values, XORed with a zero that LLVM and ptxas cannot see, so that they merge no use of them."""
     emit, pack = lower.emit, lower.pack
-    text = f"shr.u32 $0, $1, {16 + copy % 16};"  # No grid is that high.
+    text = f"shr.u32 $0, $1, {16 + copy % 16};"  # Zero, since a grid has fewer than 2**16 rows.
     zero = emit.remember(text, lambda: emit.ptx(text, ["=r", "r"], [lower.special("nctaid.y")], [emit.i32])[0])
     (word,) = pack.words(values)
     return pack.unpack([emit.arith("xori", word, zero)], values[0].type)
 
 
-def operator_for(lower: Context, op: ir.Operation, may_fuse: bool = True) -> Operator:
-    """The function that emits an op for one element."""
-    emit, name, type_ = lower.emit, op.name, register_type(op.result)
-    source, result = element_name(op.operands[0]) if op.operands else "", element_name(op.result)
-    if name == "tile.hint" or (name in ("tile.ptr_cast", "arith.bitcast") and register_type(op.operands[0]) == type_):
+def operator_for(lower: Context, op: Op, may_fuse: bool = True) -> Operator:
+    """The function that emits an elementwise op for one element."""
+    for kind in type(op).__mro__:
+        if kind in ELEMENT_RULES:
+            return functools.partial(ELEMENT_RULES[kind], lower, op)
+    if not isinstance(op, Arithmetic):
+        raise no_rule_for(op)
+    return _arithmetic(lower, op, may_fuse)
+
+
+@lowers_element(Hint)
+def _hint(lower: Context, op: Hint, source: ir.Value) -> ir.Value:
+    return source
+
+
+@lowers_element(AddPtr)
+def _add_ptr(lower: Context, op: AddPtr, pointer: ir.Value, offset: ir.Value) -> ir.Value:
+    return lower.emit.offset(pointer, offset, named(f"i{8 * bytes_of(pointee_of(op.result))}"))
+
+
+@lowers_element(PtrCast)
+def _ptr_cast(lower: Context, op: PtrCast, source: ir.Value) -> ir.Value:
+    type_, cast = register_type(op.result), "llvm.inttoptr" if is_pointer(op.result) else "llvm.ptrtoint"
+    return source if source.type == type_ else lower.emit.pure(cast, [source], type_)
+
+
+@lowers_element(Extern)
+def _extern(lower: Context, op: Extern, *inputs: ir.Value) -> ir.Value:
+    return _library(lower, op.symbol, register_type(op.result))(*inputs)
+
+
+def _arithmetic(lower: Context, op: Arithmetic, may_fuse: bool) -> Operator:
+    emit, name, operator, type_ = lower.emit, op.name, op.operator, register_type(op.result)
+    source, result = element_name(op.lhs), element_name(op.result)
+    if operator == "bitcast" and register_type(op.lhs) == type_:
         return lambda value: value
-    if name == "tile.addptr":
-        stride = named(f"i{8 * bytes_of(pointee_of(op.result))}")
-        return lambda pointer, offset: emit.offset(pointer, offset, stride)
-    if name == "tile.ptr_cast":
-        return lambda value: emit.pure("llvm.inttoptr" if is_pointer(op.result) else "llvm.ptrtoint", [value], type_)
-    if name == "tile.extern":
-        return _library(lower, attribute(op, "symbol"), type_)
-    if name in _DIVISIONS and not constant_of(op.operands[1]):
+    if operator in ("divsi", "divui", "remsi", "remui") and not constant_of(op.rhs):
         # LLVM may assume that a divisor is not zero, even in a lane whose result is thrown away.
         return lambda a, b: emit.pure(name, [a, emit.select(emit.compare("eq", b, 0), 1, b)], type_)
-    if name in _SHIFTS and result == "i64" and constant_of(op.operands[1]) is None:
+    if operator in ("shli", "shrsi", "shrui") and result == "i64" and constant_of(op.rhs) is None:
         # The instruction clamps its count, but sees only the low half of it.
         return lambda a, b: emit.pure(name, [a, emit.arith("minui", b, 2**32 - 1)], type_)
-    if name in ("arith.fptosi", "arith.fptoui"):
-        return lambda value: emit.intrinsic(f"{name.removeprefix('arith.')}.sat", [_to_f32(lower, value)], type_)
-    if name in ("arith.sitofp", "arith.uitofp", "arith.truncf") and result == "bf16" and not lower.options.is_hopper:
-        return lambda value: _to_bf16(lower, name, value, type_)
-    if name == "arith.extf" and source in _FP8:
+    if operator in ("fptosi", "fptoui"):
+        return lambda value: emit.intrinsic(f"{operator}.sat", [_to_f32(lower, value)], type_)
+    if operator in ("sitofp", "uitofp", "truncf") and result == "bf16" and not lower.options.is_hopper:
+        return lambda value: _to_bf16(lower, op, value, type_)
+    if operator == "extf" and source in _FP8:
         return lambda value: _resize(lower, _fp8_to_half(lower, value, source), type_)
-    if name == "arith.truncf" and result in _FP8:
+    if operator == "truncf" and result in _FP8:
         return lambda value: _narrow_pair(lower, op.result, [value, value])[0]
-    if name == "math.absi":
+    if operator == "absi":
         return lambda value: emit.select(emit.compare("slt", value, 0), emit.arith("subi", 0, value), value)
-    if name in _LLVM_INTRINSICS:
-        return lambda *values: emit.pure(f"llvm.intr.{_LLVM_INTRINSICS[name]}", values, type_)
-    if name.startswith("math.") or name == "arith.remf" or (name, result) == ("arith.divf", "f32"):
+    if operator in _LLVM_INTRINSICS:
+        return lambda *values: emit.pure(f"llvm.intr.{_LLVM_INTRINSICS[operator]}", values, type_)
+    if name.startswith("math.") or operator == "remf" or (operator, result) == ("divf", "f32"):
         return _transcendental(lower, op)
-    attributes = {"predicate": attribute(op, "predicate")} if name.startswith("arith.cmp") else {}
-    if name in _FUSIBLE:
+    attributes = {"predicate": attribute(op, "predicate")} if operator in ("cmpi", "cmpf") else {}
+    if _is_fusible(op):
         attributes |= _fusion_flags(lower, may_fuse)
     return lambda *values: emit.pure(name, values, type_, **attributes)
+
+
+def _is_fusible(op: Op) -> bool:
+    return applies(op, "addf", "subf", "mulf")
 
 
 def _fusion_flags(lower: Context, may_fuse: bool) -> dict[str, Any]:
@@ -152,24 +192,24 @@ def _library(lower: Context, symbol: str, type_: ir.Type) -> Operator:
     return lambda *values: lower.emit.remember((symbol, *values), lambda: lower.call(symbol, values, type_).result)
 
 
-def _transcendental(lower: Context, op: ir.Operation) -> Operator:
-    emit, name, element = lower.emit, op.name, element_name(op.result)
+def _transcendental(lower: Context, op: Arithmetic) -> Operator:
+    emit, name, element = lower.emit, op.operator, element_name(op.result)
     if element not in ("f32", "f64"):
-        raise CompilationError(f"{name} takes f32 or f64, not {element}", source_location(op))
-    if element == "f32" and name == "math.exp":
-        # Keeping subnormal results takes three more instructions, which the weights of attention cannot afford.
-        exp2 = _APPROXIMATE["math.exp2"] if _feeds_a_dot(op.result) else "nvvm.ex2.approx"
+        raise CompilationError(f"{op.name} takes f32 or f64, not {element}", source_location(op))
+    if element == "f32" and name == "exp":
+        # Keeping subnormal results takes three more instructions, too many for a softmax that feeds a dot.
+        exp2 = _APPROXIMATE["exp2"] if _feeds_a_dot(op.result) else "nvvm.ex2.approx"
         return lambda x: emit.intrinsic(exp2, [emit.arith("mulf", x, math.log2(math.e))], emit.f32)
     if element == "f32" and name in _APPROXIMATE:
         return lambda *values: emit.intrinsic(_APPROXIMATE[name], values, emit.f32)
-    function = "fmod" if name == "arith.remf" else name.removeprefix("math.")
+    function = "fmod" if name == "remf" else name
     return _library(lower, f"__nv_{function}{'f' * (element == 'f32')}", named(element))
 
 
 def _feeds_a_dot(value: ir.Value) -> bool:
     """Whether a dot takes the value, narrowed, as its first operand."""
-    narrowed = (op.result for op in users(value) if op.name == "arith.truncf")
-    return any(op.name == "tile.mma" and op.operands[0] == tile for tile in narrowed for op in users(tile))
+    narrowed = (op.result for op in users(value) if applies(op, "truncf"))
+    return any(isinstance(op, AnyMma) and op.a == tile for tile in narrowed for op in users(tile))
 
 
 def _to_f32(lower: Context, value: ir.Value) -> ir.Value:
@@ -232,8 +272,8 @@ def _bytes_to_halves(lower: Context, result: ir.Value, pair: Sequence[ir.Value],
     return pack.elements(value)
 
 
-def _narrows_in_pairs(op: ir.Operation) -> bool:
-    return element_name(op.operands[0]) == "f32" or element_name(op.result) in _FP8
+def _narrows_in_pairs(op: Arithmetic) -> bool:
+    return element_name(op.lhs) == "f32" or element_name(op.result) in _FP8
 
 
 def _narrow_pair(lower: Context, result: ir.Value, pair: Sequence[ir.Value]) -> list[ir.Value]:
@@ -261,21 +301,21 @@ def _round_to_odd_f32(lower: Context, value: ir.Value) -> ir.Value:
     return lower.pack.bitcast(bits, emit.f32)
 
 
-def _to_bf16(lower: Context, name: str, value: ir.Value, type_: ir.Type) -> ir.Value:
+def _to_bf16(lower: Context, op: Arithmetic, value: ir.Value, type_: ir.Type) -> ir.Value:
     """For GPUs that convert only from f32. LLVM rounds an integer twice, even one that came by way of an f64."""
-    exact = value if name == "arith.truncf" else _integer_to_float(lower, name, value)
+    exact = value if op.operator == "truncf" else _integer_to_float(lower, op, value)
     return lower.emit.pure("arith.truncf", [_round_to_odd_f32(lower, exact)], type_)
 
 
-def _integer_to_float(lower: Context, name: str, value: ir.Value) -> ir.Value:
+def _integer_to_float(lower: Context, op: Arithmetic, value: ir.Value) -> ir.Value:
     """Exact, or else rounded to odd."""
     emit = lower.emit
     if bits_of(value) == 64:
         sticky = emit.arith("addi", emit.arith("andi", value, _PAST_F64), _PAST_F64)
         to_odd = emit.arith("andi", emit.arith("ori", value, sticky), ~_PAST_F64)
-        shifted = emit.arith("addi", value, 2**52 * (name == "arith.sitofp"))
+        shifted = emit.arith("addi", value, 2**52 * (op.operator == "sitofp"))
         value = emit.select(emit.compare("ult", shifted, 2**53), value, to_odd)
-    return emit.pure(name, [value], named("f64" if bits_of(value) > 16 else "f32"))
+    return emit.pure(op.name, [value], named("f64" if bits_of(value) > 16 else "f32"))
 
 
 def _f32_to_fp8(lower: Context, value: ir.Value, name: str) -> ir.Value:

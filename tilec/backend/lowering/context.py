@@ -7,18 +7,22 @@ from typing import Any, TypeAlias
 from mlir import ir
 from mlir.dialects import nvvm
 
+from tilec.analysis.memory import Memory
+from tilec.analysis.ranges import Ranges
 from tilec.backend.lowering.emitter import Condition, Emitter, Index, parsed
 from tilec.backend.lowering.packing import SHARED_POINTER, Packer
+from tilec.errors import CompilationError
 from tilec.ir import hardware
-from tilec.ir.declare import attribute
+from tilec.ir.declare import Op, attribute
+from tilec.ir.locations import source_location
 from tilec.ir.module import kernel_of, options_of
+from tilec.ir.ops import Reduce
 from tilec.ir.traverse import walk
 from tilec.ir.types import is_tile, layout_of, named
+from tilec.ir.upstream import For
 from tilec.layout.registers import Digit, Point, RegisterLayout
 from tilec.layout.shared import SharedLayout
-from tilec.passes.analysis.memory import Memory
-from tilec.passes.analysis.ranges import Ranges
-from tilec.target import WARP_SIZE
+from tilec.targets import WARP_SIZE
 
 FULL_MASK = -1
 
@@ -61,16 +65,40 @@ class Team:
     is_one_thread: bool = False
 
 
-Rule: TypeAlias = Callable[["Context", ir.Operation], None]
-RULES: dict[str, Rule] = {}
+Rule: TypeAlias = Callable[["Context", Any], None]
+ElementRule: TypeAlias = Callable[..., ir.Value]
+RULES: dict[type[Op], Rule] = {}
+ELEMENT_RULES: dict[type[Op], ElementRule] = {}
 
 
-def lowers(*names: str) -> Callable[[Rule], Rule]:
+def lowers(*kinds: type[Op]) -> Callable[[Rule], Rule]:
+    """Registers `rule(lower, op)`, which emits one thread's code for an op and defines the op's results."""
+
     def register(rule: Rule) -> Rule:
-        RULES.update(dict.fromkeys(names, rule))
+        RULES.update(dict.fromkeys(kinds, rule))
         return rule
 
     return register
+
+
+def lowers_element(*kinds: type[Op]) -> Callable[[ElementRule], ElementRule]:
+    """Registers `rule(lower, op, *elements)`, which gives one element of an elementwise op's only result."""
+
+    def register(rule: ElementRule) -> ElementRule:
+        ELEMENT_RULES.update(dict.fromkeys(kinds, rule))
+        return rule
+
+    return register
+
+
+def rule_for(op: Op) -> Rule | None:
+    """That of its class, or else of the nearest base class."""
+    return next((RULES[kind] for kind in type(op).__mro__ if kind in RULES), None)
+
+
+def no_rule_for(op: Op) -> CompilationError:
+    message = f"{op.name} cannot be lowered; an earlier pass must replace it, or it needs a lowering rule"
+    return CompilationError(message, source_location(op))
 
 
 def points_of(value: ir.Value) -> Sequence[Point]:
@@ -92,13 +120,13 @@ class Context:
         self.declarations: dict[str, str] = {}
         """Functions and globals that the kernel refers to, as text, by symbol."""
         self.tensor_maps: dict[int, ir.Value] = {}
-        self.phases: dict[ir.Operation, ir.Value] = {}
+        self.phases: dict[Reduce, ir.Value] = {}
         """For each reduction across a cluster, the cell with its mbarrier's parity."""
-        self.first_meeting: list[ir.Operation] = []
-        """The reduction, if any, to which the prologue leaves its wait for the rest of the cluster."""
+        self.awaits_cluster: Op | None = None
+        """The reduction that waits for the cluster to have set up its mbarriers, if the prologue does not."""
         self.grid: Sequence[ir.Value] = ()
         self.blocks_per_program = hardware.blocks_per_program(module)
-        self.loop_count = len(walk(kernel_of(module), "scf.for"))
+        self.loop_count = len(walk(kernel_of(module), For))
         self._boundaries = 0
         thread: Index = self.special("tid.x")
         if self.blocks_per_program > 1:
@@ -203,7 +231,7 @@ class Context:
             emit.op("nvvm.barrier0")
 
     def end_basic_block(self) -> None:
-        """With a branch that is never taken, which ptxas moves nothing across. It would merge two with one test."""
+        """Emits a branch that is never taken, and that ptxas moves nothing across. Each differs, to stay unmerged."""
         text = f"{{ .reg .pred p; setp.eq.s32 p, $0, {-self._boundaries}; @p trap; }}"
         self._boundaries += 1
         self.emit.ptx(text, ["r"], [self.special("nctaid.x")])
@@ -220,7 +248,7 @@ class Context:
     def shared_address(self, offset: Index) -> ir.Value:
         return self.emit.pure("llvm.ptrtoint", [self.shared(offset)], self.emit.i32)
 
-    def allocation(self, op: ir.Operation) -> Index:
+    def allocation(self, op: Op) -> Index:
         copy = self.emit.mul(self.team.copy, attribute(op, hardware.COPY_STRIDE, 0))
         return self.emit.add(attribute(op, hardware.OFFSET), copy)
 

@@ -5,14 +5,16 @@ from collections.abc import Iterable, Sequence
 from mlir import ir
 
 from tilec.backend.lowering.arithmetic import lower_elementwise
-from tilec.backend.lowering.context import RULES, Context, lowers, paired_points_of, points_of
+from tilec.backend.lowering.context import Context, lowers, no_rule_for, paired_points_of, points_of, rule_for
 from tilec.backend.lowering.emitter import parsed
 from tilec.backend.lowering.formulas import define_formula
 from tilec.backend.lowering.packing import register_type
-from tilec.errors import CompilationError
-from tilec.ir.locations import source_location
+from tilec.ir.declare import Op
+from tilec.ir.gpu_ops import AnyMma, MmaWait, TmaStore
+from tilec.ir.ops import Fold, Store
 from tilec.ir.traverse import blocks_of, is_elementwise, ops_in, terminator, users
 from tilec.ir.types import bits_of, has_layout, is_tile, named
+from tilec.ir.upstream import Control, For, Loop
 
 _MOST_UNROLLED_LOOPS, _MOST_DOTS_IN_BASIC_BLOCK = 24, 8
 """Past these, the time that ptxas takes grows with the square of a kernel's length."""
@@ -24,7 +26,7 @@ _LONGEST_STREAM = 24
 def lower_block(lower: Context, block: ir.Block, may_fuse: bool = True) -> list[ir.Value]:
     """Gives the terminator's operands, flattened."""
     *ops, end = ops_in(block)
-    streamed, dots = _streamed(ops), [op for op in ops if op.name == "tile.mma"]
+    streamed, dots = _streamed(ops), [op for op in ops if isinstance(op, AnyMma)]
     cuts = set(dots[_MOST_DOTS_IN_BASIC_BLOCK::_MOST_DOTS_IN_BASIC_BLOCK])
     for op in ops:
         with op.location:
@@ -32,30 +34,28 @@ def lower_block(lower: Context, block: ir.Block, may_fuse: bool = True) -> list[
                 lower.end_basic_block()
             if len(op.results) == 1 and is_tile(op.result) and not has_layout(op.result):
                 define_formula(lower, op)
-            elif rule := RULES.get(op.name):
+            elif rule := rule_for(op):
                 rule(lower, op)
             elif is_elementwise(op):
                 lower_elementwise(lower, op, may_fuse, op in streamed)
             else:
-                raise CompilationError(
-                    f"{op.name} cannot be lowered; an earlier pass must replace it", source_location(op)
-                )
+                raise no_rule_for(op)
     return _flatten(lower, end.operands)
 
 
-def _streamed(ops: list[ir.Operation]) -> set[ir.Operation]:
-    """The arithmetic that only leads up to the store of a large tile.
+def _streamed(ops: list[Op]) -> set[Op]:
+    """The arithmetic that only feeds the store of a large tile. Each element is computed just before it is stored.
 
     ptxas keeps much of the order that it is given, so doing each op for the whole tile would hold a tile of registers.
     """
-    streamed: set[ir.Operation] = set()
-    distances: dict[ir.Operation, int] = {}
+    streamed: set[Op] = set()
+    distances: dict[Op, int] = {}
     for op in reversed(ops):
-        if op.name in ("tile.store", "tile.tma_store"):
+        if isinstance(op, Store | TmaStore):
             distances = {op: 0}
-        elif len(op.regions) or op.name in ("tile.reduce", "tile.scan", "tile.mma", "tile.mma_wait"):
+        elif isinstance(op, Control | Fold | AnyMma | MmaWait):
             distances = {}
-        elif distances and is_elementwise(op) and op.name not in RULES and has_layout(op.result):
+        elif distances and is_elementwise(op) and not rule_for(op) and has_layout(op.result):
             distance = 1 + max((distances.get(user, _LONGEST_STREAM) for user in users(op.result)), default=0)
             if distance <= _LONGEST_STREAM and len(points_of(op.result)) >= _STREAMED_ELEMENTS:
                 distances[op] = distance
@@ -64,7 +64,7 @@ def _streamed(ops: list[ir.Operation]) -> set[ir.Operation]:
 
 
 def _is_paired(value: ir.Value) -> bool:
-    """Halves travel two to a register, as tensor cores and conversions have them."""
+    """16-bit elements are carried two to a register, as tensor cores and conversions have them."""
     return is_tile(value) and bits_of(value) == 16 and len(points_of(value)) % 2 == 0
 
 
@@ -97,10 +97,10 @@ def _bind(lower: Context, values: Iterable[ir.Value], registers: Sequence[ir.Val
             lower.define(value, own)
 
 
-@lowers("scf.for", "scf.while", "scf.if")
-def _control(lower: Context, op: ir.Operation) -> None:
+@lowers(Loop)
+def lower_control(lower: Context, op: Control) -> None:
     emit = lower.emit
-    is_rolled = op.name == "scf.for" and lower.loop_count > _MOST_UNROLLED_LOOPS
+    is_rolled = isinstance(op, For) and lower.loop_count > _MOST_UNROLLED_LOOPS
     hints = {"loop_annotation": parsed("#llvm.loop_annotation<unroll = <disable = true>>")} if is_rolled else {}
     lowered = emit.op(op.name, _flatten(lower, op.operands), _types(op.results), regions=len(op.regions), **hints)
     for region, block in enumerate(blocks_of(op)):

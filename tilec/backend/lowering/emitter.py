@@ -1,4 +1,4 @@
-"""Emits one thread's scalar code, folding index arithmetic and merging twins as it goes."""
+"""Emits one thread's scalar code, folding index arithmetic and merging common subexpressions as it goes."""
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
@@ -7,10 +7,10 @@ from typing import Any, TypeAlias
 
 from mlir import ir
 
-from tilec.ir.builder import INTEGER_PREDICATES
 from tilec.ir.context import per_context
 from tilec.ir.declare import to_attribute
 from tilec.ir.types import FLOAT_BITS, INTEGER_BITS, element_name, named
+from tilec.ir.upstream import INTEGER_PREDICATES
 
 Index: TypeAlias = ir.Value | int
 """An i32 that is not negative, or one known at compile time."""

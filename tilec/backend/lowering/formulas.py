@@ -9,14 +9,15 @@ from typing import TypeAlias
 
 from mlir import ir
 
-from tilec.backend.lowering.arithmetic import Operator, operator_for
-from tilec.backend.lowering.context import Context, Tile
+from tilec.backend.lowering.arithmetic import Operator, constant_element, operator_for
+from tilec.backend.lowering.context import Context, Tile, no_rule_for
 from tilec.backend.lowering.emitter import Index
 from tilec.backend.lowering.packing import constraint_of
-from tilec.ir.builder import INTEGER_PREDICATES
-from tilec.ir.declare import attribute
-from tilec.ir.traverse import is_elementwise
+from tilec.ir.declare import Op
+from tilec.ir.ops import Arange, Broadcast, Permute, Rearrangement, Slice, Splat
+from tilec.ir.traverse import applies, is_elementwise
 from tilec.ir.types import bits_of, is_tile, shape_of
+from tilec.ir.upstream import CompareIntegers, Constant, For
 from tilec.layout.registers import RegisterLayout, row_major_strides
 
 Position: TypeAlias = tuple[tuple[Index, int], ...]
@@ -25,13 +26,13 @@ Position: TypeAlias = tuple[tuple[Index, int], ...]
 
 @dataclass(frozen=True, eq=False)
 class Formula:
-    op: ir.Operation
+    op: Op
     depth: int
     inputs: list["Formula"]
     operator: Operator | None
 
 
-def define_formula(lower: Context, op: ir.Operation) -> None:
+def define_formula(lower: Context, op: Op) -> None:
     inputs = [lower[operand] for operand in op.operands if is_tile(operand)]
     operator = operator_for(lower, op) if is_elementwise(op) else None
     lower.values[op.result] = Formula(op, lower.emit.depth, inputs, operator)
@@ -64,7 +65,7 @@ def _evaluate(lower: Context, root: Formula, position: Position) -> ir.Value:
 
 def _apply(lower: Context, formula: Formula, at: Position, inputs: list[ir.Value]) -> ir.Value:
     op = formula.op
-    if op.name == "arith.addi":
+    if applies(op, "addi"):
         bases, displacements = zip(*(lower.emit.recall(("displaced", x)) or (x, 0) for x in inputs), strict=True)
         if any(displacements):
             return _displaced(lower, lower.emit.add(*bases), sum(displacements))
@@ -72,16 +73,17 @@ def _apply(lower: Context, formula: Formula, at: Position, inputs: list[ir.Value
         inputs = [_opaque(lower, value) for value in inputs]
     if formula.operator:
         return formula.operator(*inputs)
-    if op.name == "tile.arange":
-        return _displaced(lower, at[0][0], at[0][1] + attribute(op, "start"))
-    return inputs[0] if inputs else lower.scalar(op.operands[0])
+    if isinstance(op, Arange):
+        return _displaced(lower, at[0][0], at[0][1] + op.start)
+    if isinstance(op, Constant):
+        return constant_element(lower, op)
+    return lower.scalar(op.scalar) if isinstance(op, Splat) else inputs[0]
 
 
-def _is_equality_in_loop(op: ir.Operation) -> bool:
-    """LLVM would compare the trip with a constant of each element's own, and keep all those in registers."""
-    if op.name != "arith.cmpi" or op.parent.name != "scf.for" or bits_of(op.operands[0]) < 32:
-        return False
-    return INTEGER_PREDICATES[attribute(op, "predicate")] in ("eq", "ne")
+def _is_equality_in_loop(op: Op) -> bool:
+    """LLVM would rewrite it to compare the loop's index with one value per element, each held in a register."""
+    is_equality = isinstance(op, CompareIntegers) and op.predicate in ("eq", "ne") and bits_of(op.lhs) >= 32
+    return is_equality and isinstance(op.parent, For)
 
 
 def _opaque(lower: Context, value: ir.Value) -> ir.Value:
@@ -98,19 +100,20 @@ def _displaced(lower: Context, base: Index, displacement: int) -> ir.Value:
     return value
 
 
-def _source_position(lower: Context, op: ir.Operation, at: Position) -> Position:
-    if op.name in ("tile.splat", "tile.arange"):
+def _source_position(lower: Context, op: Op, at: Position) -> Position:
+    if isinstance(op, Splat | Arange | Constant):
         return ()
-    emit, before, after = lower.emit, shape_of(op.operands[0]), shape_of(op.result)
-    if op.name == "tile.broadcast":
+    if not isinstance(op, Rearrangement):
+        raise no_rule_for(op)
+    emit, before, after = lower.emit, shape_of(op.source), shape_of(op.result)
+    if isinstance(op, Broadcast):
         return tuple(place if extent > 1 else (0, 0) for place, extent in zip(at, before, strict=True))
-    if op.name == "tile.permute":
-        order = attribute(op, "order")
-        return tuple(at[order.index(axis)] for axis in range(len(at)))
+    if isinstance(op, Permute):
+        return tuple(at[op.order.index(axis)] for axis in range(len(at)))
     with emit.outside(lower.team.depth):
-        if op.name == "tile.slice":
-            axis, step = attribute(op, "axis"), attribute(op, "step")
-            place = (emit.mul(at[axis][0], step), at[axis][1] * step + attribute(op, "start"))
+        if isinstance(op, Slice):
+            axis, step = op.axis, op.step
+            place = (emit.mul(at[axis][0], step), at[axis][1] * step + op.start)
             return (*at[:axis], place, *at[axis + 1 :])
         if [extent for extent in before if extent > 1] == [extent for extent in after if extent > 1]:
             places = iter(place for place, extent in zip(at, after, strict=True) if extent > 1)

@@ -5,33 +5,33 @@ from mlir import ir
 from tilec.backend.lowering.context import Context, lowers, points_of
 from tilec.backend.lowering.packing import register_type, width_of
 from tilec.errors import CompilationError
-from tilec.ir.declare import attribute
 from tilec.ir.locations import source_location
+from tilec.ir.ops import InlinePtx
 from tilec.ir.types import bits_of, named
 
 
-@lowers("tile.inline_ptx")
-def _inline_ptx(lower: Context, op: ir.Operation) -> None:
-    emit, pack, count = lower.emit, lower.pack, attribute(op, "pack")
-    size, constraints = len(points_of(op.results[0])), attribute(op, "constraints").replace(" ", "").split(",")
-    columns = [lower[operand].elements for operand in op.operands]
-    shapes = [_registers_for(register_type(result), count) for result in op.results]
-    expected = sum(map(len, shapes)), sum(len(_registers_for(register_type(x), count)) for x in op.operands)
+@lowers(InlinePtx)
+def _inline_ptx(lower: Context, op: InlinePtx) -> None:
+    emit, pack, count = lower.emit, lower.pack, op.pack
+    size, constraints = len(points_of(op.outputs[0])), op.constraints.replace(" ", "").split(",")
+    columns = [lower[operand].elements for operand in op.inputs]
+    shapes = [_registers_for(register_type(result), count) for result in op.outputs]
+    expected = sum(map(len, shapes)), sum(len(_registers_for(register_type(x), count)) for x in op.inputs)
     given = sum(c.startswith("=") for c in constraints), sum(c[:1] not in ("=", "~", "") for c in constraints)
     if given != expected:
         message = "the constraints name {} outputs and {} inputs, but the values need {} and {} registers"
         raise CompilationError(message.format(*given, *expected), source_location(op))
     letters = [constraint.lstrip("=&") for constraint in constraints if constraint[:1] not in ("~", "")]
     types = [_type_for(op, letters[int(c)] if c.isdigit() and int(c) < given[0] else c) for c in letters]
-    outputs: list[list[ir.Value]] = [[] for _ in op.results]
+    outputs: list[list[ir.Value]] = [[] for _ in op.outputs]
     for start in range(0, size, count):
         groups = [[column[min(start + i, size - 1)] for i in range(count)] for column in columns]
         words = [word for group in groups for word in _to_registers(lower, group)]
         inputs = [_fit(lower, word, type_) for word, type_ in zip(words, types[given[0] :], strict=True)]
-        found = iter(emit.ptx(attribute(op, "text"), constraints, inputs, types[: given[0]], attribute(op, "pure")))
-        for result, shape, output in zip(op.results, shapes, outputs, strict=True):
+        found = iter(emit.ptx(op.text, constraints, inputs, types[: given[0]], op.pure))
+        for result, shape, output in zip(op.outputs, shapes, outputs, strict=True):
             output += pack.unpack([_fit(lower, next(found), word) for word in shape], register_type(result))[:count]
-    for result, output in zip(op.results, outputs, strict=True):
+    for result, output in zip(op.outputs, outputs, strict=True):
         lower.define(result, output[:size])
 
 
@@ -46,7 +46,7 @@ def _to_registers(lower: Context, values: list[ir.Value]) -> list[ir.Value]:
     return lower.pack.words(values + values[-1:] * (room - len(values)))
 
 
-def _type_for(op: ir.Operation, letter: str) -> ir.Type:
+def _type_for(op: InlinePtx, letter: str) -> ir.Type:
     types = {"b": "i1", "c": "i16", "h": "i16", "r": "i32", "f": "f32", "l": "i64", "d": "f64"}
     if letter not in types:
         message = f"unknown constraint {letter!r}: use one of {', '.join(types)}, or the number of an output"

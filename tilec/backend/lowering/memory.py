@@ -6,39 +6,39 @@ from functools import partial
 from mlir import ir
 from mlir.dialects import llvm, nvvm
 
+from tilec.analysis.shared_memory import SMALLEST_ASYNC_BYTES, shares_result
 from tilec.backend.lowering.context import Context, Tile, lowers, points_of
 from tilec.backend.lowering.emitter import Condition
 from tilec.backend.lowering.packing import constraint_of, register_type, width_of
 from tilec.backend.lowering.shapes import buffer_tile
 from tilec.backend.lowering.shared import SharedTile
-from tilec.ir.declare import attribute
+from tilec.ir.gpu_ops import Copy, CopyScalar
 from tilec.ir.module import remark
+from tilec.ir.ops import AnyAtomic, Atomic, AtomicCas, Load, Store, ThreadAccess
 from tilec.ir.traverse import is_used, is_zero
 from tilec.ir.types import bytes_of, element_name, is_tile, layout_of, named, pointee_of
 from tilec.layout.registers import Mode, Point, RegisterLayout, moved
 from tilec.layout.shared import CHUNK_BYTES, dense_mapping
-from tilec.passes.analysis.shared_memory import shares_result
-from tilec.passes.promote_to_shared import SMALLEST_ASYNC_BYTES
 
 _SCOPES = {"cta": "block", "gpu": "device", "sys": None}
 _UPDATES = {"and": "_and", "or": "_or", "xor": "_xor"}
 
 
-def _runs(op: ir.Operation, longest: int = 16) -> Iterator[list[Point]]:
+def _runs(op: ThreadAccess, longest: int = 16) -> Iterator[list[Point]]:
     """The groups of a thread's elements that move at once."""
-    count, axis = min(attribute(op, "vector", 1), longest), attribute(op, "along", 0)
-    for point in points_of(op.operands[0]):
+    count, axis = min(op.vector, longest), op.along
+    for point in points_of(op.pointer):
         if count == 1:
             yield [point]
         elif point[axis] % count == 0:
             yield [moved(point, axis, i) for i in range(count)]
 
 
-def _addresses(lower: Context, op: ir.Operation) -> Tile:
-    """Within a contiguous run, an element is a constant on from the thread's first, which costs no instruction."""
-    pointers: Tile = lower[op.operands[0]]
-    run, axis, width = attribute(op, "contiguous", 1), attribute(op, "along", 0), bytes_of(pointee_of(op.operands[0]))
-    if run == 1 or run % layout_of(op.operands[0]).span(axis):
+def _addresses(lower: Context, op: ThreadAccess) -> Tile:
+    """Within a contiguous run, each address is the first one plus a constant, which costs no instruction."""
+    pointers: Tile = lower[op.pointer]
+    run, axis, width = op.contiguous, op.along, bytes_of(pointee_of(op.pointer))
+    if run == 1 or run % layout_of(op.pointer).span(axis):
         return pointers
 
     def address(point: Point) -> ir.Value:
@@ -51,9 +51,9 @@ def _registers(first: int, count: int) -> str:
     return f"${first}" if count == 1 else "{" + ", ".join(f"${first + i}" for i in range(count)) + "}"
 
 
-def _opcode(op: ir.Operation, base: str, words: Sequence[ir.Type]) -> str:
-    cache, evict = attribute(op, "cache", ""), attribute(op, "evict", "")
-    if attribute(op, "volatile", False):
+def _opcode(op: Load | Store | Copy, base: str, words: Sequence[ir.Type]) -> str:
+    cache, evict = ("", "") if isinstance(op, Copy) else (op.cache, op.evict)
+    if isinstance(op, Load) and op.volatile:
         base, cache, evict = base.replace(".", ".volatile.", 1), "", ""
     # PTX takes one hint or the other.
     hint = f".{cache}" if cache else f".L1::{evict}" if evict else ""
@@ -82,26 +82,25 @@ def _guarded(
     return lower.emit.ptx(text, constraints, inputs, results)
 
 
-def _describe_width(op: ir.Operation) -> str:
-    count = attribute(op, "vector", 1)
-    size = count * bytes_of(op.operands[2])
+def _describe_width(op: Load | Copy) -> str:
+    count = op.vector
+    size = count * bytes_of(op.other)
     text = f"{size} byte{'s' * (size > 1)} at a time"
-    if size == CHUNK_BYTES or len(points_of(op.operands[0])) == count:
+    if size == CHUNK_BYTES or len(points_of(op.pointer)) == count:
         return text
     return f"{text}, as no longer run in a thread is known to be consecutive, aligned and masked alike"
 
 
-def _loaded(lower: Context, op: ir.Operation, guard: Condition = True) -> dict[Point, ir.Value]:
+def _loaded(lower: Context, op: Load | Copy, guard: Condition = True) -> dict[Point, ir.Value]:
     emit, pack = lower.emit, lower.pack
-    pointer, mask, other = _addresses(lower, op), lower[op.operands[1]], lower[op.operands[2]]
-    element = register_type(op.operands[2])
+    pointer, mask, other = _addresses(lower, op), lower[op.mask], lower[op.other]
+    element = register_type(op.other)
     remark(lower.module, op, f"load: into registers, {_describe_width(op)}")
     values: dict[Point, ir.Value] = {}
-    repeats = attribute(op, "constant", ())
+    repeats = op.constant if isinstance(op, Load) else ()
     for run in _runs(op):
         if repeats and (first := tuple(at - at % n for at, n in zip(run[0], repeats, strict=True))) != run[0]:
-            along = attribute(op, "along", 0)
-            values.update((point, values[moved(first, along, index)]) for index, point in enumerate(run))
+            values.update((point, values[moved(first, op.along, index)]) for index, point in enumerate(run))
             continue
         types, condition = pack.word_types(element, len(run)), emit.both(guard, mask[run[0]])
         fill = [] if condition is True else [_in_register(lower, word) for word in pack.words([other[p] for p in run])]
@@ -113,7 +112,7 @@ def _loaded(lower: Context, op: ir.Operation, guard: Condition = True) -> dict[P
     return values
 
 
-def _define_from_owners(lower: Context, op: ir.Operation, values: dict[Point, ir.Value]) -> None:
+def _define_from_owners(lower: Context, op: Load | AnyAtomic, values: dict[Point, ir.Value]) -> None:
     if shares_result(op):
         layout = layout_of(op.result) if is_tile(op.result) else RegisterLayout([1], [Mode(lower.team.threads)])
         mapping = dense_mapping(layout.shape, bytes_of(op.result))
@@ -127,15 +126,15 @@ def _define_from_owners(lower: Context, op: ir.Operation, values: dict[Point, ir
         lower.define_by(op.result, values.__getitem__)
 
 
-@lowers("tile.load")
-def _load(lower: Context, op: ir.Operation) -> None:
+@lowers(Load)
+def _load(lower: Context, op: Load) -> None:
     _define_from_owners(lower, op, _loaded(lower, op, lower.owns(op.result) if shares_result(op) else True))
 
 
-@lowers("tile.store")
-def _store(lower: Context, op: ir.Operation) -> None:
-    pointer, mask, value = _addresses(lower, op), lower[op.operands[1]], lower[op.operands[2]]
-    owns = lower.owns(op.operands[0])
+@lowers(Store)
+def _store(lower: Context, op: Store) -> None:
+    pointer, mask, value = _addresses(lower, op), lower[op.mask], lower[op.value]
+    owns = lower.owns(op.pointer)
     for run in _runs(op):
         words = lower.pack.words([value[point] for point in run])
         text = f"{_opcode(op, 'st.global', [word.type for word in words])} [$0], {_registers(1, len(words))};"
@@ -143,17 +142,17 @@ def _store(lower: Context, op: ir.Operation) -> None:
         _guarded(lower, lower.emit.both(owns, mask[run[0]]), text, inputs)
 
 
-@lowers("tile.copy")
-def _copy(lower: Context, op: ir.Operation) -> None:
-    emit, layout = lower.emit, layout_of(op.operands[0])
-    pointer, mask = _addresses(lower, op), lower[op.operands[1]]
-    buffer, size = buffer_tile(lower, op.operands[3]), attribute(op, "vector") * bytes_of(op.operands[3])
-    if size < SMALLEST_ASYNC_BYTES or not is_zero(op.operands[2]):
+@lowers(Copy)
+def _copy(lower: Context, op: Copy) -> None:
+    emit, layout = lower.emit, layout_of(op.pointer)
+    pointer, mask = _addresses(lower, op), lower[op.mask]
+    buffer, size = buffer_tile(lower, op.buffer), op.vector * bytes_of(op.buffer)
+    if size < SMALLEST_ASYNC_BYTES or not is_zero(op.other):
         buffer.write(layout, _loaded(lower, op).__getitem__)
         return
     remark(lower.module, op, f"load: cp.async, {_describe_width(op)}")
     policy = nvvm.LoadCacheModifierKind.CG if size == 16 else nvvm.LoadCacheModifierKind.CA
-    with emit.when(lower.owns(op.operands[0])):
+    with emit.when(lower.owns(op.pointer)):
         for point, *_ in _runs(op):
             # What is not read is filled with zeros.
             read = None if emit.number(mask[point]) == 1 else emit.select(mask[point], size, 0)
@@ -161,53 +160,53 @@ def _copy(lower: Context, op: ir.Operation) -> None:
             emit.build(nvvm.cp_async_shared_global, target, pointer[point], size, policy, cp_size=read)
 
 
-@lowers("tile.copy_scalar")
-def _copy_scalar(lower: Context, op: ir.Operation) -> None:
-    emit, size = lower.emit, bytes_of(op.operands[2])
-    pointer, mask, target = lower.scalar(op.operands[0]), lower.scalar(op.operands[1]), lower[op.operands[2]].offset
+@lowers(CopyScalar)
+def _copy_scalar(lower: Context, op: CopyScalar) -> None:
+    emit, size = lower.emit, bytes_of(op.buffer)
+    pointer, mask, target = lower.scalar(op.pointer), lower.scalar(op.mask), lower[op.buffer].offset
     with emit.when(lower.leads()):
         read, policy = None if emit.number(mask) == 1 else emit.select(mask, size, 0), nvvm.LoadCacheModifierKind.CA
         emit.build(nvvm.cp_async_shared_global, lower.shared(target), pointer, size, policy, cp_size=read)
 
 
-def _fence(lower: Context, op: ir.Operation, is_needed: bool) -> None:
+def _fence(lower: Context, op: AnyAtomic, is_needed: bool) -> None:
     """One fence on each side of a tile's relaxed atomics orders them all."""
     if is_needed:
         with lower.emit.when(lower.owns(op.result)):
-            lower.emit.build(llvm.fence, llvm.AtomicOrdering.acq_rel, syncscope=_SCOPES[attribute(op, "scope")])
+            lower.emit.build(llvm.fence, llvm.AtomicOrdering.acq_rel, syncscope=_SCOPES[op.scope])
 
 
-def _adds_vectors(lower: Context, op: ir.Operation) -> bool:
+def _adds_vectors(lower: Context, op: Atomic) -> bool:
     name = element_name(op.result)
-    if attribute(op, "kind") != "fadd" or is_used(op.result) or attribute(op, "vector", 1) == 1:
+    if op.kind != "fadd" or is_used(op.result) or op.vector == 1:
         return False
     return name == "f16" or (lower.options.is_hopper and name in ("bf16", "f32"))
 
 
-def _add_vectors(lower: Context, op: ir.Operation) -> None:
-    pointer, mask, value = _addresses(lower, op), lower[op.operands[1]], lower[op.operands[2]]
+def _add_vectors(lower: Context, op: Atomic) -> None:
+    pointer, mask, value = _addresses(lower, op), lower[op.mask], lower[op.value]
     name = element_name(op.result)
     for run in _runs(op, 16 if lower.options.is_hopper else 2):
         values = [value[point] for point in run]
         words = values if name == "f32" else lower.pack.words(values)
         vector = f".v{len(words)}" * (len(words) > 1)
         kind = f"{vector}.f32" if name == "f32" else f".noftz{vector}.{name}x2"
-        text = f"red.relaxed.{attribute(op, 'scope')}.global.add{kind} [$0], {_registers(1, len(words))};"
+        text = f"red.relaxed.{op.scope}.global.add{kind} [$0], {_registers(1, len(words))};"
         _guarded(lower, lower.emit.both(lower.owns(op.result), mask[run[0]]), text, [pointer[run[0]], *words])
 
 
-@lowers("tile.atomic", "tile.atomic_cas")
-def _atomic(lower: Context, op: ir.Operation) -> None:
+@lowers(Atomic, AtomicCas)
+def _atomic(lower: Context, op: Atomic | AtomicCas) -> None:
     emit, pack, element = lower.emit, lower.pack, register_type(op.result)
     pointer, mask, *data = (lower[operand] for operand in op.operands)
-    relaxed, scope = llvm.AtomicOrdering.monotonic, _SCOPES[attribute(op, "scope")]
+    relaxed, scope = llvm.AtomicOrdering.monotonic, _SCOPES[op.scope]
 
     def update(point: Point) -> list[ir.Value]:
-        if (kind := attribute(op, "kind")) not in (None, "xchg"):
-            operator = getattr(llvm.AtomicBinOp, _UPDATES.get(kind, kind))
+        if isinstance(op, Atomic) and op.kind != "xchg":
+            operator = getattr(llvm.AtomicBinOp, _UPDATES.get(op.kind, op.kind))
             return [emit.build(llvm.atomicrmw, operator, pointer[point], data[0][point], relaxed, syncscope=scope)]
         words = [pack.words([tile[point]])[0] for tile in data]
-        if kind:
+        if isinstance(op, Atomic):
             old = emit.build(llvm.atomicrmw, llvm.AtomicBinOp.xchg, pointer[point], words[0], relaxed, syncscope=scope)
         else:
             pair = [named(f"!llvm.struct<({words[0].type}, i1)>")]
@@ -218,7 +217,7 @@ def _atomic(lower: Context, op: ir.Operation) -> None:
     access = lower.memory.access(op)
     assert access is not None
     _fence(lower, op, access.releases)
-    if _adds_vectors(lower, op) and not access.acquires:
+    if isinstance(op, Atomic) and _adds_vectors(lower, op) and not access.acquires:
         _add_vectors(lower, op)
         return
     owns, zero = lower.owns(op.result), emit.nullary("llvm.mlir.zero", element)

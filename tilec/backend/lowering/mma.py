@@ -9,8 +9,8 @@ from tilec.backend.lowering.context import Buffer, Context, lowers
 from tilec.backend.lowering.emitter import Index
 from tilec.backend.lowering.packing import constraint_of
 from tilec.backend.lowering.shapes import buffer_tile
-from tilec.ir.declare import attribute
-from tilec.ir.hardware import is_wgmma, tiling_of
+from tilec.ir.gpu_ops import AnyMma, MmaStart, MmaWait
+from tilec.ir.hardware import tiling_of
 from tilec.ir.traverse import is_zero, producer
 from tilec.ir.types import bytes_of, element_name, is_buffer, is_tile
 from tilec.layout.core import Layout
@@ -40,14 +40,16 @@ def _in_place(lower: Context, text: str, tied: Sequence[ir.Value], inputs: Seque
     return lower.emit.ptx(text, constraints, [*inputs, *tied], [value.type for value in tied])
 
 
-@lowers("tile.mma")
-def _mma(lower: Context, op: ir.Operation) -> None:
-    tiling, tile = tiling_of(op, lower.team.threads), lower[op.operands[2]]
+@lowers(AnyMma)
+def _mma(lower: Context, op: AnyMma) -> None:
+    tiling, tile = tiling_of(op, lower.team.threads), lower[op.accumulator]
     sums = dict(zip(tile.points, tile.elements, strict=True))
     if tiling.unit == WGMMA:
         _wgmma(lower, op, tiling, sums)
+        if not isinstance(op, MmaStart):
+            sums = dict(zip(sums, _wait(lower, 0, list(sums.values())), strict=True))
     else:
-        a, b, depth = op.operands[0], buffer_tile(lower, op.operands[1]), tiling.depth
+        a, b, depth = op.a, buffer_tile(lower, op.b), tiling.depth
         for k in range(0, tiling.shape[2], depth):
             if is_buffer(a):
                 left = buffer_tile(lower, a).read(tiling.a(depth), (0, k))
@@ -111,8 +113,8 @@ def _descriptors(lower: Context, buffer: Buffer, k_axis: int, start: Index) -> C
     return descriptor
 
 
-def _wgmma(lower: Context, op: ir.Operation, tiling: Tiling, sums: dict[Point, ir.Value]) -> None:
-    emit, atom, (a, b, accumulator) = lower.emit, tiling.atom, op.operands
+def _wgmma(lower: Context, op: AnyMma, tiling: Tiling, sums: dict[Point, ir.Value]) -> None:
+    emit, atom, a, b, accumulator = lower.emit, tiling.atom, op.a, op.b, op.accumulator
     rows, columns, depth = atom.shape
     down, across = tiling.grid
     groups = [
@@ -130,15 +132,15 @@ def _wgmma(lower: Context, op: ir.Operation, tiling: Tiling, sums: dict[Point, i
         fragments = {key: _in_place(lower, "", registers) for key, registers in words.items()}
     else:
         a_at = _descriptors(lower, lower[a], 1, top)
-    starts_afresh, earlier = is_zero(accumulator), producer(accumulator)
-    if not starts_afresh and earlier and not is_wgmma(earlier):
+    starts_at_zero, earlier = is_zero(accumulator), producer(accumulator)
+    if not starts_at_zero and earlier and not isinstance(earlier, MmaStart):
         sums.update(zip(sums, _in_place(lower, "", list(sums.values())), strict=True))
 
     kinds = ".".join(PTX_OPERANDS[element_name(operand)] for operand in (a, b))
     instruction = f"{atom.instruction.rsplit('.', 2)[0]}.{kinds}"
     transposes = [int(lower[x].layout.contiguous_axis != k_axis) for x, k_axis in ((a, 1), (b, 0)) if is_buffer(x)]
     options = [] if element_name(a) == "i8" else [1, 1, *transposes * (bytes_of(a) == 2)]
-    # All in one statement: each costs the compiler as much as its accumulators are many.
+    # One asm statement for them all, since each statement costs compile time for every accumulator it names.
     points = [point for corner in corners for point in _fragment(atom.c, rows, corner)]
     each, lines = len(points) // len(corners), []
     inputs: list[ir.Value] = []
@@ -147,11 +149,11 @@ def _wgmma(lower: Context, op: ir.Operation, tiling: Tiling, sums: dict[Point, i
             first = len(points) + len(inputs)
             inputs += [*(fragments[row, k] if is_tile(a) else [a_at(row, k)]), b_at(column, k)]
             factors = [_list(first, 4) if is_tile(a) else f"${first}", f"${len(points) + len(inputs) - 1}"]
-            operands = [_list(index * each, each), *factors, int(k > 0 or not starts_afresh), *options]
+            operands = [_list(index * each, each), *factors, int(k > 0 or not starts_at_zero), *options]
             lines.append(f"{instruction} {', '.join(map(str, operands))};")
     text, accumulators = "\n\t".join(lines), [sums[point] for point in points]
     emit.build(nvvm.wgmma_fence_aligned)
-    if starts_afresh:
+    if starts_at_zero:
         constraints = [f"={constraint_of(x.type)}" for x in accumulators] + [constraint_of(x.type) for x in inputs]
         results = emit.ptx(text, constraints, inputs, [x.type for x in accumulators])
     else:
@@ -160,14 +162,17 @@ def _wgmma(lower: Context, op: ir.Operation, tiling: Tiling, sums: dict[Point, i
     emit.build(nvvm.wgmma_commit_group_sync_aligned)
 
 
-@lowers("tile.mma_wait")
-def _mma_wait(lower: Context, op: ir.Operation) -> None:
-    tiles = [lower[operand].elements for operand in op.operands if is_tile(operand)]
-    if not tiles:
-        lower.emit.build(nvvm.wgmma_wait_group_sync_aligned, attribute(op, "pending"))
-        return
-    # The accumulators pass through the wait, or LLVM may move their readers above it.
-    text = f"wgmma.wait_group.sync.aligned {attribute(op, 'pending')};"
-    landed = iter(_in_place(lower, text, [element for tile in tiles for element in tile]))
-    for result in op.results:
+def _wait(lower: Context, pending: int, accumulators: Sequence[ir.Value]) -> list[ir.Value]:
+    """The accumulators pass through the wait, or LLVM may move their readers above it."""
+    if accumulators:
+        return _in_place(lower, f"wgmma.wait_group.sync.aligned {pending};", accumulators)
+    lower.emit.build(nvvm.wgmma_wait_group_sync_aligned, pending)
+    return []
+
+
+@lowers(MmaWait)
+def _mma_wait(lower: Context, op: MmaWait) -> None:
+    elements = [element for value in op.values if is_tile(value) for element in lower[value].elements]
+    landed = iter(_wait(lower, op.pending, elements))
+    for result in op.landed:
         lower.define_by(result, lambda _: next(landed))

@@ -8,8 +8,9 @@ from mlir.dialects import nvvm
 from tilec.backend.lowering.context import Context, lowers, points_of
 from tilec.backend.lowering.emitter import Index, parsed
 from tilec.errors import SourceLocation
-from tilec.ir.declare import attribute
+from tilec.ir.gpu_ops import BlockId, ConsumerId, NumBlocks
 from tilec.ir.locations import source_location
+from tilec.ir.ops import Assert, Barrier, GridDependency, NumPrograms, Print, ProgramId
 from tilec.ir.types import bits_of, element_name, is_float, is_pointer, is_tile, layout_of, named
 
 
@@ -18,31 +19,35 @@ def _in_grid(lower: Context, register: str, axis: int) -> ir.Value:
     return lower.emit.value(lower.emit.div(blocks, lower.blocks_per_program if axis == 0 else 1))
 
 
-@lowers("tile.program_id", "tile.block_id")
-def _program_id(lower: Context, op: ir.Operation) -> None:
-    lower.define(op.result, [_in_grid(lower, "ctaid", attribute(op, "axis", 0))])
+@lowers(ProgramId, BlockId)
+def _program_id(lower: Context, op: ProgramId | BlockId) -> None:
+    lower.define(op.result, [_in_grid(lower, "ctaid", op.axis if isinstance(op, ProgramId) else 0)])
 
 
-@lowers("tile.num_programs", "tile.num_blocks")
-def _num_programs(lower: Context, op: ir.Operation) -> None:
-    axis, is_passed = attribute(op, "axis", 0), lower.grid and op.name == "tile.num_programs"
-    lower.define(op.result, [lower.grid[axis] if is_passed else _in_grid(lower, "nctaid", axis)])
+@lowers(NumPrograms)
+def _num_programs(lower: Context, op: NumPrograms) -> None:
+    lower.define(op.result, [lower.grid[op.axis] if lower.grid else _in_grid(lower, "nctaid", op.axis)])
 
 
-@lowers("tile.consumer_id")
-def _consumer_id(lower: Context, op: ir.Operation) -> None:
+@lowers(NumBlocks)
+def _num_blocks(lower: Context, op: NumBlocks) -> None:
+    lower.define(op.result, [_in_grid(lower, "nctaid", 0)])
+
+
+@lowers(ConsumerId)
+def _consumer_id(lower: Context, op: ConsumerId) -> None:
     lower.define(op.result, [lower.emit.value(lower.team.copy)])
 
 
-@lowers("tile.barrier")
-def _barrier(lower: Context, op: ir.Operation) -> None:
+@lowers(Barrier)
+def _barrier(lower: Context, op: Barrier) -> None:
     lower.sync()
 
 
-@lowers("tile.grid_dependency")
-def _grid_dependency(lower: Context, op: ir.Operation) -> None:
+@lowers(GridDependency)
+def _grid_dependency(lower: Context, op: GridDependency) -> None:
     if lower.options.is_hopper:  # Before Hopper, kernels never overlap.
-        lower.emit.build(nvvm.griddepcontrol, getattr(nvvm.GridDepActionKind, attribute(op, "action")))
+        lower.emit.build(nvvm.griddepcontrol, getattr(nvvm.GridDepActionKind, op.action))
 
 
 def _string(lower: Context, text: str) -> ir.Value:
@@ -73,21 +78,21 @@ def _printf(lower: Context, format_: ir.Value, arguments: Sequence[Index], buffe
     lower.call("vprintf", [format_, buffer], emit.i32)
 
 
-@lowers("tile.print")
-def _print(lower: Context, op: ir.Operation) -> None:
-    emit, prefix = lower.emit, attribute(op, "prefix").replace("%", "%%")
-    if prefix and op.operands:
+@lowers(Print)
+def _print(lower: Context, op: Print) -> None:
+    emit, prefix = lower.emit, op.prefix.replace("%", "%%")
+    if prefix and op.values:
         prefix = prefix.rstrip(": ") + ": "
     program = [_in_grid(lower, "ctaid", axis) for axis in range(3)]
-    buffer = emit.cell(emit.i64, 4 + max((len(points_of(value)[0]) for value in op.operands), default=0))
-    if not op.operands:
+    buffer = emit.cell(emit.i64, 4 + max((len(points_of(value)[0]) for value in op.values), default=0))
+    if not op.values:
         with emit.when(emit.compare("eq", lower.team.thread, 0)):
             _printf(lower, _string(lower, f"pid (%lld, %lld, %lld) {prefix}\n"), program, buffer)
-    for number, value in enumerate(op.operands):
-        is_unsigned, is_hex = number in attribute(op, "unsigned"), attribute(op, "hex") or is_pointer(value)
+    for number, value in enumerate(op.values):
+        is_unsigned, is_hex = number in op.unsigned, op.hex or is_pointer(value)
         kind = "0x%llx" if is_hex else "%f" if is_float(value) else "%llu" if is_unsigned else "%lld"
         origin = lower.thread_origin(layout_of(value)) if is_tile(value) else ()
-        label = f"(operand {number}) " * (len(op.operands) > 1)
+        label = f"(operand {number}) " * (len(op.values) > 1)
         index = ", ".join(["%lld"] * len(origin))
         format_ = _string(lower, f"pid (%lld, %lld, %lld) idx ({index}) {prefix}{label}{kind}\n")
         with emit.when(lower.owns(value)):
@@ -101,10 +106,10 @@ def _print(lower: Context, op: ir.Operation) -> None:
                 _printf(lower, format_, [*program, *map(emit.add, origin, point), element], buffer)
 
 
-@lowers("tile.assert")
-def _assert(lower: Context, op: ir.Operation) -> None:
+@lowers(Assert)
+def _assert(lower: Context, op: Assert) -> None:
     emit, where = lower.emit, source_location(op) or SourceLocation("unknown", 0)
-    holds = emit.value(emit.both(*lower[op.operands[0]].elements), emit.i1)
-    texts = [_string(lower, text) for text in (attribute(op, "message"), where.file, "kernel")]
-    with emit.when(emit.both(emit.arith("xori", holds, 1), lower.owns(op.operands[0]))):
+    holds = emit.value(emit.both(*lower[op.condition].elements), emit.i1)
+    texts = [_string(lower, text) for text in (op.message, where.file, "kernel")]
+    with emit.when(emit.both(emit.arith("xori", holds, 1), lower.owns(op.condition))):
         lower.call("__assertfail", [*texts[:2], emit.value(where.line), texts[2], emit.constant(1, emit.i64)], None)

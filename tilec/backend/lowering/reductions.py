@@ -7,6 +7,8 @@ from typing import TypeAlias
 from mlir import ir
 from mlir.dialects import nvvm
 
+from tilec.analysis.combiners import combiner_of, identity_of
+from tilec.analysis.shared_memory import partial_offsets, warp_digits
 from tilec.backend.lowering.context import Context, lowers
 from tilec.backend.lowering.control import lower_block
 from tilec.backend.lowering.emitter import Condition, Index
@@ -14,10 +16,9 @@ from tilec.backend.lowering.mbarriers import Mbarrier
 from tilec.backend.lowering.packing import register_type, width_of
 from tilec.ir.declare import attribute
 from tilec.ir.hardware import MBARRIERS
+from tilec.ir.ops import Fold, Reduce, Scan
 from tilec.ir.types import layout_of
 from tilec.layout.registers import Digit, Mode, Point, RegisterLayout, placed, row_major_strides
-from tilec.passes.analysis.combiners import combiner_of, identity_of
-from tilec.passes.analysis.shared_memory import partial_offsets, warp_digits
 
 Item: TypeAlias = Sequence[ir.Value]
 """One element of each operand."""
@@ -28,7 +29,7 @@ _READ_BY_ALL = 4
 _FEW_LANE_BITS = 2
 
 
-def _combine_with(lower: Context, op: ir.Operation, may_fuse: bool) -> Combine:
+def _combine_with(lower: Context, op: Fold, may_fuse: bool) -> Combine:
     body = combiner_of(lower.module, op)
 
     def combine(left: Item, right: Item) -> Item:
@@ -51,10 +52,10 @@ def _bits(digits: Sequence[Digit]) -> list[int]:
 class _Partials:
     """An op's scratch memory, as rows of items."""
 
-    def __init__(self, lower: Context, op: ir.Operation, count: int) -> None:
+    def __init__(self, lower: Context, op: Fold, count: int) -> None:
         self._lower, self._base = lower, lower.allocation(op)
-        self._types = [register_type(tile) for tile in op.operands]
-        self._offsets = partial_offsets(op.operands, count)
+        self._types = [register_type(tile) for tile in op.tiles]
+        self._offsets = partial_offsets(op.tiles, count)
         self.bytes = count * sum(max(width_of(type_), 4) for type_ in self._types)
 
     def words(self, index: Index, displacement: int) -> list[list[tuple[Index, int]]]:
@@ -87,11 +88,11 @@ def _flat(lower: Context, coordinates: Sequence[Index], shape: Sequence[int]) ->
     return lower.emit.add(*map(lower.emit.mul, coordinates, row_major_strides(shape)))
 
 
-@lowers("tile.reduce")
-def _reduce(lower: Context, op: ir.Operation) -> None:
-    layout, axis = layout_of(op.operands[0]), attribute(op, "axis")
-    tiles, offsets = [lower[operand] for operand in op.operands], layout.offsets_along(axis)
-    # Fused into a multiply-add, a lane's own term would round unlike its partner's copy of it.
+@lowers(Reduce)
+def _reduce(lower: Context, op: Reduce) -> None:
+    layout, axis = layout_of(op.tiles[0]), op.axis
+    tiles, offsets = [lower[operand] for operand in op.tiles], layout.offsets_along(axis)
+    # No multiply-adds across lanes: two lanes would round differently, and disagree on the result.
     fused, combine = _combine_with(lower, op, may_fuse=True), _combine_with(lower, op, may_fuse=False)
     lanes = _bits([digit for digit in layout.digits if digit.is_lane and digit.mode.axis == axis])
     commutes = identity_of(combiner_of(lower.module, op)) is not None
@@ -127,19 +128,19 @@ def _reduce(lower: Context, op: ir.Operation) -> None:
         for point in items:
             mine = [partials.read(start, rows[point] + at * part_step) for at in range(0, parts, 1 << len(readers))]
             items[point] = across(_tree(combine, mine), readers)
-    for index, result in enumerate(op.results):
+    for index, result in enumerate(op.outputs):
         lower.define(result, (item[index] for item in items.values()))
 
 
 def _publish(
     lower: Context,
-    op: ir.Operation,
+    op: Reduce,
     layout: RegisterLayout,
     partials: _Partials,
     entries: list[tuple[Index, int, Item]],
 ) -> None:
     """Makes each warp's partial results visible to all the threads of the program."""
-    emit, axis = lower.emit, attribute(op, "axis")
+    emit, axis = lower.emit, op.axis
     if lower.blocks_per_program == 1:
         spare = (d for d in layout.digits if d.mode.is_replicated or (d.is_lane and d.mode.axis == axis))
         with emit.when(lower.are_zero(spare)):
@@ -148,7 +149,7 @@ def _publish(
         lower.sync()
         return
     # Lane i sends to block i, and each block waits for its bytes: no cluster-wide barrier, and no fence.
-    if op in lower.first_meeting:
+    if op == lower.awaits_cluster:
         emit.build(nvvm.cluster_wait)
     barrier, phase = Mbarrier(lower, attribute(op, MBARRIERS)), lower.phases[op]
     with emit.when(emit.compare("eq", lower.special("tid.x"), 0)):
@@ -165,12 +166,12 @@ class _Scan:
     """Works outwards through the modes of the axis. A *block* is what the modes so far span: every element has its
     prefix within its block, and every thread has the totals of the blocks in which it holds elements."""
 
-    def __init__(self, lower: Context, op: ir.Operation) -> None:
+    def __init__(self, lower: Context, op: Scan) -> None:
         self._lower, self._op = lower, op
-        self._layout, self._axis = layout_of(op.operands[0]), attribute(op, "axis")
-        self._reverse: bool = attribute(op, "reverse")
+        self._layout, self._axis = layout_of(op.tiles[0]), op.axis
+        self._reverse = op.reverse
         self._combine = _combine_with(lower, op, may_fuse=False)
-        tiles = [lower[operand] for operand in op.operands]
+        tiles = [lower[operand] for operand in op.tiles]
         self.prefixes: dict[Point, Item] = {point: [tile[point] for tile in tiles] for point in self._layout.values}
         self._totals = dict(self.prefixes)
         self._used_scratch = False
@@ -258,9 +259,9 @@ class _Scan:
         return carries
 
 
-@lowers("tile.scan")
-def _scan(lower: Context, op: ir.Operation) -> None:
+@lowers(Scan)
+def _scan(lower: Context, op: Scan) -> None:
     scan = _Scan(lower, op)
     scan.run()
-    for index, result in enumerate(op.results):
+    for index, result in enumerate(op.outputs):
         lower.define(result, (item[index] for item in scan.prefixes.values()))

@@ -3,16 +3,31 @@
 from mlir import ir
 from mlir.dialects import nvvm
 
+from tilec.analysis.shared_memory import MBARRIER_BYTES, TURN_BYTES
 from tilec.backend.lowering.context import Buffer, Context, lowers
 from tilec.backend.lowering.emitter import Index
 from tilec.backend.lowering.mbarriers import Mbarrier
 from tilec.ir import hardware
-from tilec.ir.declare import attribute
+from tilec.ir.declare import Op, attribute
+from tilec.ir.gpu_ops import (
+    AnyMma,
+    Copy,
+    CopyScalar,
+    FromShared,
+    PassTurn,
+    Ring,
+    RingAcquire,
+    RingBuffer,
+    RingPublish,
+    RingRelease,
+    RingWait,
+    TakeTurn,
+    TmaLoad,
+)
 from tilec.ir.hardware import accessors, is_wgmma, threads_of
 from tilec.ir.traverse import constant_of
 from tilec.ir.types import shared_layout_of
-from tilec.passes.analysis.shared_memory import MBARRIER_BYTES, TURN_BYTES
-from tilec.target import WARP_SIZE
+from tilec.targets import WARP_SIZE
 
 PAIR = 2
 _FIRST_TURN_BARRIER = 4
@@ -44,22 +59,22 @@ class _Cursor:
         return slot, parity
 
 
-class Ring:
-    def __init__(self, lower: Context, op: ir.Operation) -> None:
-        self._lower, self.op, self.slots = lower, op, attribute(op, "slots")
-        self.has_mbarriers = attribute(op, "signal") == "mbarriers"
+class RingState:
+    def __init__(self, lower: Context, op: Ring) -> None:
+        self._lower, self.op, self.slots = lower, op, op.slots
+        self.has_mbarriers = op.signal == "mbarriers"
         self._accessors = accessors(op.result)
-        self.has_copies = any(user.name == "tile.copy" for user in self._accessors)
-        self.has_scalars = any(user.name == "tile.copy_scalar" for user in self._accessors)
+        self.has_copies = any(isinstance(user, Copy) for user in self._accessors)
+        self.has_scalars = any(isinstance(user, CopyScalar) for user in self._accessors)
         self.needs_fence = self.has_copies and any(map(is_wgmma, self._accessors))
         self.is_read_by_threads = any(
-            user.name in ("tile.mma", "tile.from_shared") and not is_wgmma(user) for user in self._accessors
+            isinstance(user, AnyMma | FromShared) and not is_wgmma(user) for user in self._accessors
         )
-        self.fences_refills = self.is_read_by_threads and any(user.name == "tile.tma_load" for user in self._accessors)
+        self.fences_refills = self.is_read_by_threads and any(isinstance(user, TmaLoad) for user in self._accessors)
         """TMA could overtake the threads' reads of a slot. One fence by the thread that starts it is the cheapest cure.
         Under multicast that fence would span the cluster, which is slow, so each reader fences instead."""
         self.is_multicast = any(
-            user.name == "tile.tma_load" and constant_of(user.operands[1]) != 0 for user in self._accessors
+            isinstance(user, TmaLoad) and constant_of(user.is_shared) != 0 for user in self._accessors
         )
         # A fresh mbarrier counts as having just finished a lap of odd parity, so the first lap finds every slot free.
         self.head, self.tail, self.held = (
@@ -86,21 +101,21 @@ class Ring:
         return [self._lower.shared(emit.mul(consumer, TURN_BYTES // 2), start + word) for word in (0, 4)]
 
     def initialize(self) -> None:
-        def threads(name: str) -> int:
-            return threads_of(self._lower.module, next(user for user in self._accessors if user.name == name))
+        def threads(kind: type[Op]) -> int:
+            return threads_of(self._lower.module, next(user for user in self._accessors if isinstance(user, kind)))
 
-        readers = threads("tile.ring_release") // WARP_SIZE * (PAIR if self.is_multicast else 1)
+        readers = threads(RingRelease) // WARP_SIZE * (PAIR if self.is_multicast else 1)
         for slot in range(self.slots):
-            self.full(slot).initialize(threads("tile.ring_publish") if self.has_copies else 1)
+            self.full(slot).initialize(threads(RingPublish) if self.has_copies else 1)
             self.empty(slot).initialize(readers)
 
 
-@lowers("tile.ring")
-def _ring(lower: Context, op: ir.Operation) -> None:
+@lowers(Ring)
+def _ring(lower: Context, op: Ring) -> None:
     """The kernel's prologue has set it up."""
 
 
-def _await_free_slot(lower: Context, ring: Ring) -> None:
+def _await_free_slot(lower: Context, ring: RingState) -> None:
     ring.filling, parity = ring.head.take()
     if ring.has_mbarriers:
         with lower.emit.when(
@@ -109,9 +124,9 @@ def _await_free_slot(lower: Context, ring: Ring) -> None:
             ring.empty(ring.filling).wait(parity)
 
 
-@lowers("tile.ring_acquire")
-def _acquire(lower: Context, op: ir.Operation) -> None:
-    ring: Ring = lower[op.operands[0]]
+@lowers(RingAcquire)
+def _acquire(lower: Context, op: RingAcquire) -> None:
+    ring: RingState = lower[op.handle]
     _await_free_slot(lower, ring)
     if ring.fences_refills and not ring.is_multicast:
         with lower.emit.when(lower.leads()):
@@ -119,18 +134,16 @@ def _acquire(lower: Context, op: ir.Operation) -> None:
     lower.values[op.result] = ring.filling
 
 
-@lowers("tile.ring_buffer")
-def _buffer(lower: Context, op: ir.Operation) -> None:
-    ring, slot, emit = lower[op.operands[0]].op, lower[op.operands[1]], lower.emit
-    offset = emit.add(
-        emit.mul(slot, attribute(ring, "slot_bytes")), attribute(ring, hardware.OFFSET), attribute(op, "offset")
-    )
+@lowers(RingBuffer)
+def _buffer(lower: Context, op: RingBuffer) -> None:
+    ring, slot, emit = op.ring, lower[op.slot], lower.emit
+    offset = emit.add(emit.mul(slot, ring.slot_bytes), attribute(ring, hardware.OFFSET), op.offset)
     lower.values[op.result] = Buffer(offset, shared_layout_of(op.result), slot)
 
 
-@lowers("tile.ring_publish")
-def _publish(lower: Context, op: ir.Operation) -> None:
-    ring: Ring = lower[op.operands[0]]
+@lowers(RingPublish)
+def _publish(lower: Context, op: RingPublish) -> None:
+    ring: RingState = lower[op.handle]
     if not ring.has_mbarriers:
         lower.emit.build(nvvm.cp_async_commit_group)
     elif ring.has_copies:
@@ -144,14 +157,14 @@ def _publish(lower: Context, op: ir.Operation) -> None:
     ring.expected_bytes = 0
 
 
-@lowers("tile.ring_wait")
-def _wait(lower: Context, op: ir.Operation) -> None:
-    ring: Ring = lower[op.operands[0]]
+@lowers(RingWait)
+def _wait(lower: Context, op: RingWait) -> None:
+    ring: RingState = lower[op.handle]
     slot, parity = ring.tail.take()
     if ring.has_mbarriers:
         ring.full(slot).wait(parity)
     else:
-        lower.emit.build(nvvm.cp_async_wait_group, attribute(op, "pending"))
+        lower.emit.build(nvvm.cp_async_wait_group, op.pending)
     if ring.needs_fence:
         lower.fence_shared_proxy()
     if not ring.has_mbarriers:
@@ -159,9 +172,9 @@ def _wait(lower: Context, op: ir.Operation) -> None:
     lower.values[op.result] = slot
 
 
-@lowers("tile.ring_release")
-def _release(lower: Context, op: ir.Operation) -> None:
-    ring: Ring = lower[op.operands[0]]
+@lowers(RingRelease)
+def _release(lower: Context, op: RingRelease) -> None:
+    ring: RingState = lower[op.handle]
     if not ring.has_mbarriers:
         return  # The barrier before the next acquire does it.
     if ring.is_read_by_threads:
@@ -173,8 +186,8 @@ def _release(lower: Context, op: ir.Operation) -> None:
         empty.arrive_in(lower.lane) if ring.is_multicast else empty.arrive()
 
 
-def _shared_rings(lower: Context) -> list[Ring]:
-    return [ring for ring in lower.values.values() if isinstance(ring, Ring) and ring.has_mbarriers]
+def _shared_rings(lower: Context) -> list[RingState]:
+    return [ring for ring in lower.values.values() if isinstance(ring, RingState) and ring.has_mbarriers]
 
 
 def outlast_partner(lower: Context) -> None:
@@ -184,10 +197,10 @@ def outlast_partner(lower: Context) -> None:
             _await_free_slot(lower, ring)
 
 
-@lowers("tile.pass_turn")
-def _pass_turn(lower: Context, op: ir.Operation) -> None:
+@lowers(PassTurn)
+def _pass_turn(lower: Context, op: PassTurn) -> None:
     emit, team = lower.emit, lower.team
-    with emit.when(lower.scalar(op.operands[0])):
+    with emit.when(lower.scalar(op.is_needed)):
         with emit.when(emit.compare("eq", team.thread, 0)):
             for ring in _shared_rings(lower):
                 for pointer, value in zip(ring.mailbox(team.copy), ring.tail.get(), strict=True):
@@ -196,10 +209,10 @@ def _pass_turn(lower: Context, op: ir.Operation) -> None:
         emit.build(nvvm.barrier_arrive, emit.value(2 * team.threads), barrier_id=barrier)
 
 
-@lowers("tile.take_turn")
-def _take_turn(lower: Context, op: ir.Operation) -> None:
+@lowers(TakeTurn)
+def _take_turn(lower: Context, op: TakeTurn) -> None:
     emit, team = lower.emit, lower.team
-    with emit.when(lower.scalar(op.operands[0])):
+    with emit.when(lower.scalar(op.is_needed)):
         lower.sync_named(emit.add(team.copy, _FIRST_TURN_BARRIER), 2 * team.threads)
         for ring in _shared_rings(lower):
             words = (emit.load(pointer, emit.i32) for pointer in ring.mailbox(emit.xor(team.copy, 1)))

@@ -7,17 +7,18 @@ from collections.abc import Callable, Sequence
 from mlir import ir
 from mlir.dialects import llvm
 
+from tilec.analysis.shared_memory import bins_at_once, plan_exchange, reads_by_index
 from tilec.backend.lowering.context import Buffer, Context, Tile, lowers
 from tilec.backend.lowering.emitter import Index
 from tilec.backend.lowering.formulas import distribute
 from tilec.backend.lowering.packing import register_type
 from tilec.backend.lowering.shared import SharedTile
-from tilec.ir.declare import attribute
+from tilec.ir.gpu_ops import ConvertLayout, FromShared, ToShared, Transposed
 from tilec.ir.hardware import accessors, is_wgmma
+from tilec.ir.ops import Broadcast, Concat, Gather, Histogram, Item, Permute, Reshape, Slice
 from tilec.ir.types import bytes_of, has_layout, layout_of, shape_of, shared_layout_of
 from tilec.layout.registers import Point, moved, placed
 from tilec.layout.shared import dense_mapping
-from tilec.passes.analysis.shared_memory import bins_at_once, plan_exchange, reads_by_index
 
 
 def _plus(first: Point, second: Point) -> Point:
@@ -29,13 +30,13 @@ def buffer_tile(lower: Context, buffer: ir.Value) -> SharedTile:
     return SharedTile(lower, lowered.offset, lowered.layout.mapping, register_type(buffer))
 
 
-@lowers("tile.convert_layout")
-def _convert_layout(lower: Context, op: ir.Operation) -> None:
-    source, target = lower[op.operands[0]], layout_of(op.result)
-    if not has_layout(op.operands[0]):
+@lowers(ConvertLayout)
+def _convert_layout(lower: Context, op: ConvertLayout) -> None:
+    source, target = lower[op.source], layout_of(op.result)
+    if not has_layout(op.source):
         lower.values[op.result] = distribute(lower, source, target)
         return
-    layout = layout_of(op.operands[0])
+    layout = layout_of(op.source)
     plan = plan_exchange(layout, target, bytes_of(op.result))
     scratch = SharedTile(lower, lower.allocation(op), plan.mapping, register_type(op.result))
     values: dict[Point, ir.Value] = {}
@@ -50,10 +51,10 @@ def _convert_layout(lower: Context, op: ir.Operation) -> None:
 
 
 def _pick(
-    lower: Context, op: ir.Operation, shape: Point, where: Callable[[Point, list[Index]], Sequence[Index]]
+    lower: Context, op: Gather | Slice | Reshape, shape: Point, where: Callable[[Point, list[Index]], Sequence[Index]]
 ) -> None:
     """Through shared memory: `where` takes an element's point and coordinates to its source's, in a tile of `shape`."""
-    source, base = op.operands[0], lower.allocation(op)
+    source, base = op.source, lower.allocation(op)
     element, width = register_type(source), bytes_of(source)
     SharedTile(lower, base, dense_mapping(shape_of(source), width), element).write(
         layout_of(source), lower[source].__getitem__
@@ -66,66 +67,66 @@ def _pick(
     lower.define_by(op.result, lambda point: scratch.read_at(where(point, list(map(lower.emit.add, origin, point)))))
 
 
-@lowers("tile.gather")
-def _gather(lower: Context, op: ir.Operation) -> None:
-    emit, axis, shape = lower.emit, attribute(op, "axis"), shape_of(op.operands[0])
+@lowers(Gather)
+def _gather(lower: Context, op: Gather) -> None:
+    emit, axis, shape = lower.emit, op.axis, shape_of(op.source)
 
     def where(point: Point, coordinates: list[Index]) -> list[Index]:
-        coordinates[axis] = emit.arith("minsi", emit.arith("maxsi", lower[op.operands[1]][point], 0), shape[axis] - 1)
+        coordinates[axis] = emit.arith("minsi", emit.arith("maxsi", lower[op.index][point], 0), shape[axis] - 1)
         return coordinates
 
     _pick(lower, op, shape, where)
 
 
-@lowers("tile.slice")
-def _slice(lower: Context, op: ir.Operation) -> None:
-    axis, start, step = (attribute(op, name) for name in ("axis", "start", "step"))
+@lowers(Slice)
+def _slice(lower: Context, op: Slice) -> None:
+    axis, start, step = op.axis, op.start, op.step
 
     def where(_: Point, coordinates: list[Index]) -> list[Index]:
         coordinates[axis] = lower.emit.add(lower.emit.mul(coordinates[axis], step), start)
         return coordinates
 
     if reads_by_index(op):
-        _pick(lower, op, shape_of(op.operands[0]), where)
+        _pick(lower, op, shape_of(op.source), where)
     else:
-        lower.define_by(op.result, lambda point: lower[op.operands[0]][placed(point, axis, start + point[axis] * step)])
+        lower.define_by(op.result, lambda point: lower[op.source][placed(point, axis, start + point[axis] * step)])
 
 
-@lowers("tile.reshape")
-def _reshape(lower: Context, op: ir.Operation) -> None:
+@lowers(Reshape)
+def _reshape(lower: Context, op: Reshape) -> None:
     if reads_by_index(op):
         _pick(lower, op, shape_of(op.result), lambda _, coordinates: coordinates)
     else:
-        lower.define(op.result, lower[op.operands[0]].elements)
+        lower.define(op.result, lower[op.source].elements)
 
 
-@lowers("tile.item")
-def _item(lower: Context, op: ir.Operation) -> None:
-    lower.define(op.result, lower[op.operands[0]].elements)
+@lowers(Item)
+def _item(lower: Context, op: Item) -> None:
+    lower.define(op.result, lower[op.source].elements)
 
 
-@lowers("tile.broadcast")
-def _broadcast(lower: Context, op: ir.Operation) -> None:
-    source: Tile = lower[op.operands[0]]
-    kept = [extent > 1 for extent in shape_of(op.operands[0])]
+@lowers(Broadcast)
+def _broadcast(lower: Context, op: Broadcast) -> None:
+    source: Tile = lower[op.source]
+    kept = [extent > 1 for extent in shape_of(op.source)]
     lower.define_by(op.result, lambda point: source[tuple(map(operator.mul, point, kept))])
 
 
-@lowers("tile.permute")
-def _permute(lower: Context, op: ir.Operation) -> None:
-    source, order = lower[op.operands[0]], attribute(op, "order")
+@lowers(Permute)
+def _permute(lower: Context, op: Permute) -> None:
+    source, order = lower[op.source], op.order
     lower.define_by(op.result, lambda point: source[tuple(point[order.index(axis)] for axis in range(len(order)))])
 
 
-@lowers("tile.concat")
-def _concat(lower: Context, op: ir.Operation) -> None:
-    axis, (first, second) = attribute(op, "axis"), (lower[operand] for operand in op.operands)
-    cut = shape_of(op.operands[0])[axis]
+@lowers(Concat)
+def _concat(lower: Context, op: Concat) -> None:
+    axis, first, second = op.axis, lower[op.first], lower[op.second]
+    cut = shape_of(op.first)[axis]
     lower.define_by(op.result, lambda point: first[point] if point[axis] < cut else second[moved(point, axis, -cut)])
 
 
-@lowers("tile.histogram")
-def _histogram(lower: Context, op: ir.Operation) -> None:
+@lowers(Histogram)
+def _histogram(lower: Context, op: Histogram) -> None:
     emit, base, width = lower.emit, lower.allocation(op), bins_at_once(op)
     layout = layout_of(op.result).with_shape([width])
     bins = SharedTile(lower, base, dense_mapping(layout.shape, bytes_of(op.result)), emit.i32)
@@ -135,9 +136,9 @@ def _histogram(lower: Context, op: ir.Operation) -> None:
             lower.sync()
         bins.write(layout, lambda _: emit.value(0))
         lower.sync()
-        for value in lower[op.operands[0]].elements:
+        for value in lower[op.source].elements:
             index = emit.arith("subi", value, first) if first else value
-            with emit.when(emit.both(lower.owns(op.operands[0]), emit.compare("ult", index, width))):
+            with emit.when(emit.both(lower.owns(op.source), emit.compare("ult", index, width))):
                 count = lower.shared(emit.add(base, emit.mul(index, bytes_of(op.result))))
                 relaxed = llvm.AtomicOrdering.monotonic
                 emit.build(llvm.atomicrmw, llvm.AtomicBinOp.add, count, emit.value(1), relaxed, syncscope="block")
@@ -146,19 +147,19 @@ def _histogram(lower: Context, op: ir.Operation) -> None:
     lower.define_by(op.result, counts.__getitem__)
 
 
-@lowers("tile.to_shared")
-def _to_shared(lower: Context, op: ir.Operation) -> None:
+@lowers(ToShared)
+def _to_shared(lower: Context, op: ToShared) -> None:
     lower.values[op.result] = Buffer(lower.allocation(op), shared_layout_of(op.result))
-    buffer_tile(lower, op.result).write(layout_of(op.operands[0]), lower[op.operands[0]].__getitem__)
+    buffer_tile(lower, op.result).write(layout_of(op.source), lower[op.source].__getitem__)
     if any(map(is_wgmma, accessors(op.result))):
         lower.fence_shared_proxy()
 
 
-@lowers("tile.from_shared")
-def _from_shared(lower: Context, op: ir.Operation) -> None:
-    lower.define_by(op.result, buffer_tile(lower, op.operands[0]).read(layout_of(op.result)).__getitem__)
+@lowers(FromShared)
+def _from_shared(lower: Context, op: FromShared) -> None:
+    lower.define_by(op.result, buffer_tile(lower, op.source).read(layout_of(op.result)).__getitem__)
 
 
-@lowers("tile.transposed")
-def _transposed(lower: Context, op: ir.Operation) -> None:
-    lower.values[op.result] = Buffer(lower[op.operands[0]].offset, shared_layout_of(op.result))
+@lowers(Transposed)
+def _transposed(lower: Context, op: Transposed) -> None:
+    lower.values[op.result] = Buffer(lower[op.source].offset, shared_layout_of(op.result))

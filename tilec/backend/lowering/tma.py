@@ -6,37 +6,37 @@ from collections.abc import Sequence
 from mlir import ir
 from mlir.dialects import nvvm
 
+from tilec.analysis.shared_memory import store_box
 from tilec.backend.lowering.context import Buffer, Context, lowers
 from tilec.backend.lowering.emitter import Index
 from tilec.backend.lowering.mbarriers import CLUSTER_POINTER
 from tilec.backend.lowering.packing import register_type
-from tilec.backend.lowering.rings import PAIR, Ring
+from tilec.backend.lowering.rings import PAIR, RingState
 from tilec.backend.lowering.shared import SharedTile
-from tilec.ir.declare import attribute
+from tilec.ir.gpu_ops import ProxyFence, TmaLoad, TmaStore, TmaStoreWait
 from tilec.ir.hardware import storage_of, view_of
 from tilec.ir.traverse import constant_of
 from tilec.ir.types import layout_of, named, shared_layout_of
 from tilec.launch_plan import TensorMapPlan
 from tilec.layout.registers import Point, RegisterLayout
 from tilec.layout.shared import CHUNK_BYTES, LONGEST_BOX, SWIZZLE_ROWS, SharedLayout
-from tilec.passes.analysis.shared_memory import store_box
 
 
-def _box_rows(op: ir.Operation) -> int:
+def _box_rows(op: TmaLoad) -> int:
     """As many as one instruction takes; for multicast, few enough that each block has half of the boxes to load."""
-    layout = shared_layout_of(op.operands[0])
+    layout = shared_layout_of(op.buffer)
     if layout.is_vector:
         return 1
     fitting = [rows for rows in range(SWIZZLE_ROWS, LONGEST_BOX + 1, SWIZZLE_ROWS) if layout.rows % rows == 0]
-    if constant_of(op.operands[1]) != 0:
+    if constant_of(op.is_shared) != 0:
         fitting = [rows for rows in fitting if layout.bytes // (rows * layout.swizzle_bytes) % PAIR == 0] or fitting
     return fitting[-1]
 
 
-def plan_tensor_map(module: ir.Module, op: ir.Operation) -> TensorMapPlan:
+def plan_tensor_map(module: ir.Module, op: TmaLoad | TmaStore) -> TensorMapPlan:
     view = view_of(module, op)
-    if op.name == "tile.tma_load":
-        layout, rows = shared_layout_of(op.operands[0]), _box_rows(op)
+    if isinstance(op, TmaLoad):
+        layout, rows = shared_layout_of(op.buffer), _box_rows(op)
     else:
         layout = store_box(module, op)
         rows = layout.rows
@@ -50,12 +50,12 @@ def _shifted(lower: Context, coordinates: Sequence[ir.Value], along: Index, acro
     return [emit.value(emit.add(first, along)), emit.value(emit.add(second, across)), *rest]
 
 
-@lowers("tile.tma_load")
-def _tma_load(lower: Context, op: ir.Operation) -> None:
+@lowers(TmaLoad)
+def _tma_load(lower: Context, op: TmaLoad) -> None:
     emit = lower.emit
-    buffer: Buffer = lower[op.operands[0]]
-    ring: Ring = lower[storage_of(op.operands[0]).result]
-    is_shared, *coordinates = (lower.scalar(operand) for operand in list(op.operands)[1:])
+    buffer: Buffer = lower[op.buffer]
+    ring: RingState = lower[storage_of(op.buffer).result]
+    is_shared, coordinates = lower.scalar(op.is_shared), list(map(lower.scalar, op.coordinates))
     layout: SharedLayout = buffer.layout
     rows, full = _box_rows(op), ring.full(buffer.slot)
     per_panel = layout.rows // rows
@@ -65,7 +65,7 @@ def _tma_load(lower: Context, op: ir.Operation) -> None:
         target = lower.shared_address(emit.add(buffer.offset, emit.mul(box, rows * layout.swizzle_bytes)))
         along, across = emit.mul(emit.div(box, per_panel), layout.panel_width), emit.mul(emit.rem(box, per_panel), rows)
         pointer = emit.pure("llvm.inttoptr", [target], named(CLUSTER_POINTER))
-        operands = pointer, lower.tensor_maps[attribute(op, "map")], _shifted(lower, coordinates, along, across)
+        operands = pointer, lower.tensor_maps[op.map], _shifted(lower, coordinates, along, across)
         emit.build(nvvm.cp_async_bulk_tensor_shared_cluster_global, *operands, full.pointer, [], **options)
 
     ring.expected_bytes += layout.bytes
@@ -83,16 +83,16 @@ def _tma_load(lower: Context, op: ir.Operation) -> None:
                 load(box)
 
 
-@lowers("tile.tma_store")
-def _tma_store(lower: Context, op: ir.Operation) -> None:
-    emit, tile, layout = lower.emit, lower[op.operands[0]], layout_of(op.operands[0])
-    coordinates = [lower.scalar(operand) for operand in list(op.operands)[1:]]
-    box, buffers = store_box(lower.module, op), attribute(op, "buffers")
+@lowers(TmaStore)
+def _tma_store(lower: Context, op: TmaStore) -> None:
+    emit, tile, layout = lower.emit, lower[op.value], layout_of(op.value)
+    coordinates = list(map(lower.scalar, op.coordinates))
+    box, buffers = store_box(lower.module, op), op.buffers
     in_box = RegisterLayout(box.shape, [digit.mode for digit in layout.digits if digit.is_lane])
     corners = [point for point in layout.values if point[0] % box.shape[0] == 0 == point[1] % box.shape[1]]
     origin = lower.warp_origin(layout)
     mine = emit.add(lower.allocation(op), emit.mul(lower.team.warp, buffers * box.bytes))
-    with emit.when(lower.owns(op.operands[0])):
+    with emit.when(lower.owns(op.value)):
         for index, (top, left) in enumerate(corners):
             if index == 0 or index >= buffers:
                 with emit.when(lower.elected()):
@@ -102,27 +102,27 @@ def _tma_store(lower: Context, op: ir.Operation) -> None:
             elements: dict[Point, ir.Value] = {
                 (row, column): tile[top + row, left + column] for row, column in in_box.values
             }
-            SharedTile(lower, offset, box.mapping, register_type(op.operands[0])).write(in_box, elements.__getitem__)
+            SharedTile(lower, offset, box.mapping, register_type(op.value)).write(in_box, elements.__getitem__)
             lower.fence_shared_proxy()
             lower.sync_warp()
             corner = [emit.add(origin[0], top), emit.add(origin[1], left)]
             at = _shifted(lower, coordinates, corner[box.contiguous_axis], corner[1 - box.contiguous_axis])
             with emit.when(lower.elected()):
-                tensor_map = lower.tensor_maps[attribute(op, "map")]
+                tensor_map = lower.tensor_maps[op.map]
                 emit.build(nvvm.cp_async_bulk_tensor_global_shared_cta, tensor_map, lower.shared(offset), at)
                 emit.build(nvvm.cp_async_bulk_commit_group)
 
 
-@lowers("tile.tma_store_wait")
-def _tma_store_wait(lower: Context, op: ir.Operation) -> None:
+@lowers(TmaStoreWait)
+def _tma_store_wait(lower: Context, op: TmaStoreWait) -> None:
     lower.emit.build(nvvm.cp_async_bulk_wait_group, 0)
 
 
-@lowers("tile.proxy_fence")
-def _proxy_fence(lower: Context, op: ir.Operation) -> None:
+@lowers(ProxyFence)
+def _proxy_fence(lower: Context, op: ProxyFence) -> None:
     lower.emit.build(nvvm.fence_proxy, nvvm.ProxyKind.async_global)
 
 
 def keep_staging_until_read(lower: Context) -> None:
-    """A block's shared memory goes to the next as soon as it exits."""
+    """Waits for TMA stores to read their staging buffers, which another block gets as soon as this one exits."""
     lower.emit.build(nvvm.cp_async_bulk_wait_group, 0, read=True)

@@ -18,7 +18,6 @@ from tilec.errors import CompilationError, LaunchError
 from tilec.ir.context import ir_scope
 from tilec.ir.module import kernel_of, parameters_of
 from tilec.ir.semantics import Array, Dtype, numpy_dtype, round_float
-from tilec.ir.traverse import body_of
 from tilec.ir.verify import is_lowered, parse_module, verify
 
 __all__ = ["interpret"]
@@ -52,7 +51,7 @@ def _translate(module_text: str) -> _Kernel:
         kernel = kernel_of(module)
         translator = Translator(kernel)
         parameters = [(parameter.name, numpy_dtype(parameter.type)) for parameter in parameters_of(kernel)]
-        return _Kernel(parameters, translator.block(body_of(kernel)), len(translator.slots))
+        return _Kernel(parameters, translator.block(kernel.body), len(translator.slots))
 
 
 def _scalar(number: int | float, dtype: Dtype) -> Array:

@@ -10,17 +10,17 @@ from tilec.emulator.interpreter.program import Fault, Meaning, Program, describe
 from tilec.emulator.memory import BadAccess, GlobalMemory
 from tilec.emulator.races import Ordering, ordering_of
 from tilec.errors import SourceLocation
-from tilec.ir.declare import attribute
 from tilec.ir.locations import source_location
+from tilec.ir.ops import Access, AnyAtomic, Atomic, AtomicCas, Barrier, GridDependency, Load, Store
 from tilec.ir.semantics import Array, Dtype, Operator, numpy_dtype, operator_named, unsigned
 from tilec.ir.traverse import owner_of, position_of, sources_of
 from tilec.ir.types import is_pointer
+from tilec.ir.upstream import Function
 
 _ATOMIC_OPERATORS = {
     "add": "addi", "fadd": "addf", "max": "maxsi", "min": "minsi", "umax": "maxui", "umin": "minui",
     "fmax": "maxnumf", "fmin": "minnumf", "and": "andi", "or": "ori", "xor": "xori",
 }  # fmt: skip
-_READERS = ("tile.load", "tile.atomic", "tile.atomic_cas")
 
 
 def memory_by_argument(
@@ -40,20 +40,20 @@ def _origin(pointer: ir.Value) -> int:
     while pending:
         value = pending.pop()
         owner = owner_of(value)
-        if owner.name == "func.func":
+        if isinstance(owner, Function):
             origins.add(position_of(value))
             continue
         sources = sources_of(value) or [operand for operand in owner.operands if is_pointer(operand)]
-        if not sources or owner.name in _READERS:
+        if not sources or isinstance(owner, Access):
             return -1
         pending += [source for source in sources if source not in seen]
         seen.update(sources)
     return origins.pop() if len(origins) == 1 else -1
 
 
-def _checked(op: ir.Operation, access: Callable[..., Sequence[Array]]) -> Meaning:
+def _checked(op: Access, access: Callable[..., Sequence[Array]]) -> Meaning:
     """`access` takes the program, the memory, the active addresses as a row, the mask, and the op's other operands."""
-    origin = _origin(op.operands[0])
+    origin = _origin(op.pointer)
 
     def run(program: Program, pointer: Array, mask: Array, *data: Array) -> Sequence[Array]:
         try:
@@ -97,9 +97,9 @@ def noting_write(
     return program.order.writing(where, addresses, size, ordering) if program.order else nullcontext()
 
 
-@meaning_of("tile.load")
-def _load(op: ir.Operation) -> Meaning:
-    where, is_volatile = source_location(op), attribute(op, "volatile", False)
+def masked_load(op: Access) -> Meaning:
+    """From a pointer, a mask and `other` to what is read. It also serves the ops that load into buffers."""
+    where, is_volatile = source_location(op), isinstance(op, Load) and op.volatile
 
     def load(program: Program, memory: GlobalMemory, addresses: Array, mask: Array, other: Array) -> Sequence[Array]:
         values = _read(memory, addresses, other.dtype)
@@ -109,8 +109,11 @@ def _load(op: ir.Operation) -> Meaning:
     return _checked(op, load)
 
 
-@meaning_of("tile.store")
-def _store(op: ir.Operation) -> Meaning:
+meaning_of(Load)(masked_load)
+
+
+@meaning_of(Store)
+def _store(op: Store) -> Meaning:
     where = source_location(op)
 
     def store(program: Program, memory: GlobalMemory, addresses: Array, mask: Array, value: Array) -> Sequence[Array]:
@@ -132,7 +135,7 @@ def _turns(addresses: Array) -> Iterator[Array]:
     yield from np.split(order[np.argsort(turn, kind="stable")], np.cumsum(np.bincount(turn))[:-1])
 
 
-def _update(op: ir.Operation, new_value: Operator) -> Meaning:
+def _update(op: AnyAtomic, new_value: Operator) -> Meaning:
     dtype, where, ordering = numpy_dtype(op.result), source_location(op), ordering_of(op)
 
     def update(program: Program, memory: GlobalMemory, addresses: Array, mask: Array, *data: Array) -> Sequence[Array]:
@@ -149,23 +152,22 @@ def _update(op: ir.Operation, new_value: Operator) -> Meaning:
     return _checked(op, update)
 
 
-@meaning_of("tile.atomic")
-def _atomic(op: ir.Operation) -> Meaning:
-    kind = attribute(op, "kind")
-    if kind == "xchg":
+@meaning_of(Atomic)
+def _atomic(op: Atomic) -> Meaning:
+    if op.kind == "xchg":
         return _update(op, lambda old, value: value)
-    return _update(op, operator_named(f"arith.{_ATOMIC_OPERATORS[kind]}", numpy_dtype(op.result)))
+    return _update(op, operator_named(f"arith.{_ATOMIC_OPERATORS[op.kind]}", numpy_dtype(op.result)))
 
 
-@meaning_of("tile.atomic_cas")
-def _atomic_cas(op: ir.Operation) -> Meaning:
+@meaning_of(AtomicCas)
+def _atomic_cas(op: AtomicCas) -> Meaning:
     def swap(old: Array, expected: Array, value: Array) -> Array:
         return np.where(unsigned(old) == unsigned(expected), value, old)
 
     return _update(op, swap)
 
 
-@meaning_of("tile.barrier", "tile.grid_dependency")
-def _wait(op: ir.Operation) -> Meaning:
+@meaning_of(Barrier, GridDependency)
+def _wait(op: Barrier | GridDependency) -> Meaning:
     """Everything earlier has always finished."""
     return lambda program: ()

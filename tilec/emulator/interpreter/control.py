@@ -9,14 +9,17 @@ from typing import Any, TypeAlias
 import numpy as np
 from mlir import ir
 
-from tilec.emulator.interpreter.program import MEANINGS, Fault, Meaning, Program
+from tilec.emulator.interpreter.program import Fault, Meaning, Program, meaning_for
 from tilec.emulator.spin_loops import Loop, deciding_arguments
-from tilec.errors import CompilationError, KernelFault
-from tilec.ir.declare import attribute
-from tilec.ir.hardware import PRODUCER, ROLE, role_of
+from tilec.errors import KernelFault
+from tilec.ir.declare import Op
+from tilec.ir.gpu_ops import RingAcquire, RingWait, Role
+from tilec.ir.hardware import role_entering, role_of
 from tilec.ir.locations import source_location
+from tilec.ir.ops import Hint
 from tilec.ir.semantics import Array
-from tilec.ir.traverse import blocks_of, body_of, ops_in, values_in
+from tilec.ir.traverse import blocks_of, body_of, is_used, ops_in, values_in, walk
+from tilec.ir.upstream import For, If, While
 
 Running: TypeAlias = Generator[None, None, Sequence[Array]]
 Block: TypeAlias = Callable[[Program, Sequence[Array]], Running]
@@ -35,7 +38,7 @@ def _define(program: Program, slots: Sequence[int], contents: Sequence[Array]) -
 class Translator:
     """Of one function. If `vectorised`, whole arrays stand in for its scalars, and a branch takes both arms."""
 
-    def __init__(self, function: ir.Operation, vectorised: bool = False) -> None:
+    def __init__(self, function: Op, vectorised: bool = False) -> None:
         self.slots = {value: slot for slot, value in enumerate(values_in(function))}
         self._vectorised = vectorised
 
@@ -64,28 +67,25 @@ class Translator:
 
         return run
 
-    def _control(self, op: ir.Operation) -> Control | None:
-        name = op.name
-        if name == "scf.for":
-            return _for_loop(self.block(body_of(op)))
-        if name == "scf.while":
-            return _while_loop(op, self.block(body_of(op)), self.block(body_of(op, 1)))
-        if name == "scf.if":
+    def _control(self, op: Op) -> Control | None:
+        if isinstance(op, For):
+            return _for_loop(self.block(op.body))
+        if isinstance(op, While):
+            return _while_loop(op, *map(self.block, blocks_of(op)))
+        if role := role_entering(op):
+            body = self.block(body_of(op))
+            is_alone = sum(is_used(other.result) for other in walk(op.parent, Role)) == 1
+            return _producer(body, is_alone) if role.role == "producer" else _consumer(body)
+        if isinstance(op, If):
             return (_both_arms if self._vectorised else _one_arm)(*map(self.block, blocks_of(op)))
-        if name == "scf.execute_region":
-            return (_producer if attribute(op, ROLE) == PRODUCER else _consumer)(self.block(body_of(op)))
-        if name in ("tile.ring_acquire", "tile.ring_wait") and (role := role_of(op)):
-            return _when_ready(name == "tile.ring_acquire", attribute(role, ROLE) == PRODUCER, self._meaning(op))
+        if isinstance(op, RingAcquire | RingWait) and (role := role_of(op)):
+            return _when_ready(isinstance(op, RingAcquire), role.role == "producer", meaning_for(op))
         return None
 
-    def _meaning(self, op: ir.Operation) -> Meaning:
-        name = op.name
-        if name == "tile.hint" and self._vectorised:
+    def _meaning(self, op: Op) -> Meaning:
+        if isinstance(op, Hint) and self._vectorised:
             return lambda program, source: (source,)
-        if name not in MEANINGS:
-            message = f"the interpreter runs tile IR, and '{name}' is not part of it"
-            raise CompilationError(message, source_location(op))
-        return MEANINGS[name](op)
+        return meaning_for(op)
 
 
 def _for_loop(body: Block) -> Control:
@@ -102,7 +102,7 @@ def _for_loop(body: Block) -> Control:
     return run
 
 
-def _while_loop(op: ir.Operation, test: Block, body: Block) -> Control:
+def _while_loop(op: While, test: Block, body: Block) -> Control:
     deciding, where = deciding_arguments(op), source_location(op)
 
     def run(program: Program, *initial: Array) -> Running:
@@ -119,12 +119,12 @@ def _while_loop(op: ir.Operation, test: Block, body: Block) -> Control:
     return run
 
 
-def _producer(body: Block) -> Control:
-    """It runs only when the consumer needs a slot, and then until its rings are full."""
+def _producer(body: Block, is_alone: bool) -> Control:
+    """It runs only when the consumer needs a slot, and then until its rings are full. With no consumer, at once."""
 
-    def run(program: Program) -> Running:
+    def run(program: Program, condition: Array) -> Running:
         program.producer = body(program, ())
-        return (yield from _nothing(program, ()))
+        return (yield from _consumer(_nothing)(program, condition)) if is_alone else ()
 
     return run
 
@@ -139,7 +139,7 @@ def _resume_producer(program: Program) -> Generator[None, None, bool]:
 
 
 def _consumer(body: Block) -> Control:
-    def run(program: Program) -> Running:
+    def run(program: Program, condition: Array) -> Running:
         yield from body(program, ())
         if not (yield from _resume_producer(program)):
             raise Fault("deadlock: the producer waits for a slot that is never released")

@@ -6,17 +6,18 @@ import numpy as np
 from mlir import ir
 
 from tilec.emulator.interpreter.program import Fault, Meaning, Program, describe_element, function_of, meaning_of
-from tilec.ir.declare import attribute
+from tilec.ir.ops import Assert, Hint, Print
 from tilec.ir.semantics import Array, Operator, unsigned
 from tilec.ir.traverse import constant_of, producer
 from tilec.ir.types import bytes_of, is_float, is_pointer, pointee_of
+from tilec.ir.upstream import Select
 
 _HINT_NAMES = {"multiple_of": "multiple_of", "contiguous": "max_contiguous", "constant": "max_constancy"}
 
 
-@meaning_of("tile.assert")
-def _assert(op: ir.Operation) -> Meaning:
-    message = attribute(op, "message")
+@meaning_of(Assert)
+def _assert(op: Assert) -> Meaning:
+    message = op.message
 
     def run(program: Program, condition: Array) -> Sequence[Array]:
         if not condition.all():
@@ -35,14 +36,14 @@ def _printed(value: Array, style: str) -> list[str]:
     return [str(int(number)) for number in (unsigned(row) if style == "unsigned" else row).tolist()]
 
 
-@meaning_of("tile.print")
-def _print(op: ir.Operation) -> Meaning:
+@meaning_of(Print)
+def _print(op: Print) -> Meaning:
     def style_of(position: int, value: ir.Value) -> str:
-        if attribute(op, "hex") or is_pointer(value):
+        if op.hex or is_pointer(value):
             return "hex"
-        return "float" if is_float(value) else "unsigned" if position in attribute(op, "unsigned") else "signed"
+        return "float" if is_float(value) else "unsigned" if position in op.unsigned else "signed"
 
-    prefix, styles = attribute(op, "prefix"), [style_of(*entry) for entry in enumerate(op.operands)]
+    prefix, styles = op.prefix, [style_of(*entry) for entry in enumerate(op.values)]
     if prefix and styles:
         prefix = prefix.rstrip(": ") + ": "
 
@@ -77,18 +78,18 @@ def _breaks_groups(tile: Array, promised: Sequence[int], step: int) -> Array:
     return np.asarray(np.any(broken, axis=0))
 
 
-@function_of("tile.hint")
-def _hint(op: ir.Operation) -> Operator:
-    kind, promised, holds_addresses = attribute(op, "kind"), attribute(op, "values"), is_pointer(op.result)
+@function_of(Hint)
+def _hint(op: Hint) -> Operator:
+    kind, promised, holds_addresses = op.kind, op.values, is_pointer(op.result)
     step = 0 if kind == "constant" else bytes_of(pointee_of(op.result)) if holds_addresses else 1
     breaks = _breaks_multiple if kind == "multiple_of" else _breaks_groups
     promise = f"{_HINT_NAMES[kind]}({promised[0] if len(promised) == 1 else list(promised)})"
 
-    clamp = op
-    while clamp is not None and clamp.name == "tile.hint":
-        clamp = producer(clamp.operands[0])
+    hinted = op.source
+    while inner := producer(hinted, Hint):
+        hinted = inner.source
     # Triton's tutorials promise runs of `where(i < n, i, 0)`, and mean the part of it that is not clamped.
-    fill = constant_of(clamp.operands[2]) if clamp is not None and clamp.name == "arith.select" else None
+    fill = constant_of(clamp.if_false) if (clamp := producer(hinted, Select)) else None
 
     def check(source: Array) -> Array:
         broken = breaks(np.atleast_1d(source), promised, step) & (source != fill)

@@ -9,7 +9,8 @@ from mlir import ir
 
 from tilec.emulator.interpreter.control import Translator, finish
 from tilec.emulator.interpreter.program import Meaning, Program, function_of, meaning_of
-from tilec.ir.declare import attribute
+from tilec.ir.gpu_ops import AnyMma
+from tilec.ir.ops import Dot, Fold, Reduce, Scan
 from tilec.ir.semantics import Array, Operator, numpy_dtype
 from tilec.ir.traverse import ancestors, body_of
 from tilec.ir.types import element_name, is_integer
@@ -19,14 +20,13 @@ _Combiner: TypeAlias = Callable[[Program, Sequence[Array], Sequence[Array]], lis
 _TF32_BITS = np.uint32(0xFFFFE000)
 
 
-@function_of("tile.dot")
-def _dot(op: ir.Operation) -> Operator:
+def product(op: Dot | AnyMma) -> Operator:
     dtype = numpy_dtype(op.result)
     if is_integer(op.result):
         # Doubles hold these sums exactly, and only floats go through BLAS.
         return lambda a, b, total: total + (a.astype(float) @ b.astype(float)).astype(np.int64).astype(dtype)
-    is_rounded = attribute(op, "precision") == "tf32" or attribute(op, "unit", FMA) != FMA
-    is_tf32 = element_name(op.operands[0]) == "f32" and is_rounded
+    is_rounded = op.precision == "tf32" if isinstance(op, Dot) else op.unit != FMA
+    is_tf32 = element_name(op.a) == "f32" and is_rounded
     working = np.promote_types(dtype, np.float32)
 
     def operand(tile: Array) -> Array:
@@ -35,9 +35,12 @@ def _dot(op: ir.Operation) -> Operator:
     return lambda a, b, total: (operand(a) @ operand(b) + total).astype(dtype, copy=False)
 
 
-def _combiner(op: ir.Operation) -> _Combiner:
+function_of(Dot)(product)
+
+
+def _combiner(op: Fold) -> _Combiner:
     *_, module = ancestors(op)
-    function = ir.SymbolTable(module)[attribute(op, "combiner")].operation
+    function = ir.SymbolTable(module.operation)[op.combiner].operation
     translator = Translator(function, vectorised=True)
     body, value_count = translator.block(body_of(function)), len(translator.slots)
 
@@ -49,9 +52,9 @@ def _combiner(op: ir.Operation) -> _Combiner:
     return combine
 
 
-@meaning_of("tile.reduce")
-def _reduce(op: ir.Operation) -> Meaning:
-    combine, axis = _combiner(op), attribute(op, "axis")
+@meaning_of(Reduce)
+def _reduce(op: Reduce) -> Meaning:
+    combine, axis = _combiner(op), op.axis
 
     def run(program: Program, *tiles: Array) -> list[Array]:
         rows = [np.moveaxis(tile, axis, 0) for tile in tiles]
@@ -63,9 +66,9 @@ def _reduce(op: ir.Operation) -> Meaning:
     return run
 
 
-@meaning_of("tile.scan")
-def _scan(op: ir.Operation) -> Meaning:
-    combine, axis, direction = _combiner(op), attribute(op, "axis"), -1 if attribute(op, "reverse") else 1
+@meaning_of(Scan)
+def _scan(op: Scan) -> Meaning:
+    combine, axis, direction = _combiner(op), op.axis, -1 if op.reverse else 1
 
     def run(program: Program, *tiles: Array) -> list[Array]:
         rows = [np.moveaxis(tile, axis, 0)[::direction] for tile in tiles]

@@ -12,10 +12,39 @@ from typing import Any
 import numpy as np
 from mlir import ir
 
-from tilec.emulator.interpreter.access import note_read, noting_write
-from tilec.emulator.interpreter.program import MEANINGS, Fault, Meaning, Program, function_of, meaning_of
+from tilec.emulator.interpreter.access import masked_load, note_read, noting_write
+from tilec.emulator.interpreter.folds import product
+from tilec.emulator.interpreter.program import Fault, Meaning, Program, function_of, meaning_of
 from tilec.emulator.memory import BadAccess
-from tilec.ir.declare import attribute
+from tilec.ir.declare import Op
+from tilec.ir.gpu_ops import (
+    AnyMma,
+    BlockId,
+    Cluster,
+    ConsumerId,
+    Copy,
+    CopyScalar,
+    Fetch,
+    MmaWait,
+    NumBlocks,
+    OrderArrive,
+    OrderWait,
+    PassTurn,
+    ProxyFence,
+    Ring,
+    RingAcquire,
+    RingBuffer,
+    RingPublish,
+    RingRelease,
+    RingWait,
+    Role,
+    TakeTurn,
+    TmaLoad,
+    TmaStore,
+    TmaStoreWait,
+    Transfer,
+    Transposed,
+)
 from tilec.ir.hardware import View, view_of
 from tilec.ir.locations import source_location
 from tilec.ir.semantics import Array, Operator, numpy_dtype
@@ -60,13 +89,13 @@ def _contents(buffer: Any) -> Array:
     return contents.T if buffer.is_transposed else contents
 
 
-@function_of("tile.convert_layout", "tile.pin", "tile.to_shared", "tile.from_shared")
-def _same(op: ir.Operation) -> Operator:
+@function_of(Transfer)
+def _same(op: Transfer) -> Operator:
     return _contents
 
 
-@meaning_of("tile.transposed")
-def _transposed(op: ir.Operation) -> Meaning:
+@meaning_of(Transposed)
+def _transposed(op: Transposed) -> Meaning:
     def transposed(program: Program, buffer: Any) -> Sequence[Any]:
         if isinstance(buffer, _Place):
             return (_Place(buffer.ring, buffer.slot, buffer.offset, not buffer.is_transposed),)
@@ -75,46 +104,47 @@ def _transposed(op: ir.Operation) -> Meaning:
     return transposed
 
 
-@meaning_of("tile.mma")
-def _mma(op: ir.Operation) -> Meaning:
-    dot = MEANINGS["tile.dot"](op)
-    return lambda program, a, b, total: dot(program, _contents(a), _contents(b), total)
+@function_of(AnyMma)
+def _mma(op: AnyMma) -> Operator:
+    dot = product(op)
+    return lambda a, b, total: dot(_contents(a), _contents(b), total)
 
 
-@meaning_of("tile.mma_wait")
-def _mma_wait(op: ir.Operation) -> Meaning:
-    tiles = [index for index, operand in enumerate(op.operands) if is_tile(operand)]
+@meaning_of(MmaWait)
+def _mma_wait(op: MmaWait) -> Meaning:
+    tiles = [index for index, operand in enumerate(op.values) if is_tile(operand)]
     return lambda program, *operands: [operands[index] for index in tiles]
 
 
-@meaning_of(
-    "tile.cluster",
-    "tile.tma_store_wait",
-    "tile.proxy_fence",
-    "tile.take_turn",
-    "tile.pass_turn",
-    "tile.take_baton",
-    "tile.pass_baton",
-)
-def _wait(op: ir.Operation) -> Meaning:
+@meaning_of(Cluster, TmaStoreWait, ProxyFence, TakeTurn, PassTurn, OrderWait, OrderArrive)
+def _wait(op: Op) -> Meaning:
     return lambda program, *operands: ()
 
 
-@meaning_of("tile.block_id", "tile.num_blocks", "tile.consumer_id")
-def _place_among_blocks(op: ir.Operation) -> Meaning:
-    name = op.name
-
-    def number(program: Program) -> int:
-        if name == "tile.block_id":
-            return int(np.ravel_multi_index(program.id, program.grid, order="F"))
-        return math.prod(program.grid) if name == "tile.num_blocks" else 0
-
-    return lambda program: (np.array(number(program), np.int32),)
+@function_of(Role)
+def _role(op: Role) -> Operator:
+    """A program plays both roles. `control` interleaves their branches."""
+    return lambda: np.array(True)
 
 
-@meaning_of("tile.ring")
-def _ring(op: ir.Operation) -> Meaning:
-    capacity = attribute(op, "slots")
+@function_of(ConsumerId)
+def _consumer_id(op: ConsumerId) -> Operator:
+    return lambda: np.array(0, np.int32)
+
+
+@meaning_of(BlockId)
+def _block_id(op: BlockId) -> Meaning:
+    return lambda program: (np.array(np.ravel_multi_index(program.id, program.grid, order="F"), np.int32),)
+
+
+@meaning_of(NumBlocks)
+def _num_blocks(op: NumBlocks) -> Meaning:
+    return lambda program: (np.array(math.prod(program.grid), np.int32),)
+
+
+@meaning_of(Ring)
+def _ring(op: Ring) -> Meaning:
+    capacity = op.slots
 
     def make(program: Program) -> Sequence[Any]:
         return (_Ring(capacity),)
@@ -122,9 +152,9 @@ def _ring(op: ir.Operation) -> Meaning:
     return make
 
 
-@meaning_of("tile.ring_buffer")
-def _ring_buffer(op: ir.Operation) -> Meaning:
-    offset = attribute(op, "offset")
+@meaning_of(RingBuffer)
+def _ring_buffer(op: RingBuffer) -> Meaning:
+    offset = op.offset
 
     def find(program: Program, ring: _Ring, slot: Array) -> Sequence[Any]:
         return (_Place(ring, int(slot), offset),)
@@ -132,23 +162,23 @@ def _ring_buffer(op: ir.Operation) -> Meaning:
     return find
 
 
-@meaning_of("tile.ring_acquire", "tile.ring_publish", "tile.ring_wait", "tile.ring_release")
-def _advance(op: ir.Operation) -> Meaning:
-    name, is_empty = op.name, attribute(op, "empty", False)
+@meaning_of(RingAcquire, RingPublish, RingWait, RingRelease)
+def _advance(op: RingAcquire | RingPublish | RingWait | RingRelease) -> Meaning:
+    kind, is_empty = type(op), isinstance(op, RingPublish) and op.empty
 
     def advance(program: Program, ring: _Ring) -> Sequence[Array]:
-        if name == "tile.ring_acquire":
+        if kind is RingAcquire:
             ring.slots[ring.acquired] = {}
             ring.acquired += 1
             return (np.array(ring.acquired - 1, np.int32),)
-        if name == "tile.ring_wait":
+        if kind is RingWait:
             ring.awaited += 1
             if ring.awaited > ring.published:
                 raise Fault("deadlock: this waits for a slot that is never published")
             slot = np.array(ring.awaited - 1, np.int32)
             program.strand.saw(slot)  # A loop that takes slots makes progress.
             return (slot,)
-        if name == "tile.ring_publish":
+        if kind is RingPublish:
             ring.published += not is_empty
         else:
             ring.slots.pop(ring.released, None)
@@ -160,19 +190,19 @@ def _advance(op: ir.Operation) -> Meaning:
     return advance
 
 
-@meaning_of("tile.copy")
-def _copy(op: ir.Operation) -> Meaning:
-    load = MEANINGS["tile.load"](op)
+@meaning_of(Copy)
+def _copy(op: Copy) -> Meaning:
+    load = masked_load(op)
     return lambda program, pointer, mask, other, place: place.fill(*load(program, pointer, mask, other))
 
 
-@meaning_of("tile.copy_scalar")
-def _copy_scalar(op: ir.Operation) -> Meaning:
-    load, zero = MEANINGS["tile.load"](op), np.zeros((), numpy_dtype(op.operands[2]))
+@meaning_of(CopyScalar)
+def _copy_scalar(op: CopyScalar) -> Meaning:
+    load, zero = masked_load(op), np.zeros((), numpy_dtype(op.buffer))
     return lambda program, pointer, mask, place: place.fill(load(program, pointer, mask, zero)[0].reshape(1, 1))
 
 
-def _view(op: ir.Operation) -> View:
+def _view(op: Fetch | TmaLoad | TmaStore) -> View:
     *_, module = ancestors(op)
     return view_of(module, op)
 
@@ -187,7 +217,7 @@ def _box(program: Program, view: View, shape: tuple[int, ...], at: Sequence[Arra
     return inside, ((corner + 2**63) % 2**64 - 2**63 + along * strides[0] + across * strides[1])[inside]
 
 
-def _box_reader(op: ir.Operation, buffer: ir.Value) -> Meaning:
+def _box_reader(op: Fetch | TmaLoad, buffer: ir.Value) -> Meaning:
     view, shape, dtype, where = _view(op), shape_of(buffer), numpy_dtype(buffer), source_location(op)
 
     def read(program: Program, *at: Array) -> Sequence[Array]:
@@ -203,10 +233,10 @@ def _box_reader(op: ir.Operation, buffer: ir.Value) -> Meaning:
     return read
 
 
-@meaning_of("tile.fetch")
-def _fetch(op: ir.Operation) -> Meaning:
-    load = MEANINGS["tile.load"](op)
-    read = _box_reader(op, op.result) if attribute(op, "map") >= 0 else None
+@meaning_of(Fetch)
+def _fetch(op: Fetch) -> Meaning:
+    load = masked_load(op)
+    read = _box_reader(op, op.result) if op.map >= 0 else None
 
     def fetch(
         program: Program, pointer: Array, mask: Array, other: Array, is_view: Array, *at: Array
@@ -216,14 +246,14 @@ def _fetch(op: ir.Operation) -> Meaning:
     return fetch
 
 
-@meaning_of("tile.tma_load")
-def _tma_load(op: ir.Operation) -> Meaning:
-    read = _box_reader(op, op.operands[0])
+@meaning_of(TmaLoad)
+def _tma_load(op: TmaLoad) -> Meaning:
+    read = _box_reader(op, op.buffer)
     return lambda program, place, is_shared, *at: place.fill(*read(program, *at))
 
 
-@meaning_of("tile.tma_store")
-def _tma_store(op: ir.Operation) -> Meaning:
+@meaning_of(TmaStore)
+def _tma_store(op: TmaStore) -> Meaning:
     view, where = _view(op), source_location(op)
 
     def store(program: Program, tile: Array, *at: Array) -> Sequence[Array]:

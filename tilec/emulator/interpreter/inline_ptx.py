@@ -8,8 +8,9 @@ from mlir import ir
 
 from tilec.emulator.interpreter.program import Meaning, Program, meaning_of
 from tilec.errors import CompilationError
-from tilec.ir.declare import attribute, to_attribute
+from tilec.ir.declare import to_attribute
 from tilec.ir.locations import source_location
+from tilec.ir.ops import InlinePtx
 from tilec.ir.semantics import Array, Dtype, numpy_dtype
 from tilec.ir.types import named, shape_of, size_of
 
@@ -34,8 +35,8 @@ def _from_registers(registers: list[Array], dtype: Dtype, pack: int, lanes: int)
     return np.asarray(elements[:, :pack].reshape(-1))
 
 
-@meaning_of("tile.inline_ptx")
-def _inline_ptx(op: ir.Operation) -> Meaning:
+@meaning_of(InlinePtx)
+def _inline_ptx(op: InlinePtx) -> Meaning:
     # Few kernels need the simulator, and it is slow to import.
     from tilec.emulator.simulator.instructions.synchronisation import fence_programs
     from tilec.emulator.simulator.op import Op
@@ -43,13 +44,13 @@ def _inline_ptx(op: ir.Operation) -> Meaning:
     from tilec.emulator.simulator.ptx import translate_inline_asm
     from tilec.emulator.simulator.values import Unsupported, parse_type
 
-    text, pack, shape = attribute(op, "text"), attribute(op, "pack"), shape_of(op.results[0])
-    size, dtypes = size_of(op.results[0]), [numpy_dtype(result) for result in op.results]
+    text, pack, shape = op.text, op.pack, shape_of(op.outputs[0])
+    size, dtypes = size_of(op.outputs[0]), [numpy_dtype(result) for result in op.outputs]
     lanes, builder = -(-size // pack), Builder()
-    inputs = [builder.launch_input(word) for x in op.operands for word in _registers_for(numpy_dtype(x), pack)]
+    inputs = [builder.launch_input(word) for x in op.inputs for word in _registers_for(numpy_dtype(x), pack)]
     words = [f"i{8 * word.itemsize}" for dtype in dtypes for word in _registers_for(dtype, pack)]
     struct = f"!llvm.struct<({', '.join(words)})>"
-    attributes = {"asm_string": to_attribute(text), "constraints": op.attributes["constraints"]}
+    attributes = {"asm_string": to_attribute(text), "constraints": to_attribute(op.constraints)}
     call = ir.Operation.create("llvm.inline_asm", [named(struct)], [], attributes, ip=False)
     try:
         outputs = translate_inline_asm(builder, Op(cast(Any, None), call, [(x,) for x in inputs], [parse_type(struct)]))

@@ -2,14 +2,16 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
-from mlir import ir
 
 from tilec.emulator.memory import GlobalMemory
 from tilec.emulator.races import ProgramOrder
 from tilec.emulator.spin_loops import Strand
+from tilec.errors import CompilationError
+from tilec.ir.declare import Op
+from tilec.ir.locations import source_location
 from tilec.ir.semantics import Array, Operator
 
 Observer: TypeAlias = Callable[[int, Array], None]
@@ -40,23 +42,31 @@ class Fault(Exception):
 Meaning: TypeAlias = Callable[..., Sequence[Array]]
 """From the program and an op's operands to its results. It outlives the IR, so it holds no handle to it."""
 
-MEANINGS: dict[str, Callable[[ir.Operation], Meaning]] = {}
+MEANINGS: dict[type[Op], Callable[[Any], Meaning]] = {}
 
 
-def meaning_of(*names: str) -> Callable[[Callable[[ir.Operation], Meaning]], None]:
-    return lambda translate: MEANINGS.update(dict.fromkeys(names, translate))
+def meaning_of(*kinds: type[Op]) -> Callable[[Callable[[Any], Meaning]], None]:
+    return lambda translate: MEANINGS.update(dict.fromkeys(kinds, translate))
 
 
-def function_of(*names: str) -> Callable[[Callable[[ir.Operation], Operator]], None]:
+def function_of(*kinds: type[Op]) -> Callable[[Callable[[Any], Operator]], None]:
     """For ops whose one result depends on nothing but their operands."""
 
-    def register(translate: Callable[[ir.Operation], Operator]) -> None:
-        @meaning_of(*names)
-        def _(op: ir.Operation) -> Meaning:
+    def register(translate: Callable[[Any], Operator]) -> None:
+        @meaning_of(*kinds)
+        def _(op: Op) -> Meaning:
             function = translate(op)
             return lambda program, *operands: (function(*operands),)
 
     return register
+
+
+def meaning_for(op: Op) -> Meaning:
+    """That of its class, or else of the nearest base class."""
+    for kind in type(op).__mro__:
+        if kind in MEANINGS:
+            return MEANINGS[kind](op)
+    raise CompilationError(f"the interpreter runs tile IR, and '{op.name}' is not part of it", source_location(op))
 
 
 def describe_element(flat_index: int, shape: tuple[int, ...]) -> str:

@@ -12,7 +12,7 @@ from tilec.launch_plan import Grid
 from tilec.options import Options
 from tilec.runtime.launch.arguments import Arguments, run_time_parts
 from tilec.signature import Description, Scalar
-from tilec.target import require_parameters_fit
+from tilec.targets import require_parameters_fit
 
 if TYPE_CHECKING:
     from tilec.backend.compiler import CompiledKernel

@@ -1,0 +1,31 @@
+"""What is known about the scalar function that a reduction or a scan combines with."""
+
+import math
+
+from mlir import ir
+
+from tilec.ir.module import function_named
+from tilec.ir.ops import Fold
+from tilec.ir.traverse import ops_in
+from tilec.ir.types import bits_of
+from tilec.ir.upstream import Arithmetic, Operator
+
+
+def combiner_of(module: ir.Module, op: Fold) -> ir.Block:
+    return function_named(module, op.combiner).body
+
+
+def identity_of(combiner: ir.Block) -> float | None:
+    """If the combiner is one commutative operator, the value that leaves the other operand as it is."""
+    first, *rest = ops_in(combiner)
+    if not isinstance(first, Arithmetic) or len(rest) != 1:
+        return None
+    if set(first.operands) != set(combiner.arguments) or list(rest[0].operands) != [first.result]:
+        return None
+    half = 1 << (bits_of(first.result) - 1)
+    identities: dict[Operator, float] = {
+        "addi": 0, "ori": 0, "xori": 0, "maxui": 0, "andi": -1, "minui": -1, "muli": 1,
+        "maxsi": -half, "minsi": half - 1, "addf": -0.0, "mulf": 1.0,
+        "maxnumf": math.nan, "minnumf": math.nan, "maximumf": -math.inf, "minimumf": math.inf,
+    }  # fmt: skip
+    return identities.get(first.operator)

@@ -1,0 +1,52 @@
+"""Whether the rows or columns of a matrix past a bound can reach memory."""
+
+from dataclasses import replace
+
+from mlir import ir
+
+from tilec.analysis.affine import Bound, Conditions, NotAffine, Reader
+from tilec.ir.declare import Op
+from tilec.ir.gpu_ops import AnyMma, FromShared, ToShared, Transposed
+from tilec.ir.ops import InlinePtx, Permute, Store
+from tilec.ir.traverse import is_defined_in, is_elementwise, targets_of, uses
+from tilec.ir.upstream import Control
+
+
+def is_dead_past(matrix: ir.Value, bound: Bound) -> bool:
+    """True if they only flow into the same rows or columns of others, and every store of those has the bound too."""
+    factors = [factor for term in bound.remaining.terms for factor in term.factors]
+    seen, work = set(), [(matrix, bound.axis)]
+    while work:
+        if (item := work.pop()) in seen:
+            continue
+        seen.add(item)
+        value, axis = item
+        for op, index in uses(value):
+            if isinstance(op, Store) and index == 2:
+                if not has_bound(op.mask, replace(bound, axis=axis)):
+                    return False
+            elif targets := targets_of(op, index):
+                control = op if isinstance(op, Control) else op.parent
+                if any(is_defined_in(factor, control) for factor in factors):
+                    return False
+                work += [(target, axis) for target in targets]
+            elif isinstance(op, Transposed | Permute):
+                work.append((op.result, op.order.index(axis) if isinstance(op, Permute) else 1 - axis))
+            elif (isinstance(op, AnyMma) and index in (axis, 2)) or _keeps_places(op):
+                work.append((op.result, axis))
+            else:
+                return False
+    return True
+
+
+def _keeps_places(op: Op) -> bool:
+    return isinstance(op, ToShared | FromShared) or (is_elementwise(op) and not isinstance(op, InlinePtx))
+
+
+def has_bound(mask: ir.Value, bound: Bound) -> bool:
+    """Whether the mask is false past the bound. `i % n < n` reads as `i < n`, but is not."""
+    reader = Reader()
+    try:
+        return bound in reader.mask(mask, Conditions()).by_axis().bounds and reader.assumed == Conditions()
+    except NotAffine:
+        return False

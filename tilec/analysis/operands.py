@@ -1,0 +1,63 @@
+"""Where the operands of a dot come from."""
+
+from mlir import ir
+
+from tilec.analysis.contiguity import Contiguity
+from tilec.ir.declare import Op
+from tilec.ir.ops import Concat, Load, Permute, Product, Reshape
+from tilec.ir.traverse import is_elementwise, owner_of, producer, sources_of
+from tilec.ir.types import bytes_of, size_of
+from tilec.ir.upstream import For, Select
+from tilec.targets import WARP_SIZE
+
+_MOST_BYTES_IN_A_THREAD = 128
+
+
+def comes_from_dot(tile: ir.Value, block: ir.Block) -> bool:
+    seen, work = set(), [tile]
+    while work:
+        if (value := work.pop()) in seen:
+            continue
+        seen.add(value)
+        op = owner_of(value)
+        if isinstance(op, Product) and (op.block == block or value != tile):
+            return True
+        work += op.operands if is_elementwise(op) else sources_of(value)
+    return False
+
+
+def memory_axis(tile: ir.Value, facts: Contiguity) -> int | None:
+    """The axis along which the data behind an operand is contiguous."""
+    op = producer(tile)
+    if isinstance(op, Load):
+        return facts.memory_axis(op.pointer)
+    if isinstance(op, Permute):
+        axis = memory_axis(op.source, facts)
+        return 0 if axis is None else 1 - axis
+    if isinstance(op, Reshape) and producer(op.source, Concat):  # Interleaved, as nibbles are.
+        return 1
+    if op is None or not is_elementwise(op) or not op.operands:
+        return None
+    return memory_axis(op.if_true if isinstance(op, Select) else op.operands[0], facts)
+
+
+def _made_each_trip(dot: Op, operand: ir.Value) -> Op | None:
+    """The op of the dot's loop that makes an operand, transposes aside."""
+    while permute := producer(operand, Permute):
+        operand = permute.source
+    op = producer(operand)
+    return op if op is not None and op.block == dot.block and isinstance(dot.parent, For) else None
+
+
+def is_worked_on(dot: Op, operand: ir.Value) -> bool:
+    op = _made_each_trip(dot, operand)
+    return op is not None and is_elementwise(op)
+
+
+def is_loaded_anew(dot: Op, operand: ir.Value) -> bool:
+    return isinstance(_made_each_trip(dot, operand), Load)
+
+
+def is_light(operand: ir.Value, warps: int) -> bool:
+    """Whether it can wait in registers beside the accumulator."""
+    return size_of(operand) * bytes_of(operand) <= _MOST_BYTES_IN_A_THREAD * warps * WARP_SIZE

@@ -1,0 +1,155 @@
+"""How much shared memory each op owns, and when. The allocator, the barriers and the lowering all go by this."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+
+from mlir import ir
+
+from tilec.ir.declare import Op
+from tilec.ir.gpu_ops import ConvertLayout, Ring, TmaStore, ToShared
+from tilec.ir.hardware import view_of
+from tilec.ir.ops import AnyAtomic, Fold, Gather, Histogram, Load, Reshape, Scan, Slice
+from tilec.ir.traverse import is_used
+from tilec.ir.types import bytes_of, has_layout, is_tile, layout_of, shape_of, shared_layout_of, size_of
+from tilec.layout.registers import Digit, Mode, Point, RegisterLayout, placed
+from tilec.layout.shared import CHUNK_BYTES, MAX_SWIZZLE_BYTES, SharedLayout, padded_mapping
+from tilec.layout.swizzle import SwizzledLayout
+from tilec.targets import WARP_SIZE
+
+BUFFER_ALIGNMENT = 1024
+"""The period of the widest swizzle."""
+VECTOR_ALIGNMENT = 128
+"""What TMA asks of a buffer with no swizzle."""
+MBARRIER_BYTES = 8
+TURN_BYTES = 16
+"""For each of two consumers, its slot and parity in a ring."""
+WARP_ROWS = 16
+SMALLEST_ASYNC_BYTES = 4
+"""Of a `cp.async`."""
+_EXCHANGE_BYTES = 20 * 1024
+_MOST_BINS = 8192
+
+
+def aligned(offset: int, alignment: int) -> int:
+    return -(-offset // alignment) * alignment
+
+
+@dataclass(frozen=True)
+class Exchange:
+    """A conversion goes through shared memory one `chunk` of the tile at a time."""
+
+    chunk: Point
+    mapping: SwizzledLayout
+    bytes: int
+
+
+@cache
+def plan_exchange(source: RegisterLayout, target: RegisterLayout, element_bytes: int) -> Exchange:
+    axes = range(len(source.shape))
+
+    def access_bytes(axis: int) -> int:
+        return sum(min(layout.run(axis) * element_bytes, CHUNK_BYTES) for layout in (source, target))
+
+    def most_lanes(axis: int) -> int:
+        return max(math.prod(mode.extent for mode in _lane_modes(layout, axis)) for layout in (source, target))
+
+    inner = max(reversed(axes), key=lambda axis: (access_bytes(axis), most_lanes(axis)))
+    chunk = tuple(math.lcm(source.span(axis), target.span(axis)) for axis in axes)
+    for axis in (inner, *reversed(axes)):
+        longer = range(chunk[axis], source.shape[axis] + 1, chunk[axis])
+        row_bytes = math.prod(chunk) // chunk[axis] * element_bytes
+        fitting = [
+            extent for extent in longer if source.shape[axis] % extent == 0 and extent * row_bytes <= _EXCHANGE_BYTES
+        ]
+        chunk = placed(chunk, axis, max(fitting, default=chunk[axis]))
+    runs = tuple(math.gcd(chunk[axis], max(_lane_step(source, axis), _lane_step(target, axis))) for axis in axes)
+    mapping = padded_mapping(chunk, element_bytes, inner, runs)
+    return Exchange(chunk, mapping, mapping.layout.cosize - 1 + element_bytes)
+
+
+def _lane_modes(layout: RegisterLayout, axis: int) -> list[Mode]:
+    return [digit.mode for digit in layout.digits if digit.is_lane and digit.mode.axis == axis]
+
+
+def _lane_step(layout: RegisterLayout, axis: int) -> int:
+    """How far apart along `axis` the lanes of a warp are. 1 if they do not spread along it."""
+    return min((mode.stride for mode in _lane_modes(layout, axis)), default=1)
+
+
+def bins_at_once(histogram: Histogram) -> int:
+    """How many bins are in shared memory together. A histogram with more goes over its values several times."""
+    bins, span = size_of(histogram.result), layout_of(histogram.result).span(0)
+    return max((count for count in range(span, _MOST_BINS + 1, span) if bins % count == 0), default=span)
+
+
+def slices_in_place(op: Slice) -> bool:
+    """Whether each thread already holds its elements."""
+    span = layout_of(op.source).span(op.axis)
+    return span == 1 or (op.step == 1 and op.start % span == 0 == shape_of(op.result)[op.axis] % span)
+
+
+def reads_by_index(op: Op) -> bool:
+    """Whether an op puts its whole operand in shared memory, for each thread to pick from."""
+    if not isinstance(op, Gather | Slice | Reshape) or not has_layout(op.result):
+        return False
+    if isinstance(op, Reshape):
+        source, result = (layout_of(tile).mapping[0].table() for tile in (op.source, op.result))
+        return bool((source != result).any())
+    return isinstance(op, Gather) or not slices_in_place(op)
+
+
+def warp_digits(layout: RegisterLayout, axis: int) -> list[Digit]:
+    return [digit for digit in layout.digits if digit.mode.axis == axis and not digit.is_lane]
+
+
+def partial_offsets(tiles: Sequence[ir.Value], count: int) -> list[int]:
+    """Where each tile's `count` partial results start, then where the last ends. Each takes at least a word."""
+    offsets = [0]
+    for tile in tiles:
+        offsets.append(aligned(offsets[-1] + count * max(bytes_of(tile), 4), CHUNK_BYTES))
+    return offsets
+
+
+def shares_result(op: Op) -> bool:
+    """Whether only owners perform an access, and must then tell the threads that hold copies."""
+    if not isinstance(op, AnyAtomic) and not (isinstance(op, Load) and op.volatile):
+        return False
+    return is_used(op.result) and (not is_tile(op.result) or layout_of(op.result).is_replicated)
+
+
+def store_box(module: ir.Module, op: TmaStore) -> SharedLayout:
+    """What one warp stages for one instruction."""
+    width, axis = bytes_of(op.value), view_of(module, op).contiguous_axis
+    columns = shape_of(op.value)[1] // op.grid[1]
+    return SharedLayout.widest((WARP_ROWS, math.gcd(columns, MAX_SWIZZLE_BYTES // width)), width, axis)
+
+
+def scratch_bytes(op: Op) -> int:
+    """What an op writes, waits for and reads back, all within itself."""
+    if isinstance(op, ConvertLayout) and has_layout(op.source):
+        return plan_exchange(layout_of(op.source), layout_of(op.result), bytes_of(op.result)).bytes
+    if isinstance(op, Fold):
+        tile = op.tiles[0]
+        if not (digits := warp_digits(layout_of(tile), op.axis)):
+            return 0
+        if isinstance(op, Scan):
+            return partial_offsets(op.tiles, size_of(tile) // min(digit.mode.stride for digit in digits))[-1]
+        parts = math.prod(digit.mode.extent for digit in digits)
+        return partial_offsets(op.tiles, size_of(tile) // shape_of(tile)[op.axis] * parts)[-1]
+    if isinstance(op, Histogram):
+        return bins_at_once(op) * bytes_of(op.result)
+    if reads_by_index(op) or shares_result(op):
+        return size_of(op.operands[0]) * bytes_of(op.result)
+    return 0
+
+
+def owned_bytes(module: ir.Module, op: Op) -> int:
+    if isinstance(op, Ring):
+        return op.slots * op.slot_bytes
+    if isinstance(op, ToShared):
+        return shared_layout_of(op.result).bytes
+    if isinstance(op, TmaStore):
+        return op.buffers * layout_of(op.value).thread_count // WARP_SIZE * store_box(module, op).bytes
+    return scratch_bytes(op)

@@ -1,0 +1,117 @@
+"""Whether a kernel gets a producer, or two blocks on a multiprocessor, when its options leave that open."""
+
+import re
+from collections.abc import Iterable
+
+from mlir import ir
+
+from tilec.analysis.memory import Memory
+from tilec.analysis.run_ahead import fillers_of, why_not_ahead
+from tilec.ir.cache import cached
+from tilec.ir.declare import Op
+from tilec.ir.gpu_ops import AnyMma, Copy, FromShared, IsProducer, Ring, Role, ToShared
+from tilec.ir.hardware import PROGRAMS, is_wgmma, role_of, threads_of, tiling_of
+from tilec.ir.module import kernel_of, options_of
+from tilec.ir.ops import InlinePtx, Load
+from tilec.ir.rewrite import BackwardSlice
+from tilec.ir.traverse import ancestors, ops_in, walk
+from tilec.ir.types import bytes_of, is_tile, shared_layout_of, size_of
+from tilec.ir.upstream import Control, For
+from tilec.targets import REGISTERS_PER_BLOCK, WARP_SIZE, WARPGROUP_WARPS
+
+MOST_CONSUMER_WARPS = 16
+_REGISTERS_BESIDE_WGMMA = 30
+_REGISTERS_PER_THREAD = 256
+_SHARE_FOR_TILES = 3 / 4
+_PLACE_IN_BLOCK = re.compile(r"%(n?tid|n?warpid|n?ctaid|n?clusterid|cluster_\w+)\b|\bbar(rier)?\.(?!warp)")
+
+
+def observes_its_block(kernel: Op) -> bool:
+    """Whether inline PTX could tell if a program were anything but one block of `num_warps` warps."""
+    return any(_PLACE_IN_BLOCK.search(op.text) for op in walk(kernel, InlinePtx))
+
+
+def has_chained_dots(kernel: Op) -> bool:
+    return any(is_tile(mma.a) for mma in walk(kernel, AnyMma))
+
+
+def has_room_for_producer(module: ir.Module, consumers: int = 1) -> bool:
+    """ptxas wants each wgmma to fit the registers that a thread starts with, whatever it is given later."""
+    threads = options_of(module).num_warps * WARP_SIZE
+    registers = REGISTERS_PER_BLOCK // (consumers * threads + WARPGROUP_WARPS * WARP_SIZE) // 8 * 8
+    widths = (tiling_of(mma, threads).atom.shape[1] for mma in walk(kernel_of(module), AnyMma) if is_wgmma(mma))
+    return max(widths, default=0) // 2 + _REGISTERS_BESIDE_WGMMA <= registers
+
+
+def fits_in_registers(module: ir.Module, loop: Op, tiles: Iterable[ir.Value]) -> bool:
+    """Whether a loop can hold these beside what it carries, and still have registers for addresses and the like."""
+    role = role_of(loop)
+    consumers = role.copies if role else 1
+    registers = min(REGISTERS_PER_BLOCK // consumers, threads_of(module, loop) * _REGISTERS_PER_THREAD)
+    words = sum(size_of(tile) * bytes_of(tile) // 4 for tile in (*tiles, *filter(is_tile, loop.results)))
+    return bool(words <= registers * _SHARE_FOR_TILES)
+
+
+def _has_own_schedule(kernel: Op) -> bool:
+    return any(not isinstance(op, Ring) or op.explicit for op in walk(kernel, Ring, IsProducer, Role))
+
+
+def is_better_as_two_blocks(module: ir.Module) -> bool:
+    """Whether a loop that computes its dots' operands is small enough for two blocks on a multiprocessor.
+
+    Neither has a producer. The arithmetic outweighs the dots, and four warpgroups hide more of that than two do.
+    """
+    kernel, options = kernel_of(module), options_of(module)
+    if options.num_warps != 2 * WARPGROUP_WARPS or options.maxnreg is not None or _has_own_schedule(kernel):
+        return False
+    loops = walk(kernel, For)
+    stages_operands = any(walk(loop, ToShared) for loop in loops if PROGRAMS not in loop.attributes)
+    if not has_chained_dots(kernel) and not stages_operands:
+        return False
+    if options.warp_specialize or not options.gpu.has_wgmma or not all(map(is_wgmma, dots := walk(kernel, AnyMma))):
+        return False
+    if any(walk(loop, Copy) for loop in loops):  # Its addresses would not fit.
+        return False
+    loaded = [op.result for loop in loops for op in walk(loop, Load) if is_tile(op.result)]
+    words = max(sum(size_of(dot.result) for dot in dots if dot.block == each.block) for each in dots)
+    words += sum(map(size_of, loaded))
+    if len(dots) == 1:  # Nothing else is there to make room for the operands that it works on.
+        words += sum(size_of(op.result) // 2 for loop in loops for op in walk(loop, FromShared))
+    shared = sum(ring.slots * ring.slot_bytes for ring in walk(kernel, Ring))
+    shared += sum(shared_layout_of(op.result).bytes for op in walk(kernel, ToShared))
+    return bool(2 * words <= REGISTERS_PER_BLOCK * _SHARE_FOR_TILES and 2 * shared < options.shared_bytes)
+
+
+def rings_for_producer(module: ir.Module) -> list[Ring]:
+    """The rings that producer warps should fill; none if the kernel should not be specialised."""
+    kernel, options, memory = kernel_of(module), options_of(module), cached(Memory, module)
+    if options.warp_specialize is False or not options.gpu.has_warp_roles or _has_own_schedule(kernel):
+        return []
+    if (
+        options.num_warps % WARPGROUP_WARPS
+        or options.num_warps > MOST_CONSUMER_WARPS
+        or not has_room_for_producer(module)
+        or observes_its_block(kernel)
+    ):
+        return []
+    rings = [ring for ring in walk(kernel, Ring) if not why_not_ahead(memory, fillers_of(ring), kernel)]
+    if options.warp_specialize:
+        return rings
+    if options.maxnreg is not None:  # Producer warps would set their own.
+        return []
+    by_tma = [ring for ring in rings if ring.signal == "mbarriers"]
+    if not any(ring.slots > 1 for ring in by_tma) or not any(map(is_wgmma, walk(kernel))):
+        return []
+    # One warpgroup leaves the tensor cores idle between its chained dots; it needs other blocks beside it instead.
+    if (options.num_warps == WARPGROUP_WARPS and has_chained_dots(kernel)) or is_better_as_two_blocks(module):
+        return []
+    return [ring for ring in rings if ring in by_tma or ring.slots > 1]
+
+
+def control_around(ops: Iterable[Op], kind: type[Control]) -> BackwardSlice:
+    """What decides how often these ops run, as far as control flow of this kind does."""
+    return BackwardSlice({outer for op in ops for outer in ancestors(op) if isinstance(outer, kind)})
+
+
+def program_loop(role: Role) -> For | None:
+    return next((op for op in ops_in(role.branch.body) if isinstance(op, For) and PROGRAMS in op.attributes), None)

@@ -1,0 +1,1 @@
+"""Puts a kernel in the one form that later stages read. Nothing here knows the GPU."""

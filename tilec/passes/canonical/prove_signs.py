@@ -1,0 +1,69 @@
+"""Proves that indices are not negative, where that lets later passes find wide accesses and tensor maps.
+
+`%` and `//` truncate, so they keep the runs of an index only if it is not negative. A lower bound of zero, which block
+pointers always have, would keep a load from TMA.
+
+    %row = arith.remsi %index, %rows            ->  %row = arith.remsi %index, %rows {tile.operand_not_negative}
+    %inside = arith.cmpi sge, %index, %zero     ->  true
+
+A proof may rest on checks that the launch makes. A launch that fails one gets a variant compiled without them.
+"""
+
+from mlir import ir
+
+from tilec.analysis.ranges import Ranges
+from tilec.ir import builder
+from tilec.ir.declare import set_attribute
+from tilec.ir.hardware import NOT_NEGATIVE, OPERAND_NOT_NEGATIVE
+from tilec.ir.module import kernel_of, options_of, record
+from tilec.ir.ops import Arange, Broadcast, Hint, Permute, Product, Reshape
+from tilec.ir.rewrite import replace
+from tilec.ir.traverse import applies, constant_of, owner_of, sources_of, walk
+from tilec.ir.types import is_tile
+from tilec.ir.upstream import Arithmetic, CompareIntegers, Operator
+from tilec.passes.registry import tile_pass
+
+_KEEP_RUNS: tuple[Operator, ...] = ("addi", "subi", "remsi", "remui", "minsi", "select", "extsi", "extui", "trunci")
+
+
+@tile_pass
+def prove_signs(module: ir.Module) -> None:
+    """Mark the quotients and remainders of indices that are not negative, and drop their lower bounds of zero."""
+    kernel, ranges = kernel_of(module), Ranges(module, may_check=options_of(module).natural_arguments)
+    has_dots = bool(walk(kernel, Product))
+    for op in walk(kernel, Arithmetic):
+        index = op.lhs if op.operator in ("divsi", "remsi", "extui") else None
+        if isinstance(op, CompareIntegers) and has_dots:
+            index = _bounded_by_zero(op)
+        if index is None or not _may_count_up(index) or (found := ranges[index]).least < 0:
+            continue
+        for check in sorted(found.checks, key=str):
+            record(module, NOT_NEGATIVE, check)
+        if isinstance(op, CompareIntegers):
+            with builder.before(op):
+                replace(op, [builder.constant(1, op.result.type)])
+        else:
+            set_attribute(op, OPERAND_NOT_NEGATIVE, True)
+
+
+def _bounded_by_zero(comparison: CompareIntegers) -> ir.Value | None:
+    """The `x` of `x >= 0` or of `0 <= x`."""
+    predicate = comparison.predicate
+    high, low = (comparison.lhs, comparison.rhs)[:: 1 if predicate == "sge" else -1]
+    return high if predicate in ("sge", "sle") and constant_of(low) == 0 else None
+
+
+def _may_count_up(tile: ir.Value) -> bool:
+    """Whether neighbours may be consecutive. For any other tile a proof would gain nothing, and cost the launch."""
+    seen, work = set(), [tile]
+    while work:
+        if (value := work.pop()) not in seen and is_tile(value):
+            seen.add(value)
+            if isinstance(op := owner_of(value), Arange | Hint):
+                return True
+            work += (
+                op.operands
+                if isinstance(op, Broadcast | Reshape | Permute) or applies(op, *_KEEP_RUNS)
+                else sources_of(value)
+            )
+    return False

@@ -1,0 +1,183 @@
+"""Folds constants, merges common subexpressions, hoists what a loop does not change, and drops dead code.
+
+%product = tile.dot %a, %b, %zero
+%next = arith.addf %total, %product     ->  %next = tile.dot %a, %b, %total
+"""
+
+from collections import ChainMap
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+from mlir import ir
+
+from tilec.ir import builder
+from tilec.ir.declare import Op, Trait
+from tilec.ir.hardware import PROGRAMS
+from tilec.ir.module import kernel_of
+from tilec.ir.ops import AddPtr, Broadcast, Dot, Hint, InlinePtx, Item, Permute, Rearrangement, Reshape, Slice, Splat
+from tilec.ir.rewrite import erase, replace, replace_uses, sweep
+from tilec.ir.semantics import numpy_dtype, operator_of
+from tilec.ir.traverse import (
+    blocks_of,
+    constant_of,
+    is_defined_in,
+    is_elementwise,
+    is_pure,
+    ops_in,
+    owner_of,
+    producer,
+    scalar_behind,
+    terminator,
+    uses,
+    walk,
+)
+from tilec.ir.types import element_name, element_of, is_tile
+from tilec.ir.upstream import Arithmetic, Constant, For, If, Loop, Operator, Select
+from tilec.passes.registry import tile_pass
+
+_RIGHT_IDENTITY: dict[Operator, int] = {
+    **dict.fromkeys(("addi", "subi", "ori", "xori", "shli", "shrsi", "shrui"), 0),
+    **dict.fromkeys(("muli", "divsi", "divui"), 1),
+}
+
+
+@tile_pass
+def simplify(module: ir.Module) -> None:
+    """Fold, merge common subexpressions, hoist out of loops and drop dead code."""
+    kernel = kernel_of(module)
+    _Simplifier().block(kernel.body)
+    if any([_hoist(loop) for loop in reversed(walk(kernel, Loop))]):  # noqa: C419 - hoist in all
+        _Simplifier().block(kernel.body)
+    sweep(kernel)
+
+
+def _hoist(loop: Op) -> bool:
+    moved = False
+    for block in blocks_of(loop):
+        for op in ops_in(block):
+            # A tile kept from one program to the next would hold its registers or its buffer throughout.
+            if not is_pure(op) or (PROGRAMS in loop.attributes and any(map(is_tile, (*op.operands, *op.results)))):
+                continue
+            if not any(is_defined_in(operand, loop) for operand in op.operands):
+                op.move_before(loop)
+                moved = True
+    return moved
+
+
+class _Simplifier:
+    def __init__(self) -> None:
+        self._seen: ChainMap[Hashable, Op] = ChainMap()
+
+    def block(self, block: ir.Block) -> None:
+        self._seen = self._seen.new_child()
+        for op in ops_in(block):
+            self._visit(op)
+        self._seen = self._seen.parents
+
+    def _visit(self, op: Op) -> None:
+        if is_pure(op):
+            replace(op, self._best(op))
+        elif isinstance(op, If) and (condition := constant_of(op.condition)) is not None:
+            self._take_branch(op, 0 if condition else 1)
+        else:
+            if isinstance(op, For):
+                _forward_unchanged(op)
+            for block in blocks_of(op):
+                self.block(block)
+
+    def _take_branch(self, branch: Op, taken: int) -> None:
+        for block in branch.regions[taken].blocks:
+            for op in ops_in(block)[:-1]:
+                op.move_before(branch)
+                self._visit(op)
+            replace(branch, terminator(block).operands)
+        erase(branch)
+
+    def _best(self, op: Op) -> list[ir.Value]:
+        if len(op.results) == 1:
+            with builder.before(op):
+                if (folded := self._fold(op)) is not None:
+                    return [folded]
+        key = (op.name, *op.operands, *(result.type for result in op.results), *op.attributes.items())
+        return list(self._seen.setdefault(key, op).results)
+
+    def _merged(self, op: Op) -> ir.Value:
+        """The result of a new op, or of an earlier one like it."""
+        return self._best(op)[0]
+
+    def _constant(self, number: float, type_: ir.Type) -> ir.Value:
+        scalar = self._merged(owner_of(builder.constant(number, element_of(type_))))
+        return self._merged(Splat(scalar, type_)) if is_tile(type_) else scalar
+
+    def _fold(self, op: Op) -> ir.Value | None:
+        type_ = op.result.type
+        if isinstance(op, Constant):
+            return self._constant(op.attributes["value"].get_splat_value().value, type_) if is_tile(type_) else None
+        if isinstance(op, Rearrangement | Item):
+            return self._fold_rearrangement(op)
+        if not is_elementwise(op) or isinstance(op, InlinePtx | Hint):
+            return None
+        if is_tile(type_) and not any(map(is_tile, scalars := list(map(scalar_behind, op.operands)))):
+            scalar = builder.create(op.name, scalars, [element_of(type_)], **dict(op.attributes.items()))
+            return self._merged(Splat(self._merged(scalar), type_))
+        if not isinstance(op, Arithmetic):
+            return op.pointer if isinstance(op, AddPtr) and constant_of(op.offset) == 0 else None
+        numbers = [constant_of(operand) for operand in op.operands]
+        if None not in numbers:
+            return self._fold_numbers(op, numbers)
+        if op.has(Trait.COMMUTATIVE) and numbers[0] is not None:
+            op.lhs, op.rhs = op.rhs, op.lhs
+            numbers.reverse()
+        if op.operator in ("addf", "addi") and (accumulated := self._fold_dot(op)):
+            return accumulated
+        return self._fold_identity(op, numbers)
+
+    def _fold_numbers(self, op: Arithmetic, numbers: list[Any]) -> ir.Value | None:
+        arrays = [np.array(number).astype(numpy_dtype(value)) for number, value in zip(numbers, op.operands)]
+        number = operator_of(op)(*arrays).item()
+        # A NaN's payload would not survive the trip through Python's float.
+        return self._constant(number, op.result.type) if all(x == x for x in (number, *numbers)) else None
+
+    def _fold_identity(self, op: Arithmetic, numbers: list[Any]) -> ir.Value | None:
+        if isinstance(op, Select):
+            if numbers[0] is not None or op.if_true == op.if_false:
+                return op.if_false if numbers[0] == 0 else op.if_true
+        elif len(numbers) == 2 and (right := numbers[1]) is not None:
+            name, all_ones = op.operator, 1 if element_name(op.result) == "i1" else -1
+            if right == _RIGHT_IDENTITY.get(name) or (name == "andi" and right == all_ones):
+                return op.lhs
+            if (name, right) in (("muli", 0), ("andi", 0), ("ori", all_ones)):
+                return op.rhs
+            if name in ("remsi", "remui") and right == 1:
+                return self._constant(0, op.result.type)
+        return None
+
+    def _fold_dot(self, add: Arithmetic) -> ir.Value | None:
+        for product, addend in ((add.lhs, add.rhs), (add.rhs, add.lhs)):
+            dot = producer(product, Dot)
+            if dot and dot.block == add.block and constant_of(dot.accumulator) == 0 and len(uses(product)) == 1:
+                with dot.location:
+                    return self._merged(Dot(dot.a, dot.b, addend, product.type, dot.precision))
+        return None
+
+    def _fold_rearrangement(self, op: Rearrangement | Item) -> ir.Value | None:
+        type_, order = op.result.type, op.order if isinstance(op, Permute) else ()
+        if op.source.type == type_ and not isinstance(op, Slice) and list(order) == sorted(order):
+            return op.source
+        earlier = producer(op.source)
+        if isinstance(earlier, Splat):
+            return self._merged(Splat(earlier.scalar, type_)) if is_tile(type_) else earlier.scalar
+        if isinstance(op, Permute) and isinstance(earlier, Permute):
+            return self._merged(Permute(earlier.source, type_, tuple(earlier.order[axis] for axis in order)))
+        if isinstance(op, Broadcast | Reshape) and isinstance(earlier, type(op)):
+            return self._merged(type(op)(earlier.source, type_))
+        return None
+
+
+def _forward_unchanged(loop: For) -> None:
+    carried = zip(loop.initial, loop.carried, terminator(loop.body).operands, loop.results, strict=True)
+    for initial, argument, following, result in list(carried):
+        if following in (argument, initial):
+            replace_uses(argument, initial)
+            replace_uses(result, initial)

@@ -1,0 +1,1 @@
+"""Places buffers in shared memory, and orders the accesses to them."""

@@ -1,0 +1,213 @@
+"""Puts a barrier between two accesses, by possibly different threads, to memory that one of them writes.
+
+    tile.store %at, ...;  %x = tile.load %reversed, ...   ->  tile.store %at, ...;  tile.barrier;  %x = tile.load ...
+
+It covers shared memory, by offsets, and global memory, by arguments, around the back edges of loops too. An
+atomic that releases comes after every earlier access, and one that acquires before every later one. TMA needs more than
+a barrier: its stores are waited for, and the threads' own accesses are fenced before it follows them.
+"""
+
+from typing import NamedTuple
+
+from mlir import ir
+
+from tilec.analysis.affine import are_distinct
+from tilec.analysis.memory import Memory, MemoryEffect
+from tilec.analysis.shared_memory import owned_bytes, scratch_bytes, shares_result
+from tilec.ir import builder, hardware
+from tilec.ir.cache import cached
+from tilec.ir.declare import Op, attribute
+from tilec.ir.gpu_ops import (
+    ConvertLayout,
+    Copy,
+    CopyScalar,
+    ProxyFence,
+    Ring,
+    RingAcquire,
+    RingRelease,
+    RingUse,
+    RingWait,
+    TmaLoad,
+    TmaStore,
+    TmaStoreWait,
+    ToShared,
+    Transposed,
+)
+from tilec.ir.hardware import blocks_per_program, producer_role, role_entering, storage_of
+from tilec.ir.module import kernel_of
+from tilec.ir.ops import AnyAtomic, Atomic, Barrier, Load, Store
+from tilec.ir.traverse import blocks_of, is_defined_in, ops_in, producer, walk
+from tilec.ir.types import is_buffer, is_tile, layout_of
+from tilec.ir.upstream import Control, If
+from tilec.passes.registry import Invariant, tile_pass
+
+
+class _Shared(NamedTuple):
+    owner: Op
+    writes: bool
+
+
+class _Global(NamedTuple):
+    access: MemoryEffect
+    address: tuple[ir.Value, ir.Type] | None
+    """Two accesses with the same one, if its pointers are distinct, touch each element from the same thread."""
+    is_tma_store: bool = False
+
+
+Pending = frozenset[_Shared | _Global]
+_SIGNAL = _Global(MemoryEffect(frozenset(), writes=False, releases=True), None)
+
+
+def _unordered(module: ir.Module) -> Op | None:
+    hazards = _Hazards(module, may_insert=False)
+    hazards.block(kernel_of(module).body, frozenset())
+    return next(iter(hazards.unordered), None)
+
+
+@tile_pass(needs=["allocate-shared"], ensures=Invariant("a barrier between accesses that conflict", _unordered))
+def insert_barriers(module: ir.Module) -> None:
+    """Order the accesses of a program's threads to shared and global memory."""
+    _Hazards(module, may_insert=True).block(kernel_of(module).body, frozenset())
+    _fence_before_tma(kernel_of(module), cached(Memory, module))
+
+
+def _fence_before_tma(kernel: Op, memory: Memory) -> None:
+    copies = walk(kernel, TmaLoad, TmaStore)
+    writers = {writer for copy in copies for writer in memory.clobberers(copy, kernel)}
+    for op in walk(kernel) if writers else ():
+        if op in writers and op not in copies:
+            with builder.after(op):
+                ProxyFence()
+    for store in (op for op in copies if isinstance(op, TmaStore)):
+        written = memory.access(store)
+        reads = (memory.access(op) for op in walk(kernel, Load, Copy, CopyScalar))
+        if written and any(read and memory.overlap(read, written) for read in reads):
+            with builder.before(store):
+                ProxyFence()
+
+
+def _address(op: Op) -> tuple[ir.Value, ir.Type] | None:
+    if not isinstance(op, Load | Store | Atomic):
+        return None
+    pointer = op.pointer
+    # Every copy loads, but only the owner writes.
+    if isinstance(op, Load) and (not is_tile(pointer) or layout_of(pointer).is_replicated):
+        return None
+    conversion = producer(pointer, ConvertLayout)
+    return conversion.source if conversion else pointer, pointer.type
+
+
+class _Hazards:
+    def __init__(self, module: ir.Module, may_insert: bool) -> None:
+        kernel, memory = kernel_of(module), cached(Memory, module)
+        self._module, self._memory, self._may_insert = module, memory, may_insert
+        self.unordered: list[Op] = []
+        """Without `may_insert`, the ops that lack a barrier."""
+        self._is_cluster = blocks_per_program(module) > 1
+        self._carried: dict[Op, Pending] = {}
+        self._signals: set[Op] = set()
+        """Ops that are not accesses, but may tell others that the accesses before them are done."""
+        if may_insert and walk(kernel, AnyAtomic):  # A relaxed atomic may follow the kernel's own barrier.
+            self._signals.update(walk(kernel, Barrier))
+        if (role := producer_role(kernel)) and any(memory.clobberers(op, kernel) for op in walk(role.branch)):
+            self._signals.update(walk(kernel, RingRelease))
+
+    def block(self, block: ir.Block, pending: Pending) -> Pending:
+        for op in ops_in(block):
+            pending = self._control(op, pending) if isinstance(op, Control) else self._op(op, pending)
+        return pending
+
+    def _control(self, op: Op, pending: Pending) -> Pending:
+        blocks = blocks_of(op)
+        if role_entering(op):
+            self.block(blocks[0], frozenset())
+            return pending
+        if isinstance(op, If):
+            after_arms = [self.block(block, pending) for block in blocks]
+            return frozenset().union(*after_arms, pending if len(blocks) < 2 else ())
+        if self._may_insert and self._meets_earlier_access(op, pending):  # One barrier here saves one in every trip.
+            with builder.before(op):
+                pending = self._op(Barrier(), pending)
+        # From what an earlier visit found, or the visits would double with each level of nesting.
+        pending |= self._carried.get(op, frozenset())
+        while True:
+            state, seen = pending, pending
+            for block in blocks:
+                state = self.block(block, state)
+                seen |= state
+            carried = frozenset(filter(None, (self._next_trip(event, op) for event in state)))
+            if carried <= pending:
+                self._carried[op] = carried
+                return seen
+            pending |= carried
+
+    def _meets_earlier_access(self, loop: Op, pending: Pending) -> bool:
+        earlier = [event for event in pending if isinstance(event, _Global) and not event.is_tma_store]
+        inside = ((op, _Global(access, _address(op))) for op in walk(loop) if (access := self._memory.access(op)))
+        return bool(earlier) and any(self._conflict(old, new, op) for op, new in inside for old in earlier)
+
+    def _next_trip(self, event: _Shared | _Global, loop: Op) -> _Shared | _Global | None:
+        if isinstance(event, _Shared):
+            return event
+        if hardware.PROGRAMS in loop.attributes:
+            return None
+        if not event.address or not is_defined_in(pointers := event.address[0], loop):
+            return event
+        return event if is_tile(pointers) and are_distinct(pointers, loop) else event._replace(address=None)
+
+    def _op(self, op: Op, pending: Pending) -> Pending:
+        before, synchronizes, after = self._events(op)
+        before += [_SIGNAL] * (op in self._signals)
+        hazards = [old for old in pending if any(self._conflict(old, new, op) for new in before)]
+        if hazards and not self._may_insert:
+            self.unordered.append(op)
+        elif hazards:
+            with builder.before(op):
+                if any(isinstance(old, _Global) and old.is_tma_store for old in hazards):
+                    TmaStoreWait()
+                    pending = frozenset()
+                if not isinstance(op, Barrier):
+                    Barrier()
+        if isinstance(op, TmaStoreWait):
+            return frozenset(e._replace(is_tma_store=False) if isinstance(e, _Global) else e for e in pending)
+        if hazards or synchronizes:
+            pending = frozenset(old for old in pending if isinstance(old, _Global) and old.is_tma_store)
+        return pending | frozenset(after)
+
+    def _events(self, op: Op) -> tuple[list[_Shared | _Global], bool, list[_Shared | _Global]]:
+        """What an op does first, whether it then holds a barrier, and what it leaves unordered."""
+        if isinstance(op, Barrier):
+            return [], True, []
+        if isinstance(op, RingUse):
+            ring, by_groups = op.ring, op.ring.signal == "groups"
+            # Between its wait and its release a slot is safe, so the release stands for every read of it.
+            acquired = [_Shared(ring, True)] if isinstance(op, RingAcquire) and by_groups else []
+            released = [_Shared(ring, False)] if isinstance(op, RingRelease) else []
+            return [*acquired], isinstance(op, RingWait) and by_groups, [*released]
+        events: list[_Shared | _Global] = []
+        if access := self._memory.access(op):
+            events.append(_Global(access, _address(op), isinstance(op, TmaStore)))
+        if scratch_bytes(op):
+            assert not (self._is_cluster and shares_result(op))
+            return [*events, _Shared(op, True)], not self._is_cluster, [_Shared(op, False)]
+        if isinstance(op, ToShared | TmaStore):
+            events.append(_Shared(op, True))
+        elif not isinstance(op, Transposed):
+            owners = (storage_of(operand) for operand in op.operands if is_buffer(operand))
+            events += [_Shared(owner, False) for owner in owners if not isinstance(owner, Ring)]
+        # A copy has landed by its wait, and `assign-rings` puts that before any write that could disturb it.
+        return events, False, [] if isinstance(op, Copy | TmaLoad) else events
+
+    def _conflict(self, old: _Shared | _Global, new: _Shared | _Global, op: Op) -> bool:
+        if isinstance(old, _Global) and isinstance(new, _Global):
+            if old.access.acquires or new.access.releases:
+                return True
+            same_thread = old.address and old.address == new.address and are_distinct(old.address[0])
+            return not same_thread and self._memory.overlap(old.access, new.access)
+        if isinstance(old, _Global) or isinstance(new, _Global) or not (old.writes or new.writes):
+            return False
+        if old.owner == new.owner:
+            return not isinstance(op, TmaStore)  # Each warp waits for its own staging boxes.
+        first, second = (attribute(event.owner, hardware.OFFSET) for event in (old, new))
+        sizes = [owned_bytes(self._module, event.owner) for event in (old, new)]
+        return bool(first < second + sizes[1] and second < first + sizes[0])

@@ -1,0 +1,1 @@
+"""Maps tiles onto warps and clusters, dots onto tensor cores, and their operands into shared memory."""

@@ -1,0 +1,131 @@
+"""Chooses wgmma, `mma.sync` or FMA for each dot, tiles it over the warps, and puts its operands in shared memory.
+
+    %c = tile.dot %a, %b, %z   ->  %c = tile.mma (tile.to_shared %a), (tile.to_shared %b), %z {unit = "wgmma"}
+
+A stays in registers when it comes from another dot, as attention's weights do, or if every trip of a loop must work on
+it or transpose it.
+"""
+
+import math
+from typing import Literal
+
+from mlir import ir
+
+from tilec.analysis.contiguity import Contiguity
+from tilec.analysis.operands import comes_from_dot, is_light, is_loaded_anew, is_worked_on, memory_axis
+from tilec.ir import builder
+from tilec.ir.cache import cached
+from tilec.ir.gpu_ops import Mma, ToShared, Transposed
+from tilec.ir.module import kernel_of, options_of, remark
+from tilec.ir.ops import Dot, Permute
+from tilec.ir.rewrite import after_definition, replace, sweep
+from tilec.ir.traverse import constant_of, producer, walk
+from tilec.ir.types import buffer_type, bytes_of, element_name, element_of, named, shape_of, with_element
+from tilec.layout.registers import power_of_two_part
+from tilec.layout.shared import SharedLayout
+from tilec.layout.tiling import FMA, MMA_SYNC, WGMMA, Tiling, wgmma_width
+from tilec.options import Options
+from tilec.passes.invariants import none_left
+from tilec.passes.registry import tile_pass
+from tilec.targets import WARP_SIZE, WARPGROUP_WARPS
+
+
+@tile_pass(needs=["pad-tiles"], ensures=none_left(Dot))
+def map_tensor_cores(module: ir.Module) -> None:
+    """Turn each dot into a `tile.mma` on the best unit that takes it."""
+    kernel, options = kernel_of(module), options_of(module)
+    dots = walk(kernel, Dot)
+    if not dots:
+        return
+    facts = cached(Contiguity, module)
+    chained = {dot for dot in dots if comes_from_dot(dot.a, dot.block)}
+    axes = {dot: [memory_axis(operand, facts) for operand in (dot.a, dot.b)] for dot in dots}
+    for dot in dots:
+        with builder.before(dot):
+            _map(module, options, dot, axes[dot], dot in chained, keep_rows=bool(chained))
+    sweep(kernel)
+
+
+def _why_not_wgmma(options: Options, m: int, n: int, element: str) -> str | None:
+    if not options.gpu.has_wgmma:
+        return f"{options.target} has no wgmma"
+    if element == "f64":
+        return "wgmma does not take fp64"
+    if options.num_warps % WARPGROUP_WARPS:
+        return "wgmma needs num_warps to be a multiple of 4"
+    if m % 64:
+        return f"wgmma needs a multiple of 64 rows, not {m}"
+    return None if wgmma_width(n) else f"no wgmma covers {n} columns"
+
+
+def _wgmma_grid(m: int, n: int, groups: int) -> tuple[int, int]:
+    down = math.gcd(groups, m // 64)
+    # A share of the columns must start where a panel of B does, or lie within one.
+    smallest = 16 if n == power_of_two_part(n) else 64
+    return down, math.gcd(groups // down, n // smallest) if n % smallest == 0 else 1
+
+
+def _square_grid(m: int, n: int, units: int, smallest: tuple[int, int], keep_rows: bool) -> tuple[int, int]:
+    """Each unit reads the least when its share is nearest to square. Whole rows spare a chain its conversions."""
+    down = math.gcd(units, m // smallest[0]) if keep_rows else 1
+    across = 1
+    while units % (2 * down * across) == 0:
+        splits_m, splits_n = m % (2 * down * smallest[0]) == 0, n % (2 * across * smallest[1]) == 0
+        if splits_m and (m // down >= n // across or not splits_n):
+            down *= 2
+        elif splits_n:
+            across *= 2
+        else:
+            break
+    return down, across
+
+
+def _to_shared(tile: ir.Value, axis: int) -> ir.Value:
+    shape, width = shape_of(tile), bytes_of(tile)
+    layout = SharedLayout.widest(shape, width, axis if SharedLayout.can_hold(shape, width, axis) else 1 - axis)
+    # Where the tile is made, so that one from outside a loop is stored once.
+    with after_definition(tile):
+        if permute := producer(tile, Permute):
+            source = _to_shared(permute.source, 1 - layout.contiguous_axis)
+            return Transposed(source, buffer_type(element_of(tile), layout)).result
+        return ToShared(tile, buffer_type(element_of(tile), layout)).result
+
+
+def _map(
+    module: ir.Module, options: Options, dot: Dot, axes: list[int | None], is_chained: bool, keep_rows: bool
+) -> None:
+    a, b, accumulator = dot.operands
+    (m, k), n, warps = shape_of(a), shape_of(b)[1], options.num_warps
+    unit: Literal["wgmma", "mma.sync", "fma"]
+    refusal = _why_not_wgmma(options, m, n, element_name(a))
+    if element_name(a) == "f32" and dot.precision == "ieee":
+        unit, refusal = FMA, "the tensor cores have no ieee fp32"
+        grid = _square_grid(m, n, warps * WARP_SIZE, (1, 1), keep_rows=False)
+    elif refusal:
+        unit, grid = MMA_SYNC, _square_grid(m, n, warps, (16, 8), keep_rows)
+        # Every fp8 value is an fp16 value. Some GPUs have no fp8 instruction, and `ldmatrix` cannot transpose bytes.
+        is_native = element_name(a) == element_name(b) in options.gpu.mma_sync_operands and axes == [1, 0]
+        if element_name(a).startswith("f8") and not is_native:
+            a, b = (builder.cast_to("extf", factor, named("f16")) for factor in (a, b))
+    else:
+        unit, grid = WGMMA, _wgmma_grid(m, n, warps // WARPGROUP_WARPS)
+    # Only 16-bit operands can be transposed on their way out of shared memory.
+    must_follow_k = unit == WGMMA and bytes_of(a) != 2
+    a_axis = 1 if must_follow_k or axes[0] is None else axes[0]
+    b_axis = 0 if must_follow_k else 1 if axes[1] is None else axes[1]
+    is_turned = must_follow_k and bytes_of(a) == 4 and axes[0] == 0 and is_loaded_anew(dot, a)
+    needs_work = is_turned or (is_worked_on(dot, a) and axes[0] == 1)
+    in_registers = (is_chained or (needs_work and is_light(a, warps))) and grid[1] == 1 and unit != FMA
+    left, right = a if in_registers else _to_shared(a, a_axis), _to_shared(b, b_axis)
+    if is_half := element_name(accumulator) == "f16":
+        zero = builder.constant(0, with_element(accumulator, named("f32")))
+        accumulator = zero if constant_of(accumulator) == 0 else builder.cast_to("extf", accumulator, named("f32"))
+    product = Mma(left, right, accumulator, accumulator.type, unit, grid).result
+    replace(dot, [builder.cast_to("truncf", product, named("f16")) if is_half else product])
+
+    tiling = Tiling(unit, element_name(a), (m, n, k), grid, warps * WARP_SIZE)
+    shape = "" if unit == FMA else " m{}n{}k{}".format(*tiling.atom.shape)
+    details = [f"dot: {unit}{shape}", *["A from registers"] * in_registers]
+    if tiling.accumulator.is_replicated:
+        details.append("some warps repeat others' work, as the tile is too small for num_warps")
+    remark(module, dot, ", ".join(details) + (f"; {refusal}" if refusal else ""))

@@ -1,0 +1,134 @@
+"""Turns loads that feed a dot into fetches, which go straight to shared memory and can run ahead of their use.
+
+    %buffer = tile.to_shared (tile.load %at, %mask, %other)   ->  %buffer = tile.fetch %at, %mask, %other
+
+In a loop, a matrix that is worked on before its dot (scaled or dequantised, say) is fetched too, and read back. If
+there is room, so is one that is unpacked or broadcast first, or combined with a dot's result, as attention's bias is.
+"""
+
+from collections.abc import Iterable
+
+from mlir import ir
+
+from tilec.analysis.contiguity import Contiguity
+from tilec.analysis.operands import comes_from_dot
+from tilec.analysis.shared_memory import SMALLEST_ASYNC_BYTES, owned_bytes
+from tilec.ir import builder
+from tilec.ir.cache import cached
+from tilec.ir.declare import Op, attribute
+from tilec.ir.gpu_ops import AnyMma, Fetch, FromShared, Ring, ToShared
+from tilec.ir.hardware import NUM_STAGES
+from tilec.ir.module import kernel_of, options_of
+from tilec.ir.ops import Broadcast, Concat, Load, Permute, Reshape
+from tilec.ir.rewrite import has_effect, replace, sweep
+from tilec.ir.traverse import is_elementwise, ops_in, producer, users, walk
+from tilec.ir.types import (
+    bits_of,
+    buffer_type,
+    bytes_of,
+    element_of,
+    is_pointer,
+    is_tile,
+    shape_of,
+    shared_layout_of,
+    size_of,
+)
+from tilec.ir.upstream import For
+from tilec.layout.shared import SharedLayout
+from tilec.passes.registry import tile_pass
+
+_UNPACKING = Permute, Reshape, Concat, Broadcast
+_SPARE_BYTES = 24 << 10
+"""For conversions, reductions and barriers."""
+
+
+@tile_pass
+def promote_to_shared(module: ir.Module) -> None:
+    """Load the operands of dots straight into swizzled shared memory."""
+    kernel = kernel_of(module)
+    if not walk(kernel, AnyMma, ToShared):
+        return
+    facts, loads = cached(Contiguity, module), [load for load in walk(kernel, Load) if not load.volatile]
+    options = options_of(module)
+    operands = {load: _buffer_for(load, facts) for load in loads if _feeds_mma(load, (Permute,))}
+    loads = [load for load in loads if load not in operands and options.extra_fetches]
+    moved = {load: _buffer_for(load, facts) for load in loads if _feeds_mma(load, _UNPACKING)}
+    others = {load: _buffer_for(load, facts) for load in loads if load not in moved and _meets_product(load)}
+    _fetch(operands)
+    if operands:
+        sweep(kernel, lambda op: has_effect(op) or op in moved or op in others)
+    for extra, spare in ((moved, 0), (others, _SPARE_BYTES)):
+        fetched = [load for load, type_ in extra.items() if type_ is not None]
+        if fetched and _shared_bytes(module, fetched) + spare <= options.shared_bytes:
+            _fetch(extra)
+    if moved or others:
+        sweep(kernel)
+
+
+def _fetch(buffers: dict[Load, ir.Type | None]) -> None:
+    for load, type_ in buffers.items():
+        if type_ is None:
+            continue
+        with builder.before(load):
+            buffer = Fetch(load.pointer, load.mask, load.other, builder.constant(0, "i1"), [], type_).result
+            for user in users(load.result):
+                if isinstance(user, ToShared) and user.result.type == type_:
+                    replace(user, [buffer])
+            replace(load, [FromShared(buffer, load.result.type).result])
+
+
+def _reached(tile: ir.Value, through: tuple[type[Op], ...] = ()) -> set[Op]:
+    """The ops that get a tile's elements, by way of elementwise ops and of these."""
+    seen, work = set(), users(tile)
+    while work:
+        if (op := work.pop()) not in seen:
+            seen.add(op)
+            if is_elementwise(op) or isinstance(op, through):
+                work += [user for result in op.results for user in users(result)]
+    return seen
+
+
+def _feeds_mma(load: Op, through: tuple[type[Op], ...]) -> bool:
+    reached = _reached(load.result, through) if is_tile(load.result) else set()
+    return any(isinstance(op, ToShared) or _takes_alone(op, reached) for op in reached)
+
+
+def _takes_alone(dot: Op, reached: set[Op]) -> bool:
+    """Whether it is a dot whose A, in registers, is made by these ops with no earlier dot's help."""
+    return isinstance(dot, AnyMma) and producer(dot.a) in reached and not comes_from_dot(dot.a, dot.block)
+
+
+def _meets_product(load: Op) -> bool:
+    """Whether it is a loop's, and ends up in a dot's operand in registers, or beside a dot's result."""
+    dots = [op for op in ops_in(load.block) if isinstance(op, AnyMma)] if isinstance(load.parent, For) else []
+    if not dots or len(shape_of(load.result)) != 2:
+        return False
+    reached = _reached(load.result)
+    return any(dot in reached or any(map(is_elementwise, reached & _reached(dot.result))) for dot in dots)
+
+
+def _shared_bytes(module: ir.Module, more: Iterable[Op]) -> int:
+    """Of the kernel's buffers, were these loads fetched too."""
+
+    def stages(op: Op) -> int:
+        is_streamed = not isinstance(op, ToShared) and isinstance(op.parent, For)
+        return max(attribute(op.parent, NUM_STAGES, options_of(module).num_stages), 1) if is_streamed else 1
+
+    ops = [*walk(kernel_of(module), Fetch, ToShared), *more]
+    rings = sum(owned_bytes(module, ring) for ring in walk(kernel_of(module), Ring))
+    return rings + sum(stages(op) * size_of(op.result) * bytes_of(op.result) for op in ops)
+
+
+def _buffer_for(load: Load, facts: Contiguity) -> ir.Type | None:
+    pointer, mask = load.pointer, load.mask
+    shape, width, axis = shape_of(pointer), bytes_of(load.result), facts.memory_axis(pointer)
+    is_async = axis is not None and facts.vector(pointer, mask, axis) * width >= SMALLEST_ASYNC_BYTES
+    for user in users(load.result):
+        # A copy that also transposes moves one element at a time; it is better done from a buffer in memory's order.
+        if isinstance(user, ToShared) and (shared_layout_of(user.result).contiguous_axis == axis or not is_async):
+            return user.result.type
+    if axis is None or not is_async or is_pointer(load.result) or bits_of(load.result) == 1:
+        return None
+    if isinstance(load.parent, For) and SharedLayout.can_hold(shape, width, axis):
+        return buffer_type(element_of(load.result), SharedLayout.widest(shape, width, axis))
+    return None

@@ -1,0 +1,66 @@
+"""Computes a loop's A·B as (Bᵀ·Aᵀ)ᵀ where only B passes through registers, since wgmma takes only its A from there.
+
+    %c = tile.dot %a, %b, %z   ->  %c = tile.permute (tile.dot (tile.permute %b), (tile.permute %a), (tile.permute %z))
+
+Such a B is converted or scaled, as quantised weights are, or is tf32 that wgmma cannot transpose. Unswapped, it goes
+back to shared memory on every trip, and all warps meet twice. The transposes of the accumulator move nothing.
+"""
+
+from mlir import ir
+
+from tilec.analysis.contiguity import Contiguity
+from tilec.analysis.operands import comes_from_dot, is_light, is_loaded_anew, is_worked_on, memory_axis
+from tilec.ir import builder
+from tilec.ir.cache import cached
+from tilec.ir.module import kernel_of, options_of, remark
+from tilec.ir.ops import Dot, Permute
+from tilec.ir.rewrite import replace, sweep
+from tilec.ir.traverse import producer, walk
+from tilec.ir.types import bytes_of, element_name, shape_of
+from tilec.layout.tiling import wgmma_width
+from tilec.passes.registry import tile_pass
+from tilec.targets import WARPGROUP_WARPS
+
+_ROWS_OF_A_WARP = 16
+_FEWEST_COLUMNS = 64
+"""With fewer, a trip waits longer for its wgmmas than it would for `mma.sync`."""
+
+
+@tile_pass(needs=["split-batched-dots"], only_if=lambda gpu: gpu.has_wgmma)
+def swap_operands(module: ir.Module) -> None:
+    """Make an operand that must be worked on the one that wgmma takes from registers."""
+    kernel, warps = kernel_of(module), options_of(module).num_warps
+    dots = walk(kernel, Dot)
+    if any(comes_from_dot(operand, dot.block) for dot in dots for operand in (dot.a, dot.b)):
+        return  # The rows of a chain must stay with their warps.
+    if not (dots := [dot for dot in dots if _suits_wgmma_when_swapped(dot, warps)]):
+        return
+    facts = cached(Contiguity, module)
+    for dot in [dot for dot in dots if _only_b_needs_registers(dot, facts)]:
+        with builder.before(dot):
+            a, b, accumulator = map(_transposed, dot.operands)
+            replace(dot, [_transposed(Dot(b, a, accumulator, accumulator.type, dot.precision).result)])
+        remark(module, dot, "dot: operands swapped, so that B need not go back to shared memory")
+    sweep(kernel)
+
+
+def _transposed(tile: ir.Value) -> ir.Value:
+    permute = producer(tile, Permute)
+    return permute.source if permute else builder.permute(tile, (1, 0))
+
+
+def _suits_wgmma_when_swapped(dot: Dot, warps: int) -> bool:
+    (m, n), b = shape_of(dot.result), dot.b
+    if element_name(b) == "f64" or (element_name(b) == "f32" and dot.precision == "ieee"):
+        return False
+    has_rows = warps % WARPGROUP_WARPS == 0 and n % (_ROWS_OF_A_WARP * warps) == 0
+    return has_rows and m >= _FEWEST_COLUMNS and wgmma_width(m) is not None and is_light(b, warps)
+
+
+def _only_b_needs_registers(dot: Dot, facts: Contiguity) -> bool:
+    a, b = dot.a, dot.b
+    if not is_loaded_anew(dot, a) or (bytes_of(a) != 2 and memory_axis(a, facts) != 1):
+        return False
+    if is_worked_on(dot, b):  # A register holds neighbours along k, which must be read together.
+        return memory_axis(b, facts) == 0
+    return is_loaded_anew(dot, b) and bytes_of(b) == 4 and memory_axis(b, facts) == 1

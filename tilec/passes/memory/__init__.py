@@ -1,0 +1,1 @@
+"""Decides how each tile travels from global memory: by TMA or by threads, and through which ring."""

@@ -1,0 +1,155 @@
+"""Gives each fetch a ring, and spells out its life in program order: acquire, copy, publish, wait, read, release.
+
+    %a = tile.fetch %at, ...   ->  tile.ring_acquire %ring;  tile.copy %at, ...;  tile.ring_publish %ring
+    %c = tile.mma %a, ...      ->  tile.ring_wait %ring;  %c = tile.mma %slot, ...;  tile.ring_release %ring
+
+Fetches that the same op is first to read share a slot. In a loop whose fetches may run ahead, the ring has
+`num_stages` slots, and TMA's rings run on from one such loop into the next. Nothing runs ahead yet: `specialize-warps`
+or `pipeline` moves the filling.
+"""
+
+from typing import Literal, cast
+
+from mlir import ir
+
+from tilec.analysis.memory import Memory
+from tilec.analysis.run_ahead import why_not_ahead
+from tilec.analysis.shared_memory import BUFFER_ALIGNMENT, VECTOR_ALIGNMENT, aligned
+from tilec.ir import builder
+from tilec.ir.cache import cached
+from tilec.ir.declare import Op, attribute
+from tilec.ir.gpu_ops import (
+    Copy,
+    CopyScalar,
+    Fetch,
+    Ring,
+    RingAcquire,
+    RingBuffer,
+    RingPublish,
+    RingRelease,
+    RingWait,
+    TmaLoad,
+    Transposed,
+)
+from tilec.ir.hardware import NUM_STAGES, accessors, is_wgmma
+from tilec.ir.module import kernel_of, options_of, remark
+from tilec.ir.rewrite import has_effect, replace, sweep
+from tilec.ir.traverse import (
+    ancestor_in,
+    constant_of,
+    following,
+    in_order,
+    scalar_behind,
+    users,
+    walk,
+)
+from tilec.ir.types import shared_layout_of, size_of
+from tilec.ir.upstream import For, Function, While
+from tilec.passes.invariants import none_left
+from tilec.passes.registry import tile_pass
+
+
+@tile_pass(ensures=none_left(Fetch))
+def assign_rings(module: ir.Module) -> None:
+    """Replace fetches by ring buffers that are filled and read in program order."""
+    kernel, memory = kernel_of(module), cached(Memory, module)
+    fetches = walk(kernel, Fetch)
+    slots = {fetch: _slots(module, memory, fetch) for fetch in fetches}
+    groups: dict[tuple[Op, int], list[Fetch]] = {}
+    for fetch in fetches:
+        groups.setdefault((_deadline(fetch), slots[fetch]), []).append(fetch)
+    for (deadline, count), group in groups.items():
+        with group[0].location:
+            offsets = _offsets(group)
+            _build(_ring_for(kernel, group, count, offsets.pop()), group, offsets, deadline)
+    if fetches:
+        sweep(kernel)
+
+
+def _slots(module: ir.Module, memory: Memory, fetch: Fetch) -> int:
+    loop = fetch.parent
+    if isinstance(loop, While):
+        remark(module, fetch, "load: not prefetched, as a `while`, or a loop with `break`, has no known count of trips")
+    if not isinstance(loop, For):
+        return 1
+    stages: int = attribute(loop, NUM_STAGES, options_of(module).num_stages)
+    if stages > 1 and (reason := why_not_ahead(memory, [fetch], loop)):
+        remark(module, fetch, f"load: not prefetched, as {reason}")
+        return 1
+    return max(stages, 1)
+
+
+def _readers(fetch: Fetch) -> list[Op]:
+    """The ops of the fetch's block that read its buffer, or hold one that does, in order."""
+    return in_order({outer for op in accessors(fetch.result) if (outer := ancestor_in(fetch.block, op))})
+
+
+def _deadline(fetch: Fetch) -> Op:
+    """The op before which the copy must have landed: its first reader, or one that might overwrite its source."""
+    op, first_reader = cast(Op, fetch), _readers(fetch)[0]
+    is_vector = shared_layout_of(fetch.result).is_vector  # It shares the slot of the next dot's operands.
+    while op != first_reader and not (is_vector and is_wgmma(op)) and not any(map(has_effect, (op, *walk(op)))):
+        op = following(op)
+    return op
+
+
+def _offsets(group: list[Fetch]) -> list[int]:
+    """Of each buffer in a slot, then of the slot's end."""
+    offsets, end = [], 0
+    for layout in (shared_layout_of(fetch.result) for fetch in group):
+        offsets.append(aligned(end, VECTOR_ALIGNMENT if layout.is_vector else BUFFER_ALIGNMENT))
+        end = offsets[-1] + layout.bytes
+    return [*offsets, aligned(end, BUFFER_ALIGNMENT)]
+
+
+def _ring_for(kernel: Function, group: list[Fetch], slots: int, slot_bytes: int) -> ir.Value:
+    by_one_thread = any(fetch.map >= 0 or size_of(fetch.result) == 1 for fetch in group)
+    signal: Literal["groups", "mbarriers"] = "mbarriers" if by_one_thread else "groups"
+    # Rings that signal by groups can share bytes instead, as they are only live within their loops.
+    for ring in reversed(walk(kernel, Ring)) if slots > 1 and signal == "mbarriers" else ():
+        acquires = [op for op in users(ring.result) if isinstance(op, RingAcquire)]
+        overlaps = any(ancestor_in(op.block, group[0]) or ancestor_in(group[0].block, op) for op in acquires)
+        if not overlaps and (ring.slots, ring.slot_bytes, ring.signal) == (slots, slot_bytes, signal):
+            return ring.result
+    with ir.InsertionPoint.at_block_begin(kernel.body):
+        return Ring(slots, slot_bytes, signal).result
+
+
+def _build(ring: ir.Value, group: list[Fetch], offsets: list[int], deadline: Op) -> None:
+    last_reader = in_order(_readers(fetch)[-1] for fetch in group)[-1]
+    with ir.InsertionPoint(group[-1]):
+        slot = RingAcquire(ring).result
+        for fetch, offset in zip(group, offsets, strict=True):
+            with fetch.location:
+                _fill(fetch, RingBuffer(ring, slot, fetch.result.type, offset).result)
+        RingPublish(ring)
+    with ir.InsertionPoint(deadline):
+        slot = RingWait(ring).result
+        for fetch, offset in zip(group, offsets, strict=True):
+            buffer = RingBuffer(ring, slot, fetch.result.type, offset).result
+            _sink_views(fetch.result, deadline)
+            replace(fetch, [buffer])
+    with ir.InsertionPoint.after(last_reader):
+        RingRelease(ring)
+
+
+def _sink_views(buffer: ir.Value, deadline: Op) -> None:
+    for view in users(buffer):
+        if isinstance(view, Transposed):
+            view.move_before(deadline)
+            _sink_views(view.result, deadline)
+
+
+def _fill(fetch: Fetch, buffer: ir.Value) -> None:
+    def by_threads() -> None:
+        Copy(fetch.pointer, fetch.mask, fetch.other, buffer)
+
+    def by_tma() -> None:
+        TmaLoad(buffer, builder.constant(0, "i1"), fetch.coordinates, fetch.map)
+
+    if size_of(buffer) == 1:
+        CopyScalar(scalar_behind(fetch.pointer), scalar_behind(fetch.mask), buffer)
+    elif (always := constant_of(fetch.is_view)) is None:
+        builder.if_else(fetch.is_view, by_tma, by_threads)
+    else:
+        (by_tma if always else by_threads)()

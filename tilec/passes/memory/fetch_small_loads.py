@@ -1,0 +1,137 @@
+"""Lets the vectors and scalars that a loop loads beside its dots, such as scales, travel in the ring of its TMA loads.
+
+    %scale = tile.load %at, ...;  %c = tile.mma ...
+    ->  %row = tile.fetch %at, ...;  %c = tile.mma ...;  %scale = tile.from_shared %row
+
+Loaded into registers, they would stall every trip for as long as memory takes. A vector gets a tensor map, and a scalar
+is copied by the thread that starts the TMA loads. Both are read back once the trip's first wgmma has been started.
+"""
+
+from mlir import ir
+
+from tilec.analysis.affine import NotAffine
+from tilec.analysis.contiguity import Contiguity
+from tilec.analysis.memory import Memory
+from tilec.analysis.run_ahead import why_not_ahead
+from tilec.analysis.shared_memory import SMALLEST_ASYNC_BYTES
+from tilec.ir import builder
+from tilec.ir.cache import cached
+from tilec.ir.declare import Op
+from tilec.ir.gpu_ops import Fetch, FromShared
+from tilec.ir.hardware import accessors, is_wgmma
+from tilec.ir.module import kernel_of, remark
+from tilec.ir.ops import Item, Load
+from tilec.ir.rewrite import BackwardSlice, inputs_of, replace, sweep
+from tilec.ir.traverse import constant_of, following, is_pure, is_zero, ops_in, scalar_behind, walk
+from tilec.ir.types import bits_of, buffer_type, bytes_of, element_of, is_pointer, is_tile, shape_of, size_of, tile_type
+from tilec.ir.upstream import For
+from tilec.layout.shared import CHUNK_BYTES, LONGEST_BOX, SharedLayout
+from tilec.passes.memory.recognize_views import Window
+from tilec.passes.registry import tile_pass
+
+
+@tile_pass(only_if=lambda gpu: gpu.has_tma)
+def fetch_small_loads(module: ir.Module) -> None:
+    """Prefetch a loop's vectors and scalars together with the operands of its wgmma."""
+    kernel, memory = kernel_of(module), cached(Memory, module)
+    dots = [dot for loop in walk(kernel, For) if (dot := _first_streamed_dot(loop))]
+    loads = {load: dot for dot in dots for load in ops_in(dot.block) if _is_small_load(load)}
+    if not loads:
+        return
+    addressing = BackwardSlice(walk(kernel, Fetch)).ops
+    fetches = {
+        load: _fetch_beside(load)
+        for load, dot in loads.items()
+        if load not in addressing and _may_run_ahead(memory, kernel, load) and _may_wait_for(dot, load)
+    }
+    facts = cached(Contiguity, module)
+    for load, fetch in fetches.items():
+        try:
+            with builder.before(fetch):
+                _read_after(loads[load], load, _as_view(module, facts, fetch) if is_tile(load.result) else fetch)
+        except NotAffine as reason:
+            remark(module, load, f"load: not prefetched, as {reason}")
+    sweep(kernel)
+
+
+def _first_streamed_dot(loop: For) -> Op | None:
+    """The first wgmma to read what the loop fetches, provided that TMA alone fetches it all."""
+    ops = ops_in(loop.body)
+    fetches = [op for op in ops if isinstance(op, Fetch)]
+    if any(constant_of(fetch.is_view) != 1 for fetch in fetches):
+        return None
+    readers = {reader for fetch in fetches for reader in accessors(fetch.result)}
+    return next((op for op in ops if is_wgmma(op) and op in readers), None)
+
+
+def _is_small_load(op: Op) -> bool:
+    if not isinstance(op, Load) or op.volatile or is_pointer(op.result) or bits_of(op.result) == 1:
+        return False
+    count, width = size_of(op.result), bytes_of(op.result)
+    if is_tile(op.result):
+        return count == max(shape_of(op.result)) <= LONGEST_BOX and count * width % CHUNK_BYTES == 0
+    return width >= SMALLEST_ASYNC_BYTES and (constant_of(op.mask) == 1 or is_zero(op.other))
+
+
+def _address_ops(op: Op) -> list[Op]:
+    """Those of its block that it needs, on this trip or on earlier ones."""
+    needed = BackwardSlice(values=op.operands).ops
+    return [other for other in ops_in(op.block) if other in needed]
+
+
+def _may_run_ahead(memory: Memory, kernel: Op, load: Op) -> bool:
+    """An address that is itself loaded on each trip would only move the stall to the producer."""
+    is_direct = all(map(is_pure, _address_ops(load)))
+    return is_direct and not any(why_not_ahead(memory, [load], scope) for scope in (load.parent, kernel))
+
+
+def _early_users(dot: Op, load: Op) -> list[Op]:
+    """What depends on the load, up to and including the dot."""
+    ops, values, found = ops_in(dot.block), {load.result}, []
+    for op in ops[: ops.index(dot) + 1]:
+        if values.intersection(inputs_of(op)):
+            found.append(op)
+            values.update(op.results)
+    return found
+
+
+def _may_wait_for(dot: Op, load: Op) -> bool:
+    return all(map(is_pure, _early_users(dot, load)))
+
+
+def _fetch_beside(load: Op) -> Fetch:
+    """Of the same elements, as one row. Nothing reads it yet."""
+    shape = 1, size_of(load.result)
+    type_ = buffer_type(element_of(load.result), SharedLayout(shape, bytes_of(load.result), 1, CHUNK_BYTES))
+
+    def as_row(value: ir.Value) -> ir.Value:
+        value = scalar_behind(value)
+        return builder.reshape(value, shape) if is_tile(value) else builder.splat(value, shape)
+
+    with builder.before(load):
+        pointer, mask, other = map(as_row, load.operands)
+        return Fetch(pointer, mask, other, builder.constant(0, "i1"), [], type_)
+
+
+def _as_view(module: ir.Module, facts: Contiguity, fetch: Fetch) -> Op:
+    window = Window(module, facts, fetch)
+    if window.is_guarded:
+        raise NotAffine("its indices wrap or have a lower bound")
+    return window.fetch()
+
+
+def _read_after(dot: Op, load: Op, fetch: Op) -> None:
+    for op in _address_ops(fetch):
+        if dot.is_before_in_block(op):
+            op.move_before(dot)
+    fetch.move_before(dot)
+    end, row_type = following(dot), tile_type(shape_of(fetch.result), element_of(load.result))
+    with ir.InsertionPoint(end):
+        row = FromShared(fetch.result, row_type).result
+        if is_tile(load.result):
+            value = builder.reshape(row, shape_of(load.result))
+        else:
+            value = Item(row, load.result.type).result
+    for op in _early_users(dot, load):
+        op.move_before(end)
+    replace(load, [value])

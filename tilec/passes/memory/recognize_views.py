@@ -1,0 +1,218 @@
+"""Finds the fetches and stores that are windows on a strided array, and gives them tensor maps.
+
+    %a = tile.fetch %at, %mask, %zero, %false   ->  %a = tile.fetch %at, %mask, %zero, %true, %x, %y, ... {map = 0}
+    tile.store %at, %mask, %c                   ->  tile.tma_store %c, %x, %y, ... {map = 1}
+
+The map does not describe the array, whose bounds may only be known inside the kernel. It describes one tile, with a
+last dimension of stride 16 bytes that slides it anywhere. Where a mask leaves `r` of `n` rows, the box starts at row
+`n - r` of the map, so that the rest falls outside and reads as zero, and the slide makes up for that start. Columns
+work alike. So a map depends only on a pointer and a stride, and any upper bound is exact.
+
+The slide may be negative, but the map cannot begin before its array: for what lies outside a map, the hardware touches
+the map's first byte. So the slide has a high half, as a fourth dimension, which wraps around the 64-bit address space.
+
+An index that wraps or is clamped is a view in the tiles where it does neither, and in all of them if what it would
+have read is never stored.
+"""
+
+from functools import partial, reduce
+
+from mlir import ir
+
+from tilec.analysis.affine import Bound, Bounds, Conditions, NotAffine, Reader, Sum
+from tilec.analysis.contiguity import Contiguity
+from tilec.analysis.corner import Corner
+from tilec.analysis.demand import has_bound, is_dead_past
+from tilec.analysis.host import on_host
+from tilec.analysis.memory import Memory, parameters_behind
+from tilec.ir import builder
+from tilec.ir.cache import cached
+from tilec.ir.gpu_ops import AnyMma, Fetch, TmaStore
+from tilec.ir.hardware import View, add_view, is_wgmma
+from tilec.ir.module import kernel_of, options_of, remark
+from tilec.ir.ops import AddPtr, Concat, PtrCast, Slice, Store
+from tilec.ir.rewrite import erase, replace, sweep
+from tilec.ir.traverse import constant_of, is_elementwise, is_zero, owner_of, producer, sources_of, walk
+from tilec.ir.types import bytes_of, is_pointer, named, pointee_of, shape_of, shared_layout_of
+from tilec.ir.upstream import For
+from tilec.launch_plan import Formula
+from tilec.layout.registers import power_of_two_part
+from tilec.layout.shared import CHUNK_BYTES
+from tilec.passes.registry import tile_pass
+
+_ROW_ELEMENTS = 2**16
+"""A map's rows are longer than any tile's, so that L2 may fetch ahead along them."""
+_SLIDE_BITS = 30
+"""In each half. Two halves, in steps of 16 bytes, make 64 bits."""
+
+
+@tile_pass(only_if=lambda gpu: gpu.has_tma)
+def recognize_views(module: ir.Module) -> None:
+    """Move strided tiles with TMA."""
+    kernel, options = kernel_of(module), options_of(module)
+    fetches = walk(kernel, Fetch)
+    # Elsewhere a tensor map costs more, at launch and on first use, than it saves.
+    streams = any(isinstance(fetch.parent, For) for fetch in fetches) and any(map(is_wgmma, walk(kernel)))
+    if options.tma is False or not (options.tma or streams):
+        return
+    facts, memory = cached(Contiguity, module), cached(Memory, module)
+    stores = {store: mma for store in walk(kernel, Store) if (mma := wgmma_behind(store.value))}
+    found = []
+    for op, mma in (*((fetch, None) for fetch in fetches), *stores.items()):
+        try:
+            if memory.clobberers(op, kernel):
+                raise NotAffine("another store or an atomic may touch the same memory")
+            found.append(Window(module, facts, op, mma))
+        except NotAffine as reason:
+            remark(module, op, f"{'store' if mma else 'load'}: no TMA, as {reason}")
+    for window in found:
+        with builder.before(window.op):
+            window.store() if isinstance(window.op, Store) else window.fetch()
+    sweep(kernel)
+
+
+def wgmma_behind(tile: ir.Value) -> AnyMma | None:
+    seen, work = set(), [tile]
+    while work:
+        if (value := work.pop()) not in seen:
+            seen.add(value)
+            if is_wgmma(op := owner_of(value)):
+                return op if shape_of(value) == shape_of(tile) else None
+            # An epilogue may take the product in pieces, and join them again.
+            work += op.operands if is_elementwise(op) or isinstance(op, Slice | Concat) else sources_of(value)
+    return None
+
+
+def _formula(total: Sum) -> Formula:
+    formula: Formula = 0
+    for term, count in total.terms.items():
+        product: Formula = count
+        for factor in map(on_host, term.factors):
+            if factor is None:
+                raise NotAffine("its stride or its unaligned bound does not follow from the arguments alone")
+            product = "mul", product, factor
+        formula = "add", formula, product
+    return formula
+
+
+class Window:
+    """One access, read as a view. Making one raises NotAffine if TMA cannot take it."""
+
+    def __init__(self, module: ir.Module, facts: Contiguity, op: Fetch | Store, mma: AnyMma | None = None) -> None:
+        self._module, self._facts, self.op, self._mma = module, facts, op, mma
+        pointer, mask, data = op.pointer, op.mask, op.other if isinstance(op, Fetch) else op.value
+        self._shape, self._width = shape_of(pointer), bytes_of(pointee_of(pointer))
+        self._unit = CHUNK_BYTES // self._width
+        reader = Reader()
+        base, offset = reader.address(pointer)
+        self._mask, self._guard = reader.mask(mask, Conditions()).by_axis(), reader.assumed.by_axis()
+        self._guard.lower += self._mask.lower
+        dense = [axis for axis in (1, 0) if offset.along(axis) == Sum.of(1)]
+        if not dense or (mma is None and shared_layout_of(op.result).contiguous_axis not in dense):
+            raise NotAffine(
+                "its stride is not 1 along the axis that the tensor cores need" if dense else "neither stride is 1"
+            )
+        self._inner = dense[0] if mma else shared_layout_of(op.result).contiguous_axis
+        start, self._stride = offset.along(None), offset.along(1 - self._inner)
+        if self._shape[1 - self._inner] == 1:
+            self._stride = Sum.of(self._unit)  # Any will do, but a map refuses zero.
+        if len(parameters := parameters_behind(base) or ()) != 1 or is_pointer(data):
+            raise NotAffine("its pointer is not into one argument")
+        self._parameter = min(parameters)
+        self._origin = kernel_of(module).body.arguments[self._parameter]
+        is_aligned = min(facts[base].divides_all, facts[self._origin].divides_all) >= CHUNK_BYTES
+        if not is_aligned or self._unaligned(start).terms or self._unaligned(self._stride).terms:
+            raise NotAffine("its rows do not all start on a multiple of 16 bytes")
+        if mma is None and constant_of(mask) != 1 and not is_zero(data):
+            raise NotAffine("TMA fills with zeros, and `other` is not zero")
+        for bound in list(self._guard.bounds):
+            if has_bound(mask, bound) or (mma is None and is_dead_past(op.result, bound)):
+                self._guard.bounds.remove(bound)
+                self._mask.bounds += [bound] * (bound not in self._mask.bounds)
+        self._view = self._describe()
+
+    @property
+    def is_guarded(self) -> bool:
+        """Whether only some tiles are views."""
+        return self._guard != Bounds()
+
+    def _unaligned(self, total: Sum) -> Sum:
+        def divisor(count: int, factors: tuple[ir.Value, ...]) -> int:
+            return reduce(
+                int.__mul__, (self._facts[factor].divides_all for factor in factors), power_of_two_part(count)
+            )
+
+        return Sum({term: count for term, count in total.terms.items() if divisor(count, term.factors) < self._unit})
+
+    def _bounds(self, axis: int) -> list[Bound]:
+        return [bound for bound in self._mask.bounds if bound.axis == axis]
+
+    def _describe(self) -> View:
+        ragged = [rest for bound in self._bounds(self._inner) if (rest := self._unaligned(bound.remaining)).terms]
+        if ragged and (self._mma or len(self._bounds(self._inner)) > 1):
+            raise NotAffine("its rows do not end on a multiple of 16 bytes")
+        if self._mma and self.is_guarded:
+            raise NotAffine("its indices wrap or have a lower bound")
+        if self._mma and self._shape[1] // self._mma.grid[1] % self._unit:
+            raise NotAffine("a warp's rows are not a multiple of 16 bytes long")
+        row: Formula = ("add", _ROW_ELEMENTS, ("and", _formula(ragged[0]), self._unit - 1)) if ragged else _ROW_ELEMENTS
+        extents: list[Formula] = [row, self._shape[1 - self._inner], 2**_SLIDE_BITS, 2**_SLIDE_BITS]
+        strides: list[Formula] = [("mul", _formula(self._stride), self._width), CHUNK_BYTES, CHUNK_BYTES << _SLIDE_BITS]
+        return View(self._parameter, self._inner, ("argument", self._parameter), extents, strides)
+
+    def _first(self, corner: Corner, axis: int, extent: int, unit: int) -> ir.Value:
+        """Where the box starts along an axis of the map, for as many to lie inside as the bounds leave."""
+        left = builder.constant(extent)
+        for bound in self._bounds(axis):
+            whole = builder.arith("andi", corner.count(bound.comparison, extent, otherwise=-unit), -unit)
+            left = whole if constant_of(left) else builder.arith("minsi", left, whole)
+        for condition in self._mask.uniform if axis != self._inner else ():
+            left = builder.select(condition, left, 0)
+        return builder.arith("subi", builder.constant(extent), left)
+
+    def _coordinates(self, corner: Corner) -> list[ir.Value]:
+        along = self._first(corner, self._inner, _ROW_ELEMENTS, self._unit)
+        across = self._first(corner, 1 - self._inner, self._shape[1 - self._inner], 1)
+        # This fits 32 bits, since the launch checks how much a tile spans.
+        skipped = builder.arith("addi", along, builder.arith("muli", across, self._stride.emit()))
+        slide, shift = self._slide(corner.of(self.op.pointer), skipped)
+        low = builder.arith("shrsi", slide, shift)
+        halves = (builder.resize(half, along.type) for half in (low, builder.arith("shrsi", low, _SLIDE_BITS)))
+        return [along, across, *(builder.arith("andi", half, 2**_SLIDE_BITS - 1) for half in halves)]
+
+    def _slide(self, first: ir.Value, skipped: ir.Value) -> tuple[ir.Value, int]:
+        """From the map's address to `skipped` elements before the tile, and the shift that gives it in 16 bytes."""
+        base, offsets = first, list[ir.Value]()
+        while step := producer(base, AddPtr):
+            base, offsets = step.pointer, [step.offset, *offsets]
+        if base == self._origin and not options_of(self._module).wide_offsets:
+            # The tile starts inside the array, so the total fits 32 bits even if its parts do not.
+            parts = (builder.resize(offset, skipped.type) for offset in offsets)
+            total = reduce(partial(builder.arith, "addi"), parts, builder.constant(0))
+            return builder.arith("subi", total, skipped), self._unit.bit_length() - 1
+        here, origin = (PtrCast(pointer, named("i64")).result for pointer in (first, self._origin))
+        back = builder.arith("muli", builder.resize(skipped, here.type), self._width)
+        return builder.arith("subi", builder.arith("subi", here, origin), back), CHUNK_BYTES.bit_length() - 1
+
+    def store(self) -> None:
+        assert isinstance(self.op, Store) and self._mma
+        number = add_view(self._module, self._view)
+        remark(self._module, self.op, "store: TMA")
+        TmaStore(self.op.value, self._coordinates(Corner()), number, self._mma.grid)
+        erase(self.op)
+
+    def fetch(self) -> Fetch:
+        op, number, corner = self.op, add_view(self._module, self._view), Corner()
+        assert isinstance(op, Fetch)
+        guard = self._guard
+        tests = [*guard.uniform, *map(corner.holds, guard.lower)]
+        tests += [corner.holds(bound.comparison, self._shape[bound.axis] - 1) for bound in guard.bounds]
+        remark(
+            self._module,
+            op,
+            "load: TMA" + (", except in tiles that wrap, clamp or cross a lower bound" if tests else ""),
+        )
+        is_view = reduce(lambda a, b: builder.arith("andi", a, b), tests, builder.constant(1, "i1"))
+        fetch = Fetch(op.pointer, op.mask, op.other, is_view, self._coordinates(corner), op.result.type, number)
+        replace(op, fetch.results)
+        return fetch

@@ -1,0 +1,445 @@
+"""Decides which thread holds which element of every tile.
+
+    %x = tile.load %at, ... : tensor<1024xf32>
+    ->  %x = tile.load (tile.convert_layout %at), ... : tensor<1024xf32, #tile.registers<"(128,(4,2)):(4,(1,512))">>
+
+A tile that is a function of scalars and of its own coordinates gets no layout: it is computed wherever it is wanted.
+The others fall into groups that elementwise ops and control flow tie together. Dots anchor their groups; then the
+largest group left takes the layout that coalesces its accesses. Each choice spreads through reductions and changes of
+shape, and where two choices meet, a conversion goes between them.
+"""
+
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable
+from functools import partial
+from math import gcd, prod
+from typing import NamedTuple, TypeAlias
+
+from mlir import ir
+
+from tilec.analysis.contiguity import Contiguity
+from tilec.analysis.shared_memory import slices_in_place
+from tilec.errors import LayoutError
+from tilec.ir import builder
+from tilec.ir.cache import cached
+from tilec.ir.declare import Op, Trait
+from tilec.ir.gpu_ops import AnyMma, ConvertLayout, Copy, FromShared, Pin, TmaStore, ToShared
+from tilec.ir.hardware import blocks_per_program, threads_of, tiling_of
+from tilec.ir.module import kernel_of
+from tilec.ir.ops import (
+    Arange,
+    AtomicCas,
+    Broadcast,
+    Concat,
+    Fold,
+    Gather,
+    InlinePtx,
+    Load,
+    Permute,
+    Print,
+    Rearrangement,
+    Reduce,
+    Reshape,
+    Scan,
+    Slice,
+    Splat,
+    ThreadAccess,
+)
+from tilec.ir.rewrite import after_definition, replace, set_type, sweep, wrap_uses
+from tilec.ir.traverse import is_elementwise, owner_of, producer, targets_of, values_in, walk
+from tilec.ir.types import (
+    bytes_of,
+    element_of,
+    has_layout,
+    is_tile,
+    layout_of,
+    pointee_of,
+    shape_of,
+    shared_layout_of,
+    size_of,
+    tile_type,
+)
+from tilec.ir.upstream import Control
+from tilec.layout.registers import RegisterLayout, placed, power_of_two_part
+from tilec.layout.shared import CHUNK_BYTES, MAX_SWIZZLE_BYTES
+from tilec.passes.registry import Invariant, tile_pass
+
+Node: TypeAlias = ir.Value | Op
+"""A tile, or an op standing for the layout in which it does its work."""
+Rule: TypeAlias = Callable[[RegisterLayout], RegisterLayout | None]
+
+_SECTOR_BYTES = 32
+_RELOADED_VALUES = 2
+_RECOMPUTED_OPS = 4
+
+
+class _Access(NamedTuple):
+    op: ThreadAccess
+    axis: int | None
+    vectors: list[int]
+    """Along each axis."""
+    contiguous: int
+    constant: list[int]
+    """Along each axis, how many elements of a load are sure to be the same."""
+
+
+def _without_layout(module: ir.Module) -> Op | None:
+    """An op whose threads must hold a tile that has no layout, or one for other threads."""
+    for op in walk(kernel_of(module)):
+        tiles = [*filter(is_tile, (*op.operands, *op.results))][isinstance(op, ConvertLayout) :]
+        if _is_formula(op) and not any(map(has_layout, tiles)):
+            continue
+        if not all(has_layout(tile) and layout_of(tile).thread_count == threads_of(module, op) for tile in tiles):
+            return op
+    return None
+
+
+@tile_pass(
+    needs=["split-wide-tiles", "map-tensor-cores", "assign-rings", "assign-roles"],
+    ensures=Invariant("a layout for every tile that threads hold", _without_layout),
+)
+def assign_layouts(module: ir.Module) -> None:
+    """Give each tile a register layout, and convert where two meet."""
+    kernel = kernel_of(module)
+    tiles = [value for value in values_in(kernel) if is_tile(value)]
+    if tiles and not any(map(has_layout, tiles)):
+        _Assignment(module, walk(kernel), tiles).run()
+        for pin in walk(kernel, Pin):
+            replace(pin, pin.operands)
+        sweep(kernel)
+
+
+def _is_formula(op: Op) -> bool:
+    return isinstance(op, Splat | Arange | Rearrangement) or (is_elementwise(op) and not isinstance(op, InlinePtx))
+
+
+def _try(rule: Rule, layout: RegisterLayout) -> RegisterLayout | None:
+    try:
+        return rule(layout)
+    except LayoutError:
+        return None
+
+
+def _inverse(order: tuple[int, ...]) -> list[int]:
+    return sorted(range(len(order)), key=order.__getitem__)
+
+
+class _Assignment:
+    def __init__(self, module: ir.Module, ops: list[Op], tiles: list[ir.Value]) -> None:
+        self._module = module
+        self._free: set[ir.Value] = set()
+        for tile in tiles:
+            op = producer(tile)
+            if op and _is_formula(op) and all(operand in self._free for operand in op.operands if is_tile(operand)):
+                self._free.add(tile)
+        self._tiles = [tile for tile in tiles if tile not in self._free]
+        self._ops = [op for op in ops if self._handles_tiles(op)]
+        self._parent: dict[Node, Node] = {}
+        self._layouts: dict[Node, RegisterLayout] = {}
+        self._edges: dict[Node, list[tuple[Node, Rule]]] = defaultdict(list)
+        self._conversions: dict[tuple[ir.Value, RegisterLayout], ir.Value] = {}
+        facts = cached(Contiguity, module)
+        self._accesses: dict[Op, _Access] = {
+            op: _describe(op, facts) for op in self._ops if isinstance(op, ThreadAccess)
+        }
+        self._scans = [op for op in self._ops if isinstance(op, Scan)]
+        self._read = [(op.result, op.source) for op in self._ops if isinstance(op, FromShared)]
+        self._written = [(op.source, op.result) for op in self._ops if isinstance(op, ToShared)]
+        """The tiles that are read from buffers, and those that are written to them, each with its buffer."""
+        self._broadcast_accesses: dict[Node, list[_Access]] = defaultdict(list)
+        """Those of the tiles that are broadcast into a group, which then follow its layout."""
+
+    def _handles_tiles(self, op: Op) -> bool:
+        return any(map(is_tile, (*op.operands, *op.results))) and not any(r in self._free for r in op.results)
+
+    def run(self) -> None:
+        for op in self._ops:
+            self._tie(op)
+        for op in self._ops:
+            self._connect(op)
+        self._spread(self._anchor())
+        accesses = defaultdict(list)
+        for access in self._accesses.values():
+            for node in {self._root(item) for item in (access.op, *access.op.operands, *access.op.results)}:
+                accesses[node].append(access)
+        for op in self._ops:
+            if isinstance(op, Broadcast):
+                self._broadcast_accesses[self._root(op.result)] += accesses.get(self._root(op.source), [])
+        in_memory = {*accesses, *(self._root(tile) for tile, _ in self._written)}
+        for tile in sorted(self._tiles, key=lambda tile: (-size_of(tile), self._root(tile) not in in_memory)):
+            if (root := self._root(tile)) not in self._layouts:
+                self._layouts[root] = self._chosen(tile, accesses.get(root, []))
+                self._spread([root])
+        for tile in self._tiles:
+            set_type(tile, tile_type(shape_of(tile), element_of(tile), self._layouts[self._root(tile)]))
+        self._rewrite()
+
+    def _root(self, node: Node) -> Node:
+        while (parent := self._parent.get(node)) is not None:
+            self._parent[node] = self._parent.get(parent, parent)
+            node = parent
+        return node
+
+    def _join(self, *nodes: Node) -> None:
+        held = [node for node in nodes if not isinstance(node, ir.Value) or (is_tile(node) and node not in self._free)]
+        for node in held[1:]:
+            if (root := self._root(node)) != (first := self._root(held[0])):
+                self._parent[root] = first
+
+    def _tie(self, op: Op) -> None:
+        if isinstance(op, Control) or op.has(Trait.TERMINATOR):
+            for index, operand in enumerate(op.operands):
+                if targets := targets_of(op, index):
+                    self._join(operand, *targets)
+        elif isinstance(op, ThreadAccess):
+            self._join(op, op.pointer, op.mask)
+        elif is_elementwise(op) or isinstance(op, Scan | Print):
+            self._join(op, *op.operands, *op.results)
+        elif isinstance(op, Reduce):
+            self._join(op, *op.operands)
+        elif isinstance(op, AnyMma | Gather):
+            self._join(op.index if isinstance(op, Gather) else op.accumulator, op.result)
+
+    def _edge(self, source: Node, target: Node, rule: Rule) -> None:
+        if not any(
+            isinstance(node, ir.Value) and (node in self._free or not is_tile(node)) for node in (source, target)
+        ):
+            self._edges[self._root(source)].append((self._root(target), rule))
+
+    def _connect(self, op: Op) -> None:
+        if isinstance(op, ThreadAccess):
+            for data in (*list(op.operands)[2:], *op.results):
+                self._edge(op, data, lambda layout: layout)
+                self._edge(data, op, partial(self._for_access, self._accesses[op]))
+        elif isinstance(op, Pin):
+            self._edge(op.result, op.source, lambda layout: layout)
+        elif isinstance(op, Reduce):
+            for result in op.results:
+                self._edge(op, result, lambda layout: layout.reduced(op.axis))
+        elif isinstance(op, Broadcast):
+            self._edge(op.result, op.source, lambda layout: layout.collapsed(shape_of(op.source)))
+        elif isinstance(op, Permute):
+            self._edge(op.source, op.result, lambda layout: layout.permuted(op.order))
+            self._edge(op.result, op.source, lambda layout: layout.permuted(_inverse(op.order)))
+        elif isinstance(op, Reshape | Slice | Concat):
+            change = RegisterLayout.reshaped if isinstance(op, Reshape) else RegisterLayout.with_shape
+            for operand in op.operands:
+                self._edge(operand, op.result, partial(change, shape=shape_of(op.result)))
+                if not isinstance(op, Slice):
+                    self._edge(op.result, operand, partial(change, shape=shape_of(operand)))
+
+    def _anchor(self) -> list[Node]:
+        wishes: list[tuple[int, Node, RegisterLayout]] = []
+        for op in self._ops:
+            if isinstance(op, Pin):
+                wishes.append((-1, op.result, _pinned(op)))
+            if isinstance(op, AnyMma):
+                wishes.append((0, op.result, self._wanted(op, 2)))
+            if isinstance(op, AnyMma | TmaStore) and is_tile(op.operands[0]):
+                wishes.append((1, op.operands[0], self._wanted(op, 0)))
+            if isinstance(op, Copy):
+                wishes.append((2, op, self._coalescing(op.pointer, [self._accesses[op]], MAX_SWIZZLE_BYTES)))
+        for _, node, layout in sorted(wishes, key=lambda wish: wish[0]):
+            self._layouts.setdefault(self._root(node), layout)
+        return list(self._layouts)
+
+    def _spread(self, roots: list[Node]) -> None:
+        queue = deque(roots)
+        while queue:
+            source = queue.popleft()
+            for target, rule in self._edges[source]:
+                if target not in self._layouts and (layout := _try(rule, self._layouts[source])):
+                    self._layouts[target] = layout
+                    queue.append(target)
+
+    def _chosen(self, tile: ir.Value, accesses: list[_Access]) -> RegisterLayout:
+        """For a group that nothing anchors."""
+        root, shape, threads = self._root(tile), shape_of(tile), threads_of(self._module, _site(tile, accesses))
+        read = [shared_layout_of(buffer) for held, buffer in self._read if self._root(held) == root]
+        written = [shared_layout_of(buffer) for held, buffer in self._written if self._root(held) == root]
+        if written and not accesses:
+            axis, run = written[0].contiguous_axis, CHUNK_BYTES // written[0].element_bytes
+            if read and read[0].contiguous_axis != axis:  # Lanes read side by side, and each writes a whole chunk.
+                return RegisterLayout.in_strips(shape, threads, 1 - axis, 1, axis, run)
+            return RegisterLayout.blocked(shape, threads, axis, run)
+        layout = self._coalescing(tile, accesses)
+        axis = layout.threads[0].axis
+        scanned = {op.axis for op in self._scans if self._root(op) == root} - {axis}
+        if scanned and axis >= 0:  # What a thread holds in a row needs no shuffles.
+            return RegisterLayout.in_strips(shape, threads, axis, layout.run(axis), min(scanned), prod(shape))
+        return layout
+
+    def _coalescing(self, tile: ir.Value, accesses: list[_Access], span_bytes: int | None = None) -> RegisterLayout:
+        votes = Counter(access.axis for access in accesses if access.axis is not None)
+        longest = max(reversed(range(len(shape_of(tile)))), key=lambda axis: shape_of(tile)[axis] > 1)
+        axis = votes.most_common(1)[0][0] if votes else longest
+        vectors = [access.vectors[axis] for access in accesses or self._broadcast_accesses[self._root(tile)]]
+        run = max(vectors if accesses else [*vectors, CHUNK_BYTES // max(bytes_of(tile), 2)])
+        span = span_bytes // bytes_of(pointee_of(accesses[0].op.pointer)) if span_bytes else None
+        return RegisterLayout.blocked(shape_of(tile), threads_of(self._module, _site(tile, accesses)), axis, run, span)
+
+    def _for_access(self, access: _Access, layout: RegisterLayout) -> RegisterLayout:
+        """The data's layout, unless it would waste so much of each sector that a conversion is cheaper."""
+        pointer = access.op.pointer
+        if access.axis is None or size_of(pointer) < 4 * layout.thread_count or blocks_per_program(self._module) > 1:
+            return layout
+        covered = layout.run(access.axis)
+        for digit in layout.digits:
+            if digit.is_lane and (digit.mode.axis, digit.mode.stride) == (access.axis, covered):
+                covered *= digit.mode.extent
+        # The other half of a sector that is read waits in L1; one that is written costs a second request.
+        enough = _SECTOR_BYTES // 2 if isinstance(access.op, Load) else _SECTOR_BYTES
+        if covered >= min(enough // bytes_of(pointee_of(pointer)), access.contiguous):
+            return layout
+        return self._coalescing(pointer, [access], MAX_SWIZZLE_BYTES)
+
+    def _own(self, op: Op, tile: ir.Value) -> RegisterLayout:
+        """For an op that takes any layout."""
+        if has_layout(tile):
+            return layout_of(tile)
+        axis = shared_layout_of(op.result).contiguous_axis if isinstance(op, ToShared) else -1
+        return RegisterLayout.blocked(shape_of(tile), threads_of(self._module, op), axis, CHUNK_BYTES // bytes_of(tile))
+
+    def _working(self, op: Op) -> RegisterLayout:
+        if (root := self._root(op)) not in self._layouts:
+            tile = next(filter(is_tile, op.operands))
+            access = self._accesses.get(op)
+            self._layouts[root] = self._coalescing(tile, [access]) if access else self._own(op, tile)
+        return self._layouts[root]
+
+    def _wanted(self, op: Op, index: int) -> RegisterLayout:
+        """The layout in which an op takes an operand."""
+        operand = op.operands[index]
+        if targets := targets_of(op, index):
+            return layout_of(targets[0])
+        if isinstance(op, AnyMma | TmaStore):
+            tiling = tiling_of(op, threads_of(self._module, op))
+            return tiling.a(shape_of(operand)[1]) if isinstance(op, AnyMma) and index == 0 else tiling.accumulator
+        if isinstance(op, ThreadAccess | Fold | Print) or is_elementwise(op):
+            return self._working(op)
+        if isinstance(op, Pin):
+            return _pinned(op)
+        if isinstance(op, Broadcast):
+            return layout_of(op.result).collapsed(shape_of(operand))
+        if isinstance(op, Concat):
+            return _for_concat(op).with_shape(shape_of(operand))
+        return layout_of(op.result) if isinstance(op, Gather) and index == 1 else self._own(op, operand)
+
+    def _given(self, op: Op, result: ir.Value) -> RegisterLayout:
+        """The layout in which an op, whose operands are settled, gives a result."""
+        assigned = layout_of(result)
+        if isinstance(op, ThreadAccess | Pin):
+            return layout_of(op.pointer if isinstance(op, ThreadAccess) else op.source)
+        if isinstance(op, AnyMma):
+            return layout_of(op.accumulator)
+        if isinstance(op, Reduce):
+            return layout_of(op.tiles[0]).reduced(op.axis)
+        if isinstance(op, Permute):
+            return layout_of(op.source).permuted(op.order)
+        if isinstance(op, Reshape):
+            return _try(partial(RegisterLayout.reshaped, shape=shape_of(result)), layout_of(op.source)) or assigned
+        if isinstance(op, Concat) or (isinstance(op, Slice) and slices_in_place(op)):
+            return layout_of(op.first if isinstance(op, Concat) else op.source).with_shape(shape_of(result))
+        return assigned
+
+    def _converted(self, tile: ir.Value, layout: RegisterLayout, user: Op) -> ir.Value:
+        type_ = tile_type(shape_of(tile), element_of(tile), layout)
+        if tile.type == type_:
+            return tile
+        if (earlier := producer(tile, ConvertLayout)) and earlier.source.type == type_:
+            return earlier.source
+        if tile in self._free:
+            with builder.before(user):
+                return ConvertLayout(tile, type_).result
+        if (tile, layout) not in self._conversions:
+            with after_definition(tile), user.location:
+                is_cheap = size_of(tile) <= _RELOADED_VALUES * layout.thread_count
+                again = self._recomputed(tile, layout, _RECOMPUTED_OPS) if is_cheap else None
+                self._conversions[tile, layout] = again or _convert(type_, tile)
+        return self._conversions[tile, layout]
+
+    def _recomputed(self, tile: ir.Value, layout: RegisterLayout, depth: int) -> ir.Value | None:
+        """A small tile that is loaded, and lightly worked on, comes quicker from L1 again than through a barrier."""
+        type_, op = tile_type(shape_of(tile), element_of(tile), layout), producer(tile)
+        if tile in self._free:
+            return _convert(type_, tile)
+        if op is None or depth == 0:
+            return None
+        if isinstance(op, ConvertLayout):
+            return self._recomputed(op.source, layout, depth)
+        if isinstance(op, Reshape):
+            inner = _try(partial(RegisterLayout.reshaped, shape=shape_of(op.source)), layout)
+        elif isinstance(op, Load) and not op.volatile:
+            inner = layout if self._for_access(self._accesses[op], layout) == layout else None
+        else:
+            inner = layout if _is_formula(op) and is_elementwise(op) else None
+        # Beside the original, where memory holds the same.
+        with builder.before(op):
+            operands = [inner and self._recomputed(operand, inner, depth - 1) for operand in op.operands]
+            if any(operand is None for operand in operands):
+                return None
+            copy = builder.create(op.name, operands, [type_], **dict(op.attributes.items()))
+        if isinstance(copy, Load):
+            self._accesses[copy] = self._accesses[op]._replace(op=copy)
+            _set_vector(self._accesses[copy])
+        return copy.result
+
+    def _rewrite(self) -> None:
+        for op in self._ops:
+            for index, operand in enumerate(op.operands):
+                if is_tile(operand):
+                    op.set_operand(index, self._converted(operand, self._wanted(op, index), op))
+            for result in filter(is_tile, op.results):
+                if (given := self._given(op, result)) != layout_of(result):
+                    assigned = result.type
+                    set_type(result, tile_type(shape_of(result), element_of(result), given))
+                    with builder.after(op):
+                        wrap_uses(result, partial(_convert, assigned))
+            if isinstance(op, ThreadAccess) and not isinstance(op, AtomicCas):
+                _set_vector(self._accesses[op])
+
+
+def _pinned(pin: Pin) -> RegisterLayout:
+    return RegisterLayout.parse(shape_of(pin.result), pin.layout)
+
+
+def _convert(type_: ir.Type, tile: ir.Value) -> ir.Value:
+    return ConvertLayout(tile, type_).result
+
+
+def _site(tile: ir.Value, accesses: list[_Access]) -> Op:
+    return accesses[0].op if accesses else owner_of(tile)
+
+
+def _describe(op: ThreadAccess, facts: Contiguity) -> _Access:
+    pointer, mask = op.pointer, op.mask
+    axis, axes = facts.memory_axis(pointer), range(len(shape_of(pointer)))
+    vectors = [facts.vector(pointer, mask, along) for along in axes]
+    if isinstance(op, Copy):
+        inner = shared_layout_of(op.buffer).contiguous_axis
+        vectors = [vector if along == inner else 1 for along, vector in enumerate(vectors)]
+    contiguous = 1 if axis is None else facts[pointer].axes[axis].contiguous
+    constant = [1] * len(axes)
+    if isinstance(op, Load) and not op.volatile and producer(op.other, Splat):
+        constant = [min(facts[tile].axes[along].constant for tile in (pointer, mask)) for along in axes]
+    return _Access(op, axis, vectors, contiguous, constant)
+
+
+def _set_vector(access: _Access) -> None:
+    layout = layout_of(access.op.pointer)
+    vectors = [min(vector, power_of_two_part(layout.run(axis))) for axis, vector in enumerate(access.vectors)]
+    constant = tuple(min(run, power_of_two_part(layout.run(axis))) for axis, run in enumerate(access.constant))
+    op = access.op
+    if isinstance(op, Load):
+        op.constant = constant if max(constant) > 1 else ()
+    if access.axis is not None:
+        op.along, op.vector, op.contiguous = access.axis, vectors[access.axis], access.contiguous
+
+
+def _for_concat(op: Concat) -> RegisterLayout:
+    """Threads whose pattern divides both parts, so that joining them moves nothing."""
+    axis, layout = op.axis, layout_of(op.result)
+    common = gcd(*(shape_of(operand)[axis] for operand in op.operands))
+    if common % layout.span(axis) == 0:
+        return layout
+    return RegisterLayout.blocked(placed(layout.shape, axis, common), layout.thread_count)

@@ -1,0 +1,126 @@
+"""Splits a kernel that asks `is_producer` into a copy for each answer.
+
+    scf.if (tile.is_producer) { fill } else { multiply }
+    ->  scf.if (tile.role "producer") { fill };  scf.if (tile.role "consumer") { multiply }
+
+What stands outside such a branch is the consumer's, and keeps its order with what the producer reads. A *gate* holds
+one role back until the other has got as far: it is a ring whose slot carries nothing.
+"""
+
+from mlir import ir
+
+from tilec.analysis.memory import Memory
+from tilec.analysis.run_ahead import fillers_of, is_filler
+from tilec.analysis.shared_memory import BUFFER_ALIGNMENT
+from tilec.analysis.strategy import MOST_CONSUMER_WARPS, has_room_for_producer
+from tilec.errors import CompilationError
+from tilec.ir import builder
+from tilec.ir.cache import cached
+from tilec.ir.declare import Op, Trait, attribute, set_attribute
+from tilec.ir.gpu_ops import IsProducer, Ring, RingAcquire, RingPublish, RingRelease, RingWait
+from tilec.ir.hardware import consumer_role, producer_role
+from tilec.ir.locations import source_location
+from tilec.ir.module import kernel_of, options_of
+from tilec.ir.ops import AnyAtomic, GridDependency, Load
+from tilec.ir.rewrite import BackwardSlice, has_effect, replace, sweep
+from tilec.ir.traverse import ancestor_in, ancestors, following, walk
+from tilec.ir.upstream import Function, Loop
+from tilec.passes.canonical.simplify import simplify
+from tilec.passes.invariants import none_left
+from tilec.passes.registry import tile_pass
+from tilec.passes.schedule.specialize_warps import split_in_two
+from tilec.targets import WARPGROUP_WARPS
+
+_ORIGIN = "tile.origin"
+"""Numbers the ops with effects, so that the two copies of each can be told from other ops on the same line."""
+
+
+@tile_pass(ensures=none_left(IsProducer), only_if=lambda gpu: gpu.has_warp_roles)
+def assign_roles(module: ir.Module) -> None:
+    """Give the producer what the kernel says that it does."""
+    kernel, warps = kernel_of(module), options_of(module).num_warps
+    if not (questions := walk(kernel, IsProducer)):
+        return
+    if warps % WARPGROUP_WARPS or warps > MOST_CONSUMER_WARPS or not has_room_for_producer(module):
+        message = f"a producer needs 4, 8, 12 or 16 other warps, with registers for their wgmmas; num_warps is {warps}"
+        raise CompilationError(message, source_location(questions[0]))
+    _keep_program_order(module)
+    for number, op in enumerate(filter(has_effect, walk(kernel))):
+        set_attribute(op, _ORIGIN, number)
+    roles = split_in_two(module)
+    for role in roles:
+        for question in walk(role.branch, IsProducer):
+            with builder.before(question):
+                replace(question, [builder.constant(role.role == "producer", "i1")])
+    simplify(module)
+    if (producer := producer_role(kernel)) and (consumer := consumer_role(kernel)):
+        _keep_only_filling(kernel, producer.branch, consumer.branch)
+    for op in walk(kernel):
+        if _ORIGIN in op.attributes:
+            del op.attributes[_ORIGIN]
+
+
+def _is_common(op: Op) -> bool:
+    """Whether it stands outside every branch on `is_producer`."""
+    return not any(isinstance(needed, IsProducer) for needed in BackwardSlice(ancestors(op)).ops)
+
+
+def _keep_program_order(module: ir.Module) -> None:
+    kernel, memory = kernel_of(module), cached(Memory, module)
+    needed = BackwardSlice(op for op in walk(kernel) if is_filler(op) and not _is_common(op)).ops
+    after_writes: dict[Op, None] = {}
+    after_reads: dict[Op, None] = {}
+    for read in (op for op in walk(kernel, Load, Trait.FILLS_BUFFER) if op in needed):
+        for write in filter(_is_common, memory.clobberers(read, kernel)):
+            block = next(op.block for op in (write, *ancestors(write)) if ancestor_in(op.block, read))
+            reader, writer = ancestor_in(block, read), ancestor_in(block, write)
+            assert reader is not None and writer is not None
+            repeats = any(isinstance(op, Loop) for op in ancestors(writer))
+            if repeats or writer.is_before_in_block(reader):
+                after_writes[writer] = None
+            # A fill reads its source until the slot is waited for, and that wait is the kernel's to place.
+            if isinstance(read, Load) and _is_common(read) and (repeats or reader.is_before_in_block(writer)):
+                after_reads[reader] = None
+    _add_gates(kernel, list(after_writes), holds_producer=True)
+    _add_gates(kernel, list(after_reads), holds_producer=False)
+
+
+def _add_gates(kernel: Function, places: list[Op], holds_producer: bool) -> None:
+    """The consumer waits for a slot to be published. The producer waits for one to be free, as the first is at once."""
+    if not places:
+        return
+
+    def fill() -> None:
+        RingAcquire(ring)
+        RingPublish(ring)
+
+    def empty() -> None:
+        RingWait(ring)
+        RingRelease(ring)
+
+    with ir.InsertionPoint.at_block_begin(kernel.body), places[0].location:
+        ring, is_producer = Ring(1, BUFFER_ALIGNMENT, "mbarriers", explicit=True).result, IsProducer().result
+        if holds_producer:
+            builder.if_else(is_producer, fill)
+    for place in places:
+        with ir.InsertionPoint(following(place)), place.location:
+            builder.if_else(is_producer, fill, empty)
+
+
+def _keep_only_filling(kernel: Op, producer: Op, consumer: Op) -> None:
+    """What both roles would do is the consumer's alone."""
+    in_consumer = {attribute(op, _ORIGIN) for op in walk(consumer)}
+    own = [op for op in walk(producer) if has_effect(op) and attribute(op, _ORIGIN) not in in_consumer]
+    waits = walk(producer, GridDependency)
+    for op in own:
+        if not is_filler(op):
+            raise CompilationError("a producer can only fill rings", source_location(op))
+    sweep(producer, {*own, *waits}.__contains__)
+    for op in walk(producer, AnyAtomic):
+        message = "the producer needs this atomic's result, and cannot repeat it; store the result and load it again"
+        raise CompilationError(message, source_location(op))
+    for ring in walk(kernel, Ring):
+        if len({op in set(own) for op in fillers_of(ring)}) > 1:
+            raise CompilationError(
+                "a ring is filled by the producer or by the other warps, not both", source_location(ring)
+            )

@@ -1,0 +1,112 @@
+"""Starts a loop's small loads one trip early, and carries them in registers.
+
+    scf.for %k { %x = load(%k);  use %x }   ->  scf.for %k iter_args(%x = load(0)) { %next = load(%k + 1);  use %x }
+
+A dot or a reduction makes threads meet, and `ptxas` moves no load past that. Every trip would wait for memory.
+"""
+
+from mlir import ir
+
+from tilec.analysis.memory import Memory
+from tilec.analysis.run_ahead import why_not_ahead
+from tilec.analysis.shared_memory import scratch_bytes
+from tilec.ir import builder
+from tilec.ir.cache import cached
+from tilec.ir.declare import Op, Trait
+from tilec.ir.gpu_ops import AnyMma, ConvertLayout
+from tilec.ir.hardware import PROGRAMS, threads_of
+from tilec.ir.module import kernel_of, remark
+from tilec.ir.ops import Fold, Load
+from tilec.ir.rewrite import BackwardSlice, add_carried, clone, replace, sweep
+from tilec.ir.traverse import is_pure, ops_in, terminator, walk
+from tilec.ir.types import bytes_of, element_of, is_pointer, is_tile, layout_of, shape_of, tile_type
+from tilec.ir.upstream import For, Loop
+from tilec.passes.registry import tile_pass
+from tilec.targets import REGISTERS_PER_BLOCK
+
+_MOST_REGISTERS, _MOST_BESIDE_DOTS = 32, 8
+_PARTS_OF_REGISTERS = 8
+
+
+@tile_pass(needs=["assign-layouts"])
+def load_ahead(module: ir.Module) -> None:
+    """Load what the next trip needs while this one multiplies or reduces."""
+    kernel, memory = kernel_of(module), cached(Memory, module)
+    loops = [loop for loop in walk(kernel, For) if PROGRAMS not in loop.attributes and _threads_meet(loop)]
+    if not loops:
+        return
+    addressing = BackwardSlice(walk(kernel, Trait.FILLS_BUFFER)).ops
+    chosen = {loop: _loads_of(module, memory, loop, addressing) for loop in loops}
+    for loop, loads in chosen.items():
+        for load in loads:
+            remark(module, load, "load: started one trip early")
+        if loads:
+            _rotate(loop, loads)
+    if any(chosen.values()):
+        sweep(kernel)
+
+
+def _threads_meet(loop: For) -> bool:
+    """Whether it is an innermost loop with a dot, or with a reduction or a scan that goes across threads."""
+    folds = walk(loop, Fold)
+    crosses = any(layout_of(op.tiles[0]).span(op.axis) > 1 for op in folds)
+    return (crosses or bool(walk(loop, AnyMma))) and not walk(loop, Loop)
+
+
+def _loads_of(module: ir.Module, memory: Memory, loop: For, addressing: set[Op]) -> list[Load]:
+    """Those that can go early, if there are registers for them all. One that stayed would hold up the trip as long."""
+    plain = [op for op in ops_in(loop.body) if isinstance(op, Load) and op not in addressing]
+    loads = [op for op in plain if _is_carried_as_loaded(op) and _is_direct(op, loop)]
+    loads = [op for op in loads if not why_not_ahead(memory, [op], loop)]
+    most = _MOST_BESIDE_DOTS if walk(loop, AnyMma) else _MOST_REGISTERS
+    most = min(most, REGISTERS_PER_BLOCK // threads_of(module, loop) // _PARTS_OF_REGISTERS)
+    return loads if sum(_registers(op.result) for op in loads) <= most else []
+
+
+def _registers(value: ir.Value) -> int:
+    return -(-(len(layout_of(value).values) if is_tile(value) else 1) * bytes_of(value) // 4)
+
+
+def _is_carried_as_loaded(load: Load) -> bool:
+    """A loop carries bytes unpacked, and unpacking would wait for the load."""
+    return bytes_of(load.result) > 1 and not is_pointer(load.result) and not load.volatile
+
+
+def _is_direct(load: Load, loop: For) -> bool:
+    """Whether its operands follow from the trip's number by arithmetic alone."""
+    needed, body = BackwardSlice(values=load.operands), loop.body
+    if needed.values.intersection(loop.carried):
+        return False
+    return all(is_pure(op) and not scratch_bytes(op) for op in ops_in(body) if op in needed.ops)
+
+
+def _zero_like(value: ir.Value) -> ir.Value:
+    if not is_tile(value):
+        return builder.constant(0, value.type)
+    zero = builder.constant(0, tile_type(shape_of(value), element_of(value)))
+    return ConvertLayout(zero, value.type).result
+
+
+def _rotate(loop: For, loads: list[Load]) -> None:
+    body, needed = loop.body, BackwardSlice(loads).ops
+    ops, (start, trips, step) = [op for op in ops_in(body) if op in needed], (loop.start, loop.stop, loop.step)
+    types = [load.result.type for load in loads]
+
+    def loaded(trip: ir.Value, otherwise: list[ir.Value]) -> list[ir.Value]:
+        def load_all() -> list[ir.Value]:
+            mapping = {loop.index: trip}
+            for op in ops:
+                clone(op, mapping)
+            return [mapping[load.result] for load in loads]
+
+        return list(builder.if_else(builder.compare("slt", trip, trips), load_all, lambda: otherwise, types).results)
+
+    with builder.before(loop):
+        first = loaded(start, [_zero_like(load.result) for load in loads])
+    loop, current = add_carried(loop, first)
+    with ir.InsertionPoint.at_block_begin(loop.body), loop.location:
+        following = loaded(builder.arith("addi", loop.index, step), list(current))
+    end = terminator(loop.body)
+    for index, (load, now, then) in enumerate(zip(loads, current, following, strict=True), -len(loads)):
+        replace(load, [now])
+        end.set_operand(len(end.operands) + index, then)

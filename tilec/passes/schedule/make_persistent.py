@@ -1,0 +1,113 @@
+"""Launches only as many blocks as the GPU holds at once, and has each loop over programs.
+
+    %id = tile.program_id;  body   ->  scf.for %id = (tile.block_id) to (tile.num_programs) step (tile.num_blocks) { body }
+
+The order of programs is the compiler's to choose. Where one load follows only the grid's first axis and another
+follows the second, as a matmul's do, neighbours in the order form a patch and share operands in L2. Where later
+programs loop for longer, as under a causal mask, they go first, and every other round is dealt backwards so that the
+blocks finish together.
+"""
+
+from functools import partial, reduce
+
+from mlir import ir
+
+from tilec.analysis.memory import Memory
+from tilec.analysis.strategy import control_around, observes_its_block, rings_for_producer
+from tilec.ir import builder
+from tilec.ir.cache import cached
+from tilec.ir.declare import set_attribute
+from tilec.ir.gpu_ops import AnyMma, BlockId, Copy, NumBlocks, Ring, TmaLoad
+from tilec.ir.hardware import GRID_RANK, PERSISTENT, PROGRAMS, blocks_per_program
+from tilec.ir.module import kernel_of, options_of, remark
+from tilec.ir.ops import AnyAtomic, Load, NumPrograms, Print, ProgramId
+from tilec.ir.rewrite import BackwardSlice, replace, sweep
+from tilec.ir.traverse import ops_in, terminator, walk
+from tilec.ir.upstream import Loop, While
+from tilec.passes.registry import tile_pass
+
+_PATCH_HEIGHT = 16
+
+
+@tile_pass
+def make_persistent(module: ir.Module) -> None:
+    """Loop over program ids in as many blocks as run at once."""
+    kernel, wanted = kernel_of(module), options_of(module).persistent
+    if wanted is False or blocks_per_program(module) > 1 or not (wanted or rings_for_producer(module)):
+        return
+    trips = control_around(walk(kernel, AnyMma), Loop)
+    if reason := _why_not(module, trips, bool(wanted)):
+        remark(module, kernel, f"not persistent, as {reason}")
+        return
+    uneven_axes = _axes(trips)
+    followed = [_axes(BackwardSlice([op])) - {2} for op in walk(kernel, TmaLoad, Copy)]
+    in_patches = {0} in followed and any(1 in axes for axes in followed) and not uneven_axes
+    body = kernel.body
+    ops, ids = [op for op in ops_in(body)[:-1] if not isinstance(op, Ring)], walk(kernel, ProgramId)
+    rank = 1 + max((op.axis for op in ids), default=0)
+    with ir.InsertionPoint(terminator(body)), kernel.location:
+        grid = [NumPrograms(axis).result for axis in range(rank)]
+        total = _product(grid)
+        block, blocks = BlockId().result, NumBlocks().result
+        loop = builder.for_loop(block, total, blocks, [], lambda _: [])
+    set_attribute(loop, PROGRAMS, True)
+    set_attribute(module.operation, PERSISTENT, True)
+    set_attribute(module.operation, GRID_RANK, rank)
+    with builder.before(end := terminator(loop.body)):
+        index = loop.index
+        position = _position(_dealt_to_and_fro(index, blocks, total) if uneven_axes else index, grid, in_patches)
+        for axis in uneven_axes:
+            position[axis] = builder.arith("subi", builder.arith("subi", grid[axis], 1), position[axis])
+    for op in ops:
+        op.move_before(end)
+    for id_ in ids:
+        replace(id_, [position[id_.axis]])
+    remark(module, kernel, "persistent")
+    sweep(kernel)
+
+
+def _axes(needed: BackwardSlice) -> set[int]:
+    return {op.axis for op in needed.ops if isinstance(op, ProgramId)}
+
+
+def _why_not(module: ir.Module, trips: BackwardSlice, is_forced: bool) -> str | None:
+    kernel = kernel_of(module)
+    acquires = any(access.acquires for _, access in cached(Memory, module).writers(kernel))
+    if acquires or any(walk(loop, AnyAtomic) for loop in walk(kernel, While)):
+        return "its programs may wait for one another"
+    if observes_its_block(kernel):
+        return "its inline PTX asks which thread or block runs it"
+    if walk(kernel, Print):
+        return "it prints"
+    if any(isinstance(op, Load) for op in trips.ops) and not is_forced:
+        return "the length of its loops comes from memory, so the hardware balances them better"
+    return None
+
+
+def _dealt_to_and_fro(index: ir.Value, blocks: ir.Value, total: ir.Value) -> ir.Value:
+    """From the index alone, and not from this block's id: `multicast` works out a neighbour's program the same way."""
+    turn, block = _split(index, blocks)
+    end = builder.arith("addi", builder.arith("subi", index, block), blocks)
+    is_odd = builder.compare("ne", builder.arith("andi", turn, 1), 0)
+    backwards = builder.arith("subi", builder.arith("subi", end, 1), block)
+    return builder.select(builder.arith("andi", is_odd, builder.compare("sle", end, total)), backwards, index)
+
+
+def _product(extents: list[ir.Value]) -> ir.Value:
+    return reduce(partial(builder.arith, "muli"), extents)
+
+
+def _split(index: ir.Value, extent: ir.Value) -> tuple[ir.Value, ir.Value]:
+    return builder.arith("divui", index, extent), builder.arith("remui", index, extent)
+
+
+def _position(index: ir.Value, grid: list[ir.Value], in_patches: bool) -> list[ir.Value]:
+    if len(grid) == 1:
+        return [index]
+    if len(grid) == 3 or not in_patches:
+        last, index = _split(index, _product(grid[:-1]))
+        return [*_position(index, grid[:-1], in_patches), last]
+    band, index = _split(index, builder.arith("muli", grid[1], _PATCH_HEIGHT))
+    top = builder.arith("muli", band, _PATCH_HEIGHT)
+    y, x = _split(index, builder.arith("minui", builder.arith("subi", grid[0], top), _PATCH_HEIGHT))
+    return [builder.arith("addi", top, x), y]

@@ -1,0 +1,33 @@
+"""Lets a loop of plain loads have the registers to keep them all in flight.
+
+    scf.for { tile.load; tile.load; ... }   ->  the same, in a module with tile.resident_blocks = 1
+
+Left alone, `ptxas` aims for many blocks on a multiprocessor, and saves registers by starting each load only just before
+its use. A trip then waits for memory once for each load. Told that one block is enough, it starts them together.
+"""
+
+from mlir import ir
+
+from tilec.ir.declare import attribute, set_attribute
+from tilec.ir.gpu_ops import AnyMma, FromShared
+from tilec.ir.hardware import RESIDENT_BLOCKS, is_wgmma
+from tilec.ir.module import kernel_of, options_of
+from tilec.ir.ops import Load
+from tilec.ir.traverse import walk
+from tilec.ir.types import is_tile
+from tilec.ir.upstream import Loop
+from tilec.passes.registry import tile_pass
+
+
+@tile_pass
+def spend_registers(module: ir.Module) -> None:
+    """Have ptxas start the loads of a trip together."""
+    kernel = kernel_of(module)
+    is_settled = options_of(module).maxnreg is not None or attribute(module.operation, RESIDENT_BLOCKS, 0)
+    dots = walk(kernel, AnyMma)
+    if is_settled or any(map(is_wgmma, dots)):
+        return
+    # A dot's loads are prefetched, but an operand that is converted first is read back, and waited for likewise.
+    kind, loops = FromShared if dots else Load, walk(kernel, Loop)
+    if any(is_tile(load.result) for loop in loops for load in walk(loop, kind)):
+        set_attribute(module.operation, RESIDENT_BLOCKS, 1)
