@@ -219,5 +219,8 @@ class LaunchPlan:
 
     @staticmethod
     def from_json(text: str) -> LaunchPlan:
-        fields = json.loads(text)
+        return LaunchPlan.from_fields(json.loads(text))
+
+    @staticmethod
+    def from_fields(fields: Mapping[str, Any]) -> LaunchPlan:
         return LaunchPlan(**{**fields, "tensor_maps": [TensorMapPlan(**plan) for plan in fields["tensor_maps"]]})

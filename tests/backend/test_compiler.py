@@ -10,9 +10,9 @@ import pytest
 
 import tilec
 import tilec.language as tl
-from tilec.backend.pass_manager import registered_passes
 from tilec.cli.opt import main as tilec_opt
 from tilec.ir.traverse import walk
+from tilec.passes.registry import PASSES
 
 
 def negate_source(x, out):
@@ -29,7 +29,7 @@ def negate(monkeypatch):
 @pytest.fixture
 def break_simplify(monkeypatch, tmp_path):
     monkeypatch.setenv("TILEC_DUMP_DIR", str(tmp_path))
-    passes = registered_passes()
+    passes = PASSES
     return lambda run: monkeypatch.setitem(passes, "simplify", dataclasses.replace(passes["simplify"], run=run))
 
 

@@ -9,13 +9,13 @@ from mlir import ir
 import tilec
 import tilec.language as tl
 from tests.end_to_end.support import assert_equal, case_id, on_hopper
+from tilec.analysis.contiguity import Contiguity
 from tilec.emulator.interpreter import interpret
 from tilec.emulator.memory import GlobalMemory
 from tilec.ir.context import ir_scope
 from tilec.ir.module import kernel_of, options_of, set_options
 from tilec.ir.traverse import producer, users, values_in
 from tilec.ir.types import is_integer, is_pointer
-from tilec.analysis.contiguity import Contiguity
 from tilec.passes.canonical.simplify import simplify
 
 GUARD = 16

@@ -11,7 +11,7 @@ import itertools
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from tilec import config, forks
@@ -27,14 +27,6 @@ if TYPE_CHECKING:
 STAGES = ("tile", "nvvm", "llvm", "ptx", "cubin", "sass")
 _SAVED_TEXTS = ("tile", "nvvm", "ptx")
 _SUFFIXES = {"tile": "tile.mlir", "nvvm": "nvvm.mlir", "llvm": "ll", "ptx": "ptx", "cubin": "cubin", "sass": "sass"}
-
-
-def thriftier(options: Options) -> list[dict[str, Any]]:
-    """What a kernel that does not fit in shared memory goes without, in each further attempt."""
-    if not options.is_hopper:
-        return [{"extra_fetches": False}]
-    plain = {"persistent": False, "warp_specialize": False, "tma": False}
-    return [{"persistent": False}, plain, plain | {"extra_fetches": False}]
 
 
 @dataclass
@@ -201,10 +193,11 @@ class CompiledKernel:
 
     def _lower(self, module: ir.Module, through: str) -> None:
         """Takes tile IR, or IR that is lowered already, to the stage "nvvm", or to "llvm" if a later one is wanted."""
+        from tilec.backend.pass_manager import run_until_it_fits
         from tilec.ir.verify import is_lowered
 
         if not is_lowered(module):
-            module = self._run_fitting_pipeline(module)
+            module = run_until_it_fits(module, self._run_pipeline, lambda: self._parse("tile"))
         if through == "nvvm" or config.dump_dir():
             with self._step("printing the lowered IR", "nvvm"):
                 module.operation.verify()
@@ -215,23 +208,10 @@ class CompiledKernel:
             with self._step("translating to LLVM IR", "llvm"):
                 self._keep("llvm", llvm.translate(module, self.options))
 
-    def _run_fitting_pipeline(self, module: ir.Module) -> ir.Module:
-        """Hopper's features and extra fetches cost shared memory, so a kernel that does not fit goes without."""
-        from tilec.ir.module import set_options
-
-        for dropped in thriftier(self.options):
-            try:
-                self._run_pipeline(module)
-                return module
-            except OutOfResources:
-                module = self._parse("tile")
-                set_options(module, replace(self.options, **dropped))
-        self._run_pipeline(module)
-        return module
-
     def _run_pipeline(self, module: ir.Module) -> None:
         from tilec.backend.pass_manager import remaining_passes, run_passes
-        from tilec.ir.declare import attribute
+        from tilec.ir.declare import attribute, plain_data
+        from tilec.ir.hardware import LAUNCH
         from tilec.ir.module import remarks_of
 
         numbers = itertools.count(1)
@@ -244,9 +224,9 @@ class CompiledKernel:
             self._find_written(module)
         names = remaining_passes(module)
         run_passes(module, names, text=self.asm["tile"], verify_each=config.verify_each(), after_pass=after_pass)
-        if (plan := attribute(module.operation, "tile.launch")) is None:
+        if (plan := attribute(module.operation, LAUNCH)) is None:
             raise CompilationError("the pipeline must include lower-to-nvvm")
-        self.products.plan = LaunchPlan.from_json(plan)
+        self.products.plan = LaunchPlan.from_fields(plain_data(plan))
         self.products.remarks = remarks_of(module)
 
     def _find_written(self, module: ir.Module) -> None:
@@ -277,9 +257,11 @@ class CompiledKernel:
         """MLIR's parser is the quicker, but forgets the names of loops' arguments, which the dumps show."""
         from mlir import ir
 
+        from tilec.ir.migrate import migrate, with_current_names
         from tilec.ir.parse import parse_module
 
-        return (parse_module if config.dump_dir() else ir.Module.parse)(self.asm[stage])
+        text = self.asm[stage]
+        return parse_module(text) if config.dump_dir() else migrate(ir.Module.parse(with_current_names(text)))
 
     @contextmanager
     def _step(self, doing: str, stage: str) -> Iterator[None]:
@@ -292,6 +274,11 @@ class CompiledKernel:
                 raise
             if self.products.is_edited:
                 raise CompilationError(f"{doing} failed for the IR given: {error}") from None
+            if self.options.passes:
+                from tilec.backend.pipeline import departures, pipeline
+
+                if edits := departures(pipeline(self.options), self.options):
+                    raise CompilationError(f"{doing} failed, under a pipeline that {edits}: {error}") from None
             raise our_fault(doing, error, self.asm["tile"], [f"--emit={stage}"]) from error
         self.seconds[doing] = time.perf_counter() - start
 

@@ -5,7 +5,12 @@ import tempfile
 from collections.abc import Sequence
 
 from tilec import config
-from tilec.errors import Error, InternalError
+from tilec.errors import CompilationError, Error, InternalError, OutOfResources
+
+
+def is_refusal(error: BaseException) -> bool:
+    """Whether it tells the user what is wrong with a kernel."""
+    return isinstance(error, CompilationError | OutOfResources) and not isinstance(error, InternalError)
 
 
 def our_fault(doing: str, cause: BaseException, ir_text: str, flags: Sequence[str]) -> InternalError:

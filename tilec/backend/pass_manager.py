@@ -1,74 +1,87 @@
 """Runs tile passes and upstream MLIR passes, by name, on one module."""
 
+import dataclasses
 import time
 import traceback
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from mlir import ir
 from mlir.passmanager import PassManager
 
-from tilec.backend.faults import our_fault
-from tilec.backend.pipeline import default_pipeline, for_target, pipeline
-from tilec.errors import CompilationError, InternalError, OutOfResources, SourceLocation
-from tilec.ir.declare import attribute, set_attribute
+from tilec.backend.faults import is_refusal, our_fault
+from tilec.backend.pipeline import ANYWHERE, default_pipeline, departures, pipeline
+from tilec.errors import CompilationError, Error, InternalError, OutOfResources, SourceLocation
+from tilec.ir.cache import caching
+from tilec.ir.declare import set_attribute
 from tilec.ir.locations import source_location
-from tilec.ir.module import options_of
+from tilec.ir.module import HISTORY, history_of, options_of, set_options
 from tilec.ir.verify import is_lowered, verify
 from tilec.passes.registry import PASSES, Pass, find_pass
 
 AfterPass = Callable[[str, ir.Module, float], None]
 """Gets a pass's name, the module that it left, and the seconds that it took."""
 
-_HISTORY = "tile.passes"
-_ANYWHERE = ("simplify", "prove-signs")
-"""These do not count towards a module's place in the pipeline."""
-
-
-def registered_passes() -> dict[str, Pass]:
-    return PASSES
-
 
 def remaining_passes(module: ir.Module) -> list[str]:
     """The pipeline from where the module left it; all of it, if its passes were not the pipeline's first."""
     names = pipeline(options_of(module))
-    done = [name for name in _history(module) if name in names or _is_own(name)]
-    return names[_reached(names, done) or 0 :]
+    done = [name for name in history_of(module) if name in names or _is_own(name)]
+    places = [index for index, name in enumerate(names) if name not in ANYWHERE]
+    done = [name for name in done if name not in ANYWHERE]
+    is_on_the_way = done and done == [names[index] for index in places[: len(done)]]
+    return names[places[len(done) - 1] + 1 :] if is_on_the_way else names
 
 
 def has_begun(module: ir.Module) -> bool:
     """Whether passes have acted on the module's options."""
-    return any(name not in _ANYWHERE for name in _history(module) if _is_own(name)) or is_lowered(module)
+    return any(name not in ANYWHERE for name in history_of(module) if _is_own(name)) or is_lowered(module)
 
 
 def _is_own(name: str) -> bool:
     return name in PASSES and not PASSES[name].is_outside
 
 
-def _history(module: ir.Module) -> list[str]:
-    return str(attribute(module.operation, _HISTORY, "")).split()
+def _require_needs(module: ir.Module, taker: Pass, done: list[str]) -> None:
+    """Looks at the IR for each invariant that the passes so far do not vouch for."""
+    order = default_pipeline()
+    for giver in _needed_by(taker):
+        assert giver.ensures
+        if giver.name in done:
+            since = [name for name in done[done.index(giver.name) :] if name not in ANYWHERE]
+            if giver.ensures.is_lasting or since == [name for name in order if name in since]:
+                continue
+        if (breach := giver.ensures.find_breach(module)) is not None:
+            message = f"{taker.name} needs {giver.ensures.text}, which {giver.name} sees to"
+            raise CompilationError(message, source_location(breach) or source_location(module.operation))
 
 
-def _reached(names: list[str], done: list[str]) -> int | None:
-    """How many of `names` are behind a module that has been through `done`. None if it took another way."""
-    places = [index for index, name in enumerate(names) if name not in _ANYWHERE]
-    done = [name for name in done if name not in _ANYWHERE]
-    if done != [names[index] for index in places[: len(done)]]:
-        return None
-    return places[len(done) - 1] + 1 if done else 0
+def _needed_by(taker: Pass) -> list[Pass]:
+    """Directly or not, the earliest first."""
+    found: dict[str, Pass] = {}
+    for name in taker.needs:
+        if not ((giver := find_pass(name)) and giver.ensures):
+            raise CompilationError(f"{taker.name} needs {name}, which is not a pass that ensures anything")
+        found |= {each.name: each for each in (*_needed_by(giver), giver)}
+    return list(found.values())
 
 
-def _misplaced(module: ir.Module, name: str, done: list[str], error: Exception) -> CompilationError:
-    if (outside := find_pass(name)) and outside.is_outside:
-        file = outside.run.__code__.co_filename
+def _blame_edits(module: ir.Module, name: str, edits: str, error: Exception) -> Error:
+    """What went wrong in a pipeline of the user's making."""
+    found, where = find_pass(name), source_location(module.operation)
+    if found and found.is_outside and not is_refusal(error):
+        file = found.run.__code__.co_filename
         lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == file]
         if not lines:
-            return CompilationError(f"after the pass {outside.name}, {error}")
-        message = f"the pass {outside.name} raised {type(error).__name__}: {error}"
+            return CompilationError(f"after the pass {found.name}, {error}")
+        message = f"the pass {found.name} raised {type(error).__name__}: {error}"
         return CompilationError(message, SourceLocation(file, lines[-1] or 1))
-    if name not in PASSES:
+    if not found:
         return CompilationError(f"the upstream pass {name} does not suit tile IR: {error}")
-    message = f"{name} cannot take this IR, which has been through {', '.join(done) or 'no passes'}"
-    return CompilationError(f"{message}. `tilec-opt --list-passes` gives the order", source_location(module.operation))
+    advice = f"This pipeline {edits}; `tilec-opt --list-passes` gives the usual order"
+    if isinstance(error, Error) and is_refusal(error):
+        return error if found.is_outside else type(error)(f"{error.message}. {advice}", error.location)
+    return CompilationError(f"{name} cannot take this IR. {advice}", where)
 
 
 def print_module(module: ir.Module, *, locations: bool = True) -> str:
@@ -90,27 +103,50 @@ def run_passes(
     """
     runners = [runner_of(name) for name in names]
     text = text or print_module(module)
-    order, done = for_target(default_pipeline(), options_of(module)), _history(module)
+    options, done = options_of(module), history_of(module)
     for count, (name, run) in enumerate(zip(names, runners), 1):
-        if _is_own(name) and is_lowered(module):
+        if (is_own := _is_own(name)) and is_lowered(module):
             raise CompilationError(f"{name} takes tile IR, and this is lowered", source_location(module.operation))
-        start = time.perf_counter()
+        found, edits, start = find_pass(name), departures([*done, name], options), time.perf_counter()
         try:
-            run(module)
+            with caching(is_own):
+                if found and edits:
+                    _require_needs(module, found, done)
+                run(module)
             seconds = time.perf_counter() - start
-            if verify_each or not _is_own(name):
+            if verify_each or not is_own:
                 verify_own_work(module)
+                if found and found.ensures and (breach := found.ensures.find_breach(module)) is not None:
+                    raise InternalError(f"it promises {found.ensures.text}", source_location(breach))
         except Exception as error:
-            if isinstance(error, CompilationError | OutOfResources) and not isinstance(error, InternalError):
+            if edits:
+                raise _blame_edits(module, name, edits, error) from error
+            if is_refusal(error):
                 raise
-            if _reached(order, [*done, name]) is None:
-                raise _misplaced(module, name, done, error) from error
             flags = [f"--pass-pipeline={','.join(names[:count])}"]
             raise our_fault(f"running the pass {name}", error, text, flags) from error
         done.append("".join(name.split()))
-        set_attribute(module.operation, _HISTORY, " ".join(done))
+        set_attribute(module.operation, HISTORY, " ".join(done))
         if after_pass:
             after_pass(name, module, seconds)
+
+
+def run_until_it_fits(
+    module: ir.Module, run: Callable[[ir.Module], None], start_again: Callable[[], ir.Module]
+) -> ir.Module:
+    """Some features cost shared memory, so a kernel that does not fit is compiled again with fewer of them."""
+    options = options_of(module)
+    costly = [("persistent",), ("warp_specialize", "tma")] * options.gpu.has_tma + [("extra_fetches",)]
+    for features in costly:
+        try:
+            run(module)
+            return module
+        except OutOfResources:
+            without: dict[str, Any] = dict.fromkeys(features, False)
+            options = dataclasses.replace(options, **without)
+            set_options(module := start_again(), options)
+    run(module)
+    return module
 
 
 def verify_own_work(module: ir.Module) -> None:

@@ -1,107 +1,54 @@
-"""The passes that take a kernel from the frontend's tile IR to NVVM, in order."""
+"""The passes that take a kernel from the frontend's tile IR to NVVM, in order, and what an edited order lacks."""
 
+import importlib
+import itertools
 from collections.abc import Sequence
 
-from tilec.backend.lowering.kernel import lower_to_nvvm
 from tilec.options import Options
-from tilec.passes.finalize.allocate_shared import allocate_shared
-from tilec.passes.schedule.assign_layouts import assign_layouts
-from tilec.passes.memory.assign_rings import assign_rings
-from tilec.passes.schedule.assign_roles import assign_roles
-from tilec.passes.canonical.check_schedule import check_schedule
-from tilec.passes.mapping.defer_scales import defer_scales
-from tilec.passes.memory.demand_tma import demand_tma
-from tilec.passes.memory.fetch_small_loads import fetch_small_loads
-from tilec.passes.finalize.insert_barriers import insert_barriers
-from tilec.passes.schedule.interleave_dots import interleave_dots
-from tilec.passes.schedule.load_ahead import load_ahead
-from tilec.passes.schedule.make_persistent import make_persistent
-from tilec.passes.mapping.map_tensor_cores import map_tensor_cores
-from tilec.passes.schedule.multicast import multicast
-from tilec.passes.canonical.normalize_loops import normalize_loops
-from tilec.passes.schedule.overlap_dots import overlap_dots
-from tilec.passes.canonical.pad_tiles import pad_tiles
-from tilec.passes.schedule.pipeline import pipeline as prefetch
-from tilec.passes.mapping.promote_to_shared import promote_to_shared
-from tilec.passes.canonical.prove_signs import prove_signs
-from tilec.passes.memory.recognize_views import recognize_views
-from tilec.passes.registry import name_of
-from tilec.passes.schedule.schedule_mma import schedule_mma
-from tilec.passes.canonical.simplify import simplify
-from tilec.passes.mapping.skip_masks import skip_masks
-from tilec.passes.schedule.specialize_warps import specialize_warps
-from tilec.passes.schedule.spend_registers import spend_registers
-from tilec.passes.canonical.split_batched_dots import split_batched_dots
-from tilec.passes.mapping.split_wide_tiles import split_wide_tiles
-from tilec.passes.finalize.stagger_warpgroups import stagger_warpgroups
-from tilec.passes.mapping.swap_operands import swap_operands
-from tilec.passes.mapping.trim_rows import trim_rows
-from tilec.passes.canonical.widen_offsets import widen_offsets
+from tilec.passes.registry import PASSES, find_pass
 
-_PASSES = (
-    check_schedule,
-    widen_offsets,
-    simplify,
-    prove_signs,
-    normalize_loops,
-    split_batched_dots,
-    pad_tiles,
-    simplify,
-    split_wide_tiles,
-    trim_rows,
-    swap_operands,
-    map_tensor_cores,
-    promote_to_shared,
-    defer_scales,
-    skip_masks,
-    demand_tma,
-    recognize_views,
-    fetch_small_loads,
-    simplify,
-    assign_rings,
-    make_persistent,
-    assign_roles,
-    specialize_warps,
-    multicast,
-    overlap_dots,
-    interleave_dots,
-    spend_registers,
-    assign_layouts,
-    load_ahead,
-    schedule_mma,
-    prefetch,
-    allocate_shared,
-    insert_barriers,
-    stagger_warpgroups,
-    lower_to_nvvm,
-)
-_FOR_HOPPER = {
-    name_of(run)
-    for run in (
-        trim_rows,
-        swap_operands,
-        demand_tma,
-        recognize_views,
-        fetch_small_loads,
-        assign_roles,
-        specialize_warps,
-        multicast,
-        overlap_dots,
-        interleave_dots,
-        schedule_mma,
-        stagger_warpgroups,
-    )
+STAGES = {
+    "canonical": "check-schedule widen-offsets simplify prove-signs normalize-loops split-batched-dots pad-tiles "
+    "simplify",
+    "mapping": "split-wide-tiles trim-rows swap-operands map-tensor-cores promote-to-shared defer-scales skip-masks",
+    "memory": "demand-tma recognize-views fetch-small-loads simplify assign-rings",
+    "schedule": "make-persistent assign-roles specialize-warps multicast overlap-dots interleave-dots spend-registers "
+    "assign-layouts load-ahead schedule-mma pipeline",
+    "finalize": "allocate-shared insert-barriers stagger-warpgroups",
 }
+"""The pass `some-name` of a stage is the file `passes/STAGE/some_name.py`."""
+
+ANYWHERE = ("simplify", "prove-signs")
+"""These may run at any point, or not at all."""
+
+for _stage, _names in STAGES.items():
+    for _name in _names.split():
+        if _name not in PASSES:
+            importlib.import_module(f"tilec.passes.{_stage}.{_name.replace('-', '_')}")
+importlib.import_module("tilec.backend.lowering.kernel")
 
 
 def default_pipeline() -> list[str]:
     """The names of the passes, in order, to edit and give as the launch option `pipeline`."""
-    return list(map(name_of, _PASSES))
+    return [*" ".join(STAGES.values()).split(), "lower-to-nvvm"]
 
 
 def for_target(names: Sequence[str], options: Options) -> list[str]:
-    return [name for name in names if options.is_hopper or name not in _FOR_HOPPER]
+    return [name for name in names if not ((found := find_pass(name)) and found.only_if) or found.only_if(options.gpu)]
 
 
 def pipeline(options: Options) -> list[str]:
     return for_target(options.passes or default_pipeline(), options)
+
+
+def departures(done: Sequence[str], options: Options) -> str:
+    """How these passes differ from the start of the default pipeline, such as "leaves out pad-tiles and adds cse"."""
+    order = [name for name in for_target(default_pipeline(), options) if name not in ANYWHERE]
+    done = [name.partition("@")[0] for name in done if name not in ANYWHERE]
+    places = [order.index(name) for name in done if name in order]
+    changes = {
+        "leaves out": [name for name in order[: max(places, default=0)] if name not in done],
+        "adds": [name for name in done if name not in order],
+        "moves or repeats": [order[place] for last, place in itertools.pairwise(places) if place <= last],
+    }
+    return " and ".join(f"{verb} {', '.join(dict.fromkeys(names))}" for verb, names in changes.items() if names)

@@ -15,19 +15,19 @@ from pathlib import Path
 from mlir import ir
 
 from tilec import config
-from tilec.backend.compiler import CompiledKernel, thriftier
-from tilec.backend.pass_manager import print_module, registered_passes, remaining_passes, run_passes, runner_of
+from tilec.backend.compiler import CompiledKernel
+from tilec.backend.pass_manager import print_module, remaining_passes, run_passes, run_until_it_fits, runner_of
 from tilec.backend.pipeline import pipeline
 from tilec.cli.opt_flags import parse_flags, signature_of
 from tilec.cli.python_kernel import describe_arguments, load_kernel, run_file
 from tilec.cli.trial import Trial
-from tilec.errors import Error, OutOfResources
+from tilec.errors import Error
 from tilec.ir.context import ir_scope
 from tilec.ir.module import options_of, remarks_of, set_options
 from tilec.ir.printer import readable
 from tilec.ir.verify import is_lowered, parse_module, verify
 from tilec.options import Options
-from tilec.passes.registry import find_pass
+from tilec.passes.registry import PASSES, find_pass
 from tilec.targets import DEFAULT_TARGET
 
 _SEPARATOR = "// -----\n"
@@ -116,17 +116,8 @@ class _Job:
         return bool(asked or kernels == 1 or any(find_pass(name.partition("{")[0]) for name in flags.passes))
 
     def _lowered(self, module: ir.Module) -> ir.Module:
-        """As at a launch, a kernel that does not fit with Hopper's features or extra fetches goes without."""
-        text, options, names = print_module(module), options_of(module), remaining_passes(module)
-        for dropped in thriftier(options):
-            try:
-                self._run_passes(module, names)
-                return module
-            except OutOfResources:
-                module = parse_module(text)
-                set_options(module, dataclasses.replace(options, **dropped))
-        self._run_passes(module, names)
-        return module
+        run = partial(self._run_passes, names=remaining_passes(module))
+        return run_until_it_fits(module, run, partial(parse_module, print_module(module)))
 
     def _run_on_any(self, module: ir.Module, names: Sequence[str]) -> None:
         for name, run in [(name, runner_of(name)) for name in names]:
@@ -209,9 +200,8 @@ def _write(content: bytes, flags: argparse.Namespace) -> None:
 
 
 def _pass_list(options: Options) -> str:
-    passes = registered_passes()
-    width = max(map(len, passes), default=0)
-    lines = [f"  --{name:{width}}  {passes[name].summary}" for name in sorted(passes)]
+    width = max(map(len, PASSES), default=0)
+    lines = [f"  --{name:{width}}  {PASSES[name].summary}" for name in sorted(PASSES)]
     upstream = f"Any upstream MLIR pass runs too, such as {_USEFUL_UPSTREAM}."
     order = ",".join(pipeline(options))
     return "\n".join(["Passes:", *lines, "", upstream, "", f"The pipeline for {options.target}:", f"  {order}"])

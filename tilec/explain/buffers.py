@@ -4,22 +4,24 @@ from dataclasses import dataclass
 
 from mlir import ir
 
+from tilec.analysis.shared_memory import owned_bytes
 from tilec.errors import SourceLocation
 from tilec.ir import hardware
-from tilec.ir.declare import attribute
+from tilec.ir.declare import Op, attribute
+from tilec.ir.gpu_ops import ConvertLayout, Ring, RingBuffer, TmaStore, ToShared
 from tilec.ir.locations import source_location
 from tilec.ir.module import kernel_of
+from tilec.ir.ops import Histogram, Reduce, Scan
 from tilec.ir.traverse import users, walk
 from tilec.ir.types import element_name, is_buffer, is_tile, shape_of
-from tilec.analysis.shared_memory import owned_bytes
 
-_PURPOSES = {
-    "tile.to_shared": "operand",
-    "tile.tma_store": "staging for a TMA store of",
-    "tile.convert_layout": "change of layout of",
-    "tile.reduce": "partial results of a reduction of",
-    "tile.scan": "partial results of a scan of",
-    "tile.histogram": "bins of a histogram of",
+_PURPOSES: dict[type[Op], str] = {
+    ToShared: "operand",
+    TmaStore: "staging for a TMA store of",
+    ConvertLayout: "change of layout of",
+    Reduce: "partial results of a reduction of",
+    Scan: "partial results of a scan of",
+    Histogram: "bins of a histogram of",
 }
 
 
@@ -51,22 +53,20 @@ def _type_name(value: ir.Value) -> str:
     return f"{'x'.join(map(str, shape_of(value)))} {element_name(value)}".strip()
 
 
-def _buffer(module: ir.Module, op: ir.Operation) -> Buffer:
+def _buffer(module: ir.Module, op: Op) -> Buffer:
     size, purpose = owned_bytes(module, op), _purpose(op)
     if (role := hardware.role_of(op)) and hardware.COPY_STRIDE in op.attributes:
-        copies = attribute(role, hardware.COPIES)
-        size += (copies - 1) * attribute(op, hardware.COPY_STRIDE)
-        purpose += f", for each of {copies} consumers"
+        size += (role.copies - 1) * attribute(op, hardware.COPY_STRIDE)
+        purpose += f", for each of {role.copies} consumers"
     return Buffer(attribute(op, hardware.OFFSET), size, purpose, source_location(op))
 
 
-def _purpose(op: ir.Operation) -> str:
-    if op.name == "tile.ring":
-        views = [user for user in users(op.result) if user.name == "tile.ring_buffer"]
-        held = {attribute(view, "offset"): _type_name(view.result) for view in views}
-        slots = attribute(op, "slots")
+def _purpose(op: Op) -> str:
+    if isinstance(op, Ring):
+        views = [user for user in users(op.result) if isinstance(user, RingBuffer)]
+        held = {view.offset: _type_name(view.result) for view in views}
         contents = " + ".join(held[offset] for offset in sorted(held))
-        return f"{slots} stages of {contents}" if slots > 1 else f"loaded {contents}"
+        return f"{op.slots} stages of {contents}" if op.slots > 1 else f"loaded {contents}"
     tiles = [value for value in (*op.operands, *op.results) if is_tile(value) or is_buffer(value)]
     name = op.name.removeprefix("tile.")
-    return f"{_PURPOSES.get(op.name, name + ' of')} {_type_name(tiles[0])}" if tiles else name
+    return f"{_PURPOSES.get(type(op), name + ' of')} {_type_name(tiles[0])}" if tiles else name

@@ -1,18 +1,16 @@
 """Compiles a kernel, and gathers what there is to say about it."""
 
-import dataclasses
 import re
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any
 
 from mlir import ir
 
-from tilec.backend.compiler import CompiledKernel, thriftier
-from tilec.backend.pass_manager import print_module, remaining_passes, run_passes
-from tilec.errors import Error, OutOfResources
+from tilec.backend.compiler import CompiledKernel
+from tilec.backend.pass_manager import print_module, remaining_passes, run_passes, run_until_it_fits
+from tilec.errors import Error
 from tilec.explain.buffers import Buffer, buffers_of
 from tilec.explain.disassembly import disassemble_with_lines
 from tilec.explain.layouts import UsedLayout, layouts_of
@@ -20,7 +18,7 @@ from tilec.explain.listings import Line, Place, llvm_lines, mlir_lines, ptx_line
 from tilec.explain.occupancy import Occupancy, occupancy
 from tilec.frontend import build_module
 from tilec.ir.context import ir_scope
-from tilec.ir.module import options_of, set_options
+from tilec.ir.module import options_of
 from tilec.ir.verify import is_lowered, parse_module
 from tilec.language.function import TileFunction
 from tilec.options import Options
@@ -77,28 +75,23 @@ class Report:
 
 def investigate(kernel: TileFunction, arguments: Mapping[str, Description], options: Options, signature: str) -> Report:
     compiled = CompiledKernel.build(kernel.__name__, options, partial(build_module, kernel, arguments, options), "nvvm")
-    with ir_scope():
-        dropped: dict[str, Any] = {}
-        try:
-            after_passes, last = _run_again(compiled.asm["tile"], options)
-        except OutOfResources:
-            fitted = options_of(ir.Module.parse(compiled.asm["nvvm"]))
-            names = thriftier(options)[-1]
-            dropped = {name: False for name in names if getattr(fitted, name) != getattr(options, name)}
-            after_passes, last = _run_again(compiled.asm["tile"], dataclasses.replace(options, **dropped))
-        return Report(compiled, signature, list(dropped), buffers_of(last), layouts_of(last), after_passes)
-
-
-def _run_again(tile_ir: str, options: Options) -> tuple[list[tuple[str, str]], ir.Module]:
-    """A compiled kernel keeps no IR from between its passes. Gives that, and the last module before the lowering."""
-    after_passes, last = [(FRONTEND, tile_ir)], tile_ir
+    # A compiled kernel keeps no IR from between its passes, so they are run again.
+    after_passes, last = [(FRONTEND, compiled.asm["tile"])], compiled.asm["tile"]
 
     def keep(name: str, module: ir.Module, seconds: float) -> None:
         nonlocal last
         after_passes.append((name.partition("@")[0], text := print_module(module)))
         last = last if is_lowered(module) else text
 
-    module = parse_module(tile_ir)
-    set_options(module, options)
-    run_passes(module, remaining_passes(module), after_pass=keep)
-    return after_passes, ir.Module.parse(last)
+    def run(module: ir.Module) -> None:
+        del after_passes[1:]
+        run_passes(module, remaining_passes(module), after_pass=keep)
+
+    with ir_scope():
+        start = partial(parse_module, compiled.asm["tile"])
+        fitted = options_of(run_until_it_fits(start(), run, start))
+        dropped = [
+            name for name, value in vars(fitted).items() if value is False and getattr(options, name) is not False
+        ]
+        mapped = ir.Module.parse(last)
+        return Report(compiled, signature, dropped, buffers_of(mapped), layouts_of(mapped), after_passes)

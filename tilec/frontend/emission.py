@@ -18,13 +18,14 @@ from tilec.ir import builder, types
 from tilec.ir.declare import DECLARATIONS, MAX_MIXED, Effect
 from tilec.ir.names import escaped, set_name
 from tilec.ir.traverse import ops_in
+from tilec.ir.upstream import FLOAT_PREDICATES, INTEGER_PREDICATES
 from tilec.language.emitter import Shape
 from tilec.language.values import tensor
 from tilec.options import Options
 
 _LONGEST_NAME = 80
 _DIVISIONS = ("arith.divsi", "arith.divui", "arith.remsi", "arith.remui")
-_PREDICATES = {"arith.cmpi": builder.INTEGER_PREDICATES, "arith.cmpf": builder.FLOAT_PREDICATES}
+_PREDICATES = {"arith.cmpi": INTEGER_PREDICATES, "arith.cmpf": FLOAT_PREDICATES}
 
 
 def ir_type(dtype: DType, shape: Shape = ()) -> ir.Type:

@@ -16,6 +16,7 @@ from tilec.frontend.emission import Emission, types_of
 from tilec.frontend.scope import Position, Scope, Undefined
 from tilec.frontend.structure import Mismatch, can_become, map_tensors, pair_tensors, settle, tensors_in
 from tilec.ir.declare import set_attribute
+from tilec.ir.ops import NumPrograms
 from tilec.ir.traverse import constant_of, producer
 from tilec.language.casts import convert, relabel
 from tilec.language.promotion import common_type
@@ -41,7 +42,7 @@ class Slot:
 def _is_positive(value: ir.Value, depth: int = 4) -> bool:
     if (number := constant_of(value)) is not None:
         return number > 0
-    op = producer(value, "tile.num_programs", "arith.muli", "arith.addi", "arith.extsi", "arith.extui")
+    op = producer(value, NumPrograms, "arith.muli", "arith.addi", "arith.extsi", "arith.extui")
     return op is not None and depth > 0 and all(_is_positive(operand, depth - 1) for operand in op.operands)
 
 

@@ -10,6 +10,7 @@ from mlir import ir
 from tilec.errors import CompilationError, SourceLocation
 from tilec.ir.declare import attribute
 from tilec.ir.locations import from_mlir
+from tilec.ir.migrate import migrate, with_current_names
 from tilec.ir.names import arguments_of, name_in, renamed, unescaped
 from tilec.ir.syntax import STRING, UNNAMED, Expansion
 from tilec.ir.traverse import blocks_of, walk
@@ -55,13 +56,13 @@ def parse_module(text: str, filename: str = "<IR text>") -> ir.Module:
     if not os.path.isfile(filename):
         linecache.cache[filename] = (len(text), None, text.split("\n"), filename)  # For the excerpt in messages.
     _check_limits(text, filename)
-    expansion = Expansion(text)
+    expansion = Expansion(with_current_names(text))
     module = _parse(expansion, filename)
     _locate_and_name(module, expansion, filename, keeps_names="tile." in text)
     if from_mlir(module.operation.location) is None:  # As tilec prints it. A fault in its attributes needs a line.
         start = re.search(r"^module\b", text, re.MULTILINE)
         module.operation.location = ir.Location.file(filename, *line_and_column(text, start.start() if start else 0))
-    return module
+    return migrate(module)
 
 
 def _locate_and_name(module: ir.Module, expansion: Expansion, filename: str, keeps_names: bool) -> None:

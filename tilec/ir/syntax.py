@@ -9,8 +9,7 @@ import itertools
 import re
 from collections.abc import Iterator
 
-from tilec.ir.builder import segment_sizes
-from tilec.ir.declare import DECLARATIONS
+from tilec.ir.declare import DECLARATIONS, segment_sizes
 from tilec.ir.names import escaped
 
 STRING = r'"(?:[^"\\\n]|\\.)*+"?'

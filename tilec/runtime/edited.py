@@ -26,17 +26,18 @@ class EditedKernel(Launchable):
     """Takes the IR's `parameters` in order: no constants, nor integers that were compiled as 1."""
 
     def __init__(self, text: str, filename: str, later_stages: dict[str, str]) -> None:
+        from tilec.analysis.interface import interface_of
         from tilec.backend.pass_manager import has_begun, print_module
         from tilec.ir.context import ir_scope
-        from tilec.ir.declare import attribute
+        from tilec.ir.declare import attribute, plain_data
+        from tilec.ir.hardware import LAUNCH
         from tilec.ir.module import kernel_of, options_of
         from tilec.ir.verify import is_lowered, parse_module, verify
-        from tilec.analysis.interface import interface_of
 
         with ir_scope():
             verify(module := parse_module(text, filename))
             self._text, self._options, entries = print_module(module), options_of(module), interface_of(module)
-            self._plan = _plan_from(attribute(module.operation, "tile.launch")) if is_lowered(module) else None
+            self._plan = _plan_from(plain_data(attribute(module.operation, LAUNCH))) if is_lowered(module) else None
             self.__name__ = self._plan.name if self._plan else attribute(kernel_of(module), "sym_name")
             self._is_committed = has_begun(module)
         if later_stages and not self._plan:
@@ -107,9 +108,9 @@ class EditedKernel(Launchable):
             return Products({"tile": print_module(module)}, written=self._written_parameters, is_edited=True)
 
 
-def _plan_from(text: Any) -> LaunchPlan:
+def _plan_from(fields: Any) -> LaunchPlan:
     try:
-        return LaunchPlan.from_json(text)
+        return LaunchPlan.from_fields(fields)
     except (TypeError, ValueError, KeyError):
         raise CompilationError("lowered IR needs the tile.launch that lower-to-nvvm gave it") from None
 

@@ -16,11 +16,9 @@ from tilec.backend.lowering.packing import register_type, width_of
 from tilec.backend.lowering.rings import PAIR, RingState
 from tilec.backend.lowering.roles import PRODUCER_THREADS, roles_of
 from tilec.backend.lowering.tma import keep_staging_until_read, plan_tensor_map
-from tilec.errors import CompilationError
 from tilec.ir import hardware
 from tilec.ir.declare import attribute, set_attribute
 from tilec.ir.gpu_ops import Ring, TmaLoad, TmaStore
-from tilec.ir.locations import source_location
 from tilec.ir.module import kernel_of, options_of, recorded
 from tilec.ir.ops import Barrier, Reduce
 from tilec.ir.rewrite import erase
@@ -38,13 +36,10 @@ _SHARED_MEMORY = (
 _RESERVED = re.compile(r"smem|vprintf|WARP_SZ|text_\d+|_.*|\d.*")
 
 
-@tile_pass
+@tile_pass(needs=["widen-offsets", "insert-barriers"])
 def lower_to_nvvm(module: ir.Module) -> None:
     """Replace the kernel by what one thread does, in NVVM."""
     kernel = kernel_of(module)
-    if hardware.SHARED_BYTES not in module.operation.attributes:
-        message = "lower-to-nvvm needs IR that has been through assign-layouts and allocate-shared"
-        raise CompilationError(message, source_location(kernel))
     copies = {op.map: op for op in walk(kernel, TmaLoad, TmaStore)}
     plan = _plan(module, kernel, list(copies.values()))
     arguments = list(kernel.body.arguments)

@@ -1,6 +1,7 @@
 """Refuses, at the user's line, what a kernel asks of `tilec.language.hopper` that the hardware cannot do.
 
-    %total = tile.mma %a, %b, %zero {grid = [3, 1]}   ->  error: a grid of 3 by 1 does not divide the kernel's warpgroups
+    %total = tile.mma %a, %b, %zero {grid = [3, 1]}
+    ->  error: a grid of 3 by 1 does not divide the kernel's warpgroups
 
 The later passes may then take explicit ops for their own.
 """

@@ -1,6 +1,7 @@
 """Places buffers in shared memory, so that those which are never live together share bytes.
 
-    %ring = tile.ring {slots = 3, ...}   ->  %ring = tile.ring {slots = 4, ..., tile.offset = 0, tile.mbarriers = 196608}
+    %ring = tile.ring {slots = 3, ...}
+    ->  %ring = tile.ring {slots = 4, ..., tile.offset = 0, tile.mbarriers = 196608}
 
 A persistent kernel has a multiprocessor to itself, so its producer's rings grow into whatever is left.
 """

@@ -57,8 +57,10 @@ def recognize_views(module: ir.Module) -> None:
         return
     facts, memory = cached(Contiguity, module), cached(Memory, module)
     stores = {store: mma for store in walk(kernel, Store) if (mma := wgmma_behind(store.value))}
+    accesses: list[Fetch | Store] = [*fetches, *stores]
     found = []
-    for op, mma in (*((fetch, None) for fetch in fetches), *stores.items()):
+    for op in accesses:
+        mma = stores[op] if isinstance(op, Store) else None
         try:
             if memory.clobberers(op, kernel):
                 raise NotAffine("another store or an atomic may touch the same memory")

@@ -1,6 +1,7 @@
 """Launches only as many blocks as the GPU holds at once, and has each loop over programs.
 
-    %id = tile.program_id;  body   ->  scf.for %id = (tile.block_id) to (tile.num_programs) step (tile.num_blocks) { body }
+    %id = tile.program_id;  body
+    ->  scf.for %id = (tile.block_id) to (tile.num_programs) step (tile.num_blocks) { body }
 
 The order of programs is the compiler's to choose. Where one load follows only the grid's first axis and another
 follows the second, as a matmul's do, neighbours in the order form a patch and share operands in L2. Where later

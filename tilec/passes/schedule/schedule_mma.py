@@ -82,7 +82,7 @@ def _released_slots(block: ir.Block) -> dict[RingRelease, ir.Value]:
 
 
 def _wait(accumulators: list[ir.Value], buffers: list[ir.Value], pending: int) -> None:
-    held = [buffer for buffer in dict.fromkeys(buffers) if storage_of(buffer).name != "tile.ring"]
+    held = [buffer for buffer in dict.fromkeys(buffers) if not isinstance(storage_of(buffer), Ring)]
     earlier_uses = [uses(value) for value in accumulators]
     wait = MmaWait(accumulators + held, [value.type for value in accumulators], pending)
     for result, found in zip(wait.results, earlier_uses, strict=True):
