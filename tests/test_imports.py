@@ -13,8 +13,8 @@ import tilec
 
 PACKAGE = Path(tilec.__file__).parent
 FILES = {path.stem for path in PACKAGE.glob("*.py")} - {"__init__"}
-LEAVES = FILES - {"testing"}
-BELOW_BACKEND = {"passes", "ir", "layout"}
+LEAVES = FILES - {"testing"} | {"targets"}
+BELOW_BACKEND = {"passes", "analysis", "ir", "layout"}
 BELOW_RUNTIME = {"emulator", "backend", "frontend", "language", *BELOW_BACKEND}
 BELOW_THE_TOP = {"__init__", "superopt", "ops", "testing", "tuning", "runtime", *BELOW_RUNTIME}
 MAY_IMPORT = {
@@ -29,7 +29,8 @@ MAY_IMPORT = {
     "runtime": BELOW_RUNTIME,
     "emulator": {"ir", "layout"},
     "backend": BELOW_BACKEND,
-    "passes": {"ir", "layout"},
+    "passes": {"analysis", "ir", "layout"},
+    "analysis": {"ir", "layout"},
     "frontend": {"language", "ir"},
     "ir": {"layout"},
     "language": set(),

@@ -102,7 +102,7 @@ def test_the_pipeline_goes_on_from_where_printed_ir_left_it(opt):
 @pytest.mark.parametrize(
     "flags, message",
     [
-        (["--insert-barriers"], "insert-barriers cannot take this IR, which has been through no passes"),
+        (["--insert-barriers"], "insert-barriers needs no tile.dot to be left, which map-tensor-cores sees to"),
         (["--convert-scf-to-cf"], "convert-scf-to-cf does not suit tile IR"),
         (["--assign-layouts", "--allocate-shared", "--lower-to-nvvm", "--simplify"], "this is lowered"),
     ],

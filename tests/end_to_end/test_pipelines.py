@@ -414,7 +414,7 @@ def test_a_signal_only_holds_back_the_loads_that_follow_it(backend, rng, signals
 
 
 @on_hopper
-def test_a_warpgroup_does_not_hold_the_baton_at_a_barrier(backend, rng):
+def test_a_warpgroup_does_not_keep_its_turn_at_a_barrier(backend, rng):
     """The kernel writes `gathered`, so the consumer fetches it, and waits for it between two dots."""
 
     @tilec.jit

@@ -1,7 +1,7 @@
 // Four trips make one. Each dot but the first starts before the one before it is scaled; a plain loop does the rest.
 // RUN: tilec-opt %S/kernels.py:scaled -s '*fp16:16, *fp16:16, *fp32:16, *fp32:16, i32:16' \
 // RUN:   --print-ir-after=interleave-dots --emit=nvvm --remarks -o /dev/null 2>&1 | filecheck %s
-// CHECK:      tile.role = "producer"
+// CHECK:      tile.role {{.*}}"consumer"
 // CHECK:      %[[FIRST:.*]] = tile.mma{{ }}
 // CHECK-NOT:  arith.mulf
 // CHECK:      %[[SECOND:.*]] = tile.mma{{ }}

@@ -25,7 +25,7 @@ func.func private @add(%a: f32, %b: f32) -> f32 {
 // CHECK:      llvm.load {{.*}} !llvm.ptr<3>
 // CHECK:      "@${{[0-9]}} st.global.b32
 
-// EARLY:      error: lower-to-nvvm needs IR that has been through assign-layouts and allocate-shared
+// EARLY:      error: lower-to-nvvm needs a layout for every tile that threads hold, which assign-layouts sees to
 
 // HOPPER:     llvm.func @matmul(
 // HOPPER:     nvvm.grid_constant

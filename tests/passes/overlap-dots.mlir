@@ -1,7 +1,7 @@
 // The first trip is peeled. Later ones start both dots before their arithmetic, and one dot is left for the end.
 // RUN: tilec-opt %S/kernels.py:attention -s '*fp16:16, *fp16:16, *fp16:16, *fp32:16' --warp-specialize --overlap \
 // RUN:   --print-ir-after=overlap-dots --emit=nvvm --remarks -o /dev/null 2>&1 | filecheck %s
-// CHECK:      tile.role = "producer"
+// CHECK:      tile.role {{.*}}"consumer"
 // CHECK:      tile.mma {{.*}} : memref
 // CHECK-NOT:  tile.mma
 // CHECK:      math.exp2

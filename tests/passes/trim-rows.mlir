@@ -4,7 +4,7 @@
 // CHECK: %[[ROW:.*]] = tile.load
 // CHECK: tile.load
 // CHECK: tile.reduce
-// CHECK: arith.extf %[[ROW]] {tile.afresh
+// CHECK: arith.extf %[[ROW]] {tile.rematerialized
 // CHECK: tile.resident_blocks = 5
 
 // Two rows of fp64 would leave room for one block only.
