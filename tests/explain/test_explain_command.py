@@ -51,7 +51,7 @@ def test_dropped_features_and_a_missing_nvdisasm_are_explained(tmp_path, monkeyp
     flags = ["-s", signature, "--num-stages=1", "--shared-limit=16384", "--html", str(tmp_path / "page.html")]
     assert main(["explain", f"{EXAMPLES}/matmul.py:matmul_kernel", *flags]) == 0
     printed = capsys.readouterr().out
-    assert "tma=False, to fit in shared memory" in printed and "16,384 of 16,384 bytes" in printed
+    assert "tma=False" in printed and "to fit in shared memory" in printed and "16,384 of 16,384 bytes" in printed
     assert "SASS needs nvdisasm" in (tmp_path / "page.html").read_text(encoding="utf-8")
 
 

@@ -145,7 +145,7 @@ def test_parameters_past_the_limit_are_refused(monkeypatch):
 
 def test_tensor_maps_give_way_to_the_kernels_own_parameters(monkeypatch):
     monkeypatch.setenv("TILEC_BACKEND", "sim")
-    monkeypatch.setattr("tilec.target.MAX_PARAMETER_BYTES", 100)
+    monkeypatch.setattr("tilec.targets.MAX_PARAMETER_BYTES", 100)
     assert not tilec.jit(product_source).warmup(tl.float16, tl.float16, tl.float16, 64).plan.tensor_maps
 
 

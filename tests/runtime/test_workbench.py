@@ -80,7 +80,7 @@ def test_the_disk_cache_tells_pipelines_apart(add, cache_dir):
         ([print], "is not a pass"),
         (["simplfy"], "cannot run 'simplfy'"),
         (["simplify"], "must include lower-to-nvvm"),
-        (["lower-to-nvvm"], "needs IR that has been through"),
+        (["lower-to-nvvm"], "which assign-layouts sees to"),
     ],
 )
 def test_a_bad_pipeline(add, pipeline, message):

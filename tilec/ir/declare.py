@@ -179,6 +179,10 @@ class Op(_Handle):
         types = [ir.Type.parse(type_) if isinstance(type_, str) else type_ for type_ in results]
         ir.OpView.__init__(self, create(self.name, operands, types, **given).operation)
 
+    def __eq__(self, other: object) -> bool:
+        """The bindings raise when an op is compared with None."""
+        return other is not None and bool(ir.OpView.__eq__(self, other))
+
     def __hash__(self) -> int:
         self._hash = self._hash or _hash_by_identity(self)
         return self._hash
