@@ -1,35 +1,35 @@
 """Runs the benchmarks, and writes results.json, results.md and results.png."""
 
 import argparse
+import contextlib
 import dataclasses
 import importlib.metadata
 import json
 import os
 import platform
 import sys
-import time
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import tilec
-from benchmarks import compile_time, report
-from benchmarks.cases import Case, Launch
-from benchmarks.precompile import precompile
+from benchmarks import compile_time
+from benchmarks.harness import one_process, report, timing
+from benchmarks.harness.cases import Case
 from benchmarks.suites import SUITES
-from benchmarks.supervise import measure_all
 from tilec.backend import toolkit
 
 PEERS = ["tilec", "tilec-no-tma", "tilec-edited", "triton", "triton-descriptors", "cublas", "cudnn", "torch", "copy"]
+TOLERANCE = 2e-2
+"""Of the worst row's relative error. Rounding to bf16 alone gives up to 4e-3."""
 
 
-def main() -> None:
+def main() -> int:
     every_suite = [*SUITES, "compile"]
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     parser.add_argument("--suite", nargs="+", choices=every_suite, default=every_suite)
     parser.add_argument("--peers", nargs="+", choices=PEERS, default=PEERS)
     parser.add_argument("--filter", nargs="+", default=[""], metavar="TEXT", help="cases whose name has any of these")
-    parser.add_argument("--out", type=Path, default=Path("build/benchmarks"), metavar="DIR")
+    report.add_output_flag(parser)
     parser.add_argument("--compile-seconds", type=float, help="leave out configurations that are not compiled by then")
     parser.add_argument("--verbose", action="store_true", help="print every configuration's figure; ops tries more")
     parser.add_argument("--plot-only", action="store_true", help="redraw from DIR/results.json; needs no GPU")
@@ -38,29 +38,21 @@ def main() -> None:
     saved = flags.out / "results.json"
     if flags.plot_only and not saved.is_file():
         parser.error(f"there is no {saved}")
-    results = json.loads(saved.read_text()) if flags.plot_only else _run(flags, saved)
+    if flags.plot_only:
+        results = json.loads(saved.read_text())
+        print(table := report.markdown(results))
+        saved.with_suffix(".md").write_text(table)
+    else:
+        os.environ["TILEC_BACKEND"], versions = "cuda", _versions()
+        rows = (row._replace(machine={**versions, **row.machine}) for row in _rows(flags))
+        results = report.record(rows, saved, verbose=flags.verbose)
     if not results["rows"]:
         parser.error("no case matches")
-    table = report.markdown(results)
-    (flags.out / "results.md").write_text(table)
-    report.plot(results, flags.out / "results.png")
-    print(f"\n{table}")
+    report.plot(results, saved.with_suffix(".png"))
+    return report.exit_status(results)
 
 
-def _run(flags: argparse.Namespace, saved: Path) -> dict[str, Any]:
-    os.environ["TILEC_BACKEND"] = "cuda"
-    flags.out.mkdir(parents=True, exist_ok=True)
-    results, start = {"machine": _versions(), "rows": []}, time.monotonic()
-    for row in _rows(flags, results["machine"]):
-        results["rows"].append(row)
-        saved.write_text(json.dumps(results, indent=1))  # After each case, so that a run cut short leaves them.
-        print(f"[{time.monotonic() - start:3.0f} s] {report.one_line(row)}", flush=True)
-        for peer, result in row["peers"].items() if flags.verbose else ():
-            print(f"    {peer}:", "; ".join(f"{label}: {rate:.1f}" for label, rate in result.get("tried", {}).items()))
-    return results
-
-
-def _rows(flags: argparse.Namespace, machine: dict[str, str]) -> Iterator[dict[str, Any]]:
+def _rows(flags: argparse.Namespace) -> Iterator[report.Row]:
     def is_wanted(name: str) -> bool:
         return any(text in name for text in flags.filter)
 
@@ -70,17 +62,25 @@ def _rows(flags: argparse.Namespace, machine: dict[str, str]) -> Iterator[dict[s
         sys.exit(f"{error}. Run `pip install '.[benchmarks]'`")
     wanted_peers = [*flags.peers, "tilec-tuning"] if flags.verbose and "tilec" in flags.peers else flags.peers
     if cases := [case for case in (_narrowed(case, wanted_peers) for case in cases) if case.peers]:
-        entered = [item for case in cases for items in case.peers.values() for item in items]
-        launches = [launch for item in entered for launch in ([item] if isinstance(item, Launch) else item.launches)]
-        binaries = len({launch.binary_key for launch in launches})
-        seconds = flags.compile_seconds or 25 + 4 * binaries / len(os.sched_getaffinity(0))
-        print(f"Compiling {binaries} kernels, for up to {seconds:.0f} s", flush=True)
-        for case, peers in measure_all(cases, precompile(launches, seconds), machine):
-            yield {"suite": case.suite, "case": case.name, "unit": case.unit, "peers": peers}
+        method = one_process.Method(TOLERANCE, timing.cold, timing.sustained, note=describe_kernel)
+        yield from one_process.measure(cases, method, flags.compile_seconds)
     compilers = [peer for peer in ("tilec", "triton") if peer in flags.peers]
     if "compile" in flags.suite and compilers:
         for kernel, peers in compile_time.measure_compiles(list(filter(is_wanted, compile_time.LAUNCHES)), compilers):
-            yield {"suite": "compile", "case": kernel, "unit": "s", "peers": peers}
+            yield report.Row("compile", kernel, "s", peers)
+
+
+def describe_kernel(compiled: Any) -> str:
+    hgmma = ""
+    if "tile.dot" in compiled.asm["tile"]:
+        with contextlib.suppress(tilec.Error):  # No disassembler.
+            hgmma = "HGMMA in the SASS, " if "HGMMA" in compiled.asm["sass"] else "no HGMMA in the SASS, "
+    plan = compiled.plan
+    return (
+        f"{hgmma}{compiled.spill_bytes} bytes spilled, {compiled.registers} registers, {plan.threads} threads, "
+        f"{plan.shared_bytes} shared bytes, {len(plan.tensor_maps)} tensor maps, clusters of {plan.cluster}"
+        f"{', persistent' * plan.persistent}"
+    )
 
 
 def _narrowed(case: Case, peers: list[str]) -> Case:
@@ -94,4 +94,4 @@ def _versions() -> dict[str, str]:
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import suites
-from benchmarks.cases import Launch
+from benchmarks.harness.cases import Launch
 
 REPEATS = 3
 _SECONDS = 120
@@ -38,9 +38,9 @@ def measure_compiles(kernels: Sequence[str], compilers: Sequence[str]) -> Iterat
 def _summary(launch: Launch, runs: list[dict[str, float] | str]) -> dict[str, Any]:
     if failures := [run for run in runs if isinstance(run, str)]:
         return {"failed": {launch.label: failures[0]}}
-    return {"config": launch.label, "failed": {}} | {
-        key: statistics.median(run[key] for run in runs) for key in runs[0]
-    }
+    medians = {key: statistics.median(run[key] for run in runs) for key in runs[0]}
+    columns = {"start-up, s": f"{medians['startup_seconds']:.2f}", "peak, MB": f"{medians['peak_megabytes']:.0f}"}
+    return {**medians, "columns": columns, "failed": {}}
 
 
 def _probe(compiler: str, kernel: str) -> dict[str, float] | str:

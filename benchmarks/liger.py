@@ -11,22 +11,20 @@ import argparse
 import contextlib
 import functools
 import importlib
-import multiprocessing
-import statistics
 import sys
-import time
-import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any
+
+from benchmarks.harness import many_processes, report, timing
+from benchmarks.harness.check import require_within, worst_row_error
+from benchmarks.harness.machine import GpuLock
+from benchmarks.harness.many_processes import Entrant, Entry
 
 TOLERANCE = 1e-2
 """Of the worst row's relative difference. One step of bf16 is up to 8e-3."""
 _ROUNDS, _RUNS = 5, 5
-_FLUSH_BYTES = 256 << 20
-_HEAD_START_CYCLES = 2_000_000
-Row = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -136,118 +134,53 @@ def _import_twice(operator: str) -> dict[str, Any]:
 
 
 def difference(got: Any, expected: Any) -> float:
-    """The worst row's, relative to its norm. NaN counts as infinite."""
-    got, expected = (tensor.float().reshape(-1, tensor.shape[-1] if tensor.ndim else 1) for tensor in (got, expected))
-    relative = (got - expected).norm(dim=1) / expected.norm(dim=1).clamp(min=1e-30)
-    return float(relative.nan_to_num(float("inf"), float("inf")).max())
+    """The worst row's, relative to its norm."""
+    return worst_row_error(*(x.float().reshape(-1, x.shape[-1] if x.ndim else 1) for x in (got, expected)))
 
 
-def _microseconds(passes: dict[str, Pass], device: str) -> dict[str, float]:
-    """The GPU is kept busy while the host queues the runs, and the compilers alternate."""
-    import torch
+class Operator(Entrant):
+    """Both passes of one operator, under both compilers."""
 
-    flush = torch.empty(_FLUSH_BYTES // 4, dtype=torch.int32, device=device)
+    def __init__(self, operator: str, model: Model) -> None:
+        self._cases = {way: ("liger", f"{operator} {way}") for way in ("forward", "backward")}
+        super().__init__([(case, peer) for case in self._cases.values() for peer in ("tilec", "triton")], model.device)
+        self._operator, self._model = operator, model
 
-    def median_of_runs(launch: Launch) -> float:
-        events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(_RUNS)]
-        torch.cuda._sleep(_HEAD_START_CYCLES)
-        for start, end in events:
-            launch.restore()
-            flush.zero_()
-            start.record()
-            launch.run()
-            end.record()
-        torch.cuda.synchronize()
-        return statistics.median(start.elapsed_time(end) for start, end in events) * 1e3
+    def prepare(self, scratch: Path, lock: GpuLock) -> dict[Entry, dict[str, Any]]:
+        self._passes = {
+            (self._cases[way], compiler): made
+            for compiler, module in _import_twice(self._operator).items()
+            for way, made in run_passes(module, self._operator, self._model).items()
+        }
+        facts = {}
+        for entry, made in self._passes.items():
+            registers = " ".join(f"{each.compiled.n_regs}+{each.compiled.n_spills}" for each in made.launches)
+            facts[entry] = {"columns": {"registers + spilled": registers}}
+        for case in self._cases.values():
+            pairs = zip(self._passes[case, "tilec"].results, self._passes[case, "triton"].results)
+            error = max(require_within(TOLERANCE, difference(*pair)) for pair in pairs)
+            facts[case, "tilec"]["columns"]["difference"] = f"{error:.1e}"
+        return facts
 
-    rounds = [{name: sum(map(median_of_runs, each.launches)) for name, each in passes.items()} for _ in range(_ROUNDS)]
-    return {name: statistics.median(times[name] for times in rounds) for name in passes}
-
-
-def work(operator: str, model: Model, parent: Connection) -> None:
-    """Sends its rows twice: checked, and then, when it is told that the GPU is free, timed. Or it sends a failure."""
-    try:
-        runs = {compiler: run_passes(module, operator, model) for compiler, module in _import_twice(operator).items()}
-        by_direction = {way: {compiler: runs[compiler][way] for compiler in runs} for way in ("forward", "backward")}
-        rows: dict[str, Row] = {}
-        for way, passes in by_direction.items():
-            rows[way] = {"difference": max(map(difference, passes["tilec"].results, passes["triton"].results))}
-            rows[way]["registers"] = {
-                compiler: " ".join(f"{each.compiled.n_regs}+{each.compiled.n_spills}" for each in made.launches)
-                for compiler, made in passes.items()
-            }
-        parent.send(rows)
-        parent.recv()
-        for way, passes in by_direction.items():
-            if passes["tilec"].launches:
-                rows[way]["microseconds"] = _microseconds(passes, model.device)
-        parent.send(rows)
-    except Exception:
-        parent.send(traceback.format_exc(limit=-4))
-
-
-def measure(operators: list[str], model: Model, seconds: float) -> dict[str, dict[str, Row] | str]:
-    """Each operator's rows, or why it has none."""
-    context, start = multiprocessing.get_context("spawn"), time.monotonic()
-    pipes, workers = {}, []
-    for operator in operators:
-        pipes[operator], theirs = context.Pipe()
-        workers.append(context.Process(target=work, args=(operator, model, theirs)))
-        workers[-1].start()
-        theirs.close()
-
-    def receive(pipe: Connection, share_of_the_time: float) -> Any:
-        try:
-            left = max(start + share_of_the_time * seconds - time.monotonic(), 0)
-            return pipe.recv() if pipe.poll(left) else "it ran out of time"
-        except (EOFError, OSError):
-            return "its process ended"
-
-    try:
-        results = {operator: receive(pipe, 0.85) for operator, pipe in pipes.items()}
-        for operator, pipe in pipes.items():
-            if not isinstance(results[operator], str):
-                pipe.send("go")
-                results[operator] = receive(pipe, 1)
-        return results
-    finally:
-        for worker in workers:
-            worker.kill()
-            worker.join()
-
-
-def report(results: dict[str, dict[str, Row] | str]) -> bool:
-    """Prints the table, and says whether everything ran and matched."""
-    line = "{:24} {:>10} {:>10} {:>7} {:>11} {:>12} {:>12}  {}".format
-    print(line("", "Triton µs", "tilec µs", "speed", "difference", "Triton regs", "tilec regs", ""))
-    ratios, is_good = [], True
-    for operator, rows in results.items():
-        if isinstance(rows, str):
-            is_good = False
-            print(f"{operator} FAILED: {rows}")
-            continue
-        for way, row in rows.items():
-            times = ["", "", ""]
-            if taken := row.get("microseconds"):
-                ratios.append(taken["triton"] / taken["tilec"])
-                times = [f"{taken['triton']:.1f}", f"{taken['tilec']:.1f}", f"{ratios[-1]:.2f}×"]
-            matches, registers = row["difference"] < TOLERANCE, row["registers"].values()
-            is_good &= matches
-            print(line(f"{operator} {way}", *times, f"{row['difference']:.1e}", *registers, "" if matches else "WRONG"))
-    if ratios:
-        print(f"\nGeometric mean of {len(ratios)}: {statistics.geometric_mean(ratios):.3f}×. Least: {min(ratios):.2f}×")
-        print("Speed is Triton's time over tilec's. Registers are per thread: used + spilled.")
-    return is_good
+    def time(self) -> dict[Entry, float]:
+        calls = {launch: launch.run for made in self._passes.values() for launch in made.launches}
+        times = timing.cold(calls, _RUNS, prepare=Launch.restore)
+        return {entry: sum(times[launch] for launch in made.launches) for entry, made in self._passes.items()}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("operators", nargs="*", metavar="operator", help=f"of {', '.join(FUNCTIONS)}; all by default")
-    parser.add_argument("--seconds", type=float, default=38, help="gives up on what has not ended by then")
+    parser.add_argument("--seconds", type=float, default=38, help="leave out what is not compiled by then")
+    report.add_output_flag(parser)
     given = parser.parse_args()
     if unknown := set(given.operators) - FUNCTIONS.keys():
         parser.error(f"there is no operator {unknown.pop()}")
-    sys.exit(0 if report(measure(given.operators or list(FUNCTIONS), Model(), given.seconds)) else 1)
+    entrants = [Operator(operator, Model()) for operator in dict.fromkeys(given.operators or FUNCTIONS)]
+    rows = many_processes.measure(
+        entrants, jobs=len(entrants), seconds=given.seconds, rounds=_ROUNDS, wait_for_all=True
+    )
+    sys.exit(report.exit_status(report.record(rows, given.out / "liger", speed_ups=True)))
 
 
 if __name__ == "__main__":

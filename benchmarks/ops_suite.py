@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import tilec.language as tl
-from benchmarks.cases import Case, ImportedLaunch, Launch, Library, Tensors
+from benchmarks.harness.cases import Case, ImportedLaunch, Launch, Library, Tensors, bfloat16_case
 from tilec import ops
 from tilec.ops import _attention, _matmul, _rows, launch, operands
 from tilec.ops.kernels.attention import AttentionConfig
@@ -94,7 +94,9 @@ def _matmul_case(M: int, N: int, K: int, k_major: bool) -> Case:
     }
     shapes = {"a": (M, K), "b": (N, K) if k_major else (K, N), "out": (M, N)}
     name = f"{M}x{N}x{K}, B {'K' if k_major else 'N'}-major"
-    return Case("ops.matmul", name, "TFLOP/s", 2e-12 * M * N * K, shapes, lambda t: torch.mm(*matrices(t)), peers)
+    return bfloat16_case(
+        "ops.matmul", name, "TFLOP/s", 2e-12 * M * N * K, shapes, lambda t: torch.mm(*matrices(t)), peers
+    )
 
 
 def _layer_norm_case(width: int) -> Case:
@@ -113,7 +115,7 @@ def _layer_norm_case(width: int) -> Case:
         "copy": [Library("copy_", lambda t: t["out"].copy_(t["x"]), is_checked=False)],
     }
     shapes["out"] = shapes["x"]
-    return Case("ops.layer_norm", f"rows of {width}", "GB/s", 4e-9 * NORM_ELEMENTS, shapes, in_torch, peers)
+    return bfloat16_case("ops.layer_norm", f"rows of {width}", "GB/s", 4e-9 * NORM_ELEMENTS, shapes, in_torch, peers)
 
 
 def _attention_case(causal: bool) -> Case:
@@ -144,7 +146,7 @@ def _attention_case(causal: bool) -> Case:
     }
     name = f"head {head_size}, {heads} heads on {KEY_SHAPE[1]}{', causal' * causal}"
     work = 4e-12 * batch * heads * head_size * length**2 / (2 if causal else 1)
-    return Case("ops.attention", name, "TFLOP/s", work, shapes, reference, peers)
+    return bfloat16_case("ops.attention", name, "TFLOP/s", work, shapes, reference, peers)
 
 
 def cases() -> Iterator[Case]:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from benchmarks import ops_suite, workbench_suite
-from benchmarks.cases import Case, Described, Launch, Library, Tensors
+from benchmarks.harness.cases import Case, Described, Launch, Library, Tensors, bfloat16_case
 from tilec import cdiv, next_power_of_2
 
 MATMUL_SHAPES = [(2048,) * 3, (4096,) * 3, (8192,) * 3, (4096, 14336, 4096), (3000, 5000, 2504)]
@@ -73,7 +73,9 @@ def matmul() -> Iterator[Case]:
             "cublas": [Library("torch.mm", lambda t: torch.mm(t["a"], t["b"], out=t["out"]))],
         }
         shapes = {"a": (M, K), "b": (K, N), "out": (M, N)}
-        yield Case("matmul", f"{M}x{N}x{K}", "TFLOP/s", 2e-12 * M * N * K, shapes, lambda t: t["a"] @ t["b"], peers)
+        yield bfloat16_case(
+            "matmul", f"{M}x{N}x{K}", "TFLOP/s", 2e-12 * M * N * K, shapes, lambda t: t["a"] @ t["b"], peers
+        )
 
 
 def attention_launch(compiler: str, head: int, causal: bool, config: tuple[int, ...], **options: Any) -> Launch:
@@ -112,7 +114,7 @@ def _attention_case(head: int, causal: bool) -> Case:
     }
     shapes = dict.fromkeys(("q", "k", "v", "out"), (ATTENTION_BATCH, ATTENTION_WIDTH // head, length, head))
     work = 4e-12 * ATTENTION_BATCH * ATTENTION_WIDTH * length**2 / (2 if causal else 1)
-    return Case("attention", f"head {head}{' causal' * causal}", "TFLOP/s", work, shapes, reference, peers)
+    return bfloat16_case("attention", f"head {head}{' causal' * causal}", "TFLOP/s", work, shapes, reference, peers)
 
 
 def row_launch(compiler: str, kernel: str, width: int, warps: int) -> Launch:
@@ -128,7 +130,7 @@ def _row_cases(kernel: str, in_torch: Any) -> Iterator[Case]:
         peers["torch"] = [Library(kernel, in_torch)]
         peers["copy"] = [Library("copy_", lambda t: t["out"].copy_(t["x"]), is_checked=False)]
         shapes = {"x": (rows, width), "weight": (width,), "out": (rows, width)}
-        yield Case(kernel, f"rows of {width}", "GB/s", 4e-9 * rows * width, shapes, in_torch, peers)
+        yield bfloat16_case(kernel, f"rows of {width}", "GB/s", 4e-9 * rows * width, shapes, in_torch, peers)
 
 
 def softmax() -> Iterator[Case]:

@@ -5,7 +5,7 @@ from typing import Any
 
 import tilec
 import tilec.language as tl
-from benchmarks.cases import Case, ImportedLaunch, Launch, Tensors
+from benchmarks.harness.cases import Case, ImportedLaunch, Launch, Tensors, bfloat16_case
 from examples.hardware_tanh import hardware_tanh
 
 HEADS, LENGTH, HEAD_SIZE, CAP = 32, 4096, 128, 50.0
@@ -45,7 +45,7 @@ def _capped_attention_case() -> Case:
     }
     shapes = dict.fromkeys(("q", "k", "v", "out"), (HEADS, LENGTH, HEAD_SIZE))
     work = 4e-12 * HEADS * HEAD_SIZE * LENGTH**2
-    return Case("workbench", "attention with capped scores", "TFLOP/s", work, shapes, reference, peers)
+    return bfloat16_case("workbench", "attention with capped scores", "TFLOP/s", work, shapes, reference, peers)
 
 
 def _matmul_case(automatic: Launch) -> Case:
@@ -53,7 +53,9 @@ def _matmul_case(automatic: Launch) -> Case:
     keywords = {"BM": 128, "BN": 256, "BK": 64, "SLOTS": 4, "num_warps": 8}
     scheduled = ImportedLaunch("tilec", name, automatic.grid, automatic.arguments[:6], keywords, "by hand", True)
     shapes, peers = dict.fromkeys(("a", "b", "out"), (size, size)), {"tilec": [automatic], "tilec-edited": [scheduled]}
-    return Case("workbench", f"matmul of {size}", "TFLOP/s", 2e-12 * size**3, shapes, lambda t: t["a"] @ t["b"], peers)
+    return bfloat16_case(
+        "workbench", f"matmul of {size}", "TFLOP/s", 2e-12 * size**3, shapes, lambda t: t["a"] @ t["b"], peers
+    )
 
 
 def cases(automatic_matmuls: list[Launch]) -> Iterator[Case]:

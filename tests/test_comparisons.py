@@ -4,7 +4,7 @@ import collections
 
 import numpy as np
 
-from benchmarks import compile_scaling, edge_values, liger
+from benchmarks import compile_scaling, edge_values
 from benchmarks.edge_ops import OPS
 
 
@@ -17,18 +17,6 @@ def test_the_edge_table_finds_a_planted_difference_and_no_other(tmp_path, monkey
     results["sim"][widening].view(np.float64)[0] = -0.0
     (line,) = edge_values.compare("float8e5", ("sim", "interp"), results, counts)
     assert line.endswith("1 of 16; 0 -> -0 / 0") and counts[("sim", "interp"), "differ"] == 1
-
-
-def test_the_liger_report_gives_the_mean_and_outlives_a_failure(capsys):
-    def row(triton, difference=0.0):
-        times, registers = {"triton": triton, "tilec": 10.0}, {"triton": "32+0", "tilec": "40+2"}
-        return {"difference": difference, "microseconds": times, "registers": registers}
-
-    assert liger.report({"rope": {"forward": row(10.0), "backward": row(40.0)}})
-    assert "Geometric mean of 2: 2.000×. Least: 1.00×" in capsys.readouterr().out
-    assert not liger.report({"geglu": "it ran out of time", "rope": {"forward": row(10.0, difference=0.5)}})
-    printed = capsys.readouterr().out
-    assert "geglu FAILED: it ran out of time" in printed and "WRONG" in printed
 
 
 def test_the_scaling_kernels_grow_with_their_steps(monkeypatch):

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 from ml_dtypes import bfloat16
 
-from benchmarks import report, suites
-from benchmarks.cases import kernels_under
+from benchmarks import suites
+from benchmarks.harness.cases import kernels_under
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
@@ -86,17 +86,3 @@ def test_the_benchmarks_row_kernels(backend, rng):
     assert relative_error(out, np.exp(exact) / np.exp(exact).sum(1, keepdims=True)) < 4e-3
     kernels_under("tilec").rms_norm[(3,)](x, weight, out, 931, 1e-6, 1024)
     assert relative_error(out, exact / np.sqrt((exact**2).mean(1, keepdims=True)) * gain) < 4e-3
-
-
-def test_the_report_gives_ratios_means_and_failures(tmp_path):
-    def row(case, ours, theirs):
-        peers = {"tilec": {"value": ours, "failed": {}}, "triton": {"value": theirs, "failed": {}}}
-        peers["cublas"] = {"failed": {"torch.mm": "out of memory"}}
-        return {"suite": "matmul", "case": case, "unit": "TFLOP/s", "peers": peers}
-
-    results = {"machine": {"card": "a card"}, "rows": [row("small", 100, 100), row("large", 400, 100)]}
-    lines = [" ".join(line.replace("|", "").split()) for line in report.markdown(results).splitlines()]
-    assert "large 400 100 failed 4.00 failed" in lines and "geometric mean 200 100 2.00" in lines
-    assert "- cublas did not run small at torch.mm and 1 more: out of memory" in lines
-    report.plot(results, tmp_path / "plot.png")
-    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")

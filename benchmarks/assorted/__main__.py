@@ -1,44 +1,79 @@
-"""Times each case under tilec and Triton, and prints a table. Needs a GPU, PyTorch and Triton."""
+"""Times each case under tilec and Triton, and writes assorted.json and .md. Needs a GPU, PyTorch and Triton."""
 
 import argparse
-import multiprocessing
+import contextlib
+import functools
 import os
-import statistics
 import sys
-import tempfile
+from typing import Any
 
 import torch
 
-from benchmarks.assorted.cases import CASES
-from benchmarks.assorted.measure import COMPILERS, measure, precompile
+from benchmarks.assorted import kernels
+from benchmarks.assorted.cases import CASES, Config, Problem
+from benchmarks.harness import one_process, report, timing
+from benchmarks.harness.cases import Case, Launch, Tensors
+from benchmarks.harness.check import overall_error
+
+TOLERANCE = 1e-2
+"""Of the norm of the difference from Triton's result."""
+METHOD = one_process.Method(TOLERANCE, timing.cold_and_clean, error=overall_error, blank=0)
+
+
+def case_of(name: str, problem: Problem) -> Case:
+    peers = {
+        compiler: [_launch(problem, compiler, each) for each in problem.configs] for compiler in ("tilec", "triton")
+    }
+
+    def tensors(device: str) -> Tensors:
+        return {name: _random(*array, device) for name, array in zip(_array_names(problem), problem.arrays)}
+
+    return Case("assorted", name, "µs", None, tensors, functools.partial(_first_result, peers["triton"]), peers)
+
+
+def _array_names(problem: Problem) -> tuple[str, ...]:
+    return *(f"input {place}" for place in range(len(problem.arrays) - 1)), "out"
+
+
+def _launch(problem: Problem, compiler: str, config: Config) -> Launch:
+    (*tile, warps, stages), names = config, _array_names(problem)
+    parameters = list(getattr(kernels, problem.kernel).signature.parameters)[len(names) :]
+    keywords = dict(zip(parameters, (*problem.scalars, *tile), strict=True), num_warps=warps, num_stages=stages)
+    label = f"{'x'.join(map(str, tile))} w{warps} s{stages}".strip()
+    types = {name: dtype for name, (dtype, _) in zip(names, problem.arrays)}
+    return Launch(
+        compiler, problem.kernel, problem.grid(*tile), names, keywords, label, element_types=types, folder="assorted"
+    )
+
+
+def _random(dtype: str, size: int, device: str) -> Any:
+    if dtype.startswith("int"):
+        least, most = (-128, 128) if dtype == "int8" else (0, 2**30)
+        return torch.randint(least, most, (size,), dtype=getattr(torch, dtype), device=device)
+    return torch.randn(size, device=device).to(getattr(torch, dtype))
+
+
+def _first_result(launches: list[Launch], tensors: Tensors) -> Any:
+    for launch in launches:
+        with contextlib.suppress(Exception):  # Its own check will say what is wrong with it.
+            tensors["out"].zero_()
+            launch.bind(tensors)()
+            return tensors["out"].double()
+    raise RuntimeError("none of Triton's configs runs, so there is nothing to compare with")
 
 
 def main() -> int:
     parser = argparse.ArgumentParser("python -m benchmarks.assorted", description=__doc__)
     parser.add_argument("--filter", nargs="+", default=[""], metavar="TEXT", help="cases whose name has any of these")
     parser.add_argument("--verbose", action="store_true", help="print every configuration's time")
+    parser.add_argument("--compile-seconds", type=float, default=300, help="leave out what is not compiled by then")
+    report.add_output_flag(parser)
     flags = parser.parse_args()
-    if not (names := [name for name in CASES if any(text in name for text in flags.filter)]):
+    if not (cases := [case_of(name, CASES[name]) for name in CASES if any(text in name for text in flags.filter)]):
         parser.error("no case matches")
-    jobs = [(name, compiler, config) for name in names for compiler in COMPILERS for config in CASES[name].configs]
-    with tempfile.TemporaryDirectory() as cache:
-        os.environ |= {"TILEC_CACHE_DIR": cache, "TILEC_BACKEND": "cuda"}
-        with multiprocessing.get_context("spawn").Pool(min(len(os.sched_getaffinity(0)), len(jobs))) as pool:
-            failures = dict(zip(jobs, pool.starmap(precompile, jobs, 1)))
-        print(*filter(None, failures.values()), torch.cuda.get_device_name(), sep="\n")
-        print("| Kernel | tilec, µs | Triton, µs | Speed-up |\n|---|--:|--:|--:|")
-        ratios = []
-        for name in names:
-            entrants = [job[1:] for job in jobs if job[0] == name and not failures[job]]
-            if {compiler for compiler, _ in entrants} != set(COMPILERS):
-                continue
-            times = measure(CASES[name], entrants)
-            ours, theirs = (min(time for (by, _), time in times.items() if by == each) for each in COMPILERS)
-            ratios.append(theirs / ours)
-            print(f"| {name} | {ours:.1f} | {theirs:.1f} | {ratios[-1]:.2f} |", *[times] * flags.verbose, flush=True)
-    if ratios:
-        print(f"| geometric mean | | | {statistics.geometric_mean(ratios):.2f} |")
-    return int(len(ratios) < len(names))
+    os.environ["TILEC_BACKEND"] = "cuda"
+    rows = one_process.measure(cases, METHOD, flags.compile_seconds)
+    return report.exit_status(report.record(rows, flags.out / "assorted", speed_ups=True, verbose=flags.verbose))
 
 
 if __name__ == "__main__":

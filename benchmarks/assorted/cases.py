@@ -10,7 +10,7 @@ Config = tuple[int, ...]
 """The tile's sizes, then warps and stages."""
 
 
-class Case(NamedTuple):
+class Problem(NamedTuple):
     kernel: str
     arrays: Sequence[tuple[str, int]]
     """Types and sizes. The last is the result."""
@@ -33,53 +33,53 @@ def _tiles(*extents: int) -> Callable[..., tuple[int, ...]]:
     return lambda *tile: tuple(map(cdiv, extents, tile))
 
 
-def _matmul(types: Sequence[str], shape: Sequence[int], configs: Sequence[Config], b_by_rows: bool = False) -> Case:
+def _matmul(types: Sequence[str], shape: Sequence[int], configs: Sequence[Config], b_by_rows: bool = False) -> Problem:
     M, N, K = shape
     scalars = M, N, K, *((N, 1) if b_by_rows else (1, K)), types[0] != types[1]
-    return Case("matmul", list(zip(types, (M * K, K * N, M * N))), scalars, _tiles(M, N), configs)
+    return Problem("matmul", list(zip(types, (M * K, K * N, M * N))), scalars, _tiles(M, N), configs)
 
 
-def _matmul_4_bit(shape: Sequence[int], configs: Sequence[Config]) -> Case:
+def _matmul_4_bit(shape: Sequence[int], configs: Sequence[Config]) -> Problem:
     M, N, K = shape
     arrays = [(BF16, M * K), (INT8, N * K // 2), (BF16, N * K // 128), (BF16, M * N)]
-    return Case("matmul_4_bit", arrays, shape, _tiles(M, N), configs)
+    return Problem("matmul_4_bit", arrays, shape, _tiles(M, N), configs)
 
 
-def _experts(M: int, N: int, K: int) -> Case:
+def _experts(M: int, N: int, K: int) -> Problem:
     arrays = [(BF16, M * K), (BF16, 8 * N * K), (INT32, M), (BF16, M * N)]
-    return Case("matmul_of_experts", arrays, (M, N, K), _tiles(M, N), _LARGE)
+    return Problem("matmul_of_experts", arrays, (M, N, K), _tiles(M, N), _LARGE)
 
 
-def _biased(head: int) -> Case:
+def _biased(head: int) -> Problem:
     each = BF16, _HEADS * _LENGTH * head
     arrays = [each, each, each, (BF16, _LENGTH**2), each]
-    return Case("attention_with_bias", arrays, (_LENGTH, head), lambda m, n: (_LENGTH // m, _HEADS), _ATTENTION)
+    return Problem("attention_with_bias", arrays, (_LENGTH, head), lambda m, n: (_LENGTH // m, _HEADS), _ATTENTION)
 
 
-def _backward(head: int) -> Case:
+def _backward(head: int) -> Problem:
     size, configs = _HEADS * _LENGTH * head, [(32, 128, 4, 4), (64, 128, 8, 3), (64, 64, 4, 3)]
     arrays = [*[(BF16, size)] * 4, (FP32, 2 * _HEADS * _LENGTH), (BF16, 2 * size)]
-    return Case("gradients_of_keys", arrays, (_LENGTH, head), lambda m, n: (_LENGTH // n, _HEADS), configs)
+    return Problem("gradients_of_keys", arrays, (_LENGTH, head), lambda m, n: (_LENGTH // n, _HEADS), configs)
 
 
-def _paged(requests: int) -> Case:
+def _paged(requests: int) -> Problem:
     own, cache, pages = (BF16, requests * 16 * 128), (BF16, _ELEMENTS), _ELEMENTS // (16 * 128)
     arrays, configs = [own, cache, cache, (INT32, requests * _LENGTH // 16), own], [(32, 4, 2), (64, 4, 3), (128, 4, 3)]
-    return Case("paged_attention", arrays, (_LENGTH, pages), lambda n: (requests,), configs)
+    return Problem("paged_attention", arrays, (_LENGTH, pages), lambda n: (requests,), configs)
 
 
-def _on_rows(what: str, width: int, result: tuple[str, int], rows: int) -> Case:
-    return Case("on_rows", [(BF16, rows * width), result], (rows, width, what), lambda: (rows,), [(4, 1), (8, 1)])
+def _on_rows(what: str, width: int, result: tuple[str, int], rows: int) -> Problem:
+    return Problem("on_rows", [(BF16, rows * width), result], (rows, width, what), lambda: (rows,), [(4, 1), (8, 1)])
 
 
-def _on_tiles(what: str, configs: Sequence[Config]) -> Case:
+def _on_tiles(what: str, configs: Sequence[Config]) -> Problem:
     arrays = [(BF16, _ELEMENTS), (BF16, 4 * 8192), (BF16, _ELEMENTS)]
-    return Case("on_tiles", arrays, (8192, 8192, what), _tiles(8192, 8192), configs)
+    return Problem("on_tiles", arrays, (8192, 8192, what), _tiles(8192, 8192), configs)
 
 
-def _reduction(kernel: str, shape: tuple[int, int], grid: Callable[..., int], configs: Sequence[Config]) -> Case:
+def _reduction(kernel: str, shape: tuple[int, int], grid: Callable[..., int], configs: Sequence[Config]) -> Problem:
     arrays = [(BF16, _ELEMENTS), *[(BF16, shape[1])] * (kernel == "matrix_by_vector"), (FP32, max(shape))]
-    return Case(kernel, arrays, shape, lambda *tile: (grid(*tile),), configs)
+    return Problem(kernel, arrays, shape, lambda *tile: (grid(*tile),), configs)
 
 
 CASES = {

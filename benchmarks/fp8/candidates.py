@@ -1,13 +1,12 @@
 """The launches that tilec and Triton enter for a problem. Both compile the one kernel of `tilec.ops.fp8`."""
 
 import functools
-from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from benchmarks.cases import Launch
 from benchmarks.fp8.problems import Problem
+from benchmarks.harness.cases import Launch
 from tilec.ops.kernels import gemm, grouped_gemm
 from tilec.ops.kernels.gemm import GemmConfig
 from tilec.tuning.cost import Tiling
@@ -20,23 +19,9 @@ _TRITON_IMPORTS = {
 
 
 class ProductLaunch(Launch):
-    """Its arguments begin with the element type of each array, or None for one that is absent."""
-
     @property
     def kernel(self) -> Any:
         return grouped_gemm.multiply_groups if self.compiler == "tilec" else _triton_kernel()
-
-    @property
-    def binary_key(self) -> tuple[Any, ...]:
-        return self.compiler, *map(str, self.arguments), *self.keywords.items()
-
-    def values(self, tensor_named: Callable[[str], Any]) -> list[Any]:
-        import torch
-
-        return [getattr(torch, item) if isinstance(item, str) else item for item in self.arguments]
-
-    def __call__(self, arrays: tuple[Any, ...]) -> None:
-        self.kernel[self.grid](*arrays, *self.arguments[len(arrays) :], **self.keywords)
 
 
 @functools.cache
@@ -56,11 +41,13 @@ def _under_triton(module: Any) -> dict[str, Any]:
 
 def launch_of(compiler: str, problem: Problem, config: GemmConfig | None = None) -> ProductLaunch:
     config, planned = problem.plan(config)
-    types = (operand and operand.dtype.numpy.name for operand in problem.described())
+    described = problem.described()._asdict()
+    types = {name: operand.dtype.numpy.name for name, operand in described.items() if operand}
+    arguments = *(name if name in types else None for name in described), *planned.trailing
     features = "".join(f" {'' if wanted else 'no-'}{name}" for name, wanted in config.options.items())
     m, n, _, warps, stages, _ = config.tiling
     label = f"{m}x{n} w{warps} s{stages}{features.replace(' persistent', '')}"
-    return ProductLaunch(compiler, "", planned.grid, (*types, *planned.trailing), dict(planned.keywords), label)
+    return ProductLaunch(compiler, "", planned.grid, arguments, dict(planned.keywords), label, element_types=types)
 
 
 def triton_configs(problem: Problem) -> list[GemmConfig]:

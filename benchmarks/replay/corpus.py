@@ -12,7 +12,7 @@ from benchmarks.replay.trees import ROOT, Tree
 
 CHECKOUT_SUITES = {
     "examples": ["examples/*.py"],
-    "benchmarks": ["examples/*.py", "benchmarks/*.py"],
+    "benchmarks": ["examples/*.py", "benchmarks/*.py", "benchmarks/harness/cases.py"],
     "assorted": ["benchmarks/assorted/*.py"],
     "fuzz": ["tests/fuzz/**/*.py"],
 }

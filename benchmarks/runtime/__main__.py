@@ -2,18 +2,17 @@
 
 import argparse
 import contextlib
-import json
+import importlib
 import os
-import signal
-import subprocess
 import sys
 import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
-from benchmarks.runtime.rows import PREFIX, markdown
+from benchmarks.harness import report
+from benchmarks.harness.worker import Failure, Worker
+from benchmarks.runtime.rows import failure_row
 
 # The parts of a stage run at once. Those that time the GPU have it to themselves.
 STAGES = [["compile", "launch_memory", "from_c"], ["launch"], ["first_result"], ["tuning"], ["compile_memory"]]
@@ -25,45 +24,38 @@ def main() -> int:
     parts = [part for stage in STAGES for part in stage]
     parser = argparse.ArgumentParser("python -m benchmarks.runtime", description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts[:-1], help="all but the last, by default")
-    parser.add_argument("--out", type=Path, default=Path("build/benchmarks"), metavar="DIR")
+    report.add_output_flag(parser)
     parser.add_argument("--patience", type=float, default=1, help="multiplies each part's time limit")
     flags = parser.parse_args()
-    flags.out.mkdir(parents=True, exist_ok=True)
-    rows: list[dict[str, Any]] = []
-    for stage in STAGES:
-        with ThreadPoolExecutor() as pool:
-            for found in pool.map(lambda part: _run(part, flags), [part for part in stage if part in flags.parts]):
-                rows += found
-        (flags.out / "runtime.json").write_text(json.dumps(rows, indent=1))  # A run cut short leaves what it had.
-        (flags.out / "runtime.md").write_text(markdown(rows))
-    print(f"\n{markdown(rows)}")
-    return int(any("failed" in row for row in rows))
+    rows = (row for stage in STAGES for row in _run([part for part in stage if part in flags.parts], flags))
+    return report.exit_status(report.record(rows, flags.out / "runtime"))
 
 
-def _run(part: str, flags: argparse.Namespace) -> list[dict[str, Any]]:
-    """The rows that it printed, and one more if it failed."""
-    start, log = time.monotonic(), flags.out / f"runtime-{part}.log"
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as caches, log.open("w") as output:
-        settings = {"TILEC_BACKEND": "cuda", "TILEC_CACHE_DIR": "off", "TRITON_CACHE_DIR": caches}
-        command, root = [sys.executable, "-m", f"{__package__}.{part}"], Path(__file__).parents[2]
-        child = subprocess.Popen(
-            command, cwd=root, env=os.environ | settings, stdout=output, stderr=output, process_group=0
-        )
-        try:
-            trouble = child.wait(_SECONDS.get(part, _USUAL_SECONDS) * flags.patience)
-        except subprocess.TimeoutExpired:
-            trouble = "out of time"
-        finally:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(child.pid, signal.SIGKILL)
-            child.wait()
-    lines = log.read_text(errors="replace").splitlines()
-    rows = [json.loads(line.removeprefix(PREFIX)) for line in lines if line.startswith(PREFIX)]
-    print(f"{part}: {time.monotonic() - start:.0f} s", flush=True)
-    if trouble:
-        print(*[line for line in lines if not line.startswith(PREFIX)][-12:], sep="\n", flush=True)
-        rows.append({"case": part, "failed": trouble if isinstance(trouble, str) else f"status {trouble}"})
-    return rows
+def _run(parts: list[str], flags: argparse.Namespace) -> Iterator[report.Row]:
+    """The rows that each part gave, and one more if it failed."""
+    with contextlib.ExitStack() as cleanup:
+        start, workers = time.monotonic(), {}
+        for part in parts:
+            caches = cleanup.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
+            workers[part] = Worker(_Part())
+            cleanup.callback(workers[part].stop)
+            workers[part].ask("run", part, caches, flags.out / f"runtime-{part}.log")
+        for part, worker in workers.items():
+            try:
+                worker.answer(start + _SECONDS.get(part, _USUAL_SECONDS) * flags.patience - time.monotonic())
+            except Failure as failure:
+                worker.told.append(failure_row(part, str(failure)))
+            yield from (row._replace(suite=part) for row in worker.told)
+
+
+class _Part:
+    def run(self, name: str, caches: str, log: Path) -> None:
+        os.environ |= {"TILEC_BACKEND": "cuda", "TILEC_CACHE_DIR": "off", "TRITON_CACHE_DIR": caches}
+        with log.open("w") as output:
+            os.dup2(output.fileno(), 1)
+            os.dup2(output.fileno(), 2)
+        os.chdir(Path(__file__).parents[2])  # Parts start `python -m` of this checkout.
+        importlib.import_module(f"benchmarks.runtime.{name}").main()
 
 
 if __name__ == "__main__":

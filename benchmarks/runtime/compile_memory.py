@@ -26,7 +26,3 @@ def main() -> None:
     before = megabytes_after(range(SETTLING))
     after = megabytes_after(range(SETTLING, SETTLING + COMPILES))
     emit("Growth over a thousand compiles", "MiB", after - before, note=f"from {before:.0f} MiB")
-
-
-if __name__ == "__main__":
-    main()

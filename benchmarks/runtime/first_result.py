@@ -9,7 +9,7 @@ import subprocess
 import sys
 import time
 
-from benchmarks.cases import kernels_under
+from benchmarks.harness.cases import kernels_under
 
 ROUNDS = 3
 _WIDTH = 1024
@@ -63,4 +63,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    _first_result(*sys.argv[1:]) if sys.argv[1:] else main()
+    _first_result(*sys.argv[1:])

@@ -32,8 +32,4 @@ def main() -> None:
         subprocess.run(["cc", "-O2", "-I.", "-isystem", headers, *sources, "-o", "main"], cwd=folder, check=True)
         microseconds, wrong = subprocess.check_output([f"{folder}/main"]).split()
     emit("Launch from C, 3 tensor maps", "µs", float(microseconds), note=f"{int(wrong)} wrong elements")
-    sys.exit(int(wrong) > 0)
-
-
-if __name__ == "__main__":
-    main()
+    assert not int(wrong), "the products are wrong"

@@ -15,7 +15,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 import tilec
 import tilec.language as tl
-from benchmarks.cases import kernels_under
+from benchmarks.harness.cases import kernels_under
 from benchmarks.runtime.rows import emit, surviving
 from tilec.runtime import driver
 from tilec.runtime.launch import gpu
@@ -134,7 +134,3 @@ def main() -> None:
             with surviving(f"Warm launch, {name}"):
                 emit(f"Warm launch, {name}", "µs", **microseconds(calls))
     emit("A bare cuLaunchKernel from cuda-python", "µs", **microseconds({"tilec": bare_call()}))
-
-
-if __name__ == "__main__":
-    main()

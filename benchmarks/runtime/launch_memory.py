@@ -31,7 +31,3 @@ def main() -> None:
     after = megabytes_after(range(SETTLING, SETTLING + LAUNCHES))
     emit("Growth over a million launches", "MiB", after - before, note=f"from {before:.0f} MiB")
     assert np.asarray(total) == SETTLING + LAUNCHES - 1, "a launch was lost"
-
-
-if __name__ == "__main__":
-    main()

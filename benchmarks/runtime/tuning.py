@@ -8,8 +8,8 @@ import torch
 import triton
 
 import tilec
-from benchmarks.cases import kernels_under
-from benchmarks.precompile import precompile
+from benchmarks.harness.cases import kernels_under
+from benchmarks.harness.precompile import precompile
 from benchmarks.runtime.rows import emit, surviving
 from benchmarks.suites import matmul_launch
 from tilec.testing import do_bench
@@ -84,8 +84,4 @@ def main() -> None:
             timings = [[*c.all_kwargs().values(), ms] for c, ms in every.configs_timings.items()]
             compared = triton_seconds if shape == SHAPES[0] else None
             note += f"; Triton timed {len(theirs)}" * bool(compared)
-            emit(case, "s", seconds, compared, note, chosen=str(modelled.best_config), milliseconds=timings)
-
-
-if __name__ == "__main__":
-    main()
+            emit(case, "s", seconds, compared, note=note, chosen=str(modelled.best_config), milliseconds=timings)

@@ -1,22 +1,17 @@
 """`search FOLDER` saves one search for each program, and needs egglog. `time FOLDER` needs a GPU instead."""
 
 import argparse
-import contextlib
-import json
 import os
 import resource
-import subprocess
 import sys
-import tempfile
 import time
 from pathlib import Path
 
+from benchmarks.harness import many_processes, report
+from benchmarks.harness.worker import cores
 from benchmarks.superopt.cases import CASES
-from benchmarks.superopt.report import Record, print_report
 
-_TORCH_PROCESSES = 4
-_FINAL_SECONDS = 5
-_WORKER = [sys.executable, "-m", "benchmarks.superopt.worker"]
+PEERS = ("tilec", "torch")
 
 
 def search(folder: Path) -> None:
@@ -38,57 +33,30 @@ def search(folder: Path) -> None:
         print(f"| {name} | {seconds:.1f} | {peak} | {counts} |", flush=True)
 
 
-def race(searches: Path, seconds: float) -> list[Record]:
-    """A process tunes each case, and a few more run torch.compile, whose first use is its slowest."""
-    start, indices = time.time(), [str(index) for index in range(len(CASES))]
-    jobs = [("torch", indices[first::_TORCH_PROCESSES]) for first in range(_TORCH_PROCESSES)]
-    jobs += [("tilec", [index]) for index in indices]
-    one_core = dict.fromkeys(("TILEC_JOBS", "TORCHINDUCTOR_COMPILE_THREADS", "OMP_NUM_THREADS"), "1")
-    with tempfile.TemporaryDirectory() as folder:
-        workers = {}
-        for number, (side, share) in enumerate(jobs):
-            log = Path(folder, f"{number}.log")
-            with log.open("w") as output:
-                command = [*_WORKER, side, str(searches), folder, *share]
-                streams = {"stdin": subprocess.PIPE, "stdout": output, "stderr": output}
-                workers[log] = subprocess.Popen(command, env=os.environ | one_core, **streams)
-
-        def is_ready(log: Path) -> bool:
-            return workers[log].poll() is not None or any(each["kind"] == "ready" for each in _records(log))
-
-        while time.time() < start + seconds - _FINAL_SECONDS and not all(map(is_ready, workers)):
-            time.sleep(0.2)
-        print(f"{sum(map(is_ready, workers))} of {len(workers)} processes were done after {time.time() - start:.0f} s")
-        for worker in workers.values():
-            worker.stdin.close()
-        for (log, worker), (side, share) in zip(workers.items(), jobs):
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                worker.wait(max(start + seconds - time.time(), 0))
-            if worker.poll() != 0:
-                worker.kill()
-                print(
-                    f"{side} {','.join(share)} ended with {worker.poll()}: ...{log.read_text(errors='replace')[-400:]}"
-                )
-        return [record for log in workers for record in _records(log)]
-
-
-def _records(log: Path) -> list[Record]:
-    lines = log.read_text(errors="replace").splitlines()
-    return [json.loads(line) for line in lines if line.startswith('{"kind"') and line.endswith("}")]
-
-
-def main() -> None:
+def main() -> int:
     parser = argparse.ArgumentParser("python -m benchmarks.superopt", description=__doc__)
     parser.add_argument("action", choices=("search", "time"))
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--seconds", type=float, default=120, help="after which the timing reports what it has")
+    parser.add_argument("--seconds", type=float, default=120, help="leave out what is not compiled by then")
+    parser.add_argument("--filter", nargs="+", default=[""], metavar="TEXT", help="cases whose name has any of these")
+    parser.add_argument("--peers", nargs="+", choices=PEERS, default=PEERS)
     parser.add_argument("--verbose", action="store_true", help="list every candidate")
+    report.add_output_flag(parser)
     flags = parser.parse_args()
     if flags.action == "search":
         search(flags.folder)
-    else:
-        print_report(race(flags.folder, flags.seconds), flags.verbose)
+        return 0
+    wanted = [(peer, case) for case in CASES if any(text in case.name for text in flags.filter) for peer in flags.peers]
+    if not wanted:
+        parser.error("no case matches")
+    os.environ |= {"TILEC_JOBS": str(max(cores() // len(wanted), 1))}
+    os.environ |= {"TORCHINDUCTOR_COMPILE_THREADS": "1", "OMP_NUM_THREADS": "1"}
+    from benchmarks.superopt.entrant import Compiler  # PyTorch reads those as it is imported.
+
+    entrants = [Compiler(peer, case, flags.folder) for peer, case in wanted]
+    rows = many_processes.measure(entrants, jobs=cores(), seconds=flags.seconds, rounds=1, wait_for_all=True)
+    return report.exit_status(report.record(rows, flags.out / "superopt", speed_ups=True, verbose=flags.verbose))
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

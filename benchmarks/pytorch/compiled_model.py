@@ -1,0 +1,99 @@
+"""Compiles one case with one peer, and checks it against fp32."""
+
+import copy
+import functools
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import asdict
+from typing import Any
+
+import torch
+from torch._inductor.runtime.benchmarking import benchmarker
+
+from benchmarks.harness import timing
+from benchmarks.harness.check import overall_error, require_within
+from benchmarks.harness.machine import GpuLock
+from benchmarks.pytorch.models import LLAMA_3_8B, TINY, case_named
+
+SETTINGS = {
+    "tilec": {"backend": "tilec", "mode": "reduce-overhead"},
+    "max-autotune": {"mode": "max-autotune"},
+    "inductor": {"mode": "reduce-overhead"},
+}
+"""All three use CUDA graphs."""
+TOLERANCE = 2e-2
+_STEPS, _WARM_STEPS = 9, 3
+_HEAD_START_CYCLES = 20_000_000
+
+
+def compile_and_check(
+    name: str, peer: str, device: str, verbose: bool, lock: GpuLock
+) -> tuple[Callable[[], float], dict[str, Any]]:
+    """What times a round of steps, and facts for the results."""
+    case = case_named(name)
+    benchmarker.benchmark_gpu = lock.held()(benchmarker.benchmark_gpu)
+    if peer == "tilec":
+        from tilec.inductor import choice, report
+        from tilec.tuning import tuner
+
+        tuner.time_side_by_side = lock.held()(tuner.time_side_by_side)
+        if verbose:
+            choice.measure = functools.partial(_run_aloud, name, choice.measure)
+    if device == "cpu":
+        case = case._replace(tokens=min(case.tokens, 24))
+    model, inputs = case.build(LLAMA_3_8B if device == "cuda" else TINY, device)
+    if device == "cuda":
+        threading.Thread(target=_load_cublas).start()
+    for tensor in inputs:
+        torch._dynamo.mark_static_address(tensor)  # Or a CUDA graph would copy it at each step.
+    step = case.stepper(model if peer == "eager" else torch.compile(model, **SETTINGS[peer]), model, inputs)
+
+    start = time.monotonic()
+    _run(step)
+    seconds = time.monotonic() - start - lock.seconds_waited
+    precise = copy.deepcopy(model).float()
+    widened = [tensor.detach().float().requires_grad_(case.trains) for tensor in inputs]
+    with lock.held():
+        exact = case.stepper(precise, precise, widened)()
+        errors = [_checked_error(_run(step), exact) for _ in range(_WARM_STEPS)]  # The last replays the CUDA graph.
+    del precise, exact
+    torch.cuda.empty_cache()
+    facts = {"compile_seconds": seconds, "error": max(errors), "columns": {}}
+    if peer in SETTINGS:
+        facts["columns"]["compile, s"] = f"{seconds:.1f}"
+    if peer == "tilec":
+        print(f"{name}: {report()}")
+        facts["columns"]["GEMMs won"] = f"{report().won} of {report().total}"
+        facts["entries"] = list(map(asdict, report().entries))
+
+    def head_start() -> None:
+        if device == "cuda":
+            torch.cuda._sleep(_HEAD_START_CYCLES)
+
+    return lambda: timing.back_to_back(functools.partial(_run, step), _STEPS, head_start), facts
+
+
+def _load_cublas() -> None:
+    """That takes seconds, which are no part of compiling."""
+    for dtype in (torch.bfloat16, torch.float32):
+        square = torch.ones(256, 256, dtype=dtype, device="cuda")
+        torch.addmm(square[0], square, square @ square)
+
+
+def _run_aloud(name: str, run: Callable[[Any], Any], problem: Any) -> Any:
+    """At once, so that a case that runs out of time still shows its GEMMs."""
+    microseconds, faults = outcome = run(problem)
+    a, b = (problem.layouts[place].shape for place in problem.bare.product[:2])
+    times = "; ".join(f"{candidate} {time:.1f}" for candidate, time in microseconds.items())
+    print(f"    {name}, {a[-2]}×{b[-1]}×{a[-1]}, µs: {times}", *faults, sep="\n", flush=True)
+    return outcome
+
+
+def _run(step: Callable[[], list[Any]]) -> list[Any]:
+    torch.compiler.cudagraph_mark_step_begin()
+    return step()
+
+
+def _checked_error(got: list[Any], exact: list[Any]) -> float:
+    return max(require_within(TOLERANCE, overall_error(*pair)) for pair in zip(got, exact))
