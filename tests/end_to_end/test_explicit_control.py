@@ -53,6 +53,23 @@ def test_a_ring_without_a_producer_beside_an_ordinary_dot(backend, rng):
     assert_equal(out, product(x, y).sum(0))
 
 
+@on_hopper
+def test_a_tma_load_may_wrap_only_in_rows_that_are_not_stored(backend, rng):
+    @tilec.jit
+    def wrapped(x, out, rows, IS_MASKED: tl.constexpr):
+        i, ring = tl.arange(0, 64), hopper.ring(1, hopper.shared((64, 64), tl.float16))
+        hopper.tma_load(ring.acquire()[0], x + (i % rows)[:, None] * 64 + i[None, :])
+        ring.publish()
+        tl.store(square(out), ring.wait()[0].load(), mask=i[:, None] < (rows if IS_MASKED else 64))
+        ring.release()
+
+    x, out = small_integers(rng, (40, 64), np.float16), np.zeros((64, 64), np.float16)
+    wrapped[(1,)](x, out, 40, True)
+    assert_equal(out[:40], x)
+    with pytest.raises(tilec.CompilationError, match="its indices wrap"):
+        wrapped[(1,)](x, out, 40, False)
+
+
 def test_a_chosen_atom_and_grid(backend, rng):
     @tilec.jit
     def gram(x, out):

@@ -60,6 +60,30 @@ def test_three_warpgroups_have_no_registers_for_a_second_product(backend, rng):
 
 
 @tilec.jit
+def folded_scales(a, b, scales, c, n, kept, FOLD: tl.constexpr, AXIS: tl.constexpr):
+    i, total = tl.arange(0, 64), tl.zeros((64, 64), tl.float32)
+    folded = i % n if FOLD == "wrap" else tl.minimum(i, n) if FOLD == "clamp" else tl.where(i < n, i, 0)
+    for trip in range(3):
+        at = (trip * 64 + i[:, None]) * 64 + i[None, :]
+        factors = tl.expand_dims(tl.load(scales + trip * 64 + folded), 1 - AXIS)
+        total += tl.dot(tl.load(a + at), tl.load(b + at)) * factors
+    tl.store(c + i[:, None] * 64 + i[None, :], total, mask=i[None, :] < (n if kept is None else kept))
+
+
+@on_hopper
+@pytest.mark.parametrize(
+    "fold, axis, kept", [("wrap", 1, 64), ("clamp", 1, 48), ("select", 0, None), ("wrap", 1, None)]
+)
+def test_scales_whose_index_folds_are_prefetched_only_if_the_rest_is_not_stored(backend, rng, fold, axis, kept):
+    a, b = (small_integers(rng, (3, 64, 64), np.float16) for _ in range(2))
+    scales, c, i = small_integers(rng, (3, 64), np.float32), np.zeros((64, 64), np.float32), np.arange(64)
+    compiled = folded_scales[(1,)](a, b, scales, c, 30, kept, fold, axis)
+    folded = {"wrap": i % 30, "clamp": np.minimum(i, 30), "select": i * (i < 30)}[fold]
+    assert_equal(c, (product(a, b) * np.expand_dims(scales[:, folded], 2 - axis)).sum(0) * (i < (kept or 30)))
+    assert ("not prefetched" not in "\n".join(compiled.remarks)) == (axis == 1 and kept is None)
+
+
+@tilec.jit
 def rescaling_gemm(a, b, scale, c):
     i, total = tl.arange(0, 64), tl.zeros((64, 64), tl.float32)
     for trip in range(4):

@@ -147,7 +147,7 @@ class Conditions:
         return found
 
 
-def _source_axes(op: Op, axes: Axes) -> Axes | None:
+def source_axes(op: Op, axes: Axes) -> Axes | None:
     """For an op that only moves elements."""
     if isinstance(op, Hint) or applies(op, "extsi"):
         return axes if bits_of(op.operands[0]) >= 32 else None
@@ -178,7 +178,7 @@ class Reader:
             op = producer(pointer)
             if isinstance(op, AddPtr):
                 offset += self._sum(op.offset, axes, 0)
-            elif op and (inner := _source_axes(op, axes)) is not None:
+            elif op and (inner := source_axes(op, axes)) is not None:
                 axes = inner
             else:
                 raise NotAffine("its pointers are not one base plus offsets")
@@ -196,7 +196,7 @@ class Reader:
             found.uniform.append(mask)
         elif op is None or depth > _DEEPEST:
             raise NotAffine("its mask is not a set of bounds")
-        elif (inner := _source_axes(op, axes)) is not None:
+        elif (inner := source_axes(op, axes)) is not None:
             self.mask(op.operands[0], found, inner, depth + 1)
         elif applies(op, "andi"):
             for operand in op.operands:
@@ -222,7 +222,7 @@ class Reader:
         def read(operand: ir.Value) -> Sum:
             return self._sum(operand, axes, depth)
 
-        if op and (inner := _source_axes(op, axes)) is not None:
+        if op and (inner := source_axes(op, axes)) is not None:
             source = self._sum(op.operands[0], inner, depth)
             if applies(op, "extsi") and is_tile(value):
                 self.extended.append(Index(op.lhs, source))

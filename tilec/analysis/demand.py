@@ -1,21 +1,22 @@
-"""Whether the rows or columns of a matrix past a bound can reach memory."""
+"""Whether the rows or columns of a tile past a bound can reach memory."""
 
 from dataclasses import replace
 
 from mlir import ir
 
-from tilec.analysis.affine import Bound, Conditions, NotAffine, Reader
+from tilec.analysis.affine import Bound, Conditions, NotAffine, Reader, source_axes
 from tilec.ir.declare import Op
 from tilec.ir.gpu_ops import AnyMma, FromShared, ToShared, Transposed
-from tilec.ir.ops import InlinePtx, Permute, Store
+from tilec.ir.ops import InlinePtx, Rearrangement, Store
 from tilec.ir.traverse import is_defined_in, is_elementwise, targets_of, uses
+from tilec.ir.types import shape_of
 from tilec.ir.upstream import Control
 
 
-def is_dead_past(matrix: ir.Value, bound: Bound) -> bool:
+def is_dead_past(tile: ir.Value, bound: Bound) -> bool:
     """True if they only flow into the same rows or columns of others, and every store of those has the bound too."""
     factors = [factor for term in bound.remaining.terms for factor in term.factors]
-    seen, work = set(), [(matrix, bound.axis)]
+    seen, work = set(), [(tile, bound.axis)]
     while work:
         if (item := work.pop()) in seen:
             continue
@@ -30,8 +31,13 @@ def is_dead_past(matrix: ir.Value, bound: Bound) -> bool:
                 if any(is_defined_in(factor, control) for factor in factors):
                     return False
                 work += [(target, axis) for target in targets]
-            elif isinstance(op, Transposed | Permute):
-                work.append((op.result, op.order.index(axis) if isinstance(op, Permute) else 1 - axis))
+            elif isinstance(op, Transposed):
+                work.append((op.result, 1 - axis))
+            elif isinstance(op, Rearrangement):
+                axes = source_axes(op, tuple(range(len(shape_of(op.result)))))
+                if not axes or (moved := axes[axis]) is None:
+                    return False
+                work.append((op.result, moved))
             elif (isinstance(op, AnyMma) and index in (axis, 2)) or _keeps_places(op):
                 work.append((op.result, axis))
             else:

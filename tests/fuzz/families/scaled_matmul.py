@@ -1,5 +1,6 @@
 """Matrix products in which each trip's dot is scaled by vectors and scalars that the trip loads."""
 
+from tests.fuzz.bounds import any_condition
 from tests.fuzz.dtypes import F16, F32, I32
 from tests.fuzz.families.matmul import product
 from tests.fuzz.writer import round_up
@@ -16,6 +17,16 @@ def _address(writer, name, offset, step):
     return f"{name} + {offset} + trip * {step}", []
 
 
+def _folded(writer, index, count):
+    """An index that may wrap or be clamped, at the matrix's edge or before it, where what it reads is still stored."""
+    choices = writer.choices
+    if not count or not choices.chance(0.4):
+        return index
+    limit = choices.pick(count, count, min(16, count), round_up(count // 2 + 1, 4), choices.integer(1, count))
+    form = choices.pick("({0} % {1})", "tl.minimum({0}, {1} - 1)", "tl.where({0} < {1}, {0}, 0)", "(({0} + 16) % {1})")
+    return form.format(index, writer.size(writer.name("n"), min(limit, count)))
+
+
 def _vector(writer, dtype, index, extent, trips):
     choices, name = writer.choices, writer.name("scales")
     count = writer.arguments[extent]
@@ -26,9 +37,14 @@ def _vector(writer, dtype, index, extent, trips):
     writer.input(name, dtype, (count - 1) * unit + (trips - 1) * pitch + 1, bound=3, skewed=0.05)
     spread = "[:, None]" if index == "rows" else "[None, :]"
     inside, outside = choices.pick(("", spread), (spread, ""))
-    at, advance = _address(writer, name, f"{index}{inside} * {unit}", writer.size(f"{name}_pitch", pitch))
-    mask = f"({index}{inside} < {extent}){choices.pick('', '', ' & (trip != 1)')}"
-    return f"tl.load({at}, mask={mask}, other={choices.pick(0, 0, 0, 1)}){outside}", advance
+    folded = _folded(writer, index, count)
+    at, advance = _address(writer, name, f"{folded}{inside} * {unit}", writer.size(f"{name}_pitch", pitch))
+    conditions = [f"({index}{inside} < {extent})"] if folded == index or choices.chance(0.3) else []
+    conditions += choices.pick([], [], ["(trip != 1)"])
+    if choices.chance(0.2):
+        conditions.append(any_condition(writer, f"{index}{inside}", count))
+    mask = f", mask={' & '.join(conditions)}, other={choices.pick(0, 0, 0, 1)}" if conditions else ""
+    return f"tl.load({at}{mask}){outside}", advance
 
 
 def _scalar(writer, dtype, trips):

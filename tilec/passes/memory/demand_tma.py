@@ -3,21 +3,25 @@
 tile.copy %at, %mask, %zero, %slot {demand = "tma"}   ->  tile.tma_load %slot, %false, %x, %y, ... {map = 0}
 """
 
+from functools import partial
+
 from mlir import ir
 
-from tilec.analysis.affine import NotAffine
+from tilec.analysis.affine import Bound, NotAffine
 from tilec.analysis.contiguity import Contiguity
+from tilec.analysis.demand import is_dead_past
 from tilec.errors import CompilationError
 from tilec.ir import builder
 from tilec.ir.cache import cached
 from tilec.ir.declare import set_attribute
-from tilec.ir.gpu_ops import Copy, Fetch, IsProducer, TmaLoad
+from tilec.ir.gpu_ops import Copy, Fetch, IsProducer, RingAcquire, RingBuffer, TmaLoad
 from tilec.ir.hardware import MULTICAST
 from tilec.ir.locations import source_location
 from tilec.ir.module import kernel_of, options_of
 from tilec.ir.ops import Store
 from tilec.ir.rewrite import erase, sweep
-from tilec.ir.traverse import constant_of, walk
+from tilec.ir.traverse import ancestors, constant_of, is_defined_in, producer, users, walk
+from tilec.ir.upstream import Loop
 from tilec.passes.memory.recognize_views import Window, wgmma_behind
 from tilec.passes.registry import tile_pass
 
@@ -45,9 +49,19 @@ def _store(module: ir.Module, facts: Contiguity, store: Store) -> None:
     Window(module, facts, store, mma).store()
 
 
+def _is_unused_past(copy: Copy, bound: Bound) -> bool:
+    """A slot may be read on another trip than the one that fills it, so the bound must be the same on all."""
+    factors = [factor for term in bound.remaining.terms for factor in term.factors]
+    loops = [op for op in ancestors(copy) if isinstance(op, Loop)]
+    if not (filled := producer(copy.buffer, RingBuffer)) or any(is_defined_in(f, op) for f in factors for op in loops):
+        return False
+    buffers = [op for op in users(filled.handle) if isinstance(op, RingBuffer) and op.offset == filled.offset]
+    return all(is_dead_past(op.result, bound) for op in buffers if not producer(op.slot, RingAcquire))
+
+
 def _load(module: ir.Module, facts: Contiguity, copy: Copy) -> None:
     fetch = Fetch(copy.pointer, copy.mask, copy.other, builder.constant(0, "i1"), [], copy.buffer.type)
-    fetch = Window(module, facts, fetch).fetch()
+    fetch = Window(module, facts, fetch, is_unused_past=partial(_is_unused_past, copy)).fetch()
     if constant_of(fetch.is_view) != 1:
         raise NotAffine("its indices wrap, clamp or have a lower bound")
     is_shared = copy.demand == "multicast" and options_of(module).multicast is not False

@@ -7,10 +7,13 @@ Loaded into registers, they would stall every trip for as long as memory takes. 
 is copied by the thread that starts the TMA loads. Both are read back once the trip's first wgmma has been started.
 """
 
+import dataclasses
+
 from mlir import ir
 
-from tilec.analysis.affine import NotAffine
+from tilec.analysis.affine import Bound, NotAffine
 from tilec.analysis.contiguity import Contiguity
+from tilec.analysis.demand import is_dead_past
 from tilec.analysis.memory import Memory
 from tilec.analysis.run_ahead import why_not_ahead
 from tilec.analysis.shared_memory import SMALLEST_ASYNC_BYTES
@@ -48,7 +51,7 @@ def fetch_small_loads(module: ir.Module) -> None:
     for load, fetch in fetches.items():
         try:
             with builder.before(fetch):
-                _read_after(loads[load], load, _as_view(module, facts, fetch) if is_tile(load.result) else fetch)
+                _read_after(loads[load], load, _as_view(module, facts, fetch, load) if is_tile(load.result) else fetch)
         except NotAffine as reason:
             remark(module, load, f"load: not prefetched, as {reason}")
     sweep(kernel)
@@ -113,8 +116,12 @@ def _fetch_beside(load: Op) -> Fetch:
         return Fetch(pointer, mask, other, builder.constant(0, "i1"), [], type_)
 
 
-def _as_view(module: ir.Module, facts: Contiguity, fetch: Fetch) -> Op:
-    window = Window(module, facts, fetch)
+def _as_view(module: ir.Module, facts: Contiguity, fetch: Fetch, load: Op) -> Op:
+    def is_unused_past(bound: Bound) -> bool:
+        axis = shape_of(load.result).index(size_of(load.result))
+        return bound.axis == 1 and is_dead_past(load.result, dataclasses.replace(bound, axis=axis))
+
+    window = Window(module, facts, fetch, is_unused_past=is_unused_past)
     if window.is_guarded:
         raise NotAffine("its indices wrap or have a lower bound")
     return window.fetch()

@@ -15,6 +15,7 @@ An index that wraps or is clamped is a view in the tiles where it does neither, 
 have read is never stored.
 """
 
+from collections.abc import Callable
 from functools import partial, reduce
 
 from mlir import ir
@@ -64,13 +65,17 @@ def recognize_views(module: ir.Module) -> None:
         try:
             if memory.clobberers(op, kernel):
                 raise NotAffine("another store or an atomic may touch the same memory")
-            found.append(Window(module, facts, op, mma))
+            found.append(Window(module, facts, op, mma, partial(_is_unused_past, op)))
         except NotAffine as reason:
             remark(module, op, f"{'store' if mma else 'load'}: no TMA, as {reason}")
     for window in found:
         with builder.before(window.op):
             window.store() if isinstance(window.op, Store) else window.fetch()
     sweep(kernel)
+
+
+def _is_unused_past(op: Fetch | Store, bound: Bound) -> bool:
+    return isinstance(op, Fetch) and is_dead_past(op.result, bound)
 
 
 def wgmma_behind(tile: ir.Value) -> AnyMma | None:
@@ -98,9 +103,19 @@ def _formula(total: Sum) -> Formula:
 
 
 class Window:
-    """One access, read as a view. Making one raises NotAffine if TMA cannot take it."""
+    """One access, read as a view. Making one raises NotAffine if TMA cannot take it.
 
-    def __init__(self, module: ir.Module, facts: Contiguity, op: Fetch | Store, mma: AnyMma | None = None) -> None:
+    `is_unused_past` says whether what a fetch gives past a bound is thrown away, so that zeros will do there.
+    """
+
+    def __init__(
+        self,
+        module: ir.Module,
+        facts: Contiguity,
+        op: Fetch | Store,
+        mma: AnyMma | None = None,
+        is_unused_past: Callable[[Bound], bool] = lambda bound: False,
+    ) -> None:
         self._module, self._facts, self.op, self._mma = module, facts, op, mma
         pointer, mask, data = op.pointer, op.mask, op.other if isinstance(op, Fetch) else op.value
         self._shape, self._width = shape_of(pointer), bytes_of(pointee_of(pointer))
@@ -128,7 +143,7 @@ class Window:
         if mma is None and constant_of(mask) != 1 and not is_zero(data):
             raise NotAffine("TMA fills with zeros, and `other` is not zero")
         for bound in list(self._guard.bounds):
-            if has_bound(mask, bound) or (mma is None and is_dead_past(op.result, bound)):
+            if has_bound(mask, bound) or is_unused_past(bound):
                 self._guard.bounds.remove(bound)
                 self._mask.bounds += [bound] * (bound not in self._mask.bounds)
         self._view = self._describe()
