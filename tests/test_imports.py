@@ -38,8 +38,6 @@ MAY_IMPORT = {
     **{leaf: set() for leaf in LEAVES},
 }
 FOLDERS_WITH_CIRCLES = {
-    "tilec/emulator/simulator",
-    "tilec/emulator/simulator/hardware",
     "tilec/frontend",
     "tilec/ir",
     "tilec/language",

@@ -38,9 +38,9 @@ def _from_registers(registers: list[Array], dtype: Dtype, pack: int, lanes: int)
 @meaning_of(InlinePtx)
 def _inline_ptx(op: InlinePtx) -> Meaning:
     # Few kernels need the simulator, and it is slow to import.
+    from tilec.emulator.simulator.builder import Builder
     from tilec.emulator.simulator.instructions.synchronisation import fence_programs
     from tilec.emulator.simulator.op import Op
-    from tilec.emulator.simulator.program import Builder
     from tilec.emulator.simulator.ptx import translate_inline_asm
     from tilec.emulator.simulator.values import Unsupported, parse_type
 

@@ -68,7 +68,7 @@ class Launch:
             self.registers[slot] = wrapped(int(parameter), dtype) if is_integer else dtype.type(parameter)
         self.order_matters = program.pointers.order_matters(regions)
         """Whether warps must interleave at global accesses, and asynchronous copies read global memory late."""
-        self.global_writes = GlobalWrites() if self.order_matters and self.tensor_maps else None
+        self.global_writes = GlobalWrites(memory) if self.order_matters and self.tensor_maps else None
 
         self.registers[program.thread_index] = np.arange(program.threads, dtype=np.int32)
         for step in program.prologue:

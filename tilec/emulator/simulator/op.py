@@ -3,20 +3,25 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeAlias
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol, TypeAlias
 
-from tilec.emulator.simulator.program import Builder
+from tilec.emulator.simulator.builder import Builder
 from tilec.emulator.simulator.values import Slot, Value, ValueType
 
-if TYPE_CHECKING:
-    from tilec.emulator.simulator.translate import Translator
+
+class Translating(Protocol):
+    """What a rule may ask of the translator."""
+
+    def value_type(self, mlir_type: Any) -> ValueType: ...
+
+    def region(self, parent: Op, index: int, arguments: Sequence[Value] = ()) -> list[Value]: ...
 
 
 class Op:
     __slots__ = ("operands", "raw", "translator", "types")
 
-    def __init__(self, translator: Translator, raw: Any, operands: list[Value], types: list[ValueType]) -> None:
+    def __init__(self, translator: Translating, raw: Any, operands: list[Value], types: list[ValueType]) -> None:
         self.translator = translator
         self.raw = raw
         self.operands = operands

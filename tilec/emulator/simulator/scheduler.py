@@ -8,15 +8,16 @@ import math
 import numpy as np
 
 from tilec.emulator.residency import BLOCKS_PER_MULTIPROCESSOR, MULTIPROCESSORS, Index, indices, run_tasks
-from tilec.emulator.simulator.gang import Blocked, Gang, Pause
-from tilec.emulator.simulator.hardware.block import Block, Cluster
+from tilec.emulator.simulator.block import Block, Cluster
 from tilec.emulator.simulator.launch import Launch
+from tilec.emulator.simulator.program import Blocked, Pause
 from tilec.emulator.simulator.values import Array, Fault
+from tilec.emulator.simulator.warp_batch import WarpBatch
 from tilec.emulator.spin_loops import Strand, now
 from tilec.errors import KernelFault
 
-# More gangs try more orders of warps in one run, but each costs as much as a whole block in lockstep.
-_INTERLEAVED_GANGS = 4
+# More batches try more orders of warps in one run, but each costs as much as a whole block in lockstep.
+_INTERLEAVED_BATCHES = 4
 _THREADS_PER_MULTIPROCESSOR, _SHARED_BYTES_PER_MULTIPROCESSOR = 2048, 228 * 1024
 
 
@@ -37,64 +38,64 @@ class _ClusterRun:
     def __init__(self, cluster: Cluster) -> None:
         self.cluster = cluster
         self.launch = cluster.launch
-        self.ready = [gang for block in cluster.blocks for gang in self._first_gangs(block)]
-        self.blocked: dict[Gang, Blocked] = {}
-        self.spinning: list[Gang] = []
-        self.exited: list[Gang] = []
+        self.ready = [batch for block in cluster.blocks for batch in self._first_batches(block)]
+        self.blocked: dict[WarpBatch, Blocked] = {}
+        self.spinning: list[WarpBatch] = []
+        self.exited: list[WarpBatch] = []
 
-    def _first_gangs(self, block: Block) -> list[Gang]:
-        whole = Gang(block, block.warps, self.launch.registers.copy())
-        count = min(len(block.warps), _INTERLEAVED_GANGS)
+    def _first_batches(self, block: Block) -> list[WarpBatch]:
+        whole = WarpBatch(block, block.warps, self.launch.registers.copy())
+        count = min(len(block.warps), _INTERLEAVED_BATCHES)
         if count == 1 or not self.launch.order_matters:
             return [whole]
-        teams = np.array(self.launch.random.sample(range(len(block.warps)), len(block.warps))) % count
-        return [whole.subset(teams == team) for team in range(count)]
+        batch_of = np.array(self.launch.random.sample(range(len(block.warps)), len(block.warps))) % count
+        return [whole.subset(batch_of == number) for number in range(count)]
 
     def strands(self) -> list[tuple[Index, Strand]]:
-        return [(gang.block.program_id, gang.strand) for gang in (*self.spinning, *self.blocked, *self.exited)]
+        return [(batch.block.program_id, batch.strand) for batch in (*self.spinning, *self.blocked, *self.exited)]
 
     def resume(self) -> bool:
         """Runs until every warp has exited, is blocked, or has had a turn of its spin loop."""
         self.ready += self.spinning
         self.spinning.clear()
-        while self.ready or self._split_a_blocked_gang() or self._complete_async_work():
+        while self.ready or self._split_a_blocked_batch() or self._complete_async_work():
             if not self.ready:
                 continue
-            gang = self.ready.pop(self.launch.random.randrange(len(self.ready)))
-            outcome = self._advance(gang)
-            if gang.advanced:
-                gang.strand.blocked_at = None
+            batch = self.ready.pop(self.launch.random.randrange(len(self.ready)))
+            outcome = self._advance(batch)
+            if batch.advanced:
+                batch.strand.blocked_at = None
                 self._wake_all()
             if isinstance(outcome, Blocked):
-                self.blocked[gang] = outcome
-                gang.strand.blocked_at = gang.strand.blocked_at or now()
+                self.blocked[batch] = outcome
+                batch.strand.blocked_at = batch.strand.blocked_at or now()
             elif outcome is Pause.YIELD:
-                self.ready.append(gang)
+                self.ready.append(batch)
             elif outcome is Pause.EXIT:
-                gang.strand.blocked_at = now()
-                self.exited.append(gang)
-            elif len(gang.active_warps()) == len(gang.warps):
-                self.spinning.append(gang)
+                batch.strand.blocked_at = now()
+                self.exited.append(batch)
+            elif len(batch.active_warps()) == len(batch.warps):
+                self.spinning.append(batch)
             else:  # What it polls for may be up to its own inactive warps.
-                self._split(gang, np.isin(gang.warps, gang.active_warps()))
+                self._split(batch, np.isin(batch.warps, batch.active_warps()))
         if self.blocked and not self.spinning:
             raise self._deadlock()
         return bool(self.spinning)
 
-    def _advance(self, gang: Gang) -> Pause | Blocked:
+    def _advance(self, batch: WarpBatch) -> Pause | Blocked:
         try:
-            outcome = gang.run()
-            # A gang that yields at every access would otherwise never get far ahead of the others.
+            outcome = batch.run()
+            # A batch that yields at every access would otherwise never get far ahead of the others.
             stay = self.launch.random.choice((0.5, 0.9, 1.0))
             while outcome is Pause.YIELD and self.launch.random.random() < stay:
-                outcome = gang.run()
-                gang.advanced = True
+                outcome = batch.run()
+                batch.advanced = True
             if outcome is Pause.EXIT:
-                gang.block.exit(gang.warps)
+                batch.block.exit(batch.warps)
         except Fault as fault:
-            warp = gang.active_warps()[0] if fault.warp is None else fault.warp
+            warp = batch.active_warps()[0] if fault.warp is None else fault.warp
             message = f"{fault} (in {self.cluster.name_warp(warp)})"
-            pc = gang.pc if fault.pc is None else fault.pc
+            pc = batch.pc if fault.pc is None else fault.pc
             raise KernelFault(message, self.launch.program.location(pc)) from None
         return outcome
 
@@ -102,14 +103,14 @@ class _ClusterRun:
         self.ready += self.blocked
         self.blocked.clear()
 
-    def _split(self, gang: Gang, chosen: Array) -> None:
-        self.ready += [gang.subset(chosen), gang.subset(~chosen)]
+    def _split(self, batch: WarpBatch, chosen: Array) -> None:
+        self.ready += [batch.subset(chosen), batch.subset(~chosen)]
 
-    def _split_a_blocked_gang(self) -> bool:
-        for gang, blocked in self.blocked.items():
-            if len(blocked.reasons) < len(gang.warps):
-                del self.blocked[gang]
-                self._split(gang, np.isin(gang.warps, list(blocked.reasons)))
+    def _split_a_blocked_batch(self) -> bool:
+        for batch, blocked in self.blocked.items():
+            if len(blocked.reasons) < len(batch.warps):
+                del self.blocked[batch]
+                self._split(batch, np.isin(batch.warps, list(blocked.reasons)))
                 return True
         return False
 
@@ -128,8 +129,8 @@ class _ClusterRun:
     def _deadlock(self) -> KernelFault:
         program = self.launch.program
         waits = sorted(
-            (warp, gang.pc, reason)
-            for gang, blocked in self.blocked.items()
+            (warp, batch.pc, reason)
+            for batch, blocked in self.blocked.items()
             for warp, reason in blocked.reasons.items()
         )
         states = {warp: f"waiting at {program.place(pc)} for {reason}" for warp, pc, reason in waits}

@@ -9,6 +9,7 @@ from typing import Any
 from mlir import ir
 
 from tilec.emulator.simulator import ptx
+from tilec.emulator.simulator.builder import Builder
 from tilec.emulator.simulator.hardware.addresses import STRING_SHIFT, STRING_WINDOW
 from tilec.emulator.simulator.instructions import (
     aggregates,
@@ -23,7 +24,7 @@ from tilec.emulator.simulator.instructions import (
     warp_collectives,
 )
 from tilec.emulator.simulator.op import Op, Rule
-from tilec.emulator.simulator.program import Builder, Program
+from tilec.emulator.simulator.program import Program
 from tilec.emulator.simulator.values import Unsupported, Value, ValueType, parse_type
 from tilec.errors import KernelFault, LaunchError
 from tilec.ir.context import ir_scope
@@ -116,7 +117,7 @@ class Translator:
                 program.pointers.roots.append(slot)
         self.region(kernel, 0, [(slot,) for slot, _ in program.parameters])
         # A step for the end of the kernel, so that a fault there has a line.
-        b.emit(lambda gang, r: None)
+        b.emit(lambda batch, r: None)
 
     def region(self, parent: Op, index: int, arguments: Sequence[Value] = ()) -> list[Value]:
         """Translates one of an op's regions, and returns the operands of its terminator."""

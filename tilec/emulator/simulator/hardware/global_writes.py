@@ -6,27 +6,25 @@ memory: a warp that reads a flag is taken to learn of every write so far, and of
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 import numpy as np
 
+from tilec.emulator.memory import GlobalMemory
 from tilec.emulator.shadow import Shadow
 from tilec.emulator.simulator.hardware.clocks import FENCED_GLOBAL, PLAIN, VISIBLE, agent
+from tilec.emulator.simulator.hardware.cluster import ClusterInfo
 from tilec.emulator.simulator.values import Array, Fault
-
-if TYPE_CHECKING:
-    from tilec.emulator.simulator.hardware.block import Cluster
 
 
 class GlobalWrites:
-    def __init__(self) -> None:
+    def __init__(self, memory: GlobalMemory) -> None:
+        self._memory = memory
         self._shadow = Shadow(5)
         """The last write: its time (zero for none), cluster, warp, epoch and step."""
         self._time = 0
         self._announced: dict[int, Array] = {}
         """For each cluster, the epochs of its warps that were fenced before some later write, which may be a flag."""
 
-    def write(self, cluster: Cluster, warps: Array, pc: int, addresses: Array, size: int) -> None:
+    def write(self, cluster: ClusterInfo, warps: Array, pc: int, addresses: Array, size: int) -> None:
         """Notes a store or an atomic. `warps` has one entry for each address."""
         clocks = cluster.clocks
         self._time += 1
@@ -37,11 +35,11 @@ class GlobalWrites:
         if fenced.any():
             self._announced[cluster.number] = np.maximum(fenced, self._announced.get(cluster.number, 0))
 
-    def read_flag(self, cluster: Cluster, warps: Array) -> None:
+    def read_flag(self, cluster: ClusterInfo, warps: Array) -> None:
         """Notes an atomic or a volatile load."""
         cluster.clocks.known[warps, VISIBLE, cluster.clocks.flags] = self._time
 
-    def require_fence(self, cluster: Cluster, warp: int, addresses: Array, size: int, action: str) -> None:
+    def require_fence(self, cluster: ClusterInfo, warp: int, addresses: Array, size: int, action: str) -> None:
         """Raises unless a fence lies between the last write to each address and the copy that this warp issues."""
         if not self._time:
             return
@@ -55,10 +53,10 @@ class GlobalWrites:
         for number in self._announced.keys() & np.unique(clusters[unfenced]).tolist():
             unfenced &= ~((clusters == number) & is_known & (epochs <= self._announced[number][agents]))
         if unfenced.any():
-            first, launch = unfenced.argmax(), cluster.launch
+            first = unfenced.argmax()
             writer = cluster.name_warp(writers[first]) if is_here[first] else "another block"
             raise Fault(
-                f"no proxy fence on global memory between the write at {launch.program.place(pcs[first])} by {writer} "
-                f"and this {action} of {launch.memory.describe(int(addresses[rows[first]]))}",
+                f"no proxy fence on global memory between the write at {cluster.name_line(pcs[first])} by {writer} "
+                f"and this {action} of {self._memory.describe(int(addresses[rows[first]]))}",
                 warp,
             )

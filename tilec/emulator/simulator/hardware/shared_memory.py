@@ -8,16 +8,14 @@ A barrier is no proxy fence, so threads' accesses also stay in a table of their 
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tilec.emulator.simulator.hardware.addresses import RANK_SHIFT, SHARED_START
 from tilec.emulator.simulator.hardware.clocks import AGENTS_PER_WARP, COPY, FENCED, PLAIN, VISIBLE
+from tilec.emulator.simulator.hardware.cluster import ClusterInfo
 from tilec.emulator.simulator.values import RAW, Array, Fault
-
-if TYPE_CHECKING:
-    from tilec.emulator.simulator.hardware.block import Cluster
 
 # The fields of a stamp, from bit 0: lane, agent, whether atomic, step, epoch. Zero means never written.
 _AGENT_SHIFT, _ATOMIC, _PC_SHIFT, _EPOCH_SHIFT = 5, 1 << 17, 18, 39
@@ -58,7 +56,7 @@ class _Read(NamedTuple):
 
 
 class SharedMemory:
-    def __init__(self, cluster: Cluster, rank: int, size: int) -> None:
+    def __init__(self, cluster: ClusterInfo, rank: int, size: int, *, uses_tma: bool) -> None:
         self._cluster = cluster
         self._clocks = cluster.clocks
         self.start = (rank << RANK_SHIFT) + SHARED_START
@@ -69,7 +67,7 @@ class SharedMemory:
         self._reads: dict[tuple[bytes, bytes], _Read] = {}
         self._generic: Array | None = None
         """The last access through the generic proxy to each 16 bytes, by each agent of a warp."""
-        if cluster.launch.tensor_maps:
+        if uses_tma:
             self._generic = np.zeros((len(self._writes), self._clocks.warp_agents), np.int64)
 
     def read(self, addresses: Array, size: int, access: Access) -> Array:
@@ -216,7 +214,7 @@ class SharedMemory:
             raise self._fault(message, access, row)
 
     def describe(self, stamp: int, verb: str) -> str:
-        place = self._cluster.launch.program.place(stamp >> _PC_SHIFT & _PC_MASK)
+        place = self._cluster.name_line(stamp >> _PC_SHIFT & _PC_MASK)
         if _agents(stamp) >= self._clocks.warp_agents:
             return f"the asynchronous copy at {place}"
         warp, kind = divmod(_agents(stamp), AGENTS_PER_WARP)

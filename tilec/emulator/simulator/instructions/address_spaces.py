@@ -1,4 +1,4 @@
-"""Routes the accesses of a gang's lanes to global, shared or local memory."""
+"""Routes the accesses of a batch's lanes to global, shared or local memory."""
 
 from __future__ import annotations
 
@@ -9,7 +9,6 @@ import numpy as np
 
 from tilec.emulator.memory import BadAccess
 from tilec.emulator.races import Ordering
-from tilec.emulator.simulator.gang import Gang, Selection
 from tilec.emulator.simulator.hardware.addresses import (
     CLUSTER_SHARED,
     GENERIC,
@@ -24,6 +23,7 @@ from tilec.emulator.simulator.hardware.addresses import (
 from tilec.emulator.simulator.hardware.clocks import PLAIN, agent
 from tilec.emulator.simulator.hardware.shared_memory import SharedMemory
 from tilec.emulator.simulator.values import RAW, Array, Fault, Lanes
+from tilec.emulator.simulator.warp_batch import Selection, WarpBatch
 
 
 def resolve(space: int, addresses: Lanes) -> tuple[int, Lanes]:
@@ -37,94 +37,98 @@ def resolve(space: int, addresses: Lanes) -> tuple[int, Lanes]:
 
 
 @contextmanager
-def blame_lane(gang: Gang, lanes: Selection) -> Iterator[None]:
+def blame_lane(batch: WarpBatch, lanes: Selection) -> Iterator[None]:
     """Turns a bad global access by one of the selected lanes into a fault of that lane's warp."""
     try:
         yield
     except BadAccess as bad:
-        raise Fault(str(bad), int(gang.lane_warps[lanes][bad.position])) from None
+        raise Fault(str(bad), int(batch.lane_warps[lanes][bad.position])) from None
 
 
-def note_read(gang: Gang, lanes: Selection, addresses: Array, values: Array, ordering: Ordering | None = None) -> None:
+def note_read(
+    batch: WarpBatch, lanes: Selection, addresses: Array, values: Array, ordering: Ordering | None = None
+) -> None:
     """Shows a load from global memory to the searches for deadlocks and races."""
-    gang.strand.saw(values, polled=ordering is not None)
-    if order := gang.block.order:
-        with blame_lane(gang, lanes):
-            order.read(gang.location(), addresses, values.itemsize, ordering)
+    batch.strand.saw(values, polled=ordering is not None)
+    if order := batch.block.order:
+        with blame_lane(batch, lanes):
+            order.read(batch.location(), addresses, values.itemsize, ordering)
 
 
 def noting_write(
-    gang: Gang, space: int, lanes: Selection, addresses: Array, size: int, ordering: Ordering | None
+    batch: WarpBatch, space: int, lanes: Selection, addresses: Array, size: int, ordering: Ordering | None
 ) -> AbstractContextManager[None]:
     """Surrounds a store or an atomic, for the search for races."""
-    if space != GLOBAL or not (order := gang.block.order):
+    if space != GLOBAL or not (order := batch.block.order):
         return nullcontext()
 
     @contextmanager
     def checked() -> Iterator[None]:
-        with blame_lane(gang, lanes), order.writing(gang.location(), addresses, size, ordering):
+        with blame_lane(batch, lanes), order.writing(batch.location(), addresses, size, ordering):
             yield
 
     return checked()
 
 
-def count_traffic(gang: Gang, space: int, lanes: Selection, addresses: Array, size: int) -> None:
-    profile = gang.block.launch.profile
+def count_traffic(batch: WarpBatch, space: int, lanes: Selection, addresses: Array, size: int) -> None:
+    profile = batch.block.launch.profile
     if profile and space == GLOBAL:
-        profile.count_global(gang.pc, gang.threads[lanes], addresses)
+        profile.count_global(batch.pc, batch.threads[lanes], addresses)
     elif profile and space != LOCAL:
-        profile.count_shared(gang.pc, gang.threads[lanes], addresses, size)
+        profile.count_shared(batch.pc, batch.threads[lanes], addresses, size)
 
 
 def _shared_targets(
-    gang: Gang, space: int, lanes: Selection, addresses: Array
+    batch: WarpBatch, space: int, lanes: Selection, addresses: Array
 ) -> Iterator[tuple[SharedMemory, Selection, Selection]]:
     """Each block's memory that the addresses reach, with the rows of `addresses` and the lanes that go there."""
     if space == SHARED:
-        yield gang.block.shared, slice(None), lanes
+        yield batch.block.shared, slice(None), lanes
         return
     ranks = addresses >> RANK_SHIFT
     for rank in np.unique(ranks).tolist():
-        owner, rows = gang.block.cluster.owner(rank << RANK_SHIFT), (ranks == rank).nonzero()[0]
-        visitors = np.arange(gang.size)[lanes][rows]
-        if owner is not gang.block:
-            for warp in np.unique(gang.lane_warps[visitors]).tolist():
-                owner.visit(int(agent(warp, PLAIN)), warp, gang.pc)
+        owner, rows = batch.block.cluster.owner(rank << RANK_SHIFT), (ranks == rank).nonzero()[0]
+        visitors = np.arange(batch.size)[lanes][rows]
+        if owner is not batch.block:
+            for warp in np.unique(batch.lane_warps[visitors]).tolist():
+                owner.visit(int(agent(warp, PLAIN)), warp, batch.pc)
         yield owner.shared, rows, visitors
 
 
-def local_cells(gang: Gang, lanes: Selection, addresses: Array, size: int) -> tuple[Array, Array]:
+def local_cells(batch: WarpBatch, lanes: Selection, addresses: Array, size: int) -> tuple[Array, Array]:
     """The block's local memory as cells of this size, and the cell of each lane."""
-    frame_bytes, offsets = gang.block.launch.program.local_bytes, addresses - LOCAL_WINDOW
+    frame_bytes, offsets = batch.block.launch.program.local_bytes, addresses - LOCAL_WINDOW
     if offsets.min() < 0 or offsets.max() + size > frame_bytes or (offsets % size).any():
         raise Fault(f"out-of-bounds or misaligned access of {size} bytes to a thread's {frame_bytes} local bytes")
-    return gang.block.local.view(RAW[size]), (gang.threads[lanes] * frame_bytes + offsets) // size
+    return batch.block.local.view(RAW[size]), (batch.threads[lanes] * frame_bytes + offsets) // size
 
 
-def read(gang: Gang, space: int, lanes: Selection, addresses: Array, size: int, *, atomic: bool = False) -> Array:
+def read(batch: WarpBatch, space: int, lanes: Selection, addresses: Array, size: int, *, atomic: bool = False) -> Array:
     """`size` raw bytes for each selected lane."""
     if space == GLOBAL:
-        with blame_lane(gang, lanes):
-            return gang.block.launch.memory.read(addresses, RAW[size])
+        with blame_lane(batch, lanes):
+            return batch.block.launch.memory.read(addresses, RAW[size])
     if space == LOCAL:
-        cells, indices = local_cells(gang, lanes, addresses, size)
+        cells, indices = local_cells(batch, lanes, addresses, size)
         return cells[indices]
     values = np.empty(len(addresses), RAW[size])
-    for shared, rows, visitors in _shared_targets(gang, space, lanes, addresses):
-        values[rows] = shared.read(addresses[rows], size, gang.access(visitors, atomic=atomic))
+    for shared, rows, visitors in _shared_targets(batch, space, lanes, addresses):
+        values[rows] = shared.read(addresses[rows], size, batch.access(visitors, atomic=atomic))
     return values
 
 
-def write(gang: Gang, space: int, lanes: Selection, addresses: Array, values: Array, *, atomic: bool = False) -> None:
+def write(
+    batch: WarpBatch, space: int, lanes: Selection, addresses: Array, values: Array, *, atomic: bool = False
+) -> None:
     """Stores raw values, one for each selected lane."""
     if space == GLOBAL:
-        with blame_lane(gang, lanes):
-            gang.block.launch.memory.write(addresses, values)
-        if writes := gang.block.launch.global_writes:
-            writes.write(gang.block.cluster, gang.lane_warps[lanes], gang.pc, addresses, values.itemsize)
+        with blame_lane(batch, lanes):
+            batch.block.launch.memory.write(addresses, values)
+        if writes := batch.block.launch.global_writes:
+            writes.write(batch.block.cluster, batch.lane_warps[lanes], batch.pc, addresses, values.itemsize)
     elif space == LOCAL:
-        cells, indices = local_cells(gang, lanes, addresses, values.itemsize)
+        cells, indices = local_cells(batch, lanes, addresses, values.itemsize)
         cells[indices] = values
     else:
-        for shared, rows, visitors in _shared_targets(gang, space, lanes, addresses):
-            shared.write(addresses[rows], values[rows], gang.access(visitors, atomic=atomic))
+        for shared, rows, visitors in _shared_targets(batch, space, lanes, addresses):
+            shared.write(addresses[rows], values[rows], batch.access(visitors, atomic=atomic))

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from functools import partial
 
+from tilec.emulator.simulator.builder import Builder
 from tilec.emulator.simulator.instructions import numerics
 from tilec.emulator.simulator.op import Op, Rule
-from tilec.emulator.simulator.program import Builder
 from tilec.emulator.simulator.values import I1, SIGNED, DType, Slot, Unsupported, Value, ValueType
 
 

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 from mlir import ir
 
+from tilec.emulator.simulator.builder import Builder
 from tilec.emulator.simulator.instructions import numerics
 from tilec.emulator.simulator.instructions.numerics import Function, on_unsigned
 from tilec.emulator.simulator.op import Op, Rule, ignore
-from tilec.emulator.simulator.program import Builder
 from tilec.emulator.simulator.values import (
     I1,
     I8,

@@ -12,9 +12,9 @@ from functools import partial
 import numpy as np
 
 from tilec.emulator.memory import BadAccess, GlobalMemory
-from tilec.emulator.simulator.gang import Gang
+from tilec.emulator.simulator.block import Block, Completion, Transfer
+from tilec.emulator.simulator.builder import Builder
 from tilec.emulator.simulator.hardware.addresses import GLOBAL, RANK_SHIFT, SHARED
-from tilec.emulator.simulator.hardware.block import Block, Completion, Transfer
 from tilec.emulator.simulator.hardware.clocks import BULK_STORE, COPY, EXECUTED, VISIBLE, agent
 from tilec.emulator.simulator.hardware.shared_memory import Access, make_stamps
 from tilec.emulator.simulator.hardware.tensor_maps import TileCopier
@@ -23,8 +23,9 @@ from tilec.emulator.simulator.instructions.control_flow import guarded
 from tilec.emulator.simulator.instructions.loads_and_stores import gather_rows
 from tilec.emulator.simulator.instructions.synchronisation import mbarrier_address
 from tilec.emulator.simulator.op import Op, Rule, ignore
-from tilec.emulator.simulator.program import Builder, Registers
+from tilec.emulator.simulator.program import Registers
 from tilec.emulator.simulator.values import I32, RAW, Array, Fault, Slot, Unsupported, Value
+from tilec.emulator.simulator.warp_batch import WarpBatch
 
 
 def _fetch_padded(memory: GlobalMemory, addresses: Array, lengths: Array, size: int) -> Array:
@@ -42,11 +43,11 @@ def _fetch_padded(memory: GlobalMemory, addresses: Array, lengths: Array, size: 
     return values
 
 
-def _check_read(gang: Gang, addresses: Array, size: int) -> None:
+def _check_read(batch: WarpBatch, addresses: Array, size: int) -> None:
     """For races with other programs."""
     try:
-        if order := gang.block.order:
-            order.read(gang.location(), addresses, size)
+        if order := batch.block.order:
+            order.read(batch.location(), addresses, size)
     except BadAccess as race:
         raise Fault(str(race)) from None
 
@@ -55,26 +56,26 @@ def copy_async(b: Builder, destination: Slot, source: Slot, size: int, source_si
     length = b.integer(size, I32) if source_size is None else source_size
     b.note_global_access(source, "read")
 
-    def step(gang: Gang, r: Registers) -> None:
-        block, lanes = gang.block, gang.select()
-        targets, sources, lengths = (gang.spread(r[slot])[lanes] for slot in (destination, source, length))
+    def step(batch: WarpBatch, r: Registers) -> None:
+        block, lanes = batch.block, batch.select()
+        targets, sources, lengths = (batch.spread(r[slot])[lanes] for slot in (destination, source, length))
         if lengths.min() < 0 or lengths.max() > size:
             raise Fault(f"the source size of a cp.async of {size} bytes must be 0 to {size}")
         if block.launch.profile:
-            address_spaces.count_traffic(gang, SHARED, lanes, targets, size)
-            reading = np.arange(gang.size)[lanes][lengths > 0]
-            address_spaces.count_traffic(gang, GLOBAL, reading, sources[lengths > 0], size)
+            address_spaces.count_traffic(batch, SHARED, lanes, targets, size)
+            reading = np.arange(batch.size)[lanes][lengths > 0]
+            address_spaces.count_traffic(batch, GLOBAL, reading, sources[lengths > 0], size)
         fetch = partial(_fetch_padded, block.launch.memory, sources, lengths, size)
-        with address_spaces.blame_lane(gang, lanes):
+        with address_spaces.blame_lane(batch, lanes):
             values = fetch()
-            block.shared.write(targets, values, gang.access(lanes, COPY))
-        gang.strand.saw(values)
+            block.shared.write(targets, values, batch.access(lanes, COPY))
+        batch.strand.saw(values)
         if block.order:
             rows, columns = (np.arange(size) < lengths[:, None]).nonzero()
             is_whole = len(rows) == size * np.count_nonzero(lengths)
-            _check_read(gang, *((sources[lengths > 0], size) if is_whole else (sources[rows] + columns, 1)))
+            _check_read(batch, *((sources[lengths > 0], size) if is_whole else (sources[rows] + columns, 1)))
         if block.launch.order_matters:
-            agents = agent(gang.active_warps(), COPY)
+            agents = agent(batch.active_warps(), COPY)
             late = Transfer(agents, block.clocks.current[agents], lambda: block.shared.overwrite(targets, fetch()))
             block.transfers.append(late)
 
@@ -82,13 +83,13 @@ def copy_async(b: Builder, destination: Slot, source: Slot, size: int, source_si
 
 
 def commit_group(b: Builder, kind: int) -> None:
-    b.emit(lambda gang, r: gang.block.clocks.commit(gang.active_warps(), kind))
+    b.emit(lambda batch, r: batch.block.clocks.commit(batch.active_warps(), kind))
 
 
 def wait_for_copies(b: Builder, pending: int) -> None:
-    def step(gang: Gang, r: Registers) -> None:
-        gang.block.clocks.wait(gang.active_warps(), COPY, pending)
-        gang.block.finish_transfers(COPY)
+    def step(batch: WarpBatch, r: Registers) -> None:
+        batch.block.clocks.wait(batch.active_warps(), COPY, pending)
+        batch.block.finish_transfers(COPY)
 
     b.emit(step)
 
@@ -96,9 +97,9 @@ def wait_for_copies(b: Builder, pending: int) -> None:
 def arrive_after_copies(b: Builder, address: Slot, *, counted: bool) -> None:
     """`cp.async.mbarrier.arrive`. Unless `counted` (`.noinc`), it adds the arrival that it later makes."""
 
-    def step(gang: Gang, r: Registers) -> None:
-        block, clocks = gang.block, gang.block.clocks
-        for (warp, place), lanes in gang.requests(r[address]).items():
+    def step(batch: WarpBatch, r: Registers) -> None:
+        block, clocks = batch.block, batch.block.clocks
+        for (warp, place), lanes in batch.requests(r[address]).items():
             mbarrier, copier, message = block.mbarrier(place, warp), agent(warp, COPY), clocks.blank()
             message[VISIBLE::EXECUTED, copier] = clocks.current[copier]
             clocks.current[copier] += 1
@@ -106,26 +107,33 @@ def arrive_after_copies(b: Builder, address: Slot, *, counted: bool) -> None:
             if not counted:
                 mbarrier.update(arrivals=-lanes)
             complete = partial(mbarrier.update, arrivals=lanes, message=message)
-            block.cluster.in_flight.append(Completion(gang.pc, warp, complete))
+            block.cluster.in_flight.append(Completion(batch.pc, warp, complete))
 
     b.emit(step)
 
 
-def _single_thread(gang: Gang, warp: int, actor: int, *, async_proxy: bool = True) -> Access:
+def _single_thread(batch: WarpBatch, warp: int, actor: int, *, async_proxy: bool = True) -> Access:
     """An asynchronous access, started by the first active lane of a warp."""
-    lane = gang.lane_ids[(gang.lane_warps == warp) & gang.active][:1]
-    stamps = make_stamps(actor, gang.block.clocks.current[actor], lane, gang.pc)
+    lane = batch.lane_ids[(batch.lane_warps == warp) & batch.active][:1]
+    stamps = make_stamps(actor, batch.block.clocks.current[actor], lane, batch.pc)
     return Access(stamps, np.array([warp]), lane, async_proxy=async_proxy)
 
 
 def _deliver(
-    gang: Gang, warp: int, owner: Block, addresses: Array, fetch: Callable[[], Array], signal: int, *, async_proxy: bool
+    batch: WarpBatch,
+    warp: int,
+    owner: Block,
+    addresses: Array,
+    fetch: Callable[[], Array],
+    signal: int,
+    *,
+    async_proxy: bool,
 ) -> None:
     """Writes into a block's shared memory, and later reports the bytes to that block's mbarrier at `signal`."""
     clocks, actor = owner.clocks, owner.copy_agent(signal)
-    owner.visit(actor, warp, gang.pc)
+    owner.visit(actor, warp, batch.pc)
     mbarrier, values, message = owner.mbarrier(signal, warp), fetch(), clocks.blank()
-    owner.shared.write(addresses, values, _single_thread(gang, warp, actor, async_proxy=async_proxy))
+    owner.shared.write(addresses, values, _single_thread(batch, warp, actor, async_proxy=async_proxy))
     message[:, actor] = clocks.current[actor]
     clocks.current[actor] += 1
 
@@ -134,13 +142,13 @@ def _deliver(
             owner.shared.overwrite(addresses, fetch())
         mbarrier.update(expected_bytes=-values.nbytes, message=message)
 
-    owner.cluster.in_flight.append(Completion(gang.pc, warp, complete))
+    owner.cluster.in_flight.append(Completion(batch.pc, warp, complete))
 
 
-def _copier(gang: Gang, address: int) -> TileCopier:
-    if address not in gang.block.launch.tensor_maps:
+def _copier(batch: WarpBatch, address: int) -> TileCopier:
+    if address not in batch.block.launch.tensor_maps:
         raise Fault("a TMA descriptor must be a tensor map that is passed to the kernel by value")
-    return gang.block.launch.tensor_maps[address]
+    return batch.block.launch.tensor_maps[address]
 
 
 def _fetch_box(memory: GlobalMemory, copier: TileCopier, coordinates: Sequence[int]) -> Array:
@@ -161,21 +169,21 @@ def tensor_load(
     operands = (destination, tensor_map, signal, b.integer(0) if multicast is None else multicast, *coordinates)
     b.note_global_access(tensor_map, "read")
 
-    def step(gang: Gang, r: Registers) -> None:
-        cluster = gang.block.cluster
-        for warp, target, descriptor, mbarrier, mask, *origin in gang.requests(*(r[s] for s in operands)).elements():
-            copier = _copier(gang, descriptor)
+    def step(batch: WarpBatch, r: Registers) -> None:
+        cluster = batch.block.cluster
+        for warp, target, descriptor, mbarrier, mask, *origin in batch.requests(*(r[s] for s in operands)).elements():
+            copier = _copier(batch, descriptor)
             fetch = partial(_fetch_box, cluster.launch.memory, copier, origin)
-            if gang.strand.loops or gang.block.order:
-                gang.strand.saw(fetch())
-                _check_read(gang, copier.global_side(origin)[1], copier.map.element_bytes)
+            if batch.strand.loops or batch.block.order:
+                batch.strand.saw(fetch())
+                _check_read(batch, copier.global_side(origin)[1], copier.map.element_bytes)
             ranks = [target >> RANK_SHIFT] if multicast is None else [rank for rank in range(16) if mask >> rank & 1]
             if multicast is None and mbarrier >> RANK_SHIFT != ranks[0]:
                 raise Fault("a TMA load's mbarrier must be in the same block as its destination", warp)
             for rank in ranks:
                 there, there_signal = (x % (1 << RANK_SHIFT) + (rank << RANK_SHIFT) for x in (target, mbarrier))
                 _deliver(
-                    gang, warp, cluster.owner(there), copier.shared_side(there), fetch, there_signal, async_proxy=True
+                    batch, warp, cluster.owner(there), copier.shared_side(there), fetch, there_signal, async_proxy=True
                 )
             if writes := cluster.launch.global_writes:
                 writes.require_fence(cluster, warp, copier.global_side(origin)[1], copier.map.element_bytes, "TMA load")
@@ -183,11 +191,13 @@ def tensor_load(
     b.emit(step)
 
 
-def _checking_races(gang: Gang, warp: int, addresses: Array, size: int, move: Callable[[], None]) -> Callable[[], None]:
+def _checking_races(
+    batch: WarpBatch, warp: int, addresses: Array, size: int, move: Callable[[], None]
+) -> Callable[[], None]:
     """A TMA store counts from when its data moves, so a release before its wait does not cover it."""
-    if not (order := gang.block.order):
+    if not (order := batch.block.order):
         return move
-    pc, where = gang.pc, gang.location()
+    pc, where = batch.pc, batch.location()
 
     def checked() -> None:
         try:
@@ -203,14 +213,14 @@ def tensor_store(b: Builder, tensor_map: Slot, source: Slot, coordinates: Sequen
     operands = (tensor_map, source, *coordinates)
     b.note_global_access(tensor_map, "write")
 
-    def step(gang: Gang, r: Registers) -> None:
-        block, memory = gang.block, gang.block.launch.memory
-        for warp, descriptor, address, *origin in gang.requests(*(r[slot] for slot in operands)):
+    def step(batch: WarpBatch, r: Registers) -> None:
+        block, memory = batch.block, batch.block.launch.memory
+        for warp, descriptor, address, *origin in batch.requests(*(r[slot] for slot in operands)):
             if min(origin) < 0:
                 raise Fault(f"a TMA store cannot start at the negative coordinates {tuple(origin)}", warp)
-            copier, actor = _copier(gang, descriptor), agent(np.array([warp]), BULK_STORE)
-            box = block.shared.read(copier.shared_side(address), 16, _single_thread(gang, warp, int(actor[0])))
-            block.visit(int(actor[0]), warp, gang.pc)
+            copier, actor = _copier(batch, descriptor), agent(np.array([warp]), BULK_STORE)
+            box = block.shared.read(copier.shared_side(address), 16, _single_thread(batch, warp, int(actor[0])))
+            block.visit(int(actor[0]), warp, batch.pc)
             inside, addresses = copier.global_side(origin)
             try:
                 memory.check(addresses, copier.map.element_bytes, write=True)
@@ -221,19 +231,19 @@ def tensor_store(b: Builder, tensor_map: Slot, source: Slot, coordinates: Sequen
                 changed = addresses[memory.read(addresses, values.dtype) != values]
                 writes.require_fence(block.cluster, warp, changed, values.itemsize, "TMA store")
             move = partial(memory.write, addresses, values)
-            checked = _checking_races(gang, warp, addresses, copier.map.element_bytes, move)
+            checked = _checking_races(batch, warp, addresses, copier.map.element_bytes, move)
             block.transfers.append(Transfer(actor, block.clocks.current[actor], checked))
 
     b.emit(step)
 
 
 def wait_for_stores(b: Builder, pending: int, *, reads_only: bool) -> None:
-    def step(gang: Gang, r: Registers) -> None:
-        clocks, warps = gang.block.clocks, gang.active_warps()
+    def step(batch: WarpBatch, r: Registers) -> None:
+        clocks, warps = batch.block.clocks, batch.active_warps()
         clocks.wait(warps, BULK_STORE, pending)
         clocks.known[warps, :, agent(warps, BULK_STORE)] = clocks.finished[agent(warps, BULK_STORE), None]
         if not reads_only:
-            gang.block.finish_transfers(BULK_STORE)
+            batch.block.finish_transfers(BULK_STORE)
 
     b.emit(step)
 
@@ -242,12 +252,14 @@ def store_async(b: Builder, address: Slot, value: Value, signal: Slot) -> None:
     """`st.async`: a store to any block of the cluster, which reports its bytes to an mbarrier there."""
     dtype = b.dtypes[value[0]]
 
-    def step(gang: Gang, r: Registers) -> None:
-        values = gather_rows(gang, r, value, dtype).view(RAW[dtype.itemsize * len(value)])[:, 0]
-        for warp, mbarrier in gang.requests(r[signal]):
-            lanes = (gang.lane_warps == warp) & (r[signal] == mbarrier) & gang.active
-            owner = gang.block.cluster.owner(mbarrier)
-            _deliver(gang, warp, owner, gang.spread(r[address])[lanes], values[lanes].copy, mbarrier, async_proxy=False)
+    def step(batch: WarpBatch, r: Registers) -> None:
+        values = gather_rows(batch, r, value, dtype).view(RAW[dtype.itemsize * len(value)])[:, 0]
+        for warp, mbarrier in batch.requests(r[signal]):
+            lanes = (batch.lane_warps == warp) & (r[signal] == mbarrier) & batch.active
+            owner = batch.block.cluster.owner(mbarrier)
+            _deliver(
+                batch, warp, owner, batch.spread(r[address])[lanes], values[lanes].copy, mbarrier, async_proxy=False
+            )
 
     b.emit(step)
 

@@ -8,14 +8,14 @@ import sys
 import numpy as np
 
 from tilec.emulator.libdevice import LIBDEVICE
-from tilec.emulator.simulator.gang import Gang
+from tilec.emulator.simulator.builder import Builder
 from tilec.emulator.simulator.hardware.addresses import STRING_SHIFT, STRING_WINDOW
 from tilec.emulator.simulator.instructions import numerics
 from tilec.emulator.simulator.instructions.address_spaces import local_cells
 from tilec.emulator.simulator.instructions.aggregates import reinterpret
 from tilec.emulator.simulator.instructions.arithmetic import elementwise, to_signed, to_unsigned
 from tilec.emulator.simulator.op import Op, Rule
-from tilec.emulator.simulator.program import Builder, Registers
+from tilec.emulator.simulator.program import Registers
 from tilec.emulator.simulator.values import (
     E4M3,
     E5M2,
@@ -29,6 +29,7 @@ from tilec.emulator.simulator.values import (
     Value,
     unsigned,
 )
+from tilec.emulator.simulator.warp_batch import WarpBatch
 
 _CONVERSION = re.compile(r"%([-+ #0]*\d*(?:\.\d+)?)(hh|h|ll|l|z|)([diuxXocfFeEgGsp%])")
 
@@ -62,15 +63,15 @@ def _call_intrinsic(b: Builder, op: Op) -> Value | None:
     return rule(b, op)
 
 
-def _string(gang: Gang, address: int) -> str:
+def _string(batch: WarpBatch, address: int) -> str:
     index, offset = divmod(address - STRING_WINDOW, 1 << STRING_SHIFT)
-    strings = gang.block.launch.program.strings
+    strings = batch.block.launch.program.strings
     if not 0 <= index < len(strings):
         raise Fault(f"the address {address:#x} is not that of a string constant")
     return strings[index][offset:].partition(b"\0")[0].decode(errors="replace")
 
 
-def _format(gang: Gang, lane: int, template: str, cursor: int) -> str:
+def _format(batch: WarpBatch, lane: int, template: str, cursor: int) -> str:
     """C's printf. The arguments lie in the lane's local memory from `cursor` on, each aligned to its size."""
 
     def convert(match: re.Match[str]) -> str:
@@ -80,11 +81,11 @@ def _format(gang: Gang, lane: int, template: str, cursor: int) -> str:
             return "%"
         size = 8 if kind in "fFeEgGsp" or length in ("l", "ll", "z") else 4
         cursor += -cursor % size
-        cells, index = local_cells(gang, [lane], np.array([cursor]), size)
+        cells, index = local_cells(batch, [lane], np.array([cursor]), size)
         cursor += size
         value = cells[index[0]].view(F64 if kind in "fFeEgG" else SIGNED[size])
         if kind in "sp":
-            return f"%{flags}s" % (_string(gang, int(value)) if kind == "s" else hex(unsigned(value)))
+            return f"%{flags}s" % (_string(batch, int(value)) if kind == "s" else hex(unsigned(value)))
         return str(f"%{flags}{kind}" % (unsigned(value) if kind in "uxXo" else value).item())
 
     return _CONVERSION.sub(convert, template)
@@ -93,10 +94,10 @@ def _format(gang: Gang, lane: int, template: str, cursor: int) -> str:
 def _print(b: Builder, op: Op) -> Value:
     template, arguments = op.slots
 
-    def step(gang: Gang, r: Registers) -> None:
-        templates, buffers = gang.spread(r[template]), gang.spread(r[arguments])
-        for lane in np.arange(gang.size)[gang.select()].tolist():
-            sys.stdout.write(_format(gang, lane, _string(gang, int(templates[lane])), int(buffers[lane])))
+    def step(batch: WarpBatch, r: Registers) -> None:
+        templates, buffers = batch.spread(r[template]), batch.spread(r[arguments])
+        for lane in np.arange(batch.size)[batch.select()].tolist():
+            sys.stdout.write(_format(batch, lane, _string(batch, int(templates[lane])), int(buffers[lane])))
 
     b.emit(step)
     return (b.integer(0, I32),)
@@ -105,15 +106,15 @@ def _print(b: Builder, op: Op) -> Value:
 def _fail_assertion(b: Builder, op: Op) -> None:
     message = op.slots[0]
 
-    def step(gang: Gang, r: Registers) -> None:
-        warp, address = next(iter(gang.requests(r[message])))
-        raise Fault(f"device assertion failed: {_string(gang, address)}", warp)
+    def step(batch: WarpBatch, r: Registers) -> None:
+        warp, address = next(iter(batch.requests(r[message])))
+        raise Fault(f"device assertion failed: {_string(batch, address)}", warp)
 
     b.emit(step)
 
 
 def trap(b: Builder) -> None:
-    def step(gang: Gang, r: Registers) -> None:
+    def step(batch: WarpBatch, r: Registers) -> None:
         raise Fault("the kernel trapped")
 
     b.emit(step)

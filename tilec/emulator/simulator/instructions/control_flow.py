@@ -7,10 +7,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import chain, islice
 
-from tilec.emulator.simulator.gang import NOBODY, Frame, Gang, Outcome, Pause, narrow
+from tilec.emulator.simulator.builder import Builder
 from tilec.emulator.simulator.op import Op, Rule
-from tilec.emulator.simulator.program import Builder, Label, Registers
+from tilec.emulator.simulator.program import Label, Outcome, Pause, Registers
 from tilec.emulator.simulator.values import I1, I64, InFlight, Slot, Value, ValueType, blend, unsigned
+from tilec.emulator.simulator.warp_batch import NOBODY, Frame, WarpBatch, narrow
 from tilec.emulator.spin_loops import Loop, deciding_arguments, now
 
 
@@ -33,10 +34,10 @@ def _assign(b: Builder, targets: Value, sources: Value) -> None:
         if b.dtypes[target] == I64:
             b.program.pointers.derive(target, (source,))
 
-    def step(gang: Gang, r: Registers) -> None:
+    def step(batch: WarpBatch, r: Registers) -> None:
         values = [r[source] for source in sources]
-        if gang.active is not gang.frames[-1].outer:
-            values = [blend(gang.active, value, r[target]) for value, target in zip(values, targets)]
+        if batch.active is not batch.frames[-1].outer:
+            values = [blend(batch.active, value, r[target]) for value, target in zip(values, targets)]
         for target, value in zip(targets, values):
             r[target] = value
 
@@ -45,21 +46,21 @@ def _assign(b: Builder, targets: Value, sources: Value) -> None:
 
 
 def _open(b: Builder, resume: Label) -> None:
-    b.emit(lambda gang, r: gang.frames.append(Frame(gang.active, NOBODY, resume)))
+    b.emit(lambda batch, r: batch.frames.append(Frame(batch.active, NOBODY, resume)))
 
 
 def _keep_lanes(b: Builder, condition: Slot, otherwise: Label) -> None:
-    def step(gang: Gang, r: Registers) -> Outcome:
-        gang.active = narrow(gang.active, r[condition])
-        return otherwise.pc if gang.active is NOBODY else None
+    def step(batch: WarpBatch, r: Registers) -> Outcome:
+        batch.active = narrow(batch.active, r[condition])
+        return otherwise.pc if batch.active is NOBODY else None
 
     b.emit(step)
 
 
-def _close(gang: Gang, r: Registers) -> Outcome:
-    gang.active = gang.frames.pop().outer
-    # After a split, none of this gang's lanes may be in the enclosing region either.
-    return gang.frames[-1].resume.pc if gang.active is NOBODY else None
+def _close(batch: WarpBatch, r: Registers) -> Outcome:
+    batch.active = batch.frames.pop().outer
+    # After a split, none of this batch's lanes may be in the enclosing region either.
+    return batch.frames[-1].resume.pc if batch.active is NOBODY else None
 
 
 @contextmanager
@@ -80,17 +81,17 @@ def _if(b: Builder, op: Op) -> Value:
     (condition,) = op.slots
     results, otherwise, end = _result_registers(b, op), Label(), Label()
 
-    def branch(gang: Gang, r: Registers) -> Outcome:
-        outer = gang.active
-        gang.active = narrow(outer, r[condition])
-        deferred = NOBODY if gang.active is outer else outer if gang.active is NOBODY else outer & ~gang.active
-        gang.frames.append(Frame(outer, deferred, otherwise))
-        return otherwise.pc if gang.active is NOBODY else None
+    def branch(batch: WarpBatch, r: Registers) -> Outcome:
+        outer = batch.active
+        batch.active = narrow(outer, r[condition])
+        deferred = NOBODY if batch.active is outer else outer if batch.active is NOBODY else outer & ~batch.active
+        batch.frames.append(Frame(outer, deferred, otherwise))
+        return otherwise.pc if batch.active is NOBODY else None
 
-    def switch(gang: Gang, r: Registers) -> Outcome:
-        outer, gang.active, _ = gang.frames.pop()
-        gang.frames.append(Frame(outer, NOBODY, end))
-        return end.pc if gang.active is NOBODY else None
+    def switch(batch: WarpBatch, r: Registers) -> Outcome:
+        outer, batch.active, _ = batch.frames.pop()
+        batch.frames.append(Frame(outer, NOBODY, end))
+        return end.pc if batch.active is NOBODY else None
 
     b.emit(branch)
     _assign(b, results, _flatten(op.translator.region(op, 0)))
@@ -107,7 +108,7 @@ def _for(b: Builder, op: Op) -> Value:
     index, carried, head, end = b.register(b.dtypes[start]), _result_registers(b, op), Label(), Label()
     below = (lambda x, y: unsigned(x) < unsigned(y)) if op.has("unsignedCmp") else operator.lt
 
-    def advance(gang: Gang, r: Registers) -> Outcome:
+    def advance(batch: WarpBatch, r: Registers) -> Outcome:
         r[index] = r[index] + r[stride]
         return head.pc
 
@@ -128,16 +129,16 @@ def _while(b: Builder, op: Op) -> Value:
 
     deciding = _flatten([arguments[index] for index in deciding_arguments(op.raw)])
 
-    def end_trip(gang: Gang, r: Registers) -> Outcome:
-        loops = gang.strand.loops
-        if head not in loops:  # Not on entry, since a gang may come of a split inside the loop.
-            loops[head] = Loop(gang.location())
+    def end_trip(batch: WarpBatch, r: Registers) -> Outcome:
+        loops = batch.strand.loops
+        if head not in loops:  # Not on entry, since a batch may come of a split inside the loop.
+            loops[head] = Loop(batch.location())
         state = [now() if type(r[slot]) is InFlight else r[slot].tobytes() for slot in deciding]
-        return Pause.SPIN if loops[head].end_trip((gang.active.tobytes(), *state)) else None
+        return Pause.SPIN if loops[head].end_trip((batch.active.tobytes(), *state)) else None
 
-    def leave(gang: Gang, r: Registers) -> Outcome:
-        gang.strand.loops.pop(head, None)
-        return _close(gang, r)
+    def leave(batch: WarpBatch, r: Registers) -> Outcome:
+        batch.strand.loops.pop(head, None)
+        return _close(batch, r)
 
     _open(b, end)
     _assign(b, carried, tuple(op.slots))
@@ -147,7 +148,7 @@ def _while(b: Builder, op: Op) -> Value:
     _keep_lanes(b, condition, end)
     _assign(b, carried, _flatten(op.translator.region(op, 1, regroup(results, op.types))))
     b.emit(end_trip)
-    b.emit(lambda gang, r: head.pc)
+    b.emit(lambda batch, r: head.pc)
     b.place(end)
     b.emit(leave)
     return results

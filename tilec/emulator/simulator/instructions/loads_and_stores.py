@@ -10,7 +10,7 @@ import numpy as np
 from mlir import ir
 
 from tilec.emulator.races import Ordering
-from tilec.emulator.simulator.gang import Gang, Outcome, Pause, Selection
+from tilec.emulator.simulator.builder import Builder
 from tilec.emulator.simulator.hardware.addresses import (
     CLUSTER_SHARED,
     GENERIC,
@@ -26,8 +26,9 @@ from tilec.emulator.simulator.instructions import address_spaces, numerics
 from tilec.emulator.simulator.instructions.arithmetic import cast
 from tilec.emulator.simulator.instructions.numerics import Function, on_unsigned
 from tilec.emulator.simulator.op import Op, Rule
-from tilec.emulator.simulator.program import Builder, Registers
+from tilec.emulator.simulator.program import Outcome, Pause, Registers
 from tilec.emulator.simulator.values import I1, I64, RAW, Array, DType, Lanes, Slot, Unsupported, Value, unsigned
+from tilec.emulator.simulator.warp_batch import Selection, WarpBatch
 from tilec.ir.traverse import uses
 
 _DYNAMIC_INDEX = -(2**31)
@@ -69,13 +70,13 @@ def _check_space(space: int) -> None:
         raise Unsupported(f"an access to address space {space}")
 
 
-def _after_access(gang: Gang, space: int) -> Outcome:
-    return Pause.YIELD if space == GLOBAL and gang.block.launch.order_matters else None
+def _after_access(batch: WarpBatch, space: int) -> Outcome:
+    return Pause.YIELD if space == GLOBAL and batch.block.launch.order_matters else None
 
 
-def _read_flag(gang: Gang, space: int, lanes: Selection) -> None:
-    if space == GLOBAL and (writes := gang.block.launch.global_writes):
-        writes.read_flag(gang.block.cluster, gang.lane_warps[lanes])
+def _read_flag(batch: WarpBatch, space: int, lanes: Selection) -> None:
+    if space == GLOBAL and (writes := batch.block.launch.global_writes):
+        writes.read_flag(batch.block.cluster, batch.lane_warps[lanes])
 
 
 def load(
@@ -97,36 +98,36 @@ def load(
     if space in (GENERIC, GLOBAL):
         b.note_global_access(address, "read")
 
-    def step(gang: Gang, r: Registers) -> Outcome:
-        lanes = gang.select(r[condition])
+    def step(batch: WarpBatch, r: Registers) -> Outcome:
+        lanes = batch.select(r[condition])
         if lanes is None:
             for result, other in zip(results, others):
                 r[result] = r[other]
             return None
-        target, addresses = address_spaces.resolve(space, gang.spread(r[address])[lanes])
-        address_spaces.count_traffic(gang, target, lanes, addresses, size)
+        target, addresses = address_spaces.resolve(space, batch.spread(r[address])[lanes])
+        address_spaces.count_traffic(batch, target, lanes, addresses, size)
         # What all lanes load from one global address stays a scalar, and so do the loop bounds made from it.
         is_uniform = target == GLOBAL and not r[address].ndim and not r[condition].ndim
         addresses = addresses[:1] if is_uniform else addresses
-        raw = address_spaces.read(gang, target, lanes, addresses, size)
+        raw = address_spaces.read(batch, target, lanes, addresses, size)
         if target == GLOBAL:
-            address_spaces.note_read(gang, lanes, addresses, raw, ordering)
+            address_spaces.note_read(batch, lanes, addresses, raw, ordering)
         if ordering:
-            _read_flag(gang, target, lanes)
+            _read_flag(batch, target, lanes)
         columns = raw.view(dtype).reshape(-1, count).T
         for index, result in enumerate(results):
-            r[result] = columns[index, 0] if is_uniform else gang.scatter(lanes, columns[index], r[others[index]])
-        return _after_access(gang, target)
+            r[result] = columns[index, 0] if is_uniform else batch.scatter(lanes, columns[index], r[others[index]])
+        return _after_access(batch, target)
 
     b.emit(step)
     return results
 
 
-def gather_rows(gang: Gang, r: Registers, slots: Sequence[Slot], dtype: DType) -> Array:
+def gather_rows(batch: WarpBatch, r: Registers, slots: Sequence[Slot], dtype: DType) -> Array:
     """The registers side by side: one row for each lane."""
-    rows = np.empty((gang.size, len(slots)), dtype)
+    rows = np.empty((batch.size, len(slots)), dtype)
     for index, slot in enumerate(slots):
-        rows[:, index] = gang.spread(r[slot])
+        rows[:, index] = batch.spread(r[slot])
     return rows
 
 
@@ -140,16 +141,16 @@ def store(
     if space in (GENERIC, GLOBAL):
         b.note_global_access(address, "write")
 
-    def step(gang: Gang, r: Registers) -> Outcome:
-        lanes = gang.select(r[condition])
+    def step(batch: WarpBatch, r: Registers) -> Outcome:
+        lanes = batch.select(r[condition])
         if lanes is None:
             return None
-        target, addresses = address_spaces.resolve(space, gang.spread(r[address])[lanes])
-        address_spaces.count_traffic(gang, target, lanes, addresses, size)
-        values = gather_rows(gang, r, value, dtype).view(RAW[size])[lanes, 0]
-        with address_spaces.noting_write(gang, target, lanes, addresses, size, ordering):
-            address_spaces.write(gang, target, lanes, addresses, values)
-        return _after_access(gang, target)
+        target, addresses = address_spaces.resolve(space, batch.spread(r[address])[lanes])
+        address_spaces.count_traffic(batch, target, lanes, addresses, size)
+        values = gather_rows(batch, r, value, dtype).view(RAW[size])[lanes, 0]
+        with address_spaces.noting_write(batch, target, lanes, addresses, size, ordering):
+            address_spaces.write(batch, target, lanes, addresses, values)
+        return _after_access(batch, target)
 
     b.emit(step)
 
@@ -162,12 +163,12 @@ def atomic(b: Builder, space: int, address: Slot, update: Function, *operands: V
     if space in (GENERIC, GLOBAL):
         b.note_global_access(address, "atomic")
 
-    def step(gang: Gang, r: Registers) -> Outcome:
-        lanes = gang.select()
-        target, addresses = address_spaces.resolve(space, gang.spread(r[address])[lanes])
-        address_spaces.count_traffic(gang, target, lanes, addresses, size)
-        old = address_spaces.read(gang, target, lanes, addresses, size, atomic=True).view(dtype).reshape(-1, count)
-        arguments = [gather_rows(gang, r, operand, dtype)[lanes] for operand in operands]
+    def step(batch: WarpBatch, r: Registers) -> Outcome:
+        lanes = batch.select()
+        target, addresses = address_spaces.resolve(space, batch.spread(r[address])[lanes])
+        address_spaces.count_traffic(batch, target, lanes, addresses, size)
+        old = address_spaces.read(batch, target, lanes, addresses, size, atomic=True).view(dtype).reshape(-1, count)
+        arguments = [gather_rows(batch, r, operand, dtype)[lanes] for operand in operands]
         new = np.array(update(old, *arguments))
         if len(np.unique(addresses)) < len(addresses):
             latest: dict[int, int] = {}
@@ -177,14 +178,14 @@ def atomic(b: Builder, space: int, address: Slot, update: Function, *operands: V
                     new[row] = update(old[row], *(argument[row] for argument in arguments))
                 latest[cell] = row
             new = new[[latest[cell] for cell in addresses.tolist()]]
-        with address_spaces.noting_write(gang, target, lanes, addresses, size, ordering):
-            address_spaces.write(gang, target, lanes, addresses, new.view(RAW[size])[:, 0], atomic=True)
-        _read_flag(gang, target, lanes)
+        with address_spaces.noting_write(batch, target, lanes, addresses, size, ordering):
+            address_spaces.write(batch, target, lanes, addresses, new.view(RAW[size])[:, 0], atomic=True)
+        _read_flag(batch, target, lanes)
         if ordering.is_observed:
-            gang.strand.saw(old, polled=True)
+            batch.strand.saw(old, polled=True)
         for result, column in zip(results, old.T):
-            r[result] = gang.scatter(lanes, column)
-        return _after_access(gang, target)
+            r[result] = batch.scatter(lanes, column)
+        return _after_access(batch, target)
 
     b.emit(step)
     return results
@@ -286,8 +287,8 @@ def _address_of(b: Builder, op: Op) -> Value:
         return (b.integer(SHARED_START),)
     result = b.register(I64)
 
-    def step(gang: Gang, r: Registers) -> None:
-        r[result] = np.int64(gang.block.shared.start)
+    def step(batch: WarpBatch, r: Registers) -> None:
+        r[result] = np.int64(batch.block.shared.start)
 
     b.emit(step)
     return (result,)

@@ -5,17 +5,15 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 from tilec.emulator.residency import MULTIPROCESSORS
-from tilec.emulator.simulator.gang import Gang
+from tilec.emulator.simulator.block import Block
+from tilec.emulator.simulator.builder import Builder
 from tilec.emulator.simulator.instructions.numerics import Function
 from tilec.emulator.simulator.op import Rule
-from tilec.emulator.simulator.program import Builder, Registers
+from tilec.emulator.simulator.program import Registers
 from tilec.emulator.simulator.values import I32, I64, Slot, wrapped
-
-if TYPE_CHECKING:
-    from tilec.emulator.simulator.hardware.block import Block
+from tilec.emulator.simulator.warp_batch import WarpBatch
 
 _OF_THREAD: dict[str, Function] = {
     "tid.x": lambda thread: thread,
@@ -66,9 +64,9 @@ def read_special_register(b: Builder, name: str) -> Slot:
     dtype = I64 if name in ("clock64", "globaltimer") else I32
     result, read = b.register(dtype), _OF_BLOCK[name]
 
-    def step(gang: Gang, r: Registers) -> None:
-        r[result] = wrapped(read(gang.block), dtype)
-        gang.strand.saw(r[result])  # A loop may wait for a clock.
+    def step(batch: WarpBatch, r: Registers) -> None:
+        r[result] = wrapped(read(batch.block), dtype)
+        batch.strand.saw(r[result])  # A loop may wait for a clock.
 
     b.emit(step)
     return result

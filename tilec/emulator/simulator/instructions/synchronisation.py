@@ -6,7 +6,7 @@ from collections import defaultdict
 
 import numpy as np
 
-from tilec.emulator.simulator.gang import Blocked, Gang, Outcome, Pause
+from tilec.emulator.simulator.builder import Builder
 from tilec.emulator.simulator.hardware.addresses import CLUSTER_SHARED, GENERIC, GLOBAL, SHARED
 from tilec.emulator.simulator.hardware.barriers import Mbarrier
 from tilec.emulator.simulator.hardware.clocks import FENCED, FENCED_GLOBAL, PLAIN, agent
@@ -14,29 +14,33 @@ from tilec.emulator.simulator.instructions.control_flow import guarded
 from tilec.emulator.simulator.instructions.loads_and_stores import change_space
 from tilec.emulator.simulator.instructions.warp_collectives import check_members
 from tilec.emulator.simulator.op import Op, Rule, ignore
-from tilec.emulator.simulator.program import Builder, Registers
+from tilec.emulator.simulator.program import Blocked, Outcome, Pause, Registers
 from tilec.emulator.simulator.values import I1, I32, I64, Fault, Slot, Unsupported, Value
+from tilec.emulator.simulator.warp_batch import WarpBatch
 
 
 def barrier(b: Builder, number: Slot | None = None, threads: Slot | None = None, *, wait: bool = True) -> None:
     number = b.integer(0, I32) if number is None else number
     threads = b.integer(b.program.threads, I32) if threads is None else threads
 
-    def arrive(gang: Gang, r: Registers) -> None:
-        warps, groups = gang.whole_warps("a barrier").tolist(), defaultdict(list)
-        numbers, counts = gang.per_warp(r[number], "a barrier's number"), gang.per_warp(r[threads], "a barrier's count")
+    def arrive(batch: WarpBatch, r: Registers) -> None:
+        warps, groups = batch.whole_warps("a barrier").tolist(), defaultdict(list)
+        numbers, counts = (
+            batch.per_warp(r[number], "a barrier's number"),
+            batch.per_warp(r[threads], "a barrier's count"),
+        )
         for warp, *key in zip(warps, numbers, counts):
             groups[tuple(key)].append(warp)
         for (which, expected), members in groups.items():
-            gang.block.barriers.arrive(which, expected, members, wait=wait)
+            batch.block.barriers.arrive(which, expected, members, wait=wait)
 
-    def await_others(gang: Gang, r: Registers) -> Outcome:
-        barriers = gang.block.barriers
-        held = {warp: barriers.waiting[warp] for warp in gang.warps.tolist() if warp in barriers.waiting}
+    def await_others(batch: WarpBatch, r: Registers) -> Outcome:
+        barriers = batch.block.barriers
+        held = {warp: barriers.waiting[warp] for warp in batch.warps.tolist() if warp in barriers.waiting}
         if held:
             return Blocked({warp: barriers.describe(which) for warp, which in held.items()})
-        if len(gang.block.cluster.blocks) == 1:
-            gang.block.shared.forget_ordered_reads()
+        if len(batch.block.cluster.blocks) == 1:
+            batch.block.shared.forget_ordered_reads()
         return None
 
     b.emit(arrive)
@@ -45,26 +49,26 @@ def barrier(b: Builder, number: Slot | None = None, threads: Slot | None = None,
 
 
 def sync_warp(b: Builder, mask: Slot) -> None:
-    def step(gang: Gang, r: Registers) -> None:
-        check_members(gang, r[mask], "bar.warp.sync")
-        gang.block.clocks.sync_lanes(gang.active_warps())
+    def step(batch: WarpBatch, r: Registers) -> None:
+        check_members(batch, r[mask], "bar.warp.sync")
+        batch.block.clocks.sync_lanes(batch.active_warps())
 
     b.emit(step)
 
 
 def cluster_arrive(b: Builder, *, relaxed: bool) -> None:
-    b.emit(lambda gang, r: gang.block.cluster.barrier.arrive(gang.whole_warps("a cluster barrier"), relaxed=relaxed))
+    b.emit(lambda batch, r: batch.block.cluster.barrier.arrive(batch.whole_warps("a cluster barrier"), relaxed=relaxed))
 
 
 def cluster_wait(b: Builder) -> None:
-    def step(gang: Gang, r: Registers) -> Outcome:
-        cluster, warps = gang.block.cluster, gang.whole_warps("a cluster barrier")
+    def step(batch: WarpBatch, r: Registers) -> Outcome:
+        cluster, warps = batch.block.cluster, batch.whole_warps("a cluster barrier")
         held = [warp for warp in warps.tolist() if not cluster.barrier.has_passed(warp)]
         if held:
             absent = cluster.name_warp(min(cluster.barrier.missing))
             return Blocked(dict.fromkeys(held, f"the cluster barrier, which {absent} has not reached"))
         cluster.barrier.leave(warps)
-        gang.block.shared.forget_ordered_reads()
+        batch.block.shared.forget_ordered_reads()
         return None
 
     b.emit(step)
@@ -73,29 +77,29 @@ def cluster_wait(b: Builder) -> None:
 def fence_proxy(b: Builder, space: int) -> None:
     """`fence.proxy.async` on one state space, or on all of them for `GENERIC`."""
 
-    def step(gang: Gang, r: Registers) -> None:
-        clocks, warps = gang.block.clocks, gang.active_warps()
+    def step(batch: WarpBatch, r: Registers) -> None:
+        clocks, warps = batch.block.clocks, batch.active_warps()
         if space != GLOBAL:
             # `shared::cta` does not reach a peer's memory, which is what the peer's warps have used.
-            clocks.fence_proxy(warps, FENCED, gang.block.agents if space == SHARED else slice(None))
+            clocks.fence_proxy(warps, FENCED, batch.block.agents if space == SHARED else slice(None))
         if space in (GENERIC, GLOBAL):
             clocks.fence_proxy(warps, FENCED_GLOBAL)
 
     b.emit(step)
 
 
-def fence_programs(gang: Gang, r: Registers) -> None:
+def fence_programs(batch: WarpBatch, r: Registers) -> None:
     """The step of a fence. Global memory is sequentially consistent here, so only the search for races heeds it."""
-    if order := gang.block.order:
-        order.fence(gang.location())
+    if order := batch.block.order:
+        order.fence(batch.location())
 
 
 def mbarrier_init(b: Builder, address: Slot, count: Slot) -> None:
-    def step(gang: Gang, r: Registers) -> None:
-        block, lanes = gang.block, gang.select()
-        addresses = gang.spread(r[address])[lanes]
-        block.shared.write(addresses, np.zeros(len(addresses), np.uint64), gang.access(lanes))
-        for warp, place, arrivals in gang.requests(r[address], r[count]):
+    def step(batch: WarpBatch, r: Registers) -> None:
+        block, lanes = batch.block, batch.select()
+        addresses = batch.spread(r[address])[lanes]
+        block.shared.write(addresses, np.zeros(len(addresses), np.uint64), batch.access(lanes))
+        for warp, place, arrivals in batch.requests(r[address], r[count]):
             stamp = block.shared.last_write(place)
             block.mbarriers[place] = Mbarrier(block.clocks, place - block.shared.start, arrivals, warp, stamp)
 
@@ -103,9 +107,9 @@ def mbarrier_init(b: Builder, address: Slot, count: Slot) -> None:
 
 
 def mbarrier_invalidate(b: Builder, address: Slot) -> None:
-    def step(gang: Gang, r: Registers) -> None:
-        for _, place in gang.requests(r[address]):
-            gang.block.mbarriers.pop(place, None)
+    def step(batch: WarpBatch, r: Registers) -> None:
+        for _, place in batch.requests(r[address]):
+            batch.block.mbarriers.pop(place, None)
 
     b.emit(step)
 
@@ -117,14 +121,14 @@ def mbarrier_update(
     state, zero = b.register(I64), b.integer(0, I32)
     operands = (address, zero if arrivals is None else arrivals, zero if expected_bytes is None else expected_bytes)
 
-    def step(gang: Gang, r: Registers) -> None:
-        block, phases = gang.block, np.zeros(gang.size, np.int64)
-        for (warp, place, count, size), lanes in gang.requests(*(r[slot] for slot in operands)).items():
+    def step(batch: WarpBatch, r: Registers) -> None:
+        block, phases = batch.block, np.zeros(batch.size, np.int64)
+        for (warp, place, count, size), lanes in batch.requests(*(r[slot] for slot in operands)).items():
             owner = block if space == SHARED else block.cluster.owner(place)
             if owner is not block:
-                owner.visit(int(agent(warp, PLAIN)), warp, gang.pc)
+                owner.visit(int(agent(warp, PLAIN)), warp, batch.pc)
             mbarrier = owner.mbarrier(place, warp)
-            phases[(gang.lane_warps == warp) & (r[address] == place)] = mbarrier.phase
+            phases[(batch.lane_warps == warp) & (r[address] == place)] = mbarrier.phase
             message = block.clocks.release(np.array([warp]), relaxed=relaxed) if count else None
             mbarrier.update(arrivals=count * lanes, expected_bytes=size * lanes, message=message)
         r[state] = phases
@@ -136,9 +140,9 @@ def mbarrier_update(
 def mbarrier_wait(b: Builder, address: Slot, phase: Slot) -> Slot:
     """Waits for the end of the phase with this parity or state. Returns a predicate, which is always true."""
 
-    def step(gang: Gang, r: Registers) -> Outcome:
-        block = gang.block
-        waits = [(warp, block.mbarrier(place, warp), p) for warp, place, p in gang.requests(r[address], r[phase])]
+    def step(batch: WarpBatch, r: Registers) -> Outcome:
+        block = batch.block
+        waits = [(warp, block.mbarrier(place, warp), p) for warp, place, p in batch.requests(r[address], r[phase])]
         held = {warp: str(mbarrier) for warp, mbarrier, parity in waits if not mbarrier.has_ended(parity)}
         if held:
             return Blocked(held)
@@ -153,15 +157,15 @@ def mbarrier_wait(b: Builder, address: Slot, phase: Slot) -> Slot:
 def mbarrier_test(b: Builder, address: Slot, phase: Slot) -> Slot:
     result = b.register(I1)
 
-    def step(gang: Gang, r: Registers) -> Outcome:
-        ended = np.zeros(gang.size, bool)
-        for warp, place, parity in gang.requests(r[address], r[phase]):
-            mbarrier = gang.block.mbarrier(place, warp)
+    def step(batch: WarpBatch, r: Registers) -> Outcome:
+        ended = np.zeros(batch.size, bool)
+        for warp, place, parity in batch.requests(r[address], r[phase]):
+            mbarrier = batch.block.mbarrier(place, warp)
             if mbarrier.has_ended(parity):
-                gang.block.clocks.acquire(warp, mbarrier.message)
-                ended |= (gang.lane_warps == warp) & (r[address] == place) & (r[phase] == parity)
+                batch.block.clocks.acquire(warp, mbarrier.message)
+                ended |= (batch.lane_warps == warp) & (r[address] == place) & (r[phase] == parity)
         r[result] = ended
-        return None if ended[gang.select()].all() else Pause.SPIN
+        return None if ended[batch.select()].all() else Pause.SPIN
 
     b.emit(step)
     return result
@@ -173,11 +177,11 @@ def set_register_limit(b: Builder, limit: int) -> None:
         raise Unsupported(f"setmaxnreg {limit}: the limit must be a multiple of 8 from 24 to 256")
     pool = b.program.registers_per_thread * b.program.threads
 
-    def step(gang: Gang, r: Registers) -> Outcome:
-        limits, held = gang.block.register_limits, {}
+    def step(batch: WarpBatch, r: Registers) -> Outcome:
+        limits, held = batch.block.register_limits, {}
         if len(limits) % 4:
             raise Fault("setmaxnreg needs a block of whole warpgroups")
-        for warp in gang.whole_warps("setmaxnreg").tolist():
+        for warp in batch.whole_warps("setmaxnreg").tolist():
             wanted = 32 * (sum(limits.values()) - limits[warp] + limit)
             if wanted <= pool:
                 limits[warp] = limit

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tilec.emulator.simulator.gang import Blocked, Gang, Outcome
+from tilec.emulator.simulator.builder import Builder
 from tilec.emulator.simulator.hardware.addresses import RANK_SHIFT
 from tilec.emulator.simulator.hardware.clocks import WGMMA, agent
 from tilec.emulator.simulator.hardware.shared_memory import Access, make_stamps
 from tilec.emulator.simulator.instructions import fragments
 from tilec.emulator.simulator.op import Op, Rule
-from tilec.emulator.simulator.program import Builder, Registers
+from tilec.emulator.simulator.program import Blocked, Outcome, Registers
 from tilec.emulator.simulator.values import (
     I1,
     I32,
@@ -26,6 +26,7 @@ from tilec.emulator.simulator.values import (
     Unsupported,
     Value,
 )
+from tilec.emulator.simulator.warp_batch import WarpBatch
 
 
 @dataclass(frozen=True)
@@ -55,8 +56,8 @@ class Multiply:
         return fragments.pack_accumulators(total.astype(self.d, copy=False), registers.dtype)
 
 
-def _stack(gang: Gang, r: Registers, slots: Value) -> Array:
-    return np.array([gang.spread(r[slot]) for slot in slots])
+def _stack(batch: WarpBatch, r: Registers, slots: Value) -> Array:
+    return np.array([batch.spread(r[slot]) for slot in slots])
 
 
 def _check_size(b: Builder, name: str, slots: Value, elements: int, dtype: DType) -> None:
@@ -72,44 +73,46 @@ def mma(b: Builder, multiply: Multiply, a: Value, b_operand: Value, c: Value) ->
     _check_size(b, "C", c, multiply.m * 8 // 32, multiply.d)
     results = b.registers(b.dtypes[slot] for slot in c)
 
-    def step(gang: Gang, r: Registers) -> None:
-        gang.whole_warps("mma.sync")
-        left = fragments.matrix_a(_stack(gang, r, a), multiply.a, multiply.m)
-        right = fragments.matrix_b(_stack(gang, r, b_operand), multiply.b)
-        for result, values in zip(results, multiply.accumulate(left @ right, _stack(gang, r, c))):
+    def step(batch: WarpBatch, r: Registers) -> None:
+        batch.whole_warps("mma.sync")
+        left = fragments.matrix_a(_stack(batch, r, a), multiply.a, multiply.m)
+        right = fragments.matrix_b(_stack(batch, r, b_operand), multiply.b)
+        for result, values in zip(results, multiply.accumulate(left @ right, _stack(batch, r, c))):
             r[result] = values
 
     b.emit(step)
     return results
 
 
-def _warpgroups(gang: Gang, instruction: str) -> Array:
-    """The active warps, for an instruction of whole warpgroups. Their other warps may be in other gangs."""
-    warps = gang.whole_warps(instruction)
-    if (warps.max() - gang.block.first_warp) // 4 >= len(gang.block.warps) // 4:
+def _warpgroups(batch: WarpBatch, instruction: str) -> Array:
+    """The active warps, for an instruction of whole warpgroups. Their other warps may be in other batches."""
+    warps = batch.whole_warps(instruction)
+    if (warps.max() - batch.block.first_warp) // 4 >= len(batch.block.warps) // 4:
         raise Fault(f"{instruction} needs a whole warpgroup of four warps", int(warps.max()))
     return warps
 
 
-def _read_operand(gang: Gang, warps: Array, descriptor: int, extent: int, dtype: DType, transposed: bool) -> Array:
+def _read_operand(
+    batch: WarpBatch, warps: Array, descriptor: int, extent: int, dtype: DType, transposed: bool
+) -> Array:
     """An operand from shared memory as [M or N, K], read by some warps of one warpgroup."""
-    block, clocks = gang.block, gang.block.clocks
+    block, clocks = batch.block, batch.block.clocks
     epoch = clocks.current[agent(warps[:1], WGMMA)]
-    stamps = make_stamps(agent(warps[:1] - (warps[0] - block.first_warp) % 4, WGMMA), epoch, 0, gang.pc)
+    stamps = make_stamps(agent(warps[:1] - (warps[0] - block.first_warp) % 4, WGMMA), epoch, 0, batch.pc)
     access = Access(stamps, warps[:1], np.array([-1]), clocks.known[warps].min(axis=0), async_proxy=True)
     chunks = fragments.descriptor_chunks(descriptor, extent, k_major=not transposed) + (block.rank << RANK_SHIFT)
     elements = fragments.widen(block.shared.read(chunks, 16, access), dtype)
     return elements.reshape(-1, extent).T if transposed else elements.reshape(extent, -1)
 
 
-def _accumulator_registers(gang: Gang, r: Registers, slots: Value) -> Array:
+def _accumulator_registers(batch: WarpBatch, r: Registers, slots: Value) -> Array:
     """Stacks accumulators without reading them, in the program's sense: they may be in flight."""
     values = [r[slot] for slot in slots]
     if type(values[0]) is InFlight:
         product = values[0].product
         if all(type(x) is InFlight and x.product is product and x.row == row for row, x in enumerate(values)):
             return product.values[: len(slots)]
-    return np.array([x.product.values[x.row] if type(x) is InFlight else gang.spread(x) for x in values])
+    return np.array([x.product.values[x.row] if type(x) is InFlight else batch.spread(x) for x in values])
 
 
 def wgmma(
@@ -125,31 +128,31 @@ def wgmma(
         _check_size(b, "A", a, multiply.k // 2, multiply.a)
     results = b.registers(b.dtypes[slot] for slot in accumulators)
 
-    def step(gang: Gang, r: Registers) -> None:
-        block, warps = gang.block, _warpgroups(gang, "wgmma")
+    def step(batch: WarpBatch, r: Registers) -> None:
+        block, warps = batch.block, _warpgroups(batch, "wgmma")
         unfenced = set(warps.tolist()) - block.wgmma_fenced
         if unfenced and (isinstance(a, tuple) or type(r[accumulators[0]]) is not InFlight):
             raise Fault("wgmma takes registers that other instructions wrote, with no wgmma.fence since", min(unfenced))
         if isinstance(a, tuple):
-            left = fragments.matrix_a(_stack(gang, r, a), multiply.a, 16)
-        descriptors_a = [0] * len(warps) if isinstance(a, tuple) else gang.per_warp(r[a], "a matrix descriptor")
-        descriptors = np.array([descriptors_a, gang.per_warp(r[descriptor_b], "a matrix descriptor")])
-        products = np.zeros((len(gang.warps), 16, multiply.n), np.float32)
+            left = fragments.matrix_a(_stack(batch, r, a), multiply.a, 16)
+        descriptors_a = [0] * len(warps) if isinstance(a, tuple) else batch.per_warp(r[a], "a matrix descriptor")
+        descriptors = np.array([descriptors_a, batch.per_warp(r[descriptor_b], "a matrix descriptor")])
+        products = np.zeros((len(batch.warps), 16, multiply.n), np.float32)
         groups = (warps - block.first_warp) // 4
         for group in set(groups.tolist()):
             members, theirs = warps[groups == group], descriptors[:, groups == group]
             if (theirs != theirs[:, :1]).any():
                 raise Fault("a matrix descriptor differs between the warps of a warpgroup", int(members[0]))
-            positions = gang.warps.searchsorted(members)
+            positions = batch.warps.searchsorted(members)
             if isinstance(a, tuple):
                 rows = left[positions]
             else:
-                whole = _read_operand(gang, members, int(theirs[0, 0]), 64, multiply.a, multiply.transpose_a)
+                whole = _read_operand(batch, members, int(theirs[0, 0]), 64, multiply.a, multiply.transpose_a)
                 rows = whole.reshape(4, 16, -1)[(members - block.first_warp) % 4]
-            right = _read_operand(gang, members, int(theirs[1, 0]), multiply.n, multiply.b, multiply.transpose_b)
+            right = _read_operand(batch, members, int(theirs[1, 0]), multiply.n, multiply.b, multiply.transpose_b)
             products[positions] = multiply.sign * rows @ right.T
-        values = multiply.accumulate(products, _accumulator_registers(gang, r, accumulators), r[keep])
-        product = Product(values, block.clocks.current[agent(gang.lane_warps, WGMMA)])
+        values = multiply.accumulate(products, _accumulator_registers(batch, r, accumulators), r[keep])
+        product = Product(values, block.clocks.current[agent(batch.lane_warps, WGMMA)])
         for row, result in enumerate(results):
             r[result] = InFlight(product, row)
 
@@ -158,16 +161,16 @@ def wgmma(
 
 
 def wgmma_fence(b: Builder) -> None:
-    b.emit(lambda gang, r: gang.block.wgmma_fenced.update(_warpgroups(gang, "wgmma.fence").tolist()))
+    b.emit(lambda batch, r: batch.block.wgmma_fenced.update(_warpgroups(batch, "wgmma.fence").tolist()))
 
 
 def wgmma_commit(b: Builder) -> None:
-    b.emit(lambda gang, r: gang.block.clocks.commit(_warpgroups(gang, "wgmma.commit_group"), WGMMA))
+    b.emit(lambda batch, r: batch.block.clocks.commit(_warpgroups(batch, "wgmma.commit_group"), WGMMA))
 
 
 def wgmma_wait(b: Builder, pending: int) -> None:
-    def step(gang: Gang, r: Registers) -> Outcome:
-        block, clocks, warps = gang.block, gang.block.clocks, _warpgroups(gang, "wgmma.wait_group")
+    def step(batch: WarpBatch, r: Registers) -> Outcome:
+        block, clocks, warps = batch.block, batch.block.clocks, _warpgroups(batch, "wgmma.wait_group")
         clocks.wait(warps, WGMMA, pending)
         leaders, finished = warps - (warps - block.first_warp) % 4, clocks.finished[agent(warps, WGMMA)]
         # A wgmma is one operation of four warps, so it cannot end before the last of them has issued it.
@@ -191,15 +194,15 @@ def pass_through(b: Builder, sources: Value) -> Value:
     for result, source in zip(results, sources):
         b.program.pointers.derive(result, (source,))
 
-    def step(gang: Gang, r: Registers) -> None:
+    def step(batch: WarpBatch, r: Registers) -> None:
         is_over: dict[Product, bool] = {}
         for result, source in zip(results, sources):
             value = r[source]
             if type(value) is InFlight:
                 product = value.product
                 if product not in is_over:
-                    over = product.epochs <= gang.block.clocks.finished[agent(gang.lane_warps, WGMMA)]
-                    is_over[product] = bool(over[gang.select()].all())
+                    over = product.epochs <= batch.block.clocks.finished[agent(batch.lane_warps, WGMMA)]
+                    is_over[product] = bool(over[batch.select()].all())
                 value = product.values[value.row] if is_over[product] else value
             r[result] = value
 

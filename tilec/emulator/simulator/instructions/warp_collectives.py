@@ -7,31 +7,32 @@ from collections.abc import Callable
 
 import numpy as np
 
-from tilec.emulator.simulator.gang import EVERYBODY, Gang
+from tilec.emulator.simulator.builder import Builder
 from tilec.emulator.simulator.hardware.addresses import SHARED
 from tilec.emulator.simulator.instructions import address_spaces
 from tilec.emulator.simulator.instructions.loads_and_stores import gather_rows
 from tilec.emulator.simulator.op import Op, Rule
-from tilec.emulator.simulator.program import Builder, Registers
+from tilec.emulator.simulator.program import Registers
 from tilec.emulator.simulator.values import I1, I16, I32, RAW, Array, Fault, Lanes, Slot, Unsupported, Value, unsigned
+from tilec.emulator.simulator.warp_batch import EVERYBODY, WarpBatch
 
 _LANES = np.arange(32)
 
 
-def check_members(gang: Gang, mask: Lanes, instruction: str) -> None:
+def check_members(batch: WarpBatch, mask: Lanes, instruction: str) -> None:
     """Every lane that a member mask names must be here, and every lane that is here must be named."""
-    if gang.active is EVERYBODY and not mask.ndim and mask == -1:
+    if batch.active is EVERYBODY and not mask.ndim and mask == -1:
         return
-    active = gang.spread(gang.active)
+    active = batch.spread(batch.active)
     present = (active.reshape(-1, 32) << _LANES).sum(axis=1).repeat(32)
     named = unsigned(mask).astype(np.int64)
-    wrong = active & ((named & ~present != 0) | (named >> gang.lane_ids & 1 == 0))
+    wrong = active & ((named & ~present != 0) | (named >> batch.lane_ids & 1 == 0))
     if wrong.any():
         lane = int(wrong.argmax())
         message = (
-            f"{instruction} names lanes {gang.spread(named)[lane]:#010x}, but lanes {present[lane]:#010x} are here"
+            f"{instruction} names lanes {batch.spread(named)[lane]:#010x}, but lanes {present[lane]:#010x} are here"
         )
-        raise Fault(message, int(gang.lane_warps[lane]))
+        raise Fault(message, int(batch.lane_warps[lane]))
 
 
 def _shuffle_sources(kind: str, size: int, operand: Lanes, control: Lanes) -> tuple[Array, Array]:
@@ -54,10 +55,10 @@ def shuffle(b: Builder, kind: str, mask: Slot, value: Slot, operand: Slot, contr
     """Returns the value, and whether the source lane was in range."""
     result, in_range = b.register(b.dtypes[value]), b.register(I1)
 
-    def step(gang: Gang, r: Registers) -> None:
-        check_members(gang, r[mask], "shfl.sync")
+    def step(batch: WarpBatch, r: Registers) -> None:
+        check_members(batch, r[mask], "shfl.sync")
         find = _shuffle_sources if r[operand].ndim or r[control].ndim else _uniform_shuffle_sources
-        sources, r[in_range] = find(kind, gang.size, r[operand], r[control])
+        sources, r[in_range] = find(kind, batch.size, r[operand], r[control])
         r[result] = r[value][sources] if r[value].ndim else r[value]
 
     b.emit(step)
@@ -88,9 +89,9 @@ def reduce_across_lanes(b: Builder, instruction: str, kind: str, mask: Slot, val
     dtype = I1 if kind in ("any", "all", "uni") else I32
     result, combine = b.register(dtype), _ACROSS_MEMBERS[kind]
 
-    def step(gang: Gang, r: Registers) -> None:
-        check_members(gang, r[mask], instruction)
-        values = gang.spread(r[value]).reshape(-1, 32)
+    def step(batch: WarpBatch, r: Registers) -> None:
+        check_members(batch, r[mask], instruction)
+        values = batch.spread(r[value]).reshape(-1, 32)
         if r[mask].ndim:
             r[result] = combine(values.repeat(32, axis=0), r[mask][:, None] >> _LANES & 1 != 0).astype(dtype)
         else:
@@ -103,47 +104,47 @@ def reduce_across_lanes(b: Builder, instruction: str, kind: str, mask: Slot, val
 def elect(b: Builder, mask: Slot) -> Slot:
     result = b.register(I1)
 
-    def step(gang: Gang, r: Registers) -> None:
-        check_members(gang, r[mask], "elect.sync")
-        r[result] = 1 << gang.lane_ids == unsigned(r[mask] & -r[mask])
+    def step(batch: WarpBatch, r: Registers) -> None:
+        check_members(batch, r[mask], "elect.sync")
+        r[result] = 1 << batch.lane_ids == unsigned(r[mask] & -r[mask])
 
     b.emit(step)
     return result
 
 
-def _row_lanes(gang: Gang, instruction: str, matrices: int) -> Array:
+def _row_lanes(batch: WarpBatch, instruction: str, matrices: int) -> Array:
     """The lanes that supply a row's address: eight for each matrix."""
-    gang.whole_warps(instruction)
-    return np.asarray((gang.lane_ids < 8 * matrices) & gang.active).nonzero()[0]
+    batch.whole_warps(instruction)
+    return np.asarray((batch.lane_ids < 8 * matrices) & batch.active).nonzero()[0]
 
 
 def load_matrices(b: Builder, address: Slot, count: int, *, transpose: bool) -> Value:
     """`ldmatrix`: of each 8 x 8 matrix, lane `4 * i + j` gets row `i`, columns `2 * j` and `2 * j + 1`."""
     results = b.registers([I32] * count)
 
-    def step(gang: Gang, r: Registers) -> None:
-        lanes = _row_lanes(gang, "ldmatrix", count)
-        addresses = gang.spread(r[address])[lanes]
-        address_spaces.count_traffic(gang, SHARED, lanes, addresses, 16)
-        matrices = gang.block.shared.read(addresses, 16, gang.access(lanes)).view(I16).reshape(-1, count, 8, 8)
+    def step(batch: WarpBatch, r: Registers) -> None:
+        lanes = _row_lanes(batch, "ldmatrix", count)
+        addresses = batch.spread(r[address])[lanes]
+        address_spaces.count_traffic(batch, SHARED, lanes, addresses, 16)
+        matrices = batch.block.shared.read(addresses, 16, batch.access(lanes)).view(I16).reshape(-1, count, 8, 8)
         registers = np.ascontiguousarray(matrices.transpose((1, 0, 3, 2) if transpose else (1, 0, 2, 3)))
-        active = gang.select()
+        active = batch.select()
         for result, values in zip(results, registers.view(I32).reshape(count, -1)):
-            r[result] = gang.scatter(active, values)
+            r[result] = batch.scatter(active, values)
 
     b.emit(step)
     return results
 
 
 def store_matrices(b: Builder, address: Slot, sources: Value, *, transpose: bool) -> None:
-    def step(gang: Gang, r: Registers) -> None:
-        lanes = _row_lanes(gang, "stmatrix", len(sources))
-        addresses = gang.spread(r[address])[lanes]
-        address_spaces.count_traffic(gang, SHARED, lanes, addresses, 16)
-        by_lane = gather_rows(gang, r, sources, I32)[gang.select()].reshape(-1, 32, len(sources))
+    def step(batch: WarpBatch, r: Registers) -> None:
+        lanes = _row_lanes(batch, "stmatrix", len(sources))
+        addresses = batch.spread(r[address])[lanes]
+        address_spaces.count_traffic(batch, SHARED, lanes, addresses, 16)
+        by_lane = gather_rows(batch, r, sources, I32)[batch.select()].reshape(-1, 32, len(sources))
         matrices = np.ascontiguousarray(by_lane.transpose(0, 2, 1)).view(I16).reshape(-1, 8, 8)
         rows = np.ascontiguousarray(matrices.transpose(0, 2, 1) if transpose else matrices)
-        gang.block.shared.write(addresses, rows.view(RAW[16]).reshape(-1), gang.access(lanes))
+        batch.block.shared.write(addresses, rows.view(RAW[16]).reshape(-1), batch.access(lanes))
 
     b.emit(step)
 

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+from tilec.emulator.simulator.builder import Builder
 from tilec.emulator.simulator.instructions.control_flow import guarded
 from tilec.emulator.simulator.op import Op
-from tilec.emulator.simulator.program import Builder
 from tilec.emulator.simulator.ptx import effects, scalar
 from tilec.emulator.simulator.ptx.parser import Statement, parse
 from tilec.emulator.simulator.ptx.scope import Handler, Scope

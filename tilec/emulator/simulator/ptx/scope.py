@@ -10,12 +10,12 @@ from typing import TypeAlias
 
 import numpy as np
 
+from tilec.emulator.simulator.builder import Builder
 from tilec.emulator.simulator.instructions import numerics, special_registers
 from tilec.emulator.simulator.instructions.aggregates import reinterpret
 from tilec.emulator.simulator.instructions.loads_and_stores import offset_by
 from tilec.emulator.simulator.instructions.tensor_cores import pass_through
 from tilec.emulator.simulator.op import Op
-from tilec.emulator.simulator.program import Builder
 from tilec.emulator.simulator.ptx.parser import Address, Operand, Statement
 from tilec.emulator.simulator.values import (
     BF16,

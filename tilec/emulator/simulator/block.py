@@ -6,7 +6,7 @@ import itertools
 import math
 from collections import deque
 from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,10 +15,8 @@ from tilec.emulator.simulator.hardware.addresses import RANK_SHIFT
 from tilec.emulator.simulator.hardware.barriers import ClusterBarrier, Mbarrier, NamedBarriers
 from tilec.emulator.simulator.hardware.clocks import AGENTS_PER_WARP, BULK_STORE, EXECUTED, PLAIN, Clocks, agent
 from tilec.emulator.simulator.hardware.shared_memory import SharedMemory
+from tilec.emulator.simulator.launch import Launch
 from tilec.emulator.simulator.values import Array, Fault
-
-if TYPE_CHECKING:
-    from tilec.emulator.simulator.launch import Launch
 
 
 class Completion(NamedTuple):
@@ -58,6 +56,9 @@ class Cluster:
         rank, local = divmod(int(warp), self.warps_per_block)
         return f"block {self.blocks[rank].index}, warp {local}"
 
+    def name_line(self, pc: int) -> str:
+        return self.launch.program.place(pc)
+
     def owner(self, address: int) -> Block:
         """The block whose shared memory an address of the cluster lies in."""
         if not 0 <= address >> RANK_SHIFT < len(self.blocks):
@@ -81,7 +82,7 @@ class Block:
         self.first_warp = rank * cluster.warps_per_block
         self.warps = self.first_warp + np.arange(cluster.warps_per_block)
         self.agents = slice(self.first_warp * AGENTS_PER_WARP, (self.warps[-1] + 1) * AGENTS_PER_WARP)
-        self.shared = SharedMemory(cluster, rank, self.launch.shared_bytes)
+        self.shared = SharedMemory(cluster, rank, self.launch.shared_bytes, uses_tma=bool(self.launch.tensor_maps))
         self.local = np.zeros(program.threads * program.local_bytes, np.uint8)
         self.barriers = NamedBarriers(self.clocks)
         self.mbarriers: dict[int, Mbarrier] = {}

@@ -1,27 +1,23 @@
-"""A gang: some warps of one block that run in lockstep, so that one NumPy call serves them all.
+"""Some warps of one block that run in lockstep, so that one NumPy call serves them all.
 
 Lockstep is one legal schedule, and races are found from happens-before rather than from timing, so a block runs as a
-single gang for as long as it can. A gang splits when only some of its warps can go on.
+single batch of warps for as long as it can. A batch splits when only some of its warps can go on.
 """
 
 from __future__ import annotations
 
-import enum
 from collections import Counter
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from tilec.emulator.simulator.block import Block
 from tilec.emulator.simulator.hardware.clocks import PLAIN, agent
 from tilec.emulator.simulator.hardware.shared_memory import Access, make_stamps
-from tilec.emulator.simulator.program import Label, Registers
+from tilec.emulator.simulator.program import Blocked, Label, Pause, Registers
 from tilec.emulator.simulator.values import Array, Fault, InFlight, Lanes, Product
 from tilec.emulator.spin_loops import Strand
 from tilec.errors import SourceLocation
-
-if TYPE_CHECKING:
-    from tilec.emulator.simulator.hardware.block import Block
 
 Mask: TypeAlias = Any
 """`EVERYBODY`, `NOBODY`, or a boolean array that holds both values."""
@@ -30,23 +26,6 @@ Selection: TypeAlias = Any
 
 EVERYBODY, NOBODY = np.True_, np.False_
 _ALL_LANES = slice(None)
-
-
-class Pause(enum.Enum):
-    YIELD = "other warps may run"
-    SPIN = "this gang is polling: other warps and other blocks must run"
-    EXIT = "the kernel has ended"
-
-
-@dataclass
-class Blocked:
-    """The step cannot finish for these warps, and will be tried again."""
-
-    reasons: dict[int, str]
-
-
-Outcome: TypeAlias = int | Pause | Blocked | None
-"""What a step returns: nothing to go on, the number of the step to jump to, or a reason to stop."""
 
 
 class Frame(NamedTuple):
@@ -70,7 +49,7 @@ def narrow(mask: Mask, condition: Lanes) -> Mask:
     return mask if count == (both.size if mask is EVERYBODY else np.count_nonzero(mask)) else both
 
 
-class Gang:
+class WarpBatch:
     """Warps are numbered through the whole cluster, and threads within their block."""
 
     def __init__(self, block: Block, warps: Array, registers: Registers) -> None:
@@ -167,8 +146,8 @@ class Gang:
     def location(self) -> SourceLocation | None:
         return self.block.launch.program.location(self.pc)
 
-    def subset(self, chosen: Array) -> Gang:
-        """A new gang that carries on for some of these warps, chosen by a boolean array."""
+    def subset(self, chosen: Array) -> WarpBatch:
+        """A new batch that carries on for some of these warps, chosen by a boolean array."""
         lanes = chosen.repeat(32)
         cut: dict[int, Any] = {}
 
@@ -184,8 +163,8 @@ class Gang:
                 cut[id(value.product)] = Product(value.product.values[:, lanes], value.product.epochs[lanes])
             return InFlight(cut[id(value.product)], value.row)
 
-        gang = Gang(self.block, self.warps[chosen], list(map(cut_register, self.registers)))
-        gang.frames = [Frame(cut_mask(outer), cut_mask(deferred), resume) for outer, deferred, resume in self.frames]
-        gang.active = cut_mask(self.active)
-        gang.pc = gang.frames[-1].resume.pc if gang.active is NOBODY else self.pc
-        return gang
+        batch = WarpBatch(self.block, self.warps[chosen], list(map(cut_register, self.registers)))
+        batch.frames = [Frame(cut_mask(outer), cut_mask(deferred), resume) for outer, deferred, resume in self.frames]
+        batch.active = cut_mask(self.active)
+        batch.pc = batch.frames[-1].resume.pc if batch.active is NOBODY else self.pc
+        return batch
