@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from tilec.errors import Error
 
 if TYPE_CHECKING:
-    from tilec.layout.picture.model import Picture
+    from tilec.layout.picture import Picture
 
 SUMMARY = "draw a layout, a thread-value layout or an atom, with its bank conflicts"
 _SUFFIXES = {".svg": "svg", ".tex": "latex", ".txt": "text"}

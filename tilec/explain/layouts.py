@@ -12,7 +12,8 @@ from tilec.ir.module import kernel_of
 from tilec.ir.traverse import walk
 from tilec.ir.types import element_name, has_layout, is_buffer, layout_of, shared_layout_of
 from tilec.layout.drawing import first_holders, holder_cells, offset_cells
-from tilec.layout.picture.model import COLOURS, Cell, Panel, Picture
+from tilec.layout.picture import Picture
+from tilec.layout.picture.model import COLOURS, Cell, Panel
 from tilec.layout.registers import RegisterLayout
 from tilec.layout.shared import CHUNK_BYTES, SharedLayout
 from tilec.targets import WARP_SIZE

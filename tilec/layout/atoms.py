@@ -5,11 +5,10 @@ from functools import cache
 
 from tilec.errors import LayoutError
 from tilec.layout.core import Layout
-from tilec.layout.notebook import ShownAsPicture
 
 
 @dataclass(frozen=True)
-class MmaAtom(ShownAsPicture):
+class MmaAtom:
     """One instruction that computes `C += A @ B.T`, for A of (m, k), B of (n, k) and C of (m, n).
 
     An operand's layout maps (thread, value) to the column-major index in its tile. Values come in PTX's
@@ -25,7 +24,7 @@ class MmaAtom(ShownAsPicture):
 
 
 @dataclass(frozen=True)
-class CopyAtom(ShownAsPicture):
+class CopyAtom:
     """One instruction that moves elements. Both layouts map (thread, value) to one numbering of those elements."""
 
     instruction: str

@@ -14,7 +14,6 @@ from numpy.typing import NDArray
 
 from tilec.errors import LayoutError
 from tilec.layout.notation import MAX_DEPTH, IntTuple, blaming, format_tuple, parse_tree, shape_and_stride
-from tilec.layout.notebook import ShownAsPicture
 
 # Sizes and values stay below this, so that int64 arithmetic on them is exact.
 MAX_SIZE = 2**62
@@ -25,7 +24,7 @@ Coordinate: TypeAlias = "SupportsIndex | tuple[Coordinate, ...]"
 
 
 @dataclass(frozen=True, init=False, repr=False)
-class Layout(ShownAsPicture):
+class Layout:
     """Maps a coordinate within `shape` to its inner product with `stride`.
 
     An integer stands for a coordinate at any level of nesting, with the first mode running fastest.

@@ -10,7 +10,8 @@ from tilec.errors import LayoutError
 from tilec.layout import banks
 from tilec.layout.atoms import CopyAtom, MmaAtom
 from tilec.layout.core import Layout
-from tilec.layout.picture.model import COLOURS, EMPTY, Cell, Panel, Picture
+from tilec.layout.picture import Picture
+from tilec.layout.picture.model import COLOURS, EMPTY, Cell, Panel
 from tilec.layout.swizzle import SwizzledLayout, unswizzled
 from tilec.layout.tiled import TiledCopy, TiledMma, require_thread_value
 
@@ -69,6 +70,18 @@ def draw(
     if isinstance(subject, Layout | SwizzledLayout):
         return _offsets(subject, element_bytes or 4, show_banks)
     raise LayoutError(f"there is no picture of {subject!r}; draw takes layouts, atoms and tiled atoms")
+
+
+def _notebook_svg(subject: object) -> str | None:
+    """None, for what is too large to draw, makes a notebook show the `repr`."""
+    try:
+        return draw(subject).svg()
+    except LayoutError:
+        return None
+
+
+for _drawable in (Layout, SwizzledLayout, MmaAtom, CopyAtom, TiledMma, TiledCopy):
+    setattr(_drawable, "_repr_svg_", _notebook_svg)  # noqa: B010 - the hook by which IPython asks for a picture
 
 
 def first_holders(layout: Layout, size: int) -> tuple[_Table, _Table]:

@@ -8,7 +8,6 @@ from numpy.typing import NDArray
 
 from tilec.errors import LayoutError
 from tilec.layout.core import Coordinate, Layout, checked_integer
-from tilec.layout.notebook import ShownAsPicture
 
 _Offsets = TypeVar("_Offsets", int, NDArray[np.int64])
 
@@ -46,7 +45,7 @@ class Swizzle:
 
 
 @dataclass(frozen=True)
-class SwizzledLayout(ShownAsPicture):
+class SwizzledLayout:
     """`swizzle` applied to the values of `layout`."""
 
     swizzle: Swizzle

@@ -13,7 +13,6 @@ from tilec.errors import LayoutError
 from tilec.layout.algebra import coalesce, composition, logical_divide, raked_product, right_inverse, zipped_divide
 from tilec.layout.atoms import CopyAtom, MmaAtom
 from tilec.layout.core import Coordinate, Layout, checked_integer
-from tilec.layout.notebook import ShownAsPicture
 from tilec.layout.swizzle import Swizzle, SwizzledLayout, unswizzled
 
 Tensor: TypeAlias = Layout | SwizzledLayout
@@ -43,7 +42,7 @@ class Partition:
 
 
 @dataclass(frozen=True, init=False)
-class TiledMma(ShownAsPicture):
+class TiledMma:
     """Copies of `atom` side by side. `grid` takes a place (m, n, k) to the number of the warp or warpgroup there.
 
     `shape`, `threads`, `a`, `b` and `c` mean what they do in an atom. Units along k hold partial sums of the same C.
@@ -94,7 +93,7 @@ class TiledMma(ShownAsPicture):
 
 
 @dataclass(frozen=True, init=False)
-class TiledCopy(ShownAsPicture):
+class TiledCopy:
     """As many copies of `atom` as move a tile of `shape`, whose elements the threads hold in registers as `held` says.
 
     `held`, `source` and `destination` take (thread, value) to the column-major index in the tile. In the last two, the

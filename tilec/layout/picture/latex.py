@@ -1,6 +1,6 @@
 """A picture as a LaTeX document that needs only TikZ."""
 
-from tilec.layout.picture.model import PALETTE, Picture
+from tilec.layout.picture.model import PALETTE, Figure
 from tilec.layout.picture.placement import FONT_SIZE, place
 
 _POINTS_PER_PIXEL = 0.75
@@ -9,7 +9,7 @@ _LARGEST_POINTS = 14000
 _LABEL_STYLES = {"title": "anchor=base west", "note": "anchor=base west", "axis": "text=black!60", "cell": ""}
 
 
-def latex_text(picture: Picture) -> str:
+def latex_text(picture: Figure) -> str:
     sheet = place(picture)
     unit = min(_POINTS_PER_PIXEL, _LARGEST_POINTS / max(sheet.width, sheet.height))
 

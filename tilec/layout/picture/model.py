@@ -5,10 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, NamedTuple
-
-if TYPE_CHECKING:
-    from rich.console import Console, ConsoleOptions, RenderResult
+from typing import NamedTuple
 
 # Pale enough for black text; neighbours differ in hue. The last is for a cell that holds nothing.
 PALETTE = ("A8CDF0", "FFD59E", "B5E3B0", "F7B5B5", "D3C2F0", "FBF0A0", "A5E3DF", "F3C4E3", "F2F2F2")
@@ -45,33 +42,7 @@ class Panel:
 
 
 @dataclass(frozen=True, repr=False)
-class Picture:
-    """`print` shows it as plain text, `rich.print` in colour, and a notebook as SVG."""
-
+class Figure:
     title: str
     panels: Sequence[Panel]
     notes: Sequence[str] = ()
-
-    def svg(self) -> str:
-        """An SVG file that refers to no other."""
-        from tilec.layout.picture.svg import svg_text
-
-        return svg_text(self)
-
-    def latex(self) -> str:
-        """A whole document, with one TikZ picture."""
-        from tilec.layout.picture.latex import latex_text
-
-        return latex_text(self)
-
-    def __repr__(self) -> str:
-        from tilec.layout.picture.terminal import terminal_lines
-
-        return "\n".join(line.plain.rstrip() for line in terminal_lines(self, width=None))
-
-    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
-        from tilec.layout.picture.terminal import terminal_lines
-
-        return terminal_lines(self, options.max_width)
-
-    _repr_svg_ = svg

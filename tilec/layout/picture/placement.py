@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from tilec.layout.picture.model import Panel, Picture
+from tilec.layout.picture.model import Figure, Panel
 from tilec.text import printable
 
 FONT_SIZE = 11
@@ -39,7 +39,7 @@ class Sheet:
     labels: list[Label] = field(default_factory=list)
 
 
-def place(picture: Picture, widest_row: int = WIDEST_ROW) -> Sheet:
+def place(picture: Figure, widest_row: int = WIDEST_ROW) -> Sheet:
     """Panels run left to right, and on to a new row where they would get too wide."""
     sheet = Sheet(height=_MARGIN)
     _add_line(sheet, picture.title, "title")

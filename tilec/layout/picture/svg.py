@@ -2,7 +2,7 @@
 
 from xml.etree.ElementTree import Element, SubElement, tostring
 
-from tilec.layout.picture.model import PALETTE, Picture
+from tilec.layout.picture.model import PALETTE, Figure
 from tilec.layout.picture.placement import FONT_SIZE, WIDEST_ROW, place
 
 _FONTS = "'DejaVu Sans Mono', Menlo, Consolas, monospace"
@@ -14,11 +14,11 @@ _LABEL_STYLES = {
 }
 
 
-def svg_text(picture: Picture) -> str:
+def svg_text(picture: Figure) -> str:
     return tostring(svg_element(picture), encoding="unicode") + "\n"
 
 
-def svg_element(picture: Picture, widest_row: int = WIDEST_ROW) -> Element:
+def svg_element(picture: Figure, widest_row: int = WIDEST_ROW) -> Element:
     sheet = place(picture, widest_row)
     size = {"width": str(sheet.width), "height": str(sheet.height)}
     root = Element("svg", size, xmlns="http://www.w3.org/2000/svg", viewBox=f"0 0 {sheet.width} {sheet.height}")

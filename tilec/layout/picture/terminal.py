@@ -4,11 +4,11 @@ from collections.abc import Iterator
 
 from rich.text import Text
 
-from tilec.layout.picture.model import PALETTE, Panel, Picture
+from tilec.layout.picture.model import PALETTE, Figure, Panel
 from tilec.text import printable
 
 
-def terminal_lines(picture: Picture, width: int | None) -> Iterator[Text]:
+def terminal_lines(picture: Figure, width: int | None) -> Iterator[Text]:
     """A panel wider than `width` is cut into bands of columns, one under another."""
     yield Text(printable(picture.title), "bold")
     for panel in picture.panels:
