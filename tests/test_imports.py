@@ -37,14 +37,6 @@ MAY_IMPORT = {
     "layout": set(),
     **{leaf: set() for leaf in LEAVES},
 }
-FOLDERS_WITH_CIRCLES = {
-    "tilec/frontend",
-    "tilec/ir",
-    "tilec/language",
-    "tilec/layout",
-    "tilec/layout/picture",
-}
-"""Still to be untangled. Nothing may be added."""
 PARTS = sorted({path.parent.name for path in PACKAGE.glob("*/__init__.py")} | FILES)
 
 
@@ -91,7 +83,7 @@ def test_no_folder_has_an_import_circle():
             graphlib.TopologicalSorter(graph).prepare()
         except graphlib.CycleError as error:
             circles[folder] = " imports ".join(reversed(error.args[1]))
-    assert {folder: circle for folder, circle in circles.items() if folder not in FOLDERS_WITH_CIRCLES} == {}
+    assert circles == {}
 
 
 @pytest.mark.parametrize("part", ["language", "layout", "runtime", *sorted(LEAVES)])

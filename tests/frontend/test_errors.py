@@ -109,7 +109,7 @@ def test_the_caret_counts_characters_and_the_caller_is_shown(translate):
 
 def test_runaway_unrolling_is_refused(translate, monkeypatch):
     monkeypatch.setattr("tilec.frontend.emission.MAX_OPS", 500)
-    monkeypatch.setattr("tilec.frontend.translator.MAX_STEPS", 5000)
+    monkeypatch.setattr("tilec.frontend.emission.MAX_STEPS", 5000)
     loops = "for i in tl.static_range(1000):\n  for j in tl.static_range(1000):\n    "
     with pytest.raises(tilec.CompilationError, match="over 500 operations"):
         translate(loops + "n += 1")

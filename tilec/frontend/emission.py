@@ -11,7 +11,7 @@ from mlir import ir
 from tilec.dtypes import DType
 from tilec.errors import CompilationError
 from tilec.frontend import folding
-from tilec.frontend.limits import MAX_NESTING, MAX_OPS
+from tilec.frontend.limits import MAX_NESTING, MAX_OPS, MAX_STEPS
 from tilec.frontend.scope import Position, Scope
 from tilec.frontend.structure import tensors_in
 from tilec.ir import builder, types
@@ -19,8 +19,7 @@ from tilec.ir.declare import DECLARATIONS, MAX_MIXED, Effect
 from tilec.ir.names import escaped, set_name
 from tilec.ir.traverse import ops_in
 from tilec.ir.upstream import FLOAT_PREDICATES, INTEGER_PREDICATES
-from tilec.language.emitter import Shape
-from tilec.language.values import tensor
+from tilec.language.values import Shape, tensor
 from tilec.options import Options
 
 _LONGEST_NAME = 80
@@ -60,6 +59,7 @@ class Emission:
         self.scalar_role = ""
         """What the scalar function being built is for, if one is."""
         self._drafts: list[Draft] = []
+        self._steps = 0
         self._ops = 0
         self._shelf: ir.Operation = None
         self._named: dict[int, tuple[int, ir.Value]] = {}
@@ -114,6 +114,13 @@ class Emission:
             return value.handle
         with self.position.location():
             return builder.constant(value.known, ir_type(value.dtype))
+
+    def count_step(self) -> None:
+        self._steps += 1
+        if self._steps > MAX_STEPS:
+            raise CompilationError(
+                f"the kernel has over {MAX_STEPS:,} statements once unrolled; use range in place of tl.static_range"
+            )
 
     def _count_op(self) -> None:
         self._ops += 1

@@ -5,25 +5,25 @@ import functools
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tilec import language as tl
 from tilec.errors import CompilationError
 from tilec.frontend.branches import CHOSEN, Branch, condition_of
 from tilec.frontend.diagnostics import blame_user, missing_attribute, unsupported
+from tilec.frontend.emission import Emission
 from tilec.frontend.limits import MAX_CONSTANT_BITS, MAX_UNROLL
 from tilec.frontend.reach import is_field
+from tilec.frontend.reads import Reads
 from tilec.frontend.scope import Position, Scope, Undefined
 from tilec.frontend.structure import settle, tensors_in
 from tilec.language.casts import truth
 from tilec.language.constants import unwrap
 from tilec.language.dependencies import MISSING
+from tilec.language.emitter import to_tensor
 from tilec.language.function import TileFunction
 from tilec.language.library import is_library
-from tilec.language.values import constant_of, describe, tensor, to_tensor
-
-if TYPE_CHECKING:
-    from tilec.frontend.translator import Translator
+from tilec.language.values import constant_of, describe, tensor
 
 
 def _is_same_object(a: Any, b: Any) -> bool:
@@ -138,10 +138,12 @@ def attribute_of(value: Any, name: str) -> Any:
 class Expressions:
     """Reads the expressions of one inlined call."""
 
-    def __init__(self, translator: "Translator", scope: Scope) -> None:
-        self.translator = translator
+    def __init__(self, emission: Emission, scope: Scope, reads: Reads, call: Callable[..., Any]) -> None:
+        self.emission = emission
         self.scope = scope
-        self._reads = translator.reads
+        self._reads = reads
+        self._call = call
+        """Calls a function from the kernel, which inlines a helper."""
 
     def apply(self, op: ast.AST, *operands: Any) -> Any:
         return self._reads.run(_APPLIERS[type(op)], *operands)
@@ -161,20 +163,20 @@ class Expressions:
 
     def evaluate(self, node: ast.expr) -> Any:
         """On an error the position stays at the innermost node, which is where the message then points."""
-        translator = self.translator
-        outer, translator.position = translator.position, Position(self.scope, node)
+        emission = self.emission
+        outer, emission.position = emission.position, Position(self.scope, node)
         value = getattr(self, f"_{type(node).__name__}", unsupported)(node)
-        translator.position = outer
+        emission.position = outer
         return value
 
     def assign(self, target: ast.expr, value: Any) -> None:
         if isinstance(target, ast.Name):
             self.scope[target.id] = value
-            self.translator.name(target.id, value, self.scope)
+            self.emission.name(target.id, value, self.scope)
         elif isinstance(target, ast.Tuple | ast.List):
             self._unpack(target.elts, self.items_of(value))
         else:
-            self.translator.position = Position(self.scope, target)
+            self.emission.position = Position(self.scope, target)
             raise CompilationError(
                 "values cannot be changed in place; build a new tile with tl.where, or write memory with tl.store"
             )
@@ -266,7 +268,7 @@ class Expressions:
             chain.append(chain[-1].left)
         value = self.evaluate(chain[-1].left)
         for link in reversed(chain):
-            self.translator.position = Position(self.scope, link)
+            self.emission.position = Position(self.scope, link)
             value = self.apply(link.op, value, self.evaluate(link.right))
         return value
 
@@ -292,12 +294,12 @@ class Expressions:
             return evaluate_right() if self.condition_of(left).known == is_and else left
         if left.shape:
             return _combine(is_and, left, self._tested(evaluate_right()))
-        branch = Branch(self.translator, self.scope, truth(left))
+        branch = Branch(self.emission, self.scope, truth(left))
         long, short = (branch.then, branch.otherwise) if is_and else (branch.otherwise, branch.then)
         with long.reading():
             right = self._tested(evaluate_right())
         if not long.draft.hazards and not long.assigned:
-            self.translator.hoist(long.draft)
+            self.emission.hoist(long.draft)
             return _combine(is_and, left, right)
         with long.reading():
             chosen = long.assigned[CHOSEN] = to_tensor(_combine(is_and, left, right))
@@ -313,7 +315,7 @@ class Expressions:
         condition = self.condition_of(self.evaluate(node.test))
         if condition.known is not None:
             return self.evaluate(node.body if condition.known else node.orelse)
-        branch = Branch(self.translator, self.scope, condition)
+        branch = Branch(self.emission, self.scope, condition)
         for arm, value in ((branch.then, node.body), (branch.otherwise, node.orelse)):
             with arm.reading():
                 self.scope[CHOSEN] = self.evaluate(value)
@@ -339,7 +341,7 @@ class Expressions:
             if not isinstance(given, dict) or given.keys() & keywords.keys():
                 raise CompilationError("`**` needs a dictionary whose keys are not given already")
             keywords |= given
-        return self.translator.call(function, *arguments, **keywords)
+        return self._call(function, *arguments, **keywords)
 
     def _JoinedStr(self, node: ast.JoinedStr) -> Any:
         return "".join(self._each(node.values))
@@ -363,7 +365,7 @@ class Expressions:
             yield self.evaluate(element)
             return
         for item in self.items_of(self.evaluate(clauses[0].iter)):
-            self.translator.count_step()
+            self.emission.count_step()
             self.assign(clauses[0].target, item)
             if all(
                 constant_of(self.truth_of(self.evaluate(test)), "the filter of a comprehension")

@@ -12,7 +12,6 @@ from tilec.errors import CompilationError, Error, InternalError, SourceLocation,
 from tilec.frontend import folding
 from tilec.frontend.emission import ir_type
 from tilec.frontend.scope import Position, Scope
-from tilec.frontend.statements import Statements
 from tilec.frontend.translator import Translator, symbol_name
 from tilec.ir.module import Parameter, add_kernel, new_module
 from tilec.ir.traverse import body_of
@@ -98,7 +97,7 @@ def _translate(translator: Translator, scope: Scope, arguments: Mapping[str, Des
                 meta[name] = _value(argument, handles)
         if meta_name := _meta_name(function):
             scope[meta_name] = meta
-        Statements(translator, scope).read_function()
+        translator.reader(scope).read_function()
         translator.create("func.return", [], [])
 
 

@@ -4,22 +4,21 @@ import ast
 from collections import deque
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tilec import language as tl
 from tilec.errors import CompilationError
 from tilec.frontend.branches import CHOSEN, FALSE, LEFT, RESULT, RETURNED, RUNNING, STOPPED, TRUE, Branch
 from tilec.frontend.diagnostics import unsupported
+from tilec.frontend.emission import Emission
 from tilec.frontend.expressions import Expressions
 from tilec.frontend.loops import Counter, Loop
+from tilec.frontend.reads import Reads
 from tilec.frontend.scope import UNASSIGNED, Position, Scope, Undefined
 from tilec.frontend.structure import settle
 from tilec.language.function import is_constexpr
 from tilec.language.program import HINTS
 from tilec.language.values import describe, tensor
-
-if TYPE_CHECKING:
-    from tilec.frontend.translator import Translator
 
 Pending = deque[ast.stmt]
 
@@ -34,8 +33,8 @@ class _Enclosing:
 class Statements(Expressions):
     """Reads the body of one inlined call."""
 
-    def __init__(self, translator: "Translator", scope: Scope) -> None:
-        super().__init__(translator, scope)
+    def __init__(self, emission: Emission, scope: Scope, reads: Reads, call: Callable[..., Any]) -> None:
+        super().__init__(emission, scope, reads, call)
         self._loops: list[_Enclosing] = []
 
     def read_function(self) -> Any:
@@ -46,20 +45,20 @@ class Statements(Expressions):
         return self.scope[RESULT]
 
     def _run(self, statements: Iterable[ast.stmt]) -> None:
-        pending, translator = deque(statements), self.translator
-        outer = translator.position
+        pending, emission = deque(statements), self.emission
+        outer = emission.position
         while pending and not self.scope[STOPPED].known:
             if self.scope[STOPPED].known is None:
                 self._unless(self.scope[STOPPED], lambda: self._run(pending))
                 break
             node = pending.popleft()
-            translator.position = Position(self.scope, node)
-            translator.count_step()
+            emission.position = Position(self.scope, node)
+            emission.count_step()
             if isinstance(node, ast.If):
                 self._if(node, pending)
             else:
                 getattr(self, f"_{type(node).__name__}", unsupported)(node)
-        translator.position = outer
+        emission.position = outer
 
     def _join(self, branch: Branch) -> None:
         branch.join(self._loops[-1].carried if self._loops else ())
@@ -70,7 +69,7 @@ class Statements(Expressions):
             if not exited.known:
                 read()
             return
-        branch = Branch(self.translator, self.scope, exited)
+        branch = Branch(self.emission, self.scope, exited)
         if exited is self.scope[STOPPED]:
             branch.then.assigned.update(
                 {STOPPED: TRUE} if self._loops else dict.fromkeys((STOPPED, LEFT, RETURNED), TRUE)
@@ -85,7 +84,7 @@ class Statements(Expressions):
         if condition.known is not None:
             pending.extendleft(reversed(node.body if condition.known else node.orelse))
             return
-        branch = Branch(self.translator, self.scope, condition)
+        branch = Branch(self.emission, self.scope, condition)
         for arm, body in ((branch.then, node.body), (branch.otherwise, node.orelse)):
             with arm.reading():
                 self._run(body)
@@ -152,7 +151,7 @@ class Statements(Expressions):
         numbers = self.evaluate(node.iter)
         if isinstance(numbers, tl.range):
             counter = Counter(numbers)
-            loop = Loop(self.translator, self.scope, node, counter)
+            loop = Loop(self.emission, self.scope, node, counter)
             with loop.body.reading():
                 self.assign(node.target, counter.index(loop.count))
                 self._read_trip(loop)
@@ -184,7 +183,7 @@ class Statements(Expressions):
 
         first = self.condition_of(self.evaluate(node.test))
         if first.known is not False:
-            loop = Loop(self.translator, self.scope, node, None)
+            loop = Loop(self.emission, self.scope, node, None)
             with loop.body.reading():
                 enclosing = self._read_trip(loop)
                 exits = {name: self.scope[name] for name in RUNNING}

@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tilec.language.casts import convert
-from tilec.language.emitter import emitter
+from tilec.language.emitter import emitter, to_tensor
 from tilec.language.promotion import kind
-from tilec.language.values import Aggregate, describe, fits, tensor, to_tensor
+from tilec.language.values import Aggregate, describe, fits, tensor
 from tilec.signature import constant_key
 
 

@@ -10,7 +10,7 @@ from mlir import ir
 from tilec.dtypes import DType
 from tilec.errors import CompilationError
 from tilec.frontend.emission import Emission, ir_type
-from tilec.frontend.limits import MAX_CALL_DEPTH, MAX_STEPS
+from tilec.frontend.limits import MAX_CALL_DEPTH
 from tilec.frontend.python_calls import bind, call_python
 from tilec.frontend.reads import Reads
 from tilec.frontend.scope import Position, Scope, Undefined
@@ -21,9 +21,10 @@ from tilec.ir.traverse import body_of, ops_in
 from tilec.language.casts import convert
 from tilec.language.constants import unwrap
 from tilec.language.dependencies import Dependencies
+from tilec.language.emitter import to_tensor
 from tilec.language.function import TileFunction
 from tilec.language.shapes import stretch
-from tilec.language.values import describe, sequence, tensor, to_tensor
+from tilec.language.values import describe, sequence, tensor
 from tilec.options import Options
 
 
@@ -38,16 +39,11 @@ class Translator(Emission):
     def __init__(self, module: ir.Module, options: Options, position: Position, dependencies: Dependencies) -> None:
         super().__init__(module, options, position)
         self.reads = Reads(dependencies, options, lambda: self._ops)
-        self._steps = 0
         self._combiners: dict[tuple[Any, ...], ir.Attribute] = {}
         self._symbols = {symbol_name(position.scope.function.__name__)}
 
-    def count_step(self) -> None:
-        self._steps += 1
-        if self._steps > MAX_STEPS:
-            raise CompilationError(
-                f"the kernel has over {MAX_STEPS:,} statements once unrolled; use range in place of tl.static_range"
-            )
+    def reader(self, scope: Scope) -> Statements:
+        return Statements(self, scope, self.reads, self.call)
 
     def call(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         if not isinstance(function, TileFunction):
@@ -64,7 +60,7 @@ class Translator(Emission):
         scope = Scope(function, {name: unwrap(value) for name, value in bound.arguments.items()}, self.position)
         for name, value in scope.layers[0].items():
             self.name(name, value, scope)
-        result = Statements(self, scope).read_function()
+        result = self.reader(scope).read_function()
         if isinstance(result, Undefined):
             raise CompilationError(f"the result of {function.__name__} {result.reason}")
         return result

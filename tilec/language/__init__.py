@@ -49,6 +49,7 @@ from tilec.language.casts import cast
 from tilec.language.constants import const, constexpr
 from tilec.language.debug import device_assert, device_print, static_assert, static_print
 from tilec.language.dots import dot, dot_scaled
+from tilec.language.emitter import to_tensor
 from tilec.language.extern import extern_elementwise
 from tilec.language.foreign import inline_asm_elementwise, map_elementwise
 from tilec.language.loops import condition, range, static_range
@@ -130,7 +131,7 @@ from tilec.language.shapes import (
     zeros_like,
 )
 from tilec.language.sorting import bitonic_merge, histogram, sort, topk
-from tilec.language.values import block_type, tensor, to_tensor
+from tilec.language.values import block_type, tensor
 
 dtype = dtypes.DType
 pointer_type = dtypes.PointerType

@@ -9,10 +9,10 @@ from tilec import dtypes
 from tilec.dtypes import DType
 from tilec.errors import CompilationError
 from tilec.language.casts import convert, filled, truth
-from tilec.language.emitter import emit, emitter
+from tilec.language.emitter import emit, emitter, to_tensor
 from tilec.language.promotion import as_type, common_type, operation_type, promote, widen_bfloat16
 from tilec.language.shapes import stretch_all
-from tilec.language.values import Digits, Function, Operand, describe, digits_of, keep_digits, method, tensor, to_tensor
+from tilec.language.values import Digits, Function, Operand, describe, digits_of, keep_digits, method, tensor
 
 
 class PropagateNan(enum.Enum):

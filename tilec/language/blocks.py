@@ -14,11 +14,12 @@ from tilec.errors import CompilationError
 from tilec.language import atomics, memory, values
 from tilec.language.arithmetic import add, logical_and
 from tilec.language.casts import convert
-from tilec.language.emitter import Shape
+from tilec.language.emitter import to_tensor
 from tilec.language.shapes import indices_along, item, stretch
 from tilec.language.values import (
     Aggregate,
     Operand,
+    Shape,
     choice,
     constant_axis,
     constant_int,
@@ -26,7 +27,6 @@ from tilec.language.values import (
     describe,
     sequence,
     tensor,
-    to_tensor,
 )
 
 Scalars = tuple[tensor, ...]

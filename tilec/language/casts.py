@@ -5,8 +5,8 @@ from typing import Any
 from tilec import dtypes
 from tilec.dtypes import DType
 from tilec.errors import CompilationError
-from tilec.language.emitter import emit, emitter
-from tilec.language.values import Operand, choice, digits_of, element_type, keep_digits, method, tensor, to_tensor
+from tilec.language.emitter import emit, emitter, to_tensor
+from tilec.language.values import Operand, choice, digits_of, element_type, keep_digits, method, tensor
 
 
 def filled(number: float, like: tensor) -> tensor:

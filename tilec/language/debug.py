@@ -4,9 +4,9 @@ from typing import Any
 
 from tilec.errors import CompilationError, StaticAssertionError
 from tilec.language.casts import truth
-from tilec.language.emitter import emitter
+from tilec.language.emitter import emitter, to_tensor
 from tilec.language.memory import mask_of
-from tilec.language.values import Operand, constant_of, describe, to_tensor
+from tilec.language.values import Operand, constant_of, describe
 
 
 def static_print(*values: Any, sep: str = " ", end: str = "\n", file: Any = None, flush: bool = False) -> None:

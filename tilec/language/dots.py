@@ -8,9 +8,9 @@ from tilec.dtypes import DType
 from tilec.errors import CompilationError
 from tilec.language.arithmetic import operator, where
 from tilec.language.casts import bits_of, convert, reinterpret
-from tilec.language.emitter import Shape, emit
+from tilec.language.emitter import emit, to_tensor
 from tilec.language.shapes import expand_dims, interleave, trans, with_shape, zeros
-from tilec.language.values import Operand, choice, describe, element_type, tensor, to_tensor
+from tilec.language.values import Operand, Shape, choice, describe, element_type, tensor
 
 _PRECISIONS = ("tf32", "tf32x3", "ieee", "bf16x3", "bf16x6")
 _FORMATS = {

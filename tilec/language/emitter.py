@@ -4,16 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 from tilec.dtypes import DType
 from tilec.errors import CompilationError
-
-if TYPE_CHECKING:
-    from tilec.language.values import tensor
-    from tilec.options import Options
-
-Shape = tuple[int, ...]
+from tilec.language.values import Operand, Shape, describe, keep_digits, literal_type, tensor
+from tilec.options import Options
 
 
 class Emitter(Protocol):
@@ -45,6 +41,15 @@ def emitter() -> Emitter:
     if current is None:
         raise CompilationError("the functions of tilec.language work only inside a kernel, decorated with @tilec.jit")
     return current
+
+
+def to_tensor(x: Operand) -> tensor:
+    """A Python number as a scalar of its own type: bool, the first of int32, uint32, int64 and uint64, or fp32."""
+    if isinstance(x, tensor):
+        return x
+    if isinstance(x, int | float):
+        return keep_digits(emitter().constant(x, literal_type(x)), x)
+    raise CompilationError(f"expected a tile or a number, not {describe(x)}")
 
 
 def emit(

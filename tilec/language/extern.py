@@ -4,10 +4,10 @@ from typing import Any
 
 from tilec.errors import CompilationError
 from tilec.language.casts import convert
-from tilec.language.emitter import emit
+from tilec.language.emitter import emit, to_tensor
 from tilec.language.extra.libdevice import OVERLOADS, Overload
 from tilec.language.shapes import stretch_all
-from tilec.language.values import describe, element_type, sequence, tensor, to_tensor
+from tilec.language.values import describe, element_type, sequence, tensor
 
 _BY_SYMBOL = {overload.symbol: overload for overloads in OVERLOADS.values() for overload in overloads}
 

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from typing import Any
 
 from tilec.errors import CompilationError
-from tilec.language.emitter import emitter
+from tilec.language.emitter import emitter, to_tensor
 from tilec.language.shapes import cat, common_shape, reshape, stretch_all, take, with_shape
-from tilec.language.values import Operand, constant_int, describe, element_type, sequence, tensor, to_tensor
+from tilec.language.values import Operand, constant_int, describe, element_type, sequence, tensor
 
 
 def _pack(pack: Any, operands: list[tensor]) -> int:

@@ -14,10 +14,10 @@ from tilec.dtypes import DType
 from tilec.errors import CompilationError
 from tilec.language.casts import convert
 from tilec.language.constants import unwrap
-from tilec.language.emitter import Shape, emit, emitter
+from tilec.language.emitter import emit, emitter
 from tilec.language.memory import in_memory, mask_of, pointee, write_operands
 from tilec.language.shapes import stretch_all
-from tilec.language.values import Operand, choice, constant_int, describe, element_type, sequence, tensor
+from tilec.language.values import Operand, Shape, choice, constant_int, describe, element_type, sequence, tensor
 
 __all__ = ["cluster", "copy", "is_producer", "mma", "pin", "ring", "shared", "tma_load", "tma_store", "to_shared"]
 

@@ -6,10 +6,10 @@ from tilec import dtypes
 from tilec.errors import CompilationError
 from tilec.language.arithmetic import operator, where
 from tilec.language.casts import bits_of, convert, filled, reinterpret
-from tilec.language.emitter import emit
+from tilec.language.emitter import emit, to_tensor
 from tilec.language.promotion import as_type, common_type, operation_type, promote, widen_narrow_float
 from tilec.language.shapes import stretch_all
-from tilec.language.values import Operand, constant_int, describe, method, tensor, to_tensor
+from tilec.language.values import Operand, constant_int, describe, method, tensor
 
 __all__ = [
     "abs", "ceil", "cos", "div_rn", "erf", "exp", "exp2", "fdiv", "floor", "fma", "log", "log2", "rsqrt", "sigmoid",

@@ -6,9 +6,9 @@ from tilec import dtypes
 from tilec.dtypes import DType
 from tilec.errors import CompilationError
 from tilec.language.casts import convert
-from tilec.language.emitter import emit, emitter
+from tilec.language.emitter import emit, emitter, to_tensor
 from tilec.language.shapes import item, stretch_all
-from tilec.language.values import Aggregate, Operand, choice, describe, element_type, method, tensor, to_tensor
+from tilec.language.values import Aggregate, Operand, choice, describe, element_type, method, tensor
 
 
 def pointee(pointer: Operand) -> DType:

@@ -4,8 +4,8 @@ from tilec import dtypes
 from tilec.dtypes import DType
 from tilec.errors import CompilationError
 from tilec.language.casts import convert
-from tilec.language.emitter import emitter
-from tilec.language.values import Operand, fits, literal_type, tensor, to_tensor
+from tilec.language.emitter import emitter, to_tensor
+from tilec.language.values import Operand, fits, literal_type, tensor
 
 
 def kind(dtype: DType) -> int:

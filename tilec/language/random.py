@@ -7,9 +7,10 @@ from tilec import dtypes
 from tilec.errors import CompilationError
 from tilec.language.arithmetic import maximum, where
 from tilec.language.casts import bits_of, convert, reinterpret
+from tilec.language.emitter import to_tensor
 from tilec.language.math import cos, log, sin, sqrt, umulhi
 from tilec.language.shapes import stretch_all
-from tilec.language.values import Operand, constant_int, describe, tensor, to_tensor
+from tilec.language.values import Operand, constant_int, describe, tensor
 
 ROUNDS = 10
 _MULTIPLIERS = {32: (0xD2511F53, 0xCD9E8D57), 64: (0xD2E7470EE14C6C93, 0xCA5A826395121157)}

@@ -7,11 +7,11 @@ from tilec import dtypes
 from tilec.errors import CompilationError
 from tilec.language.arithmetic import add, extreme, mul, where
 from tilec.language.casts import convert
-from tilec.language.emitter import emitter
+from tilec.language.emitter import emitter, to_tensor
 from tilec.language.math import exp, fdiv
 from tilec.language.promotion import widen_bfloat16, widen_narrow_float
 from tilec.language.shapes import indices_along, ravel, replaced, stretch_all, with_shape
-from tilec.language.values import Operand, constant_axis, describe, element_type, method, sequence, tensor, to_tensor
+from tilec.language.values import Operand, constant_axis, describe, element_type, method, sequence, tensor
 
 
 def _tiles(input: Any) -> list[tensor]:

@@ -12,7 +12,7 @@ from tilec.language.extra import libdevice
 PAGE = Path(__file__).parents[2] / "docs" / "language-reference.md"
 _WIDTH = 120
 _SECTIONS = {
-    "Values and types": ("values", "constants", "casts", "dtypes", "language"),
+    "Values and types": ("values", "emitter", "constants", "casts", "dtypes", "language"),
     "Programs and hints": ("program",),
     "Loops": ("loops",),
     "Shapes": ("shapes",),

@@ -6,10 +6,11 @@ from typing import Any
 from tilec import dtypes
 from tilec.errors import CompilationError
 from tilec.language.casts import cast, convert
-from tilec.language.emitter import Shape, emit, emitter
+from tilec.language.emitter import emit, emitter, to_tensor
 from tilec.language.promotion import promote
 from tilec.language.values import (
     Operand,
+    Shape,
     constant_axis,
     constant_int,
     constant_shape,
@@ -20,7 +21,6 @@ from tilec.language.values import (
     sequence,
     spread,
     tensor,
-    to_tensor,
 )
 
 

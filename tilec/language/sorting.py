@@ -9,7 +9,7 @@ from tilec.errors import CompilationError
 from tilec.language import reductions
 from tilec.language.arithmetic import extreme, where
 from tilec.language.casts import bits_of, convert, reinterpret
-from tilec.language.emitter import emit
+from tilec.language.emitter import emit, to_tensor
 from tilec.language.memory import mask_of
 from tilec.language.shapes import (
     cat,
@@ -22,7 +22,7 @@ from tilec.language.shapes import (
     take,
     with_shape,
 )
-from tilec.language.values import Operand, constant_axis, constant_int, describe, method, tensor, to_tensor
+from tilec.language.values import Operand, constant_axis, constant_int, describe, method, tensor
 
 
 def _flip_negatives(bits: tensor) -> Any:

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 from tilec import dtypes
 from tilec.dtypes import DType
 from tilec.errors import CompilationError
-from tilec.language.emitter import Shape, emitter
 
+Shape = tuple[int, ...]
 Operand: TypeAlias = Any
 """A tensor or a Python number, as a kernel passes it."""
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -161,15 +161,6 @@ def literal_type(number: float) -> DType:
 
 def fits(number: float, dtype: DType) -> bool:
     return not dtype.is_int() or dtype.get_int_min_value() <= number <= dtype.get_int_max_value()
-
-
-def to_tensor(x: Operand) -> tensor:
-    """A Python number as a scalar of its own type: bool, the first of int32, uint32, int64 and uint64, or fp32."""
-    if isinstance(x, tensor):
-        return x
-    if isinstance(x, int | float):
-        return keep_digits(emitter().constant(x, literal_type(x)), x)
-    raise CompilationError(f"expected a tile or a number, not {describe(x)}")
 
 
 def keep_digits(x: tensor, digits: Digits | None) -> tensor:

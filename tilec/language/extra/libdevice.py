@@ -10,10 +10,10 @@ from tilec import dtypes
 from tilec.dtypes import DType
 from tilec.errors import CompilationError
 from tilec.language.casts import convert
-from tilec.language.emitter import emit, emitter
+from tilec.language.emitter import emit, emitter, to_tensor
 from tilec.language.promotion import common_type, kind
 from tilec.language.shapes import stretch_all
-from tilec.language.values import Operand, tensor, to_tensor
+from tilec.language.values import Operand, tensor
 
 _TYPES = dict(zip("fdiulL", map(dtypes.from_name, ("fp32", "fp64", "i32", "u32", "i64", "u64")), strict=True))
 _ROUNDINGS = ("rn", "rz", "rd", "ru")
