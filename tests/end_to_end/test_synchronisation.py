@@ -193,6 +193,92 @@ def test_the_producer_reads_a_scalar_before_it_is_overwritten(backend, rng, monk
         assert_equal(cursor, [2, 7])
 
 
+@tilec.jit
+def fill_with(ring, pointers, FILL: tl.constexpr):
+    getattr(hopper, FILL)(ring.acquire()[0], pointers)
+    ring.publish()
+
+
+@tilec.jit
+def take(ring):
+    tile = ring.wait()[0].load()
+    ring.release()
+    return tile
+
+
+@tilec.jit
+def in_order(a, cursor, out, n, CASE: tl.constexpr, FILL: tl.constexpr):
+    """Every case adds up `n` squares of ones. The first square of `a` starts as zeros, and the second as ones."""
+    ring, total = hopper.ring(2, hopper.shared((64, 64), tl.float16)), tl.zeros((64, 64), tl.float16)
+    if CASE == "store, fill":
+        tl.store(square(a), 1.0)
+        for _ in range(n):
+            if hopper.is_producer():
+                fill_with(ring, square(a), FILL)
+            else:
+                total += take(ring)
+    elif CASE == "store, release, fill":
+        signal = hopper.ring(1, hopper.shared((64, 64), tl.float16))
+        if hopper.is_producer():
+            for _ in range(2):
+                fill_with(signal, square(a, 1), "tma_load")
+            for _ in range(n):
+                fill_with(ring, square(a), FILL)
+        else:
+            tl.store(square(a), 1.0)
+            take(signal)
+            take(signal)
+            for _ in range(n):
+                total += take(ring)
+    elif CASE == "store, load, again":
+        for trip in range(n):
+            tl.store(cursor, trip)
+            if hopper.is_producer():
+                fill_with(ring, square(a, tl.load(cursor) == trip), FILL)
+        # The ring holds them all.
+        if not hopper.is_producer():
+            for _ in range(n):
+                total += take(ring)
+    else:
+        if CASE == "common load, store":
+            number = tl.load(cursor)
+        if hopper.is_producer():
+            if CASE == "load, store":
+                number = tl.load(cursor)
+            for _ in range(n):
+                fill_with(ring, square(a, tl.load(cursor) if CASE == "loads, waits, store" else number), FILL)
+        if CASE != "loads, waits, store":
+            tl.store(cursor, 0)
+        if not hopper.is_producer():
+            for _ in range(n):
+                total += take(ring)
+        tl.store(cursor, 0)
+    tl.store(square(out), total)
+
+
+@pytest.mark.parametrize(
+    "backend", ["interp", "sim-sm_90a", pytest.param("cuda-sm_90a", marks=pytest.mark.gpu)], indirect=True
+)
+@pytest.mark.parametrize(
+    ("case", "fill", "trips"),
+    [
+        ("store, fill", "copy", 3),
+        ("store, release, fill", "copy", 3),
+        ("store, load, again", "copy", 2),
+        ("common load, store", "copy", 3),
+        ("load, store", "copy", 5),
+        ("load, store", "tma_load", 5),
+        ("loads, waits, store", "tma_load", 5),
+    ],
+)
+def test_every_warp_of_the_producer_keeps_its_order_with_stores(backend, monkeypatch, case, fill, trips):
+    for seed in range(3 if backend.startswith("sim") else 1):
+        monkeypatch.setenv("TILEC_SIM_SEED", str(seed))
+        a, out = np.arange(2, dtype=np.float16).repeat(4096), np.zeros(4096, np.float16)
+        in_order[(1,)](a, np.ones(1, np.int32), out, trips, case, fill)
+        assert_equal(out, trips, seed)
+
+
 def test_the_producer_does_not_repeat_an_atomic():
     with pytest.raises(tilec.CompilationError, match=r"(?s)cannot repeat it.*tl.atomic_add"):
         take_a_square.warmup(tl.float16, tl.int32, tl.float16, True).asm["nvvm"]

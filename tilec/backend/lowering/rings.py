@@ -25,7 +25,9 @@ from tilec.ir.gpu_ops import (
     TmaLoad,
 )
 from tilec.ir.hardware import accessors, is_wgmma, threads_of
-from tilec.ir.traverse import constant_of
+from tilec.ir.module import kernel_of
+from tilec.ir.ops import Load
+from tilec.ir.traverse import constant_of, walk
 from tilec.ir.types import shared_layout_of
 from tilec.targets import WARP_SIZE
 
@@ -59,6 +61,13 @@ class _Cursor:
         return slot, parity
 
 
+def _reads_what_changes(lower: Context) -> bool:
+    """Whether the producer's threads read global memory that the kernel may write."""
+    kernel = kernel_of(lower.module)
+    role = hardware.producer_role(kernel)
+    return role is not None and any(lower.memory.clobberers(op, kernel) for op in walk(role.branch, Load, Copy))
+
+
 class RingState:
     def __init__(self, lower: Context, op: Ring) -> None:
         self._lower, self.op, self.slots = lower, op, op.slots
@@ -73,6 +82,8 @@ class RingState:
         self.fences_refills = self.is_read_by_threads and any(isinstance(user, TmaLoad) for user in self._accessors)
         """TMA could overtake the threads' reads of a slot. One fence by the thread that starts it is the cheapest cure.
         Under multicast that fence would span the cluster, which is slow, so each reader fences instead."""
+        self.orders_memory = not self.has_copies and hardware.is_specialized(op) and _reads_what_changes(lower)
+        """Each of the producer's warps reads for itself, so the one that takes and publishes slots acts for all."""
         self.is_multicast = any(
             isinstance(user, TmaLoad) and constant_of(user.is_shared) != 0 for user in self._accessors
         )
@@ -128,6 +139,8 @@ def _await_free_slot(lower: Context, ring: RingState) -> None:
 def _acquire(lower: Context, op: RingAcquire) -> None:
     ring: RingState = lower[op.handle]
     _await_free_slot(lower, ring)
+    if ring.orders_memory:
+        lower.sync()
     if ring.fences_refills and not ring.is_multicast:
         with lower.emit.when(lower.leads()):
             lower.fence_shared_proxy()
@@ -150,6 +163,8 @@ def _publish(lower: Context, op: RingPublish) -> None:
         ring.full(ring.filling).await_copies()
         ring.full(ring.filling).arrive()
     else:
+        if ring.orders_memory:
+            lower.sync()
         with lower.emit.when(lower.leads()):
             if ring.has_scalars:
                 ring.full(ring.filling).await_copies()

@@ -23,8 +23,8 @@ from tilec.ir.locations import source_location
 from tilec.ir.module import kernel_of, options_of
 from tilec.ir.ops import AnyAtomic, GridDependency, Load
 from tilec.ir.rewrite import BackwardSlice, has_effect, replace, sweep
-from tilec.ir.traverse import ancestor_in, ancestors, following, walk
-from tilec.ir.upstream import Function, Loop
+from tilec.ir.traverse import ancestor_in, ancestors, following, ops_in, producer, walk
+from tilec.ir.upstream import Function, If, Loop
 from tilec.passes.canonical.simplify import simplify
 from tilec.passes.invariants import none_left
 from tilec.passes.registry import tile_pass
@@ -53,8 +53,8 @@ def assign_roles(module: ir.Module) -> None:
             with builder.before(question):
                 replace(question, [builder.constant(role.role == "producer", "i1")])
     simplify(module)
-    if (producer := producer_role(kernel)) and (consumer := consumer_role(kernel)):
-        _keep_only_filling(kernel, producer.branch, consumer.branch)
+    if (filler := producer_role(kernel)) and (consumer := consumer_role(kernel)):
+        _keep_only_filling(kernel, filler.branch, consumer.branch)
     for op in walk(kernel):
         if _ORIGIN in op.attributes:
             del op.attributes[_ORIGIN]
@@ -68,8 +68,9 @@ def _is_common(op: Op) -> bool:
 def _keep_program_order(module: ir.Module) -> None:
     kernel, memory = kernel_of(module), cached(Memory, module)
     needed = BackwardSlice(op for op in walk(kernel) if is_filler(op) and not _is_common(op)).ops
-    after_writes: dict[Op, None] = {}
-    after_reads: dict[Op, None] = {}
+    after_writes: dict[Op, Op] = {}
+    after_reads: dict[Op, Op] = {}
+    before_writes: dict[Op, Op] = {}
     for read in (op for op in walk(kernel, Load, Trait.FILLS_BUFFER) if op in needed):
         for write in filter(_is_common, memory.clobberers(read, kernel)):
             block = next(op.block for op in (write, *ancestors(write)) if ancestor_in(op.block, read))
@@ -77,16 +78,34 @@ def _keep_program_order(module: ir.Module) -> None:
             assert reader is not None and writer is not None
             repeats = any(isinstance(op, Loop) for op in ancestors(writer))
             if repeats or writer.is_before_in_block(reader):
-                after_writes[writer] = None
+                after_writes[following(writer)] = following(writer)
             # A fill reads its source until the slot is waited for, and that wait is the kernel's to place.
-            if isinstance(read, Load) and _is_common(read) and (repeats or reader.is_before_in_block(writer)):
-                after_reads[reader] = None
-    _add_gates(kernel, list(after_writes), holds_producer=True)
-    _add_gates(kernel, list(after_reads), holds_producer=False)
+            if not isinstance(read, Load) or not (repeats or reader.is_before_in_block(writer)):
+                continue
+            if _is_common(read):
+                after_reads[following(reader)] = following(reader)
+                continue
+            # The producer may need the consumer to free slots in between, so it tells early, and is awaited late.
+            done = _past_read(reader, read) if reader.is_before_in_block(writer) else ops_in(block)[0]
+            if done not in before_writes or writer.is_before_in_block(before_writes[done]):
+                before_writes[done] = writer
+    _add_gate(kernel, after_writes, holds_producer=True)
+    _add_gate(kernel, after_reads, holds_producer=False)
+    for done, writer in before_writes.items():
+        _add_gate(kernel, {done: writer}, holds_producer=False)
 
 
-def _add_gates(kernel: Function, places: list[Op], holds_producer: bool) -> None:
-    """The consumer waits for a slot to be published. The producer waits for one to be free, as the first is at once."""
+def _past_read(reader: Op, read: Op) -> Op:
+    """The first op after `read` that the producer reaches just as often as it does `reader`, which holds `read`."""
+    is_producers = isinstance(reader, If) and producer(reader.condition, IsProducer)
+    return following((is_producers and ancestor_in(reader.body, read)) or reader)
+
+
+def _add_gate(kernel: Function, places: dict[Op, Op], holds_producer: bool) -> None:
+    """The producer passes it before each key of `places`, and the consumer before the key's value.
+
+    The consumer waits for a slot to be published. The producer waits for one to be free, as the first is at once.
+    """
     if not places:
         return
 
@@ -98,13 +117,15 @@ def _add_gates(kernel: Function, places: list[Op], holds_producer: bool) -> None
         RingWait(ring)
         RingRelease(ring)
 
-    with ir.InsertionPoint.at_block_begin(kernel.body), places[0].location:
+    with ir.InsertionPoint.at_block_begin(kernel.body), next(iter(places)).location:
         ring, is_producer = Ring(1, BUFFER_ALIGNMENT, "mbarriers", explicit=True).result, IsProducer().result
         if holds_producer:
             builder.if_else(is_producer, fill)
-    for place in places:
-        with ir.InsertionPoint(following(place)), place.location:
-            builder.if_else(is_producer, fill, empty)
+    for producers, consumers in places.items():
+        with builder.before(producers):
+            builder.if_else(is_producer, fill)
+        with builder.before(consumers):
+            builder.if_else(is_producer, list, empty)
 
 
 def _keep_only_filling(kernel: Op, producer: Op, consumer: Op) -> None:
