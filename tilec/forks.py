@@ -5,11 +5,14 @@ not wait for the user's code that a compile runs, which may be waiting for the f
 """
 
 import contextlib
+import faulthandler
 import importlib
 import logging  # noqa: F401 - its hook takes a lock that a compile may need, so it must be older, and run after ours
 import os
+import resource
 import sys
 import threading
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -51,6 +54,22 @@ def allowed() -> contextlib.AbstractContextManager[None]:
 def hold_while_forking(lock: Any) -> None:
     """For a library's lock around its native code. A fork waits for it without a limit."""
     _native_locks.append(lock)
+
+
+def ends_the_process(work: Callable[[], object]) -> bool:
+    """Tries native code, which may abort or crash, in a child that prints nothing."""
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # About forking with threads.
+        child = os.fork()
+    if not child:
+        try:
+            faulthandler.disable()
+            resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+            for stream in (1, 2):
+                os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
+            work()
+        finally:
+            os._exit(0)
+    return os.waitpid(child, 0)[1] != 0
 
 
 class Lock:

@@ -9,6 +9,7 @@ from typing import Any
 from mlir import ir
 from mlir.passmanager import PassManager
 
+from tilec import forks
 from tilec.backend.faults import is_refusal, our_fault
 from tilec.backend.pipeline import ANYWHERE, default_pipeline, departures, pipeline
 from tilec.errors import CompilationError, Error, InternalError, OutOfResources, SourceLocation
@@ -169,6 +170,8 @@ def runner_of(name: str) -> Callable[[ir.Module], None]:
         raise CompilationError(f"cannot run {name!r}: {reason}. `tilec-opt --list-passes` lists the passes") from None
 
     def run(module: ir.Module) -> None:
+        if forks.ends_the_process(lambda: manager.run(module.operation)):
+            raise CompilationError(f"the upstream pass {name} crashes on this IR")
         try:
             manager.run(module.operation)
         except ir.MLIRError as error:
