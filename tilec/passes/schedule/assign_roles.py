@@ -97,8 +97,9 @@ def _keep_program_order(module: ir.Module) -> None:
 
 def _past_read(reader: Op, read: Op) -> Op:
     """The first op after `read` that the producer reaches just as often as it does `reader`, which holds `read`."""
-    is_producers = isinstance(reader, If) and producer(reader.condition, IsProducer)
-    return following((is_producers and ancestor_in(reader.body, read)) or reader)
+    if isinstance(reader, If) and producer(reader.condition, IsProducer):
+        return following(ancestor_in(reader.body, read) or reader)
+    return following(reader)
 
 
 def _add_gate(kernel: Function, places: dict[Op, Op], holds_producer: bool) -> None:
