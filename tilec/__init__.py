@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from tilec.runtime.jit import JITFunction, jit
     from tilec.runtime.saved import load
     from tilec.runtime.wrappers import heuristics
+    from tilec.targets import define_target
     from tilec.tuning.autotune import Config, autotune
     from tilec.tuning.pruning import gemm_model
 
@@ -37,6 +38,7 @@ __all__ = [
     "autotune",
     "cdiv",
     "default_pipeline",
+    "define_target",
     "empty",
     "from_ir",
     "gemm_model",
@@ -57,6 +59,7 @@ _HOMES = {
     "autotune": "tilec.tuning.autotune",
     "cdiv": "tilec.runtime.grid",
     "default_pipeline": "tilec.backend.pipeline",
+    "define_target": "tilec.targets",
     "empty": "tilec.runtime.arrays.device_array",
     "from_ir": "tilec.runtime.edited",
     "gemm_model": "tilec.tuning.pruning",

@@ -1,6 +1,7 @@
 """Every environment variable that tilec reads. Each is read at each use, so a change takes effect at once."""
 
 import os
+from collections.abc import Collection
 from pathlib import Path
 
 from tilec.errors import Error
@@ -22,7 +23,7 @@ def backend() -> str | None:
 
 def target() -> str | None:
     """What to compile for. None follows the device."""
-    return _choice("TILEC_TARGET", _TARGET_NAMES)
+    return _choice("TILEC_TARGET", TARGETS)
 
 
 def cache_dir() -> Path | None:
@@ -90,10 +91,7 @@ def toolkit_roots() -> list[Path]:
     return [root for name in ("CUDA_HOME", "CUDA_PATH") if (root := _path(name))]
 
 
-_TARGET_NAMES = tuple(TARGETS)
-
-
-def _choice(name: str, choices: tuple[str, ...]) -> str | None:
+def _choice(name: str, choices: Collection[str]) -> str | None:
     value = os.environ.get(name)
     if value and value not in choices:
         raise Error(f"{name} is {value!r}; it must be one of {', '.join(choices)}")

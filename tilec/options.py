@@ -59,7 +59,7 @@ class Options:
 
     @property
     def shared_bytes(self) -> int:
-        return self.shared_limit or target_named(self.target).shared_bytes
+        return self.shared_limit or self.gpu.shared_bytes
 
     @property
     def passes(self) -> list[str]:
@@ -74,10 +74,6 @@ class Options:
     def gpu(self) -> Target:
         """What `target` names."""
         return target_named(self.target)
-
-    @property
-    def is_hopper(self) -> bool:
-        return target_named(self.target).is_hopper
 
 
 FEATURES = ("tma", "warp_specialize", "persistent", "multicast", "ping_pong", "overlap")

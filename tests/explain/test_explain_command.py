@@ -10,6 +10,7 @@ from tilec.cli.main import main
 from tilec.errors import Error
 from tilec.explain import disassembly
 from tilec.explain.occupancy import occupancy
+from tilec.options import Options
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 SOFTMAX = f"{EXAMPLES}/softmax.py:softmax_kernel"
@@ -67,9 +68,7 @@ def test_dropped_features_and_a_missing_nvdisasm_are_explained(tmp_path, monkeyp
 )
 def test_occupancy_is_what_cudas_calculator_gives(threads, registers, shared_bytes, barriers, blocks, limit):
     """The figures are `cudaOccMaxActiveBlocksPerMultiprocessor`'s for an H100."""
-    found = occupancy(
-        threads=threads, registers=registers, shared_bytes=shared_bytes, shared_limit=232_448, barriers=barriers
-    )
+    found = occupancy(Options(), threads=threads, registers=registers, shared_bytes=shared_bytes, barriers=barriers)
     assert (found.blocks, found.limited_by) == (blocks, [limit])
 
 

@@ -10,7 +10,7 @@ from tilec import ops
 from tilec.ops._matmul import matmul_with
 from tilec.ops.kernels.gemm import GemmConfig
 from tilec.ops.kernels.matmul import choose_config
-from tilec.runtime.machine import Machine, typical_machine
+from tilec.runtime.machine import typical_machine
 from tilec.tuning.cost import Tiling
 
 
@@ -100,5 +100,5 @@ def test_small_and_skinny_products_fill_one_wave(shape):
 
 
 def test_the_tile_follows_the_number_of_multiprocessors():
-    few = Machine(32, typical_machine().shared_bytes, True)
+    few = typical_machine()._replace(multiprocessors=32)
     assert choose_config(1, 1024, 1024, 1024, 2, True, few) == GemmConfig(Tiling(128, 256, 64, 8, 4))

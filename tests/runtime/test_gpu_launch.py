@@ -113,6 +113,13 @@ def test_an_old_driver_gets_the_ptx(fake_gpu, scale):
     assert fake_gpu.images == ["cubin", "ptx"] and (x == 2).all()
 
 
+@pytest.mark.parametrize("capability, asked, image", [((8, 9), "", "cubin"), ((9, 0), "sm_89", "ptx")])
+def test_ada_gets_sm_89_and_later_gpus_take_its_ptx(fake_gpu, scale, monkeypatch, capability, asked, image):
+    fake_gpu.capability, x = capability, np.ones(8, np.float32)
+    monkeypatch.setenv("TILEC_TARGET", asked)
+    assert (scale[(1,)](x, x, 8, 2.0).options.target, fake_gpu.images) == ("sm_89", [image])
+
+
 @pytest.mark.parametrize("capability, image", [((8, 6), "cubin"), ((12, 0), "ptx")])
 def test_other_gpus_get_sm_80_and_their_own_shared_limit(fake_gpu, scale, capability, image):
     fake_gpu.capability, fake_gpu.shared_bytes, x = capability, 101_376, np.ones(8, np.float32)
@@ -121,7 +128,13 @@ def test_other_gpus_get_sm_80_and_their_own_shared_limit(fake_gpu, scale, capabi
 
 
 @pytest.mark.parametrize(
-    "capability, target, cause", [((7, 5), "", "8.0 or later"), ((8, 0), "sm_90a", "only on Hopper")]
+    "capability, target, cause",
+    [
+        ((7, 5), "", "8.0 or later"),
+        ((8, 0), "sm_90a", "only on 9.0, but"),
+        ((10, 0), "sm_90a", "only on 9.0, but"),
+        ((8, 6), "sm_89", "only on 8.9 or later"),
+    ],
 )
 def test_a_gpu_that_cannot_run_the_target(fake_gpu, scale, monkeypatch, capability, target, cause):
     fake_gpu.capability, x = capability, np.ones(8, np.float32)

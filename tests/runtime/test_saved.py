@@ -92,7 +92,7 @@ def test_arguments_that_it_was_not_saved_for(kernel, rng, fake_gpu):
 
 def test_a_gpu_that_it_was_not_saved_for(kernel, rng, fake_gpu):
     fake_gpu.capability = (8, 0)
-    with pytest.raises(tilec.LaunchError, match="saved for Hopper; GPU 0 needs --target=sm_80"):
+    with pytest.raises(tilec.LaunchError, match="saved for sm_90a; GPU 0 needs --target=sm_80"):
         kernel[(2,)](*operands(rng), 64, 64, 1, 1.0)
 
 

@@ -237,7 +237,7 @@ class CompiledKernel:
 
     def _assemble(self, ptx: str) -> None:
         try:
-            cubin = toolkit.assemble(ptx, self.options.target, fp_fusion=self.options.enable_fp_fusion)
+            cubin = toolkit.assemble(ptx, self.options.gpu.architecture, fp_fusion=self.options.enable_fp_fusion)
         except toolkit.Rejected as error:
             if "tile.inline_ptx" in self.asm["tile"]:
                 raise CompilationError(f"{self.name} does not assemble; check its inline PTX. {error}") from None

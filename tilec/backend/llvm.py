@@ -13,10 +13,9 @@ from tilec import forks
 from tilec.backend import llvm_checks, toolkit
 from tilec.backend.ptxas_faults import avoid_ptxas_faults
 from tilec.options import Options
-from tilec.targets import target_named
+from tilec.targets import THREAD_REGISTERS, Target
 
 _TRIPLE = "nvptx64-nvidia-cuda"
-_MAX_REGISTERS = 255
 _TO_LLVM_DIALECT = (
     "builtin.module(convert-scf-to-cf,convert-nvvm-to-llvm,convert-to-llvm,reconcile-unrealized-casts,"
     "ensure-debug-info-scope-on-llvm-func{emission-kind=DebugDirectivesOnly})"
@@ -33,10 +32,10 @@ def translate(module: ir.Module, options: Options) -> str:
     """LLVM IR, not yet optimised. The module is converted in place."""
     module.operation.verify()
     if options.maxnreg is not None:
-        _limit_registers(module, min(options.maxnreg, _MAX_REGISTERS))
+        _limit_registers(module, min(options.maxnreg, THREAD_REGISTERS))
     # The translation takes default alignments from the data layout, and folds addresses by it.
     module.operation.attributes["llvm.target_triple"] = ir.StringAttr.get(_TRIPLE)
-    module.operation.attributes["llvm.data_layout"] = ir.StringAttr.get(str(_machine(options.target).target_data))
+    module.operation.attributes["llvm.data_layout"] = ir.StringAttr.get(str(_machine(options.gpu).target_data))
     manager = PassManager.parse(_TO_LLVM_DIALECT)
     manager.enable_verifier(False)
     manager.run(module.operation)
@@ -50,8 +49,8 @@ def translate(module: ir.Module, options: Options) -> str:
 
 
 def emit_ptx(llvm_ir: str, options: Options) -> str:
-    llvm_checks.check_intrinsics(llvm_ir, target_named(options.target))
-    machine = _machine(options.target)
+    llvm_checks.check_intrinsics(llvm_ir, options.gpu)
+    machine = _machine(options.gpu)
     # A context of its own gives back all the memory of this compilation.
     with llvm.create_context() as context, llvm.parse_assembly(llvm_ir, context) as module:
         if "@__nv_" in llvm_ir:
@@ -84,10 +83,12 @@ def _start_llvm() -> None:
 
 
 @functools.cache
-def _machine(target: str) -> Any:
+def _machine(target: Target) -> Any:
+    if target.is_outside:  # LLVM ends the process if the PTX version is too old for the architecture.
+        toolkit.check_target(target)
     _start_llvm()
-    features = f"+ptx{target_named(target).ptx_version}"
-    return llvm.Target.from_triple(_TRIPLE).create_target_machine(target, features, opt=3)
+    features = f"+ptx{target.ptx_version}"
+    return llvm.Target.from_triple(_TRIPLE).create_target_machine(target.architecture, features, opt=3)
 
 
 def _link_libdevice(module: Any, context: Any) -> None:

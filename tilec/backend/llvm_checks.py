@@ -18,11 +18,16 @@ _SELECTABLE = re.compile(
     r"|fabs|copysign|sqrt|fma|fmuladd|(min|max)(num|imum|imumnum)|floor|ceil|trunc|rint|nearbyint|round|roundeven"
     r"|fpto[su]i\.sat|is\.fpclass|canonicalize)\b"
 )
-_NEEDS_HOPPER = re.compile(
-    r"llvm\.nvvm\..*(wgmma|cluster|cp\.async\.bulk|stmatrix|setmaxnreg|mapa|elect|fence\.proxy\.(async|tensormap)"
-    r"|mbarrier_init|\.scope\.|griddepcontrol|tensormap|e4m3|e5m2)"
-)
-_NEEDS_A_LATER_GPU = re.compile(r"llvm\.nvvm\..*(tcgen05|clusterlaunchcontrol|e2m[13]|e3m2|ue8m0)")
+_INTRINSICS_BEHIND = {
+    "has_wgmma": r"wgmma",
+    "has_warp_roles": r"setmaxnreg",
+    "has_tma": r"cp\.async\.bulk|tensormap|elect|fence\.proxy\.async",
+    "has_clusters": r"cluster|mapa|mbarrier_init|\.scope\.",
+    "has_stmatrix": r"stmatrix",
+    "has_dependent_launch": r"griddepcontrol",
+    "has_fp8_conversions": r"e4m3|e5m2",
+}
+_NEEDS_A_LATER_GPU = r"tcgen05|clusterlaunchcontrol|e2m[13]|e3m2|ue8m0"
 _SCOPES = {"singlethread", "block", "device"}
 _PROVIDED_BY_THE_DRIVER = {"vprintf", "__assertfail", "__nvvm_reflect"}
 _CONSTRAINT = re.compile(r"=?&?[bchrlfd]|[ni]|\d+")
@@ -56,11 +61,12 @@ def check_ops(module: ir.Module) -> None:
 
 
 def check_intrinsics(llvm_ir: str, target: Target) -> None:
+    lacking = [names for capability, names in _INTRINSICS_BEHIND.items() if not target.architecture_allows(capability)]
+    too_new = re.compile(rf"llvm\.nvvm\..*({'|'.join([_NEEDS_A_LATER_GPU, *lacking])})")
     for name in re.findall(r"\ndeclare [^@\n]*@(llvm\.[\w.]+)", f"\n{llvm_ir}"):
-        too_new = _NEEDS_A_LATER_GPU.match(name) or (_NEEDS_HOPPER.match(name) and not target.is_hopper)
-        if too_new or not _SELECTABLE.match(name):
+        if too_new.match(name) or not _SELECTABLE.match(name):
             raise InternalError(f"{target.name} has no instruction for {name}")
-    scopes = _SCOPES | {"cluster"} if target.is_hopper else _SCOPES
+    scopes = _SCOPES | {"cluster"} if target.architecture_allows("has_clusters") else _SCOPES
     if unknown := set(re.findall(r'syncscope\("([^"]*)"\)', llvm_ir)) - scopes:
         raise InternalError(f"{target.name} has no memory scope {min(unknown)!r}")
 

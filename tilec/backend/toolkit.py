@@ -14,6 +14,7 @@ from pathlib import Path
 
 from tilec import config, forks
 from tilec.errors import CompilationError, Error, OutOfResources, SourceLocation
+from tilec.targets import Target
 
 OLDEST_PTXAS = (12, 9)
 _USUAL_ROOT = Path("/usr/local/cuda")
@@ -43,9 +44,9 @@ class Rejected(CompilationError):
     """`ptxas` does not take the PTX. Its complaint is the message."""
 
 
-def assemble(ptx: str, target: str, *, fp_fusion: bool = True) -> Cubin:
+def assemble(ptx: str, architecture: str, *, fp_fusion: bool = True) -> Cubin:
     seconds = config.ptxas_seconds()
-    flags = ["-v", "-lineinfo", f"--gpu-name={target}", *([] if fp_fusion else ["--fmad=false"])]
+    flags = ["-v", "-lineinfo", f"--gpu-name={architecture}", *([] if fp_fusion else ["--fmad=false"])]
     with _temporary_file("kernel.ptx", ptx.encode()) as source:
         try:
             # Into a pipe: on a full disk ptxas leaves a part of its file, and reports success.
@@ -65,6 +66,15 @@ def assemble(ptx: str, target: str, *, fp_fusion: bool = True) -> Cubin:
         message = f"the kernel needs more registers than a thread can have; {advice}\n{log.strip()}"
         raise OutOfResources(message, _blamed_source(ptx, log))
     raise Rejected(f"ptxas failed with status {done.returncode}:\n{log.strip()}")
+
+
+def check_target(target: Target) -> None:
+    """Assembles a kernel that does nothing."""
+    header = ".version {}.{}\n.target {}".format(*divmod(target.ptx_version, 10), target.architecture)
+    try:
+        assemble(f"{header}\n.address_size 64\n.visible .entry nothing() {{ ret; }}", target.architecture)
+    except Rejected as error:
+        raise CompilationError(f"cannot compile for the target {target.name}: {error.message}") from None
 
 
 def _blamed_source(ptx: str, log: str) -> SourceLocation | None:

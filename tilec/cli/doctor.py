@@ -10,9 +10,9 @@ from tilec.backend import toolkit
 from tilec.errors import Error
 from tilec.runtime import driver
 from tilec.runtime.cache import store
+from tilec.targets import DEFAULT_TARGET, target_named
 
 SUMMARY = "say what tilec finds on this machine, and how to mend what it does not"
-_TRIVIAL_PTX = ".version 7.8\n.target sm_80\n.address_size 64\n.visible .entry nothing() { ret; }"
 
 
 class _Check(NamedTuple):
@@ -62,7 +62,7 @@ def _llvm() -> str:
 
 def _ptxas() -> str:
     path = toolkit.find_ptxas()
-    toolkit.assemble(_TRIVIAL_PTX, "sm_80")
+    toolkit.check_target(target_named(DEFAULT_TARGET))
     return f"{'.'.join(map(str, toolkit.ptxas_version(path) or ()))}, at {path}"
 
 

@@ -105,7 +105,7 @@ def _parser() -> tuple[argparse.ArgumentParser, set[str]]:
 
     group = parser.add_argument_group("passes")
     add("--pass-pipeline", metavar="PASSES", help="passes to run, such as 'simplify,cse'")
-    add("--load", action="append", default=[], metavar="FILE", help="a Python file that defines passes")
+    add("--load", action="append", default=[], metavar="FILE", help="a Python file that defines passes, ops or targets")
     add("--up-to", metavar="PASS", help="before the passes given, run the pipeline until just before this one")
     switch("--list-passes", help="list tilec's passes, and the target's pipeline")
     switch("--print-ir-after-all", "--mlir-print-ir-after-all", help="print the IR to standard error after each pass")
@@ -135,7 +135,7 @@ def signature_of(flags: argparse.Namespace) -> str:
 
 
 def add_compiler_options(add: Callable[..., Any]) -> None:
-    add("--target", choices=list(TARGETS))
+    add("--target", help=f"{', '.join(TARGETS)}, or one from tilec.define_target")
     for option in dataclasses.fields(Options):
         flag = f"--{option.name.replace('_', '-')}"
         if option.type in (int, int | None):

@@ -3,16 +3,15 @@
 from dataclasses import dataclass
 
 from tilec.analysis.shared_memory import aligned
-from tilec.targets import REGISTERS_PER_BLOCK, WARP_SIZE
-
-# These are the same on an A100 and an H100.
-RESIDENT_WARPS = 64
-_RESIDENT_BLOCKS = 32
-_REGISTER_FILES = 4
-_REGISTER_GRAIN = 8
-_SHARED_GRAIN = 128
-_RESERVED_SHARED_BYTES = 1024
-_HOPPER_BARRIERS = 64
+from tilec.options import Options
+from tilec.targets import (
+    PARTITIONS,
+    REGISTER_GRAIN,
+    REGISTERS_PER_BLOCK,
+    RESERVED_SHARED_BYTES,
+    SHARED_GRAIN,
+    WARP_SIZE,
+)
 
 
 @dataclass(frozen=True)
@@ -34,17 +33,17 @@ class Occupancy:
         return [resource for resource, blocks in self.limits.items() if blocks == self.blocks]
 
 
-def occupancy(*, threads: int, registers: int, shared_bytes: int, shared_limit: int, barriers: int = 0) -> Occupancy:
-    """`shared_limit` is the most that one block may have. Only Hopper counts `barriers`."""
-    warps = threads // WARP_SIZE
-    # A warp's registers all come from one of the files.
-    per_warp = aligned(max(registers, 1), _REGISTER_GRAIN) * WARP_SIZE
-    warps_by_registers = REGISTERS_PER_BLOCK // _REGISTER_FILES // per_warp * _REGISTER_FILES
-    per_block = aligned(shared_bytes + _RESERVED_SHARED_BYTES, _SHARED_GRAIN)
+def occupancy(options: Options, *, threads: int, registers: int, shared_bytes: int, barriers: int) -> Occupancy:
+    gpu, warps = options.gpu, threads // WARP_SIZE
+    per_warp = aligned(max(registers, 1), REGISTER_GRAIN) * WARP_SIZE
+    warps_by_registers = REGISTERS_PER_BLOCK // PARTITIONS // per_warp * PARTITIONS
+    per_block = aligned(shared_bytes + RESERVED_SHARED_BYTES, SHARED_GRAIN)
     limits = {
         "registers": warps_by_registers // warps,
-        "shared memory": (shared_limit + _RESERVED_SHARED_BYTES) // per_block,
-        "warp slots": RESIDENT_WARPS // warps,
-        "block slots": _RESIDENT_BLOCKS,
+        "shared memory": (options.shared_bytes + RESERVED_SHARED_BYTES) // per_block,
+        "warp slots": gpu.resident_threads // threads,
+        "block slots": gpu.resident_blocks,
     }
-    return Occupancy(warps, limits | ({"barriers": _HOPPER_BARRIERS // barriers} if barriers else {}))
+    if barriers and gpu.resident_barriers:
+        limits["barriers"] = gpu.resident_barriers // barriers
+    return Occupancy(warps, limits)

@@ -42,11 +42,11 @@ class Report:
     def occupancy(self) -> Occupancy:
         compiled = self.compiled
         return occupancy(
+            compiled.options,
             threads=compiled.plan.threads,
             registers=compiled.registers,
             shared_bytes=compiled.shared_bytes,
-            shared_limit=compiled.options.shared_bytes,
-            barriers=self.from_ptxas(r"used (\d+) barriers") if compiled.options.is_hopper else 0,
+            barriers=self.from_ptxas(r"used (\d+) barriers"),
         )
 
     def from_ptxas(self, pattern: str) -> int:

@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 from tilec.errors import SourceLocation
 from tilec.explain.listings import Place, places_of
-from tilec.explain.occupancy import RESIDENT_WARPS
 from tilec.explain.report import Report
 from tilec.targets import WARP_SIZE
 
@@ -55,14 +54,15 @@ def _resources(report: Report) -> dict[str, str]:
     loaded = report.from_ptxas(r"(\d+) bytes spill loads")
     stack = report.from_ptxas(r"(\d+) bytes stack frame")
     spills = f"{compiled.spill_bytes:,} bytes stored and {loaded:,} loaded" if compiled.spill_bytes else "none"
+    most_warps = compiled.options.gpu.resident_threads // WARP_SIZE
     allowed = ", ".join(f"{resource} {blocks}" for resource, blocks in occupancy.limits.items())
     return {
         "Block": ", ".join(launch),
         "Registers": f"{compiled.registers} a thread{roles}",
         "Spills": spills + f"; a stack frame of {stack:,} bytes" * bool(stack),
         "Shared memory": f"{compiled.shared_bytes:,} of {compiled.options.shared_bytes:,} bytes",
-        "Occupancy": f"{_counted(occupancy.blocks, 'block')} a multiprocessor, {occupancy.warps} of {RESIDENT_WARPS} "
-        f"warps ({occupancy.warps / RESIDENT_WARPS:.0%}); limited by {' and '.join(occupancy.limited_by)}",
+        "Occupancy": f"{_counted(occupancy.blocks, 'block')} a multiprocessor, {occupancy.warps} of {most_warps} "
+        f"warps ({occupancy.warps / most_warps:.0%}); limited by {' and '.join(occupancy.limited_by)}",
         "Blocks allowed": allowed,
     }
 

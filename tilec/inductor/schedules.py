@@ -72,7 +72,7 @@ def _for_vectors(product: Product, tensors: Sequence[Any]) -> list[Schedule]:
 
 
 def _all(product: Product, gemm: Gemm, machine: Machine) -> Iterator[Schedule]:
-    by_tma = machine.is_hopper and gemm.is_aligned
+    by_tma = machine.gpu.has_tma and gemm.is_aligned
     has_two_sums = product.promotes or product.a_block > 0
     usual: tuple[_Tile, ...] = _COPIED_TILES if not by_tma else _TWO_SUM_TILES if has_two_sums else _TILES
     if product.a_block > 1:

@@ -18,6 +18,7 @@ from tilec.language.emitter import emit, emitter
 from tilec.language.memory import in_memory, mask_of, pointee, write_operands
 from tilec.language.shapes import stretch_all
 from tilec.language.values import Operand, Shape, choice, constant_int, describe, element_type, sequence, tensor
+from tilec.targets import TARGETS
 
 __all__ = ["cluster", "copy", "is_producer", "mma", "pin", "ring", "shared", "tma_load", "tma_store", "to_shared"]
 
@@ -85,7 +86,7 @@ class ring:
         count = constant_int(slots, "the count of slots")
         if not 1 <= count <= _MOST_SLOTS or not forms or not all(isinstance(form, shared) for form in forms):
             raise CompilationError(f"a ring takes 1 to {_MOST_SLOTS} slots, and then one or more hopper.shared(...)")
-        _require_hopper("a ring")
+        _require("a ring", "has_warp_roles")
         self._forms = forms
         sizes = {"slots": count, "slot_bytes": sum(form._bytes for form in forms)}
         self._handle = emit(
@@ -116,9 +117,10 @@ class ring:
         emitter().emit("tile.ring_release", [self._handle], [])
 
 
-def _require_hopper(what: str) -> None:
-    if not emitter().options.is_hopper:
-        raise CompilationError(f"{what} needs the target sm_90a, not {emitter().options.target}")
+def _require(what: str, capability: str) -> None:
+    if not getattr(emitter().options.gpu, capability):
+        able = " or ".join(name for name, target in TARGETS.items() if getattr(target, capability))
+        raise CompilationError(f"{what} needs the target {able}, not {emitter().options.target}")
 
 
 def _tile(value: Any, role: str) -> tensor:
@@ -151,7 +153,7 @@ def tma_load(buffer: Buffer, pointer: Operand, mask: Operand | None = None, mult
 
 def tma_store(pointer: Operand, value: Operand, mask: Operand | None = None) -> None:
     """Stores by TMA a wgmma's result, or what elementwise ops made of one."""
-    _require_hopper("TMA")
+    _require("TMA", "has_tma")
     emitter().emit("tile.store", write_operands(_tile(pointer, "the pointers"), mask, value), [], demand="tma")
 
 
@@ -167,7 +169,7 @@ def mma(a: Buffer | tensor, b: Buffer, accumulator: tensor, grid: Any, atom: str
     """
     unit, counts = choice(atom, ("wgmma", "mma.sync"), "atom"), tuple(constant_int(n, "grid") for n in sequence(grid))
     if unit == "wgmma":
-        _require_hopper("wgmma")
+        _require("wgmma", "has_wgmma")
     if not isinstance(b, Buffer):
         raise CompilationError(f"b must be a buffer, as from hopper.to_shared, not {describe(b)}")
     left = a._handle if isinstance(a, Buffer) else _tile(a, "a")
@@ -186,7 +188,7 @@ def pin(tile: tensor, layout: Any) -> tensor:
 
 def is_producer() -> tensor:
     """True in one extra warpgroup, which runs only what fills rings; false in the kernel's own `num_warps` warps."""
-    _require_hopper("a producer")
+    _require("a producer", "has_warp_roles")
     return emit("tile.is_producer", [], dtypes.int1, ())
 
 
@@ -195,5 +197,5 @@ def cluster(blocks: int) -> None:
     count = constant_int(blocks, "the count of blocks")
     if not 2 <= count <= _LARGEST_CLUSTER or count & (count - 1):
         raise CompilationError(f"a cluster has 2, 4, 8 or 16 blocks, not {count}")
-    _require_hopper("a cluster")
+    _require("a cluster", "has_clusters")
     emitter().emit("tile.cluster", [], [], blocks=count)

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from tilec.language.emitter import CURRENT
-from tilec.targets import DEFAULT_TARGET, WARP_SIZE
+from tilec.targets import DEFAULT_TARGET, WARP_SIZE, target_named
 
 __all__ = ["cuda_capability_geq", "current_target", "is_cuda", "is_hip"]
 
@@ -16,7 +16,8 @@ class GPUTarget(NamedTuple):
 
     @staticmethod
     def named(target: str) -> "GPUTarget":
-        return GPUTarget("cuda", int(target.removeprefix("sm_").rstrip("a")), WARP_SIZE)
+        major, minor = target_named(target).compute_capability
+        return GPUTarget("cuda", 10 * major + minor, WARP_SIZE)
 
 
 def current_target() -> GPUTarget:

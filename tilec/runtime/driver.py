@@ -12,7 +12,7 @@ from typing import Any
 
 from tilec import config
 from tilec.errors import KernelFault, LaunchError, OutOfResources
-from tilec.targets import target_named
+from tilec.targets import Target, target_for, target_named
 
 OLDEST_DRIVER = (12, 4)  # The first to read the PTX version that Hopper's kernels use.
 _SECOND_ELAPSED_TIME = (12, 8)  # Added cuEventElapsedTime_v2, the only version that recent bindings look for.
@@ -198,18 +198,20 @@ class Device:
 
     def target(self, asked: str | None) -> str:
         gpu = f"GPU {self.ordinal} has compute capability {self.capability[0]}.{self.capability[1]}"
-        if self.capability < (8, 0):
-            raise LaunchError(f"{gpu}, and tilec needs 8.0 or later. TILEC_BACKEND=interp runs kernels on the CPU")
-        is_hopper = self.capability == (9, 0)
-        if asked and target_named(asked).is_hopper and not is_hopper:
-            raise LaunchError(f"TILEC_TARGET is {asked}, which runs only on Hopper, but {gpu}")
-        return asked or ("sm_90a" if is_hopper else "sm_80")
+        target = target_named(asked) if asked else target_for(self.capability)
+        if not target.runs_on(self.capability):
+            needed = "{}.{}".format(*target.compute_capability) + " or later" * target.is_portable
+            if asked:
+                raise LaunchError(f"the target {asked} runs only on {needed}, but {gpu}")
+            raise LaunchError(f"{gpu}, and tilec needs {needed}. TILEC_BACKEND=interp runs kernels on the CPU")
+        return target.name
 
     def shared_limit(self, target: str) -> int | None:
         return self.shared_bytes if self.shared_bytes < target_named(target).shared_bytes else None
 
-    def runs_cubins_of(self, target: str) -> bool:
-        return self.capability[0] == (9 if target_named(target).is_hopper else 8)
+    def runs_cubins_of(self, target: Target) -> bool:
+        """Of a target that runs on it. Machine code carries over only within a major version."""
+        return self.capability[0] == target.compute_capability[0]
 
     def current_context(self) -> Context | None:
         """This thread's, if it is one of this device's."""

@@ -5,16 +5,13 @@ from typing import NamedTuple
 
 from tilec import config
 from tilec.runtime import driver
-from tilec.targets import DEFAULT_TARGET, target_named
-
-_MULTIPROCESSORS = {"sm_90a": 132, "sm_80": 108}
-"""Of an H100 SXM and an A100, which stand in where there is no GPU to ask."""
+from tilec.targets import DEFAULT_TARGET, Target, target_named
 
 
 class Machine(NamedTuple):
     multiprocessors: int
     shared_bytes: int
-    is_hopper: bool
+    gpu: Target
 
 
 def machine_for(device: int | None) -> Machine:
@@ -24,8 +21,8 @@ def machine_for(device: int | None) -> Machine:
 
 def typical_machine(target: str = DEFAULT_TARGET) -> Machine:
     """Does not start the driver."""
-    described = target_named(target)
-    return Machine(_MULTIPROCESSORS[target], described.shared_bytes, described.is_hopper)
+    gpu = target_named(target)
+    return Machine(gpu.multiprocessors, gpu.shared_bytes, gpu)
 
 
 @functools.cache
@@ -34,4 +31,4 @@ def _machine(ordinal: int | None, backend: str | None, asked: str | None) -> Mac
         return typical_machine(asked or DEFAULT_TARGET)
     device = driver.current_device() if ordinal is None else driver.device(ordinal)
     target = target_named(device.target(asked))
-    return Machine(device.multiprocessors, min(device.shared_bytes, target.shared_bytes), target.is_hopper)
+    return Machine(device.multiprocessors, min(device.shared_bytes, target.shared_bytes), target)

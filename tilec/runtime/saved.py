@@ -96,8 +96,10 @@ class SavedKernel(Launchable):
 
     def _check_device(self, device: driver.Device) -> None:
         target, needed = device.target(None), max(variant.shared_bytes for variant in self.variants)
-        if self.variants[0].options.is_hopper and target != self.variants[0].options.target:
-            raise LaunchError(f"{self.__name__} was saved for Hopper; GPU {device.ordinal} needs --target={target}")
+        if not (saved := self.variants[0].options.gpu).runs_on(device.capability):
+            raise LaunchError(
+                f"{self.__name__} was saved for {saved.name}; GPU {device.ordinal} needs --target={target}"
+            )
         if needed > device.shared_bytes:
             raise LaunchError(
                 f"{self.__name__} needs {needed} bytes of shared memory; "

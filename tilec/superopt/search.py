@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
 from tilec.ops.operands import Operand
+from tilec.runtime.machine import machine_for
 from tilec.superopt import plans
 from tilec.superopt.checks import agrees_in_floats, agrees_over_fields
 from tilec.superopt.counts import Counts
@@ -75,7 +76,8 @@ class _Searcher:
         halfway = (time.monotonic() + self._deadline) / 2
         found = [self._plan(target, (), halfway) for target in self._program.targets]
         read = sum(math.prod(each.shape) * each.dtype.itemsize for each in self._examples)
-        if min(microseconds for microseconds, _ in found) > _NEAR_ENOUGH * cost.least_time(2, read):
+        least = cost.least_time(2, read, machine_for(self._examples[0].device))
+        if min(microseconds for microseconds, _ in found) > _NEAR_ENOUGH * least:
             found.append(self._in_pieces(self._program.targets[0]))
         return list(dict.fromkeys(plan for _, plan in found if plan))
 

@@ -31,7 +31,7 @@ class Step:
         self.result = self._written[-1].name
         self.launches: list[tuple[Launch, list[str]]] = []
         # The second kernel starts early and waits, which hides its launch.
-        is_chained = len(tilings) == 2 and tilings[0].setting.machine.is_hopper
+        is_chained = len(tilings) == 2 and tilings[0].setting.machine.gpu.has_dependent_launch
         openings = ["tl.extra.cuda.gdc_launch_dependents()"], ["tl.extra.cuda.gdc_wait()"]
         texts = []
         for kernel_name, tiling, opening in zip((name, f"{name}_merge"), tilings, openings):

@@ -13,6 +13,7 @@ from tilec.errors import OutOfResources
 from tilec.ops.launch import Launch
 from tilec.ops.operands import Operand, allocate
 from tilec.runtime import driver
+from tilec.runtime.machine import machine_for
 from tilec.superopt import plans
 from tilec.superopt.graph import Piece, Plan
 from tilec.superopt.sampling import Instance, Sampler
@@ -48,7 +49,7 @@ def tune(findings: Findings, inputs: Sequence[Operand], arrays: Arrays, is_timed
     unfused = plans.unfused(program.targets[0], program.result)
     ranked: list[tuple[float, Plan, list[_Choice]]] = []
     for plan in (*findings.plans, unfused):
-        if ranked and cost.least_time(len(plan), 0) > _RIVAL_PLAN * ranked[0][0]:
+        if ranked and cost.least_time(len(plan), 0, machine_for(inputs[0].device)) > _RIVAL_PLAN * ranked[0][0]:
             continue
         setting = plans.setting_for(program, inputs, {piece.result: piece.target for piece in plan})
         choices = [_Choice(piece, setting) for piece in plan]

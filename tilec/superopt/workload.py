@@ -5,10 +5,9 @@ import math
 from tilec.superopt.lowering import SPLIT
 from tilec.superopt.terms import FOLDS, READS, Stage, Term, View, extent_symbol, spanned
 from tilec.superopt.tiling import Dot, Tiling
-from tilec.targets import WARPGROUP_WARPS
-from tilec.tuning import cost, rates
+from tilec.targets import BURST_BYTES, SECTOR_BYTES, WARPGROUP_WARPS, WGMMA_ROWS
+from tilec.tuning import cost
 from tilec.tuning.cost import Estimate, Work, Workload
-from tilec.tuning.rates import PerMicrosecond
 
 _OPERATIONS = {"exp": 4, "sqrt": 4, "divide": 3, "silu": 10, "gelu": 25, "accumulate_faded": 2}
 """For each element, where it is more than one."""
@@ -22,9 +21,10 @@ def estimate(tiling: Tiling) -> Estimate:
 class _Counter:
     def __init__(self, tiling: Tiling) -> None:
         self._tiling, sizes = tiling, tiling.sizes
+        self._rates = tiling.setting.machine.gpu.per_microsecond
         self._dots = {term: dot for term in tiling.kernel.terms if (dot := tiling.dot(term))}
         self.load = load = Workload(sizes.warps, sizes.trips, sizes.stages, tiling.blocks, _distinct_bytes(tiling))
-        load.starts_early = tiling.setting.machine.is_hopper and SPLIT in tiling.extents
+        load.starts_early = tiling.setting.machine.gpu.has_dependent_launch and SPLIT in tiling.extents
         for term in tiling.kernel.terms:
             self._add(term, load.trip if term.stage == Stage.LOOP or term.op.startswith("accumulate") else load.once)
         for view, term in tiling.kernel.stores:
@@ -46,7 +46,7 @@ class _Counter:
         elif term.args:
             elements = math.prod(map(tiling.lengths(term.stage).__getitem__, spanned(term)))
             work.operations += max(elements, tiling.threads) * _OPERATIONS.get(term.op, 1)
-            work.waits += PerMicrosecond.EXCHANGE * feeds_dot
+            work.waits += self._rates.exchange * feeds_dot
             if tiling.is_deferred(term) or term.op.startswith("accumulate"):
                 load.carried_elements, elements = load.carried_elements + elements, 0
             elif term.op in (*FOLDS, "matmul"):
@@ -56,13 +56,13 @@ class _Counter:
     def _add_reduction(self, term: Term, elements: int, work: Work) -> None:
         tiling = self._tiling
         if self._dots or any(view.named[-1:] == (term.detail,) for view in tiling.kernel.reads):
-            work.waits += 2 * PerMicrosecond.EXCHANGE
+            work.waits += 2 * self._rates.exchange
             return
         # Where warps share a sum down columns, each reads every other's result for each column.
         columns, vector = tiling.elements(term), min(max(elements // tiling.threads, 1), _VECTOR)
         if (sharing := min(tiling.threads * vector // columns, self.load.warps, elements // columns)) > 1:
-            work.waits += PerMicrosecond.EXCHANGE
-            work.tensor_time += columns * sharing**2 * PerMicrosecond.PARTIAL_SUM
+            work.waits += self._rates.exchange
+            work.tensor_time += columns * sharing**2 * self._rates.partial_sum
 
     def _add_dot(self, term: Term, dot: Dot, work: Work) -> None:
         setting, lengths, load = self._tiling.setting, self._tiling.lengths(term.stage), self.load
@@ -70,9 +70,9 @@ class _Counter:
         if setting.dtype.itemsize > 2:
             work.operations += 2 * m * n * k
             return
-        on_wgmma = setting.machine.is_hopper and m % rates.WGMMA_ROWS == 0 and load.warps % WARPGROUP_WARPS == 0
+        on_wgmma = setting.machine.gpu.has_wgmma and m % WGMMA_ROWS == 0 and load.warps % WARPGROUP_WARPS == 0
         load.has_producer |= on_wgmma and load.trips > 1
-        work.add_dot(m, n, k, load.warps, on_wgmma)
+        work.add_dot(m, n, k, load.warps, on_wgmma, self._rates)
 
 
 def _bytes_moved(tiling: Tiling, view: View, stage: Stage) -> float:
@@ -80,7 +80,7 @@ def _bytes_moved(tiling: Tiling, view: View, stage: Stage) -> float:
     array, lengths, run = tiling.setting.arrays[view.array], tiling.lengths(stage), 1
     for stride, axis in sorted((abs(step), axis) for step, axis in zip(array.strides, view.axes) if axis in lengths):
         run *= lengths[axis] if stride == run else 1
-    return (max(run * array.dtype.itemsize, rates.SECTOR_BYTES) + rates.BURST_BYTES) / run
+    return (max(run * array.dtype.itemsize, SECTOR_BYTES) + BURST_BYTES) / run
 
 
 def _distinct_bytes(tiling: Tiling) -> float:

@@ -10,9 +10,16 @@ from typing import NamedTuple
 
 from tilec.runtime.grid import cdiv
 from tilec.runtime.machine import Machine
-from tilec.targets import REGISTERS_PER_BLOCK, WARP_SIZE, WARPGROUP_WARPS
-from tilec.tuning import rates
-from tilec.tuning.rates import PerCycle, PerMicrosecond
+from tilec.targets import (
+    PARTITIONS,
+    REGISTERS_PER_BLOCK,
+    THREAD_REGISTERS,
+    WARP_SIZE,
+    WARPGROUP_WARPS,
+    WGMMA_COLUMNS,
+    WGMMA_ROWS,
+)
+from tilec.targets.rates import PerMicrosecond
 
 _OTHER_REGISTERS = 40
 """What a thread needs beside its tiles, for addresses and counters."""
@@ -50,56 +57,56 @@ class Tiling(NamedTuple):
 
 def estimate_cycles(gemm: Gemm, tiling: Tiling, machine: Machine) -> float:
     """Infinite if the tiling does not fit in shared memory."""
-    m, n, k, warps, stages, splits = tiling
+    (m, n, k, warps, stages, splits), rates = tiling, machine.gpu.per_cycle
     ring_bytes = max(stages, 1) * (m + n) * k * gemm.itemsize
     if ring_bytes > machine.shared_bytes:
         return math.inf
     programs = max(gemm.batch * splits * cdiv(gemm.M, m) * cdiv(gemm.N, n), 1)
     waves = cdiv(programs, machine.multiprocessors)
-    has_producer = gemm.is_aligned and _has_wgmma(gemm, tiling, machine)
+    has_producer = gemm.is_aligned and machine.gpu.has_warp_roles and _has_wgmma(gemm, tiling, machine)
     has_producer &= ring_bytes + _STAGING_BYTES <= machine.shared_bytes
     registers = m * n // (warps * WARP_SIZE) + _OTHER_REGISTERS
     room = min(machine.shared_bytes // ring_bytes, REGISTERS_PER_BLOCK // (registers * warps * WARP_SIZE))
     resident = 1 if has_producer else max(min(room, waves), 1)
 
     loop = cdiv(gemm.K, k * splits) * _step_cycles(gemm, tiling, machine, has_producer, resident)
-    if registers > min(rates.THREAD_REGISTERS, REGISTERS_PER_BLOCK // (warps * WARP_SIZE)):
+    if registers > min(THREAD_REGISTERS, REGISTERS_PER_BLOCK // (warps * WARP_SIZE)):
         loop *= _SPILL_SLOWDOWN
-    store = m * n * (4 if splits > 1 else max(gemm.itemsize, 2)) / PerCycle.STORED_BYTES + PerCycle.TILE_OVERHEAD
+    store = m * n * (4 if splits > 1 else max(gemm.itemsize, 2)) / rates.stored_bytes + rates.tile_overhead
     # Two consumers, or two blocks, multiply while the other stores.
     takes_turns = resident > 1 or (has_producer and warps == WARPGROUP_WARPS)
-    first_load = 0 if has_producer else PerCycle.LOAD_LATENCY
+    first_load = 0 if has_producer else rates.load_latency
     tile = max(loop, (loop + store) / 2) if takes_turns else loop + store + first_load
     # A last wave that is part full still takes most of a wave: it gains only the bandwidth and power of the idle.
     fill = programs / machine.multiprocessors - (waves - 1)
-    computing = (waves - 0.15 * (1 - fill)) * tile + PerCycle.LOAD_LATENCY + store * takes_turns
+    computing = (waves - 0.15 * (1 - fill)) * tile + rates.load_latency + store * takes_turns
 
-    dram_rate = PerCycle.DRAM_BYTES * machine.multiprocessors
-    adding = PerCycle.LAUNCH + gemm.batch * splits * gemm.M * gemm.N * 4 / dram_rate if splits > 1 else 0
-    return PerCycle.LAUNCH + _slowest(computing, _dram_bytes(gemm, tiling, machine, programs) / dram_rate) + adding
+    dram_rate = rates.dram_bytes * machine.multiprocessors
+    adding = rates.launch + gemm.batch * splits * gemm.M * gemm.N * 4 / dram_rate if splits > 1 else 0
+    return rates.launch + _slowest(computing, _dram_bytes(gemm, tiling, machine, programs) / dram_rate) + adding
 
 
 def _has_wgmma(gemm: Gemm, tiling: Tiling, machine: Machine) -> bool:
-    fits = tiling.warps % WARPGROUP_WARPS == 0 and tiling.block_m >= rates.WGMMA_ROWS
-    return machine.is_hopper and gemm.on_tensor_cores and fits
+    fits = tiling.warps % WARPGROUP_WARPS == 0 and tiling.block_m >= WGMMA_ROWS
+    return machine.gpu.has_wgmma and gemm.on_tensor_cores and fits
 
 
 def _step_cycles(gemm: Gemm, tiling: Tiling, machine: Machine, has_producer: bool, resident: int) -> float:
     """For one `block_k` of one tile, while `resident` blocks share the multiprocessor."""
-    m, n, k, warps, stages, _ = tiling
+    (m, n, k, warps, stages, _), rates = tiling, machine.gpu.per_cycle
     loaded = (m + n) * k * gemm.itemsize
     if _has_wgmma(gemm, tiling, machine):
         # Each wgmma reads 64 rows of one operand, and its warpgroup's columns of the other.
-        across = max(cdiv(n, rates.WGMMA_COLUMNS), warps // WARPGROUP_WARPS * rates.WGMMA_ROWS // m)
-        products = float(PerCycle.WGMMA_PRODUCTS)
-        read = m // rates.WGMMA_ROWS * (rates.WGMMA_ROWS * across + n) * k * gemm.itemsize
+        across = max(cdiv(n, WGMMA_COLUMNS), warps // WARPGROUP_WARPS * WGMMA_ROWS // m)
+        products = rates.wgmma_products
+        read = m // WGMMA_ROWS * (WGMMA_ROWS * across + n) * k * gemm.itemsize
     else:
-        products, read = PerCycle.MMA_PRODUCTS * min(warps * resident / 4, 1), loaded * math.isqrt(warps)
-    return PerCycle.STEP_OVERHEAD * (1 if has_producer else 4) / resident + _slowest(
-        m * n * k / (products * 2 / gemm.itemsize if gemm.on_tensor_cores else PerCycle.FMA_PRODUCTS),
-        (read + loaded / 2) / PerCycle.SHARED_BYTES,
-        loaded * (PerCycle.MULTICAST_TRAFFIC if has_producer else 1) / PerCycle.L2_BYTES,
-        PerCycle.LOAD_LATENCY / (max(stages - 1.5, 0.5) * resident),  # A slot is refilled only after it is read.
+        products, read = rates.mma_products * min(warps * resident / PARTITIONS, 1), loaded * math.isqrt(warps)
+    return rates.step_overhead * (1 if has_producer else 4) / resident + _slowest(
+        m * n * k / (products * 2 / gemm.itemsize if gemm.on_tensor_cores else rates.fma_products),
+        (read + loaded / 2) / rates.shared_bytes,
+        loaded * (rates.multicast_traffic if has_producer else 1) / rates.l2_bytes,
+        rates.load_latency / (max(stages - 1.5, 0.5) * resident),  # A slot is refilled only after it is read.
     )
 
 
@@ -107,7 +114,7 @@ def _dram_bytes(gemm: Gemm, tiling: Tiling, machine: Machine, programs: int) -> 
     once = gemm.batch * (gemm.M + gemm.N) * gemm.K * gemm.itemsize
     # Operands that L2 cannot hold are read again by each wave, which covers a roughly square patch of tiles.
     patch = 2 * math.sqrt(machine.multiprocessors * tiling.block_m * tiling.block_n) * gemm.K / tiling.splits
-    again = programs / machine.multiprocessors * patch * gemm.itemsize if once > rates.L2_CAPACITY else 0
+    again = programs / machine.multiprocessors * patch * gemm.itemsize if once > machine.gpu.l2_bytes else 0
     return max(once, again) + gemm.batch * gemm.M * gemm.N * max(gemm.itemsize, 2)
 
 
@@ -127,17 +134,17 @@ class Work:
     largest_tile: float = 0
     """In elements."""
 
-    def add_dot(self, m: int, n: int, k: int, warps: int, on_wgmma: bool) -> None:
+    def add_dot(self, m: int, n: int, k: int, warps: int, on_wgmma: bool, rates: PerMicrosecond) -> None:
         """Of 16-bit operands. It takes as long as its products, or as reading its operands from shared memory."""
         if on_wgmma:
-            repeats = max(warps // WARPGROUP_WARPS / (m // rates.WGMMA_ROWS * max(n // 16, 1)), 1)
-            products, read = m * n * k / PerMicrosecond.WGMMA_PRODUCTS, 2 * k * (m + n * m / rates.WGMMA_ROWS)
+            repeats = max(warps // WARPGROUP_WARPS / (m // WGMMA_ROWS * max(n // 16, 1)), 1)
+            products, read = m * n * k / rates.wgmma_products, 2 * k * (m + n * m / WGMMA_ROWS)
         else:
             repeats, share = 1, max(m * n / warps, 16 * 8)
-            products = share * warps * k / PerMicrosecond.MMA_PRODUCTS
+            products = share * warps * k / rates.mma_products
             read = 2 * k * warps * max(2 * math.sqrt(share), min(m, n) + share / min(m, n))
-            self.waits += k / 16 * PerMicrosecond.MMA_LATENCY
-        self.tensor_time += repeats * max(products, read / PerMicrosecond.SHARED_BYTES)
+            self.waits += k / 16 * rates.mma_latency
+        self.tensor_time += repeats * max(products, read / rates.shared_bytes)
 
 
 @dataclass
@@ -166,7 +173,7 @@ class Estimate(NamedTuple):
 
 
 def estimate(load: Workload, machine: Machine) -> Estimate:
-    threads = load.warps * WARP_SIZE
+    threads, rates = load.warps * WARP_SIZE, machine.gpu.per_microsecond
     # What follows the loop mostly works in place of the accumulators.
     held = max(load.carried_elements + _LIVE_TILES * load.trip.largest_tile, _LIVE_TILES * load.once.largest_tile)
     registers = _OTHER_REGISTERS + held / threads
@@ -175,40 +182,43 @@ def estimate(load: Workload, machine: Machine) -> Estimate:
     room = min(_SAFE_REGISTERS / registers, by_registers, by_shared)
 
     has_several_consumers = load.has_producer and load.warps > WARPGROUP_WARPS  # They fill a multiprocessor.
-    fitting = 1 if has_several_consumers else min(by_registers, by_shared, rates.RESIDENT_THREADS / threads)
+    fitting = 1 if has_several_consumers else min(by_registers, by_shared, machine.gpu.resident_threads / threads)
     waves = cdiv(load.blocks, machine.multiprocessors)
     resident = max(min(int(fitting), waves), 1)
-    start = PerMicrosecond.PRODUCER_START * load.has_producer
-    start = PerMicrosecond.WIDE_PRODUCER_START if has_several_consumers else start
-    block = start + PerMicrosecond.LOAD_LATENCY + sum(_times(load, load.once, resident)) + _loop_time(load, resident)
+    start = rates.producer_start * load.has_producer
+    start = rates.wide_producer_start if has_several_consumers else start
+    block = (
+        start + rates.load_latency + sum(_times(load, load.once, resident, rates)) + _loop_time(load, resident, rates)
+    )
 
-    traffic = load.blocks * (load.once.bytes + load.trips * load.trip.bytes) / PerMicrosecond.L2_BYTES
-    memory = PerMicrosecond.LOAD_LATENCY + max(load.distinct_bytes / PerMicrosecond.DRAM_BYTES, traffic)
-    launch = PerMicrosecond.DEPENDENT_LAUNCH if load.starts_early else PerMicrosecond.LAUNCH
+    traffic = load.blocks * (load.once.bytes + load.trips * load.trip.bytes) / rates.l2_bytes
+    memory = rates.load_latency + max(load.distinct_bytes / rates.dram_bytes, traffic)
+    launch = rates.dependent_launch if load.starts_early else rates.launch
     return Estimate(1 / room if room < 1 else 0, launch + _overlapped(waves / resident * block, memory))
 
 
-def least_time(kernels: int, bytes_read: int) -> float:
+def least_time(kernels: int, bytes_read: int, machine: Machine) -> float:
     """The microseconds of so many kernels in a row, each of which has to wait for a load and a store."""
-    return kernels * (PerMicrosecond.LAUNCH + 2 * PerMicrosecond.LOAD_LATENCY) + bytes_read / PerMicrosecond.DRAM_BYTES
+    rates = machine.gpu.per_microsecond
+    return kernels * (rates.launch + 2 * rates.load_latency) + bytes_read / rates.dram_bytes
 
 
-def _loop_time(load: Workload, resident: int) -> float:
-    compute, transfer = _times(load, load.trip, resident)
+def _loop_time(load: Workload, resident: int, rates: PerMicrosecond) -> float:
+    compute, transfer = _times(load, load.trip, resident, rates)
     in_flight = resident * (max(load.stages - 1, 1) if load.is_prefetched else 1)
-    supply = max(transfer, (PerMicrosecond.BUSY_LOAD_LATENCY + transfer) / in_flight)
-    supply += PerMicrosecond.EXCHANGE * (not load.has_producer)
+    supply = max(transfer, (rates.busy_load_latency + transfer) / in_flight)
+    supply += rates.exchange * (not load.has_producer)
     steady = _overlapped(compute, supply) if load.is_prefetched or resident > 1 else compute + supply
     return compute + transfer + (load.trips - 1) * steady
 
 
-def _times(load: Workload, work: Work, resident: int) -> tuple[float, float]:
+def _times(load: Workload, work: Work, resident: int, rates: PerMicrosecond) -> tuple[float, float]:
     """Of computing, and of moving data, while `resident` blocks share the multiprocessor."""
-    rate = min(load.warps * WARP_SIZE * resident * PerMicrosecond.OPERATIONS_OF_A_THREAD, PerMicrosecond.OPERATIONS)
+    rate = min(load.warps * WARP_SIZE * resident * rates.operations_of_a_thread, rates.operations)
     operations = work.operations + work.bytes * _OPERATIONS_PER_COPIED_BYTE * (not load.has_producer)
-    slowdown = max(rates.TENSOR_CORES / (load.warps * resident), 1)  # Too few warps leave tensor cores idle.
+    slowdown = max(PARTITIONS / (load.warps * resident), 1)  # Too few warps leave tensor cores idle.
     compute = resident * (operations / rate + work.tensor_time * slowdown) + work.waits
-    return compute, resident * work.bytes / PerMicrosecond.LOADED_BYTES
+    return compute, resident * work.bytes / rates.loaded_bytes
 
 
 def _overlapped(first: float, second: float) -> float:

@@ -162,7 +162,7 @@ def _arithmetic(lower: Context, op: Arithmetic, may_fuse: bool) -> Operator:
         return lambda a, b: emit.pure(name, [a, emit.arith("minui", b, 2**32 - 1)], type_)
     if operator in ("fptosi", "fptoui"):
         return lambda value: emit.intrinsic(f"{operator}.sat", [_to_f32(lower, value)], type_)
-    if operator in ("sitofp", "uitofp", "truncf") and result == "bf16" and not lower.options.is_hopper:
+    if operator in ("sitofp", "uitofp", "truncf") and result == "bf16" and not lower.gpu.has_bf16_conversions:
         return lambda value: _to_bf16(lower, op, value, type_)
     if operator == "extf" and source in _FP8:
         return lambda value: _resize(lower, _fp8_to_half(lower, value, source), type_)
@@ -282,7 +282,7 @@ def _narrow_pair(lower: Context, result: ir.Value, pair: Sequence[ir.Value]) -> 
     if name not in _FP8:
         return pack.elements(emit.pure("arith.truncf", [pack.vector(pair)], vector_of(register_type(result), 2)))
     low, high = (_round_to_odd_f32(lower, value) for value in pair)
-    if not lower.options.is_hopper:
+    if not lower.gpu.has_fp8_conversions:
         return [_f32_to_fp8(lower, value, name) for value in (low, high)]
     return pack.unpack([emit.intrinsic(f"nvvm.ff.to.{_FP8[name]}.rn", [high, low], emit.i16)], emit.i8)
 
@@ -341,7 +341,7 @@ def _fp8_to_half(lower: Context, value: ir.Value, name: str) -> ir.Value:
     bits = emit.pure("arith.extui", [value], emit.i16)
     if name == "f8E5M2":
         return pack.bitcast(emit.arith("shli", bits, 8), half)
-    if lower.options.is_hopper:
+    if lower.gpu.has_fp8_conversions:
         return pack.elements(emit.intrinsic("nvvm.e4m3x2.to.f16x2.rn", [bits], vector_of(half, 2)))[0]
     magnitude, sign = emit.arith("andi", bits, 0x7F), emit.arith("shli", emit.arith("andi", bits, 0x80), 8)
     scaled = emit.arith("mulf", pack.bitcast(emit.arith("ori", emit.arith("shli", magnitude, 7), sign), half), 256.0)

@@ -113,6 +113,7 @@ class Context:
     def __init__(self, module: ir.Module, entry: ir.Block, threads: int) -> None:
         self.module = module
         self.options = options_of(module)
+        self.gpu = self.options.gpu
         self.ranges, self.memory = Ranges(module), Memory(module)
         self.emit = Emitter(entry)
         self.pack = Packer(self.emit)

@@ -180,13 +180,13 @@ def _adds_vectors(lower: Context, op: Atomic) -> bool:
     name = element_name(op.result)
     if op.kind != "fadd" or is_used(op.result) or op.vector == 1:
         return False
-    return name == "f16" or (lower.options.is_hopper and name in ("bf16", "f32"))
+    return name == "f16" or (lower.gpu.has_vector_atomics and name in ("bf16", "f32"))
 
 
 def _add_vectors(lower: Context, op: Atomic) -> None:
     pointer, mask, value = _addresses(lower, op), lower[op.mask], lower[op.value]
     name = element_name(op.result)
-    for run in _runs(op, 16 if lower.options.is_hopper else 2):
+    for run in _runs(op, 16 if lower.gpu.has_vector_atomics else 2):
         values = [value[point] for point in run]
         words = values if name == "f32" else lower.pack.words(values)
         vector = f".v{len(words)}" * (len(words) > 1)

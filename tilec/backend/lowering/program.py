@@ -46,7 +46,7 @@ def _barrier(lower: Context, op: Barrier) -> None:
 
 @lowers(GridDependency)
 def _grid_dependency(lower: Context, op: GridDependency) -> None:
-    if lower.options.is_hopper:  # Before Hopper, kernels never overlap.
+    if lower.gpu.has_dependent_launch:  # Without it, kernels never overlap.
         lower.emit.build(nvvm.griddepcontrol, getattr(nvvm.GridDepActionKind, op.action))
 
 

@@ -127,7 +127,7 @@ class SharedTile:
     def write(self, layout: RegisterLayout, element: Callable[[Point], ir.Value]) -> None:
         lower, emit, pack = self._lower, self._lower.emit, self._lower.pack
         with emit.when(lower.are_zero(digit for digit in layout.digits if digit.mode.is_replicated)):
-            if lower.options.is_hopper and (matrices := self._matrices(layout)):
+            if lower.gpu.has_stmatrix and (matrices := self._matrices(layout)):
                 digits, transposed, instructions = matrices
                 for registers in instructions:
                     words = [pack.words([element(point) for point in points])[0] for points in registers]

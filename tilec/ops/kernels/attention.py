@@ -65,7 +65,7 @@ def choose_config(heads: int, query_count: int, head_size: int, aligned: bool, m
     # Tall tiles read the keys half as often, but only pay if their rows exist and they reach most multiprocessors.
     is_tall = query_count > 64 and 2 * heads * cdiv(query_count, 128) > machine.multiprocessors
     if not is_tall:
-        return AttentionConfig(64, 64, 4, 3 if machine.is_hopper else 2)
-    if machine.is_hopper and aligned:
+        return AttentionConfig(64, 64, 4, 3 if machine.gpu.has_tma else 2)
+    if machine.gpu.has_warp_roles and aligned:
         return AttentionConfig(128, 128, 8, 2)
     return AttentionConfig(128, 64, 8, 2)

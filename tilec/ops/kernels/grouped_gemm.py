@@ -87,7 +87,7 @@ _FEWEST_STAGES, _MOST_STAGES = 4, 16
 def choose_config(matrices: int, M: int, N: int, itemsize: int, is_contiguous: bool, machine: Machine) -> GemmConfig:
     """For so many results of M by N. In a contiguous product, a tile must lie within 128 rows of one group."""
     block_k = _STEP_BYTES // itemsize
-    if not machine.is_hopper:
+    if not machine.gpu.has_wgmma:
         return GemmConfig(Tiling(64, 64, block_k, 4, 3))
 
     def waves(m: int, n: int) -> int:

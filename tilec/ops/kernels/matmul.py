@@ -69,7 +69,7 @@ _SHORTEST_SPLIT = 512
 
 def choose_config(batch: int, M: int, N: int, K: int, itemsize: int, aligned: bool, machine: Machine) -> GemmConfig:
     """`aligned` says that both operands are dense along one axis, and step by whole 16 bytes along the others."""
-    is_fast = machine.is_hopper and aligned and itemsize == 2
+    is_fast = machine.gpu.has_tma and aligned and itemsize == 2
 
     def configured(m: int, n: int, warps: int) -> GemmConfig:
         programs = max(batch * cdiv(M, m) * cdiv(N, n), 1)

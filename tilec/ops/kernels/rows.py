@@ -116,7 +116,7 @@ _VALUES_PER_WARP = 512
 
 
 def choose_config(width: int, machine: Machine) -> RowConfig:
-    if width > (_WIDEST_IN_CLUSTER if machine.is_hopper else _WIDEST_IN_BLOCK):
+    if width > (_WIDEST_IN_CLUSTER if machine.gpu.has_clusters else _WIDEST_IN_BLOCK):
         return RowConfig(1, _CHUNK, 16)
     block = next_power_of_2(width)
     rows = max(_SMALLEST_TILE // block, 1)

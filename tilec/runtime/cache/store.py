@@ -56,7 +56,7 @@ def load_or_build(
     path = None
     if place and dependencies.is_complete:
         with contextlib.suppress(Opaque):
-            path = _path(place, dependencies.digest, dict(descriptions), options)
+            path = _path(place, dependencies.digest, dict(descriptions), options, repr(options.gpu))
     kernel = path and read(path)
     if not kernel:
         is_keyed = path is not None if place else dependencies.is_complete
@@ -65,7 +65,7 @@ def load_or_build(
         dependencies.is_complete = dependencies.is_complete and not dependencies.changed()
         # No key describes all that it reads, so its IR is the key.
         if place and not (path and dependencies.is_complete):
-            path = _path(place, kernel.name, kernel.asm["tile"], options)
+            path = _path(place, kernel.name, kernel.asm["tile"], options, repr(options.gpu))
             kernel = read(path) or kernel
     if path:
         kernel.on_progress = functools.partial(_store, path)

@@ -97,7 +97,7 @@ class LoadedKernel:
         starts_early: bool = False,
         context: driver.Context | None = None,
     ) -> None:
-        """`starts_early` is `launch_pdl`. Code for sm_80 has no `gdc_wait`, so it always waits its turn."""
+        """`starts_early` is `launch_pdl`. Code for a target with no `gdc_wait` always waits its turn."""
         plan = compiled.plan
         self._compiled, self._plan, self._device, self._types = compiled, plan, device, types
         self._context, self._starts_early = context or device.primary, starts_early
@@ -107,7 +107,7 @@ class LoadedKernel:
         """For a grid and sizes: the function, its blocks as packed, and its tensor maps. Or what launches instead."""
         block_bytes = 3 * _SLOT_BYTES * plan.persistent + _CONFIG_SHAPE.size
         self._leading_format = f"<{f'{MAP_BYTES}s' * len(plan.tensor_maps)}{block_bytes}sQ{_CONFIG_ATTRIBUTES.size}s"
-        self.launch = self._write_launch(starts_early and compiled.options.is_hopper)
+        self.launch = self._write_launch(starts_early and compiled.options.gpu.has_dependent_launch)
         """Takes the grid, the stream and then the parameters. It neither allocates nor waits."""
 
     def _write_launch(self, is_early: bool) -> Launch:
@@ -212,7 +212,7 @@ def load_function(compiled: CompiledKernel, device: driver.Device) -> Any:
     digest = hashlib.sha256(f"{compiled.options.enable_fp_fusion} {compiled.asm['ptx']}".encode()).digest()
     if digest not in modules:
         loaded = None
-        if device.runs_cubins_of(compiled.options.target):
+        if device.runs_cubins_of(compiled.options.gpu):
             loaded = api.cuModuleLoadData(compiled.asm["cubin"])
         if loaded is None or loaded[0]:  # A later GPU, or a driver older than ptxas: the driver assembles the PTX.
             loaded = api.cuModuleLoadData(compiled.asm["ptx"].encode() + b"\0")

@@ -1,0 +1,71 @@
+"""How fast a GPU's units are, for the cost model. Each set says where its figures come from."""
+
+from dataclasses import dataclass, replace
+
+
+@dataclass(frozen=True)
+class PerCycle:
+    """What one multiprocessor does in a cycle, and times in cycles. The model of long GEMMs reads these."""
+
+    wgmma_products: float
+    """Of 16-bit elements, as `mma_products` are."""
+    mma_products: float
+    fma_products: float
+    shared_bytes: float
+    l2_bytes: float
+    dram_bytes: float
+    stored_bytes: float
+    multicast_traffic: float
+    """The share of the reads from L2 that is left when two blocks share their loads."""
+    load_latency: float
+    step_overhead: float
+    tile_overhead: float
+    launch: float
+
+
+@dataclass(frozen=True)
+class PerMicrosecond:
+    """What is done in a microsecond, and times in microseconds. The model of short kernels reads these."""
+
+    dram_bytes: float
+    """By the whole GPU, as `l2_bytes` are. The other rates are a multiprocessor's."""
+    l2_bytes: float
+    loaded_bytes: float
+    shared_bytes: float
+    wgmma_products: float
+    mma_products: float
+    operations: float
+    operations_of_a_thread: float
+    launch: float
+    dependent_launch: float
+    load_latency: float
+    busy_load_latency: float
+    mma_latency: float
+    exchange: float
+    """Of values among a block's threads through shared memory, with its barrier."""
+    partial_sum: float
+    """For a warp to read one of another warp's partial sums."""
+    producer_start: float
+    """To set up producer warps for one consumer warpgroup. `wide_producer_start` is for several."""
+    wide_producer_start: float
+
+
+# Round figures for long GEMMs on an H100, not fitted. `mma_products` is an A100's peak.
+H100_PER_CYCLE = PerCycle(
+    wgmma_products=2048, mma_products=1024, fma_products=128,
+    shared_bytes=128, l2_bytes=56, dram_bytes=12, stored_bytes=32, multicast_traffic=0.75,
+    load_latency=900, step_overhead=24, tile_overhead=400, launch=4000,
+)  # fmt: skip
+
+# Fitted to the times of `benchmarks.superopt` on an H200.
+H200_PER_MICROSECOND = PerMicrosecond(
+    dram_bytes=4.1e6, l2_bytes=7.8e6, loaded_bytes=1.2e5, shared_bytes=4.3e5,
+    wgmma_products=6e6, mma_products=3e6, operations=1e5, operations_of_a_thread=900,
+    launch=0.95, dependent_launch=0.25, load_latency=0.4, busy_load_latency=0.6, mma_latency=0.016,
+    exchange=0.11, partial_sum=3.4e-5, producer_start=0.45, wide_producer_start=3.0,
+)  # fmt: skip
+
+# Not measured. Tensor cores and DRAM are from an L40S's data sheet: 362 TFLOP/s in fp16 and 864 GB/s, over 142
+# multiprocessors at 2.52 GHz. The rest is borrowed from above.
+L40S_PER_CYCLE = replace(H100_PER_CYCLE, mma_products=512, dram_bytes=2.4)
+L40S_PER_MICROSECOND = replace(H200_PER_MICROSECOND, mma_products=1.3e6, dram_bytes=8.64e5)
