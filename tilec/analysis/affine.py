@@ -25,7 +25,7 @@ _MOST_TRIPS = 2**64
 
 
 class NotAffine(Exception):
-    """Says why, in the user's terms."""
+    """An address or a mask that is not affine. The message says why, in the user's terms."""
 
 
 class Term(NamedTuple):
@@ -37,7 +37,7 @@ class Term(NamedTuple):
 
 @dataclass(frozen=True)
 class Sum:
-    """What the kernel computes, up to wrapping. So it gives strides and alignment, and `Corner` gives values."""
+    """A polynomial that ignores overflow, so it is for strides and alignment. `Corner` gives exact values."""
 
     terms: dict[Term, int] = field(default_factory=dict)
 
@@ -89,7 +89,7 @@ class Sum:
 
 
 class Index(NamedTuple):
-    """A tile of integers, and the sum that it is. Without a tile, zero."""
+    """A tile of integers, with its value as a sum. A tile of None stands for zero."""
 
     tile: ir.Value | None
     sum: Sum
@@ -121,18 +121,18 @@ class Bound:
 class Bounds:
     bounds: list[Bound] = field(default_factory=list)
     lower: list[Comparison] = field(default_factory=list)
-    """Each holds for the whole tile if it does for the first element."""
+    """Lower bounds. Each holds for the whole tile if it does for the first element."""
     uniform: list[ir.Value] = field(default_factory=list)
 
 
 @dataclass
 class Conditions:
-    """They hold where all the comparisons do, and each scalar of `uniform` is true."""
+    """A mask as a conjunction of comparisons, and of scalars that are the same for the whole tile."""
 
     comparisons: list[Comparison] = field(default_factory=list)
     uniform: list[ir.Value] = field(default_factory=list)
     read: set[tuple[ir.Value, Axes]] = field(default_factory=set, compare=False)
-    """The masks that are in them already. One that is used twice at each of n steps has 2**n paths."""
+    """The masks already visited. Without this, one that is used twice at each of n steps is visited 2**n times."""
 
     def by_axis(self) -> Bounds:
         found = Bounds(uniform=self.uniform)
@@ -148,7 +148,7 @@ class Conditions:
 
 
 def source_axes(op: Op, axes: Axes) -> Axes | None:
-    """For an op that only moves elements."""
+    """Maps the axes of an op's result to those of its operand. None unless the op only moves elements."""
     if isinstance(op, Hint) or applies(op, "extsi"):
         return axes if bits_of(op.operands[0]) >= 32 else None
     if isinstance(op, Broadcast):
@@ -163,7 +163,7 @@ def source_axes(op: Op, axes: Axes) -> Axes | None:
 
 
 class Reader:
-    """An index that wraps or is clamped reads as if it did neither, and `assumed` gains the conditions for that."""
+    """Reads tiles as sums. It takes `i % n` and `min(i, n)` for `i`, and adds the condition for that to `assumed`."""
 
     def __init__(self) -> None:
         self._known: dict[tuple[ir.Value, Axes], Sum] = {}
@@ -172,7 +172,7 @@ class Reader:
         """The tiles that were widened on the way. The sums hold only if these do not wrap within the tile."""
 
     def address(self, pointer: ir.Value, loop: Op | None = None) -> tuple[ir.Value, Sum]:
-        """A scalar pointer, from before the loop if there is one to be had, and the offset in elements from it."""
+        """A scalar base, defined outside `loop` if possible, and the offset from it in elements."""
         offset, axes = Sum(), tuple[int | None, ...](range(len(shape_of(pointer))))
         while is_tile(pointer):
             op = producer(pointer)
@@ -260,7 +260,7 @@ def _trip_stride(base: ir.Value, offset: Sum, loop: Op) -> Sum:
 def are_distinct(pointers: ir.Value, loop: Op | None = None) -> bool:
     """Whether no two of a tile's pointers can be equal. With a loop, those of all its trips count.
 
-    A stride that is known only at run time may be zero, or too small to clear the others.
+    A stride that is known only at run time may be zero, or so small that rows overlap.
     """
     reader = Reader()
     try:

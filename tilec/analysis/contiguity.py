@@ -1,4 +1,4 @@
-"""Runs of consecutive and of equal values in a tile, and what divides them: the proof behind wide accesses."""
+"""Contiguity, divisibility and constancy along each axis of a tile, which prove that an access can be a vector."""
 
 from __future__ import annotations
 
@@ -33,23 +33,23 @@ def _quotient(divisible: int, divisor: int) -> int:
 
 
 class Axis(NamedTuple):
-    """Powers of two. Runs start at multiples of their length."""
+    """Each field is a power of two. A *run* is that many neighbours, starting at a multiple of their number."""
 
     contiguous: int = 1
-    """Each such run counts up by one."""
+    """In each run of this length, the values count up by one."""
     divisible: int = 1
     """Divides the first value of each contiguous run; bytes, for pointers."""
     constant: int = 1
-    """Each such run holds one value."""
+    """In each run of this length, the values are equal."""
 
 
 @dataclass(frozen=True)
 class Facts:
-    """A scalar counts as a row of one."""
+    """What is known along each axis of a value. A scalar has one axis, of extent 1."""
 
     axes: tuple[Axis, ...]
     unit: int = 1
-    """What counting up by one adds: a pointee's bytes."""
+    """The step within a contiguous run: 1 for integers, and the pointee's bytes for pointers."""
 
     def divisible(self, axis: int, run: int) -> int:
         """What divides the first value of each run of this length."""
@@ -86,7 +86,7 @@ def _scattered(value: ir.Value, inputs: list[Facts], divisible: int = 1) -> Fact
     return _facts(value, (Axis(1, divisible, run) for run in runs))
 
 
-def _either(value: ir.Value, choices: list[Facts], condition: Facts | None = None) -> Facts:
+def _meet(value: ir.Value, choices: list[Facts], condition: Facts | None = None) -> Facts:
     axes = []
     for axis in range(len(_extents(value))):
         same_choice = condition.axes[axis].constant if condition else _HUGE
@@ -142,7 +142,7 @@ def _hinted(value: ir.Value, op: Hint, facts: Facts) -> Facts:
         elif kind == "constant":
             axis = axis._replace(constant=max(axis.constant, run))
         elif (run := min(run, MAX_ACCESS_BYTES)) > axis.contiguous:
-            # Kernels promise whole tiles of indices that they clamp, which is harmless up to the length of a vector.
+            # Kernels often call a clamped index contiguous, so the hint is trusted only up to a vector's length.
             start = axis.divisible if run >= promise else min(axis.divisible, run * facts.unit)
             axis = axis._replace(contiguous=run, divisible=start)
         axes.append(axis)
@@ -162,7 +162,7 @@ class Contiguity:
         self._known: dict[ir.Value, Facts] = {}
         values = [value for value in values_in(kernel) if is_integer(value) or is_pointer(value)]
         is_cyclic = any(isinstance(value.owner, ir.Block) and sources_of(value) for value in values)
-        # A carried value starts with the facts of its first trip, and loses some in each round.
+        # Iterate to a fixed point: a carried value starts with the facts of its first trip, and can only lose them.
         while self._update(values) and is_cyclic:
             pass
 
@@ -175,7 +175,7 @@ class Contiguity:
             old = self._known.get(value)
             if sources := sources_of(value):
                 inputs = [self._known[source] for source in sources if source in self._known]
-                new = _either(value, [*inputs, old] if old else inputs)
+                new = _meet(value, [*inputs, old] if old else inputs)
                 changed |= new != old
             else:
                 new = self._derive(value)
@@ -214,7 +214,7 @@ class Contiguity:
 
     def _elementwise(self, value: ir.Value, op: Op, inputs: list[Facts]) -> Facts:
         if isinstance(op, Select):
-            return _either(value, inputs[1:], inputs[0])
+            return _meet(value, inputs[1:], inputs[0])
         if isinstance(op, PtrCast):
             same_unit = inputs[0].unit == _uniform(value, 1).unit
             return inputs[0] if same_unit else _scattered(value, inputs, inputs[0].divides_all)
@@ -225,7 +225,7 @@ class Contiguity:
             return _scattered(value, inputs)
         name = op.operator
         if name == "extui" and OPERAND_NOT_NEGATIVE not in op.attributes:
-            # A run that passes from -1 to 0 comes apart, and an aligned one cannot.
+            # Zero extension splits a run that passes from -1 to 0, which an aligned run cannot do.
             return _facts(value, (a._replace(contiguous=min(a.contiguous, a.divisible)) for a in inputs[0].axes))
         if name in ("extsi", "extui", "trunci"):
             return inputs[0] if bits_of(value) >= 32 else _scattered(value, inputs)
@@ -253,7 +253,7 @@ class Contiguity:
     def _division(self, value: ir.Value, op: Arithmetic, inputs: list[Facts]) -> Facts:
         dividend, divisor = inputs
         runs = _unbroken_runs(dividend, divisor)
-        # Truncation mirrors the runs of negative numbers.
+        # Signed division rounds towards zero, which shifts the runs of negative numbers off their alignment.
         if op.operator in ("divsi", "remsi") and OPERAND_NOT_NEGATIVE not in op.attributes:
             runs = [min(run, 1) for run in runs]
         if op.operator in ("divsi", "divui"):

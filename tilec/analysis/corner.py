@@ -1,4 +1,4 @@
-"""Builds the first element of a tile that `Reader` has read, with the kernel's own operations and widths.
+"""Builds the first element (the *corner*) of an affine tile as a scalar, with the kernel's own operations and widths.
 
 A sum that the compiler rearranged could overflow where the kernel's does not: `i <= n` is not `i < n + 1` for the
 largest `n`. So values come from here, and two of them are subtracted only once they are known to be in order.
@@ -48,7 +48,7 @@ class Corner:
         return builder.arith("andi", is_in_order, has_room)
 
     def count(self, comparison: Comparison, most: int, otherwise: int) -> ir.Value:
-        """For how many steps an upper bound holds, up to `most`, as an i32. `otherwise` stands for none."""
+        """How many elements satisfy an upper bound, as an i32 of at most `most`; `otherwise` if none does."""
         (low, high), extra = self.sides(comparison), int(comparison.is_inclusive)
         distance = builder.arith("minui", builder.arith("subi", high, low), most - extra)
         count = builder.arith("addi", builder.resize(distance, builder.constant(0).type), extra)

@@ -1,4 +1,4 @@
-"""Whether the rows or columns of a tile past a bound can reach memory."""
+"""Demanded elements: whether the rows or columns of a tile past a bound can affect what the kernel stores."""
 
 from dataclasses import replace
 
@@ -14,7 +14,7 @@ from tilec.ir.upstream import Control
 
 
 def is_dead_past(tile: ir.Value, bound: Bound) -> bool:
-    """True if they only flow into the same rows or columns of others, and every store of those has the bound too."""
+    """Whether elements past the bound only flow into like places of other tiles, whose stores mask them out."""
     factors = [factor for term in bound.remaining.terms for factor in term.factors]
     seen, work = set(), [(tile, bound.axis)]
     while work:

@@ -1,4 +1,4 @@
-"""Which of a kernel's arguments each access to global memory may touch, and what it orders."""
+"""Alias analysis: which arguments each access to global memory may touch, and which accesses it orders."""
 
 import functools
 from typing import NamedTuple
@@ -11,16 +11,7 @@ from tilec.ir.hardware import PROGRAMS, view_of
 from tilec.ir.module import kernel_of, options_of
 from tilec.ir.ops import Access, AnyAtomic, InlinePtx, Load, Store
 from tilec.ir.rewrite import BackwardSlice
-from tilec.ir.traverse import (
-    ancestor_in,
-    ancestors,
-    effect_of,
-    is_used,
-    owner_of,
-    position_of,
-    sources_of,
-    walk,
-)
+from tilec.ir.traverse import ancestor_in, ancestors, effect_of, is_used, owner_of, position_of, sources_of, walk
 from tilec.ir.types import is_pointer, is_tile
 from tilec.ir.upstream import Function, Loop, While
 
@@ -82,14 +73,14 @@ class Memory:
     def _atomic(self, op: AnyAtomic) -> MemoryEffect:
         """A relaxed atomic orders too, if a loop spins on it or on its memory.
 
-        Sums into memory are tiles of atomics whose results nobody reads, and they acquire only because that is the
-        default. They can tell the program nothing unless it also looks at that memory, so they hold up no later load.
+        A tile of atomics that only accumulates into memory is `acq_rel` just because that is the default. Unless the
+        program also observes that memory it learns nothing from them, so they are not treated as acquiring.
         """
         order, plain = op.order, MemoryEffect(parameters_behind(op.pointer), True)
         near = {other: is_spin for other, (seen, is_spin) in self._observers.items() if self.overlap(plain, seen)}
-        is_spin, is_awaited, is_blind = near.get(op, False), any(near.values()), is_tile(op.result) and not near
+        is_spin, is_awaited, is_unobserved = near.get(op, False), any(near.values()), is_tile(op.result) and not near
         return plain._replace(
-            acquires=is_spin or order == "acquire" or (order == "acq_rel" and not is_blind),
+            acquires=is_spin or order == "acquire" or (order == "acq_rel" and not is_unobserved),
             releases=order in ("release", "acq_rel") or (order == "relaxed" and is_awaited and not is_spin),
         )
 
@@ -133,9 +124,9 @@ class Memory:
 
 def _always_precedes(first: Op, second: Op) -> bool:
     for outer in (first, *ancestors(first)):
-        if (rival := ancestor_in(outer.block, second)) is not None:
+        if (other := ancestor_in(outer.block, second)) is not None:
             in_loop = any(isinstance(op, Loop) and PROGRAMS not in op.attributes for op in ancestors(outer))
-            return not in_loop and outer.is_before_in_block(rival)
+            return not in_loop and outer.is_before_in_block(other)
     return False
 
 

@@ -34,7 +34,7 @@ def memory_axis(tile: ir.Value, facts: Contiguity) -> int | None:
     if isinstance(op, Permute):
         axis = memory_axis(op.source, facts)
         return 0 if axis is None else 1 - axis
-    if isinstance(op, Reshape) and producer(op.source, Concat):  # Interleaved, as nibbles are.
+    if isinstance(op, Reshape) and producer(op.source, Concat):  # Two tiles interleaved, such as unpacked nibbles.
         return 1
     if op is None or not is_elementwise(op) or not op.operands:
         return None
@@ -49,15 +49,15 @@ def _made_each_trip(dot: Op, operand: ir.Value) -> Op | None:
     return op if op is not None and op.block == dot.block and isinstance(dot.parent, For) else None
 
 
-def is_worked_on(dot: Op, operand: ir.Value) -> bool:
+def is_computed_in_loop(dot: Op, operand: ir.Value) -> bool:
     op = _made_each_trip(dot, operand)
     return op is not None and is_elementwise(op)
 
 
-def is_loaded_anew(dot: Op, operand: ir.Value) -> bool:
+def is_loaded_in_loop(dot: Op, operand: ir.Value) -> bool:
     return isinstance(_made_each_trip(dot, operand), Load)
 
 
-def is_light(operand: ir.Value, warps: int) -> bool:
-    """Whether it can wait in registers beside the accumulator."""
+def is_small(operand: ir.Value, warps: int) -> bool:
+    """Whether it is small enough to stay in registers beside the accumulator."""
     return size_of(operand) * bytes_of(operand) <= _MOST_BYTES_IN_A_THREAD * warps * WARP_SIZE

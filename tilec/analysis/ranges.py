@@ -44,11 +44,11 @@ def _whole(bits: int) -> Range:
 
 
 def _joined(operator: str, first: Range, second: Range, least: int, most: int) -> Range:
-    """Of an operator that grows with both its operands."""
+    """The range of an operator that is monotonic in both operands, with their ceilings and checks combined."""
     ceiling = None
     if first.ceiling is not None and second.ceiling is not None:
         if any(isinstance(each.ceiling, int) and abs(each.ceiling) >= 2**63 for each in (first, second)):
-            return Range(least, most, None, first.checks | second.checks)  # An attribute could not hold it.
+            return Range(least, most, None, first.checks | second.checks)  # Formulas are stored with 64-bit constants.
         ceiling = combined(operator, first.ceiling, second.ceiling)
         ceiling = ceiling if size_of_formula(ceiling) <= _LONGEST_FORMULA else None
     return Range(least, most, ceiling, first.checks | second.checks)
@@ -87,34 +87,34 @@ class Ranges:
     def _contiguity(self) -> Contiguity:
         return cached(Contiguity, self._module)
 
-    def _range(self, value: ir.Value, is_hopeful: bool, depth: int) -> Range:
-        """With `is_hopeful`, arguments and differences such as `tiles - first` are checked not to be negative."""
+    def _range(self, value: ir.Value, optimistic: bool, depth: int) -> Range:
+        """With `optimistic`, arguments and differences such as `tiles - first` are checked not to be negative."""
         whole = _whole(bits_of(value))
-        if (value, is_hopeful) not in self._known and depth < _DEEPEST and bits_of(value) > 1:
-            self._known[value, is_hopeful] = whole  # For a carried value that meets itself.
-            found = self._derive(value, is_hopeful, depth + 1)
+        if (value, optimistic) not in self._known and depth < _DEEPEST and bits_of(value) > 1:
+            self._known[value, optimistic] = whole  # Ends the recursion through a carried value.
+            found = self._derive(value, optimistic, depth + 1)
             if found is None or found.least < whole.least or found.most > whole.most:
                 found = whole
             if found.least < 0 and self._may_check and not is_tile(value):
-                found = self._from_launch(value, is_hopeful) or found
-            self._known[value, is_hopeful] = found
-        return self._known.get((value, is_hopeful), whole)
+                found = self._from_launch(value, optimistic) or found
+            self._known[value, optimistic] = found
+        return self._known.get((value, optimistic), whole)
 
-    def _from_launch(self, value: ir.Value, is_hopeful: bool) -> Range | None:
+    def _from_launch(self, value: ir.Value, optimistic: bool) -> Range | None:
         if constant_of(value) is not None or (formula := on_host(value, per_program=True)) is None:
             return None
         op, whole = owner_of(value), _whole(bits_of(value))
         # `index - 1` is negative in the first program, so a check would only fail.
         is_likely = isinstance(op, Function) or (applies(op, "subi") and constant_of(op.rhs) is None)
-        if is_hopeful and is_likely:
+        if optimistic and is_likely:
             return Range(0, whole.most, formula, frozenset([formula]))
         return replace(whole, ceiling=formula)
 
-    def _derive(self, value: ir.Value, is_hopeful: bool, depth: int) -> Range | None:
+    def _derive(self, value: ir.Value, optimistic: bool, depth: int) -> Range | None:
         op, bits = owner_of(value), bits_of(value)
 
-        def operands(is_hopeful: bool = is_hopeful) -> list[Range]:
-            return [self._range(operand, is_hopeful, depth) for operand in op.operands]
+        def operands(optimistic: bool = optimistic) -> list[Range]:
+            return [self._range(operand, optimistic, depth) for operand in op.operands]
 
         if (number := constant_of(value)) is not None:
             return Range.between(int(number), int(number))
@@ -127,24 +127,24 @@ class Ranges:
             return functools.reduce(_union, operands())
         if isinstance(op, Select | If):
             choices = [op.if_true, op.if_false] if isinstance(op, Select) else sources_of(value)
-            return functools.reduce(_union, (self._range(choice, is_hopeful, depth) for choice in choices))
+            return functools.reduce(_union, (self._range(choice, optimistic, depth) for choice in choices))
         if isinstance(op, For):
-            return self._in_loop(value, op, is_hopeful, depth)
+            return self._in_loop(value, op, optimistic, depth)
         if not isinstance(op, Arithmetic):
             return None
         if (name := op.operator) in ("extsi", "extui"):
-            (source,) = operands(is_hopeful and name == "extsi")
+            (source,) = operands(optimistic and name == "extsi")
             if name == "extui" and source.least < 0:
                 return Range.between(0, 2 ** bits_of(op.lhs) - 1)
             return source if source.ceiling is not None else replace(source, ceiling=source.most)
         if name in ("addi", "muli"):
             left, right = operands()
-            return self._grown(name[:3], left, right, bits)
+            return self._add_or_mul(name[:3], left, right, bits)
         if name == "subi":
             left, right = operands(False)
             return Range(left.least - right.most, left.most - right.least, None, left.checks | right.checks)
         if name in ("maxsi", "andi"):  # One operand that is not negative is enough.
-            left, right = operands(is_hopeful and max(each.least for each in operands(False)) < 0)
+            left, right = operands(optimistic and max(each.least for each in operands(False)) < 0)
             if name == "maxsi":
                 return replace(_union(left, right), least=max(left.least, right.least))
             natural = [each for each in (left, right) if each.least >= 0]
@@ -155,10 +155,10 @@ class Ranges:
             left, right = operands()
             return _joined("add", left, right, 0, (1 << max(left.most, right.most).bit_length()) - 1)
         if name in ("shli", "shrsi", "shrui", "divsi", "divui", "remsi", "remui"):
-            return self._scaled(op, is_hopeful, depth)
+            return self._scaled(op, optimistic, depth)
         return None
 
-    def _grown(self, operator: str, left: Range, right: Range, bits: int) -> Range:
+    def _add_or_mul(self, operator: str, left: Range, right: Range, bits: int) -> Range:
         """A sum or a product, with a check against overflow if it needs one."""
         if operator == "add":
             ends = [left.least + right.least, left.most + right.most]
@@ -175,9 +175,9 @@ class Ranges:
         implied = {_limit(left, bits), _limit(right, bits)} if operator == "add" else set()
         return Range(found.least, whole.most, found.ceiling, found.checks - implied | {check})
 
-    def _scaled(self, op: Arithmetic, is_hopeful: bool, depth: int) -> Range | None:
-        """Of a shift, a quotient or a remainder."""
-        name, left, bits = op.operator, self._range(op.lhs, is_hopeful, depth), bits_of(op.result)
+    def _scaled(self, op: Arithmetic, optimistic: bool, depth: int) -> Range | None:
+        """The range of a shift, a quotient or a remainder."""
+        name, left, bits = op.operator, self._range(op.lhs, optimistic, depth), bits_of(op.result)
         fixed = self._range(op.rhs, False, depth)
         number = fixed.least if fixed.least == fixed.most and not fixed.checks else 0
         if name.startswith("sh"):
@@ -185,7 +185,7 @@ class Ranges:
                 return replace(left, least=0) if left.least >= 0 and name != "shli" else None
             number = 1 << number
             if name == "shli":
-                return self._grown("mul", left, Range.between(number, number), bits)
+                return self._add_or_mul("mul", left, Range.between(number, number), bits)
         if left.least < 0 and name.endswith("ui"):
             left = Range(0, 2**bits - 1)
         if name.startswith("rem"):
@@ -197,16 +197,16 @@ class Ranges:
         if number > 0:
             found = _quotient(left, number)  # A shift rounds down, where a division truncates.
             return replace(found, least=left.least // number) if name == "shrsi" else found
-        right = self._range(op.rhs, is_hopeful, depth)
+        right = self._range(op.rhs, optimistic, depth)
         if left.least < 0 or right.least < 0:
             return None
         divisor = on_host(scalar_behind(op.rhs))
         at_least = 1 if divisor is None else combined("max", divisor, 1)
         return _joined("div", left, replace(right, ceiling=at_least), 0, left.most)
 
-    def _in_loop(self, value: ir.Value, loop: For, is_hopeful: bool, depth: int) -> Range | None:
-        """Of a loop's index, or of a value that grows on each trip."""
-        start, stop = self._range(loop.start, is_hopeful, depth), self._range(loop.stop, False, depth)
+    def _in_loop(self, value: ir.Value, loop: For, optimistic: bool, depth: int) -> Range | None:
+        """The range of a loop's index, or of a carried value that grows on each trip."""
+        start, stop = self._range(loop.start, optimistic, depth), self._range(loop.stop, False, depth)
         index = position_of(value) - isinstance(value.owner, ir.Block)
         if index < 0:
             # `k + i` cannot wrap if `k` is a multiple of the tile's extent, whatever was loaded as its bound.
@@ -219,8 +219,8 @@ class Ranges:
         step, bits = max(int(constant_of(loop.step) or 1), 1), bits_of(value)
         span = replace(_union(stop, Range.between(0, 0)), least=0, checks=start.checks | stop.checks)
         trips = _quotient(_joined("add", span, Range.between(step - 1, step - 1), 0, span.most + step - 1), step)
-        found = self._range(loop.initial[index], is_hopeful, depth)
+        found = self._range(loop.initial[index], optimistic, depth)
         for increment in increments:
-            distance = self._grown("mul", trips, self._range(increment.amount, is_hopeful, depth), bits)
-            found = self._grown("add", found, distance, bits)
+            distance = self._add_or_mul("mul", trips, self._range(increment.amount, optimistic, depth), bits)
+            found = self._add_or_mul("add", found, distance, bits)
         return found

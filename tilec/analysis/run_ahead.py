@@ -1,4 +1,4 @@
-"""Whether the filling of a buffer can be taken out of the code around it, and done earlier."""
+"""Whether the ops that fill a buffer can run ahead of the code around them, as prefetching needs."""
 
 from collections.abc import Sequence
 

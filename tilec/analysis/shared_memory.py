@@ -24,10 +24,10 @@ VECTOR_ALIGNMENT = 128
 """What TMA asks of a buffer with no swizzle."""
 MBARRIER_BYTES = 8
 TURN_BYTES = 16
-"""For each of two consumers, its slot and parity in a ring."""
+"""For each of two consumers that take turns, its slot and parity in a ring."""
 WARP_ROWS = 16
 SMALLEST_ASYNC_BYTES = 4
-"""Of a `cp.async`."""
+"""The least that one `cp.async` copies."""
 _EXCHANGE_BYTES = 20 * 1024
 _MOST_BINS = 8192
 
@@ -113,21 +113,21 @@ def partial_offsets(tiles: Sequence[ir.Value], count: int) -> list[int]:
 
 
 def shares_result(op: Op) -> bool:
-    """Whether only owners perform an access, and must then tell the threads that hold copies."""
+    """Whether one thread performs an access for all that hold the element, and must pass them the result."""
     if not isinstance(op, AnyAtomic) and not (isinstance(op, Load) and op.volatile):
         return False
     return is_used(op.result) and (not is_tile(op.result) or layout_of(op.result).is_replicated)
 
 
 def store_box(module: ir.Module, op: TmaStore) -> SharedLayout:
-    """What one warp stages for one instruction."""
+    """The part of a tile that one warp stages in shared memory for one TMA instruction."""
     width, axis = bytes_of(op.value), view_of(module, op).contiguous_axis
     columns = shape_of(op.value)[1] // op.grid[1]
     return SharedLayout.widest((WARP_ROWS, math.gcd(columns, MAX_SWIZZLE_BYTES // width)), width, axis)
 
 
 def scratch_bytes(op: Op) -> int:
-    """What an op writes, waits for and reads back, all within itself."""
+    """The shared memory that an op uses only while it runs, to pass values between threads."""
     if isinstance(op, ConvertLayout) and has_layout(op.source):
         return plan_exchange(layout_of(op.source), layout_of(op.result), bytes_of(op.result)).bytes
     if isinstance(op, Fold):

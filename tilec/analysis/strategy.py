@@ -70,12 +70,12 @@ def is_better_as_two_blocks(module: ir.Module) -> bool:
         return False
     if options.warp_specialize or not options.gpu.has_wgmma or not all(map(is_wgmma, dots := walk(kernel, AnyMma))):
         return False
-    if any(walk(loop, Copy) for loop in loops):  # Its addresses would not fit.
+    if any(walk(loop, Copy) for loop in loops):  # Copying by threads needs too many registers for addresses.
         return False
     loaded = [op.result for loop in loops for op in walk(loop, Load) if is_tile(op.result)]
     words = max(sum(size_of(dot.result) for dot in dots if dot.block == each.block) for each in dots)
     words += sum(map(size_of, loaded))
-    if len(dots) == 1:  # Nothing else is there to make room for the operands that it works on.
+    if len(dots) == 1:  # The operands that it converts are live together with its accumulator.
         words += sum(size_of(op.result) // 2 for loop in loops for op in walk(loop, FromShared))
     shared = sum(ring.slots * ring.slot_bytes for ring in walk(kernel, Ring))
     shared += sum(shared_layout_of(op.result).bytes for op in walk(kernel, ToShared))
@@ -97,7 +97,7 @@ def rings_for_producer(module: ir.Module) -> list[Ring]:
     rings = [ring for ring in walk(kernel, Ring) if not why_not_ahead(memory, fillers_of(ring), kernel)]
     if options.warp_specialize:
         return rings
-    if options.maxnreg is not None:  # Producer warps would set their own.
+    if options.maxnreg is not None:  # Roles set their own register limits, which would override the user's.
         return []
     by_tma = [ring for ring in rings if ring.signal == "mbarriers"]
     if not any(ring.slots > 1 for ring in by_tma) or not any(map(is_wgmma, walk(kernel))):
@@ -109,7 +109,7 @@ def rings_for_producer(module: ir.Module) -> list[Ring]:
 
 
 def control_around(ops: Iterable[Op], kind: type[Control]) -> BackwardSlice:
-    """What decides how often these ops run, as far as control flow of this kind does."""
+    """The backward slice of the loops or branches around these ops, which decides how often they run."""
     return BackwardSlice({outer for op in ops for outer in ancestors(op) if isinstance(outer, kind)})
 
 

@@ -1,9 +1,9 @@
-"""Refuses, at the user's line, what a kernel asks of `tilec.language.hopper` that the hardware cannot do.
+"""Checks the ops that a kernel got from `tilec.language.hopper`, and refuses what the hardware cannot do.
 
-    %total = tile.mma %a, %b, %zero {grid = [3, 1]}
-    ->  error: a grid of 3 by 1 does not divide the kernel's warpgroups
+    %c = tile.mma %a, %b, %zero {grid = array<i64: 3, 1>}  ->  error: a grid of 3 by 1 does not divide the
+                                                                      kernel's 2 warpgroups
 
-The later passes may then take explicit ops for their own.
+Errors name the user's line. Later passes can then treat these ops like the ones that they make themselves.
 """
 
 import dataclasses
@@ -47,13 +47,13 @@ def check_schedule(module: ir.Module) -> None:
     try:
         verify(module)
     except CompilationError as error:
-        is_stray = "dominate" in error.message
-        message = "a ring or a buffer cannot leave the loop or branch that made it" if is_stray else error.message
+        escapes = "dominate" in error.message
+        message = "a ring or a buffer cannot leave the loop or branch that made it" if escapes else error.message
         raise CompilationError(message, error.location) from None
     for op in ops:
         if isinstance(op, Ring):
             _check_ring(kernel, op)
-            if op != (first := ops_in(kernel.body)[0]):  # Its bytes must have no earlier owner.
+            if op != (first := ops_in(kernel.body)[0]):  # So that no earlier buffer shares its bytes.
                 op.move_before(first)
         elif isinstance(op, AnyMma):
             _check_mma(op, options)
@@ -80,7 +80,7 @@ def _check_ring(kernel: Op, ring: Ring) -> None:
         for user in accessors(view.result):
             is_fill = isinstance(user, Copy)
             _require(user, is_fill == isinstance(taken, RingAcquire), "fill what acquire() gave; read what wait() gave")
-            if is_fill:  # The bytes that an mbarrier expects are counted as the code is made.
+            if is_fill:  # The bytes that the slot's mbarrier expects are counted at compile time.
                 publishes = [op for op in users(ring.result) if isinstance(op, RingPublish) and op.block == user.block]
                 is_between = user.block == taken.block and any(map(user.is_before_in_block, publishes))
                 _require(

@@ -1,10 +1,11 @@
-"""Makes every `scf.for` count trips from zero, and takes steadily advancing indices and pointers out of its carry.
+"""Makes every `scf.for` count trips from zero, and puts its induction variables in closed form.
 
-    scf.for %k = %first to %last step %c64 iter_args(%at = %start)   ->  scf.for %trip = %c0 to %trips step %c1
-      %next = tile.addptr %at, %step                                 ->    %at = tile.addptr %start, (%trip * %step)
+    scf.for %k = %c0 to %K step %c64 iter_args(%at = %start)  ->  scf.for %trip = %c0 to %trips step %c1
+      %next = tile.addptr %at, %step                                %offset = arith.muli %step, %trip
+      scf.yield %next                                               %at = tile.addptr %start, %offset
 
-`pointers += step` becomes `first + trip * step`, which needs no registers between trips and which later analyses can
-read. If the step changes from trip to trip but is the same for the whole tile, only a scalar distance is carried.
+The closed form needs no registers between trips, and the affine analysis can read it. If the step changes from trip to
+trip but is the same for the whole tile, the loop carries only a scalar offset.
 """
 
 from mlir import ir
@@ -28,7 +29,7 @@ def normalize_loops(module: ir.Module) -> None:
     for loop in reversed(loops):
         _count_trips(loop)
         for index in range(len(loop.results)):
-            loop = _close(loop, index)
+            loop = _to_closed_form(loop, index)
     if loops:
         sweep(kernel)
 
@@ -53,7 +54,7 @@ def _advance(first: ir.Value, distance: ir.Value, direction: Operator = "addi") 
     return builder.arith(direction, first, distance)
 
 
-def _close(loop: For, index: int) -> For:
+def _to_closed_form(loop: For, index: int) -> For:
     first, argument = loop.initial[index], loop.carried[index]
     steps = increments_of(loop, index)
     if not steps or bits_of(first) == 1:

@@ -1,9 +1,11 @@
 """Pads extents that the tensor cores do not take, or that threads cannot share evenly. No result changes.
 
-    %row = tile.load %at, %mask : tensor<931xf32>   ->  %row = tile.load %at, (%mask & %i < 931) : tensor<1024xf32>
+    %x = tile.load %at, %mask, %other : tensor<931xf32>  ->  %real = arith.cmpi slt, %index, %c931
+                                                             %both = arith.andi %mask, %real
+                                                             %x = tile.load %at, %both, %other : tensor<1024xf32>
 
-An extent is padded alike wherever it occurs, so elementwise ops and control flow only change their types. What lies
-in the padding is arbitrary: accesses are masked there, and reductions and dots first fill it with what has no effect.
+An extent is padded alike wherever it occurs, so elementwise ops and control flow only change their types. The padding
+holds arbitrary values: accesses are masked there, and reductions and dots first fill it with their identity.
 """
 
 import math
@@ -43,27 +45,27 @@ from tilec.ir.upstream import Return
 from tilec.layout.registers import placed, power_of_two_part, row_major_strides
 from tilec.passes.registry import Invariant, tile_pass
 
-# An odd factor goes into each thread's own elements, so it must be small.
+# Threads come in powers of two, so an extent's odd factor multiplies what each thread holds.
 _LARGEST_ODD_FACTOR = 7
 _WIDEST_WGMMA = 256
 _SMALLEST_DOT = 16
 
 
 def _multiples(dot: Product) -> list[tuple[int, int]]:
-    """Its three extents, each with what it must be a multiple of."""
+    """The dot's m, n and k, each with what it must be a multiple of."""
     (m, k), n, width = shape_of(dot.a), shape_of(dot.result)[1], bytes_of(dot.a)
     return [(m, 16), (n, 16 if width == 1 else 8), (k, max(32 // width, 8))]
 
 
-def _awkward_dot(module: ir.Module) -> Op | None:
+def _unpadded_dot(module: ir.Module) -> Op | None:
     return next((dot for dot in walk(kernel_of(module), Dot) if any(n % unit for n, unit in _multiples(dot))), None)
 
 
-@tile_pass(needs=["split-batched-dots"], ensures=Invariant("dots whose extents the tensor cores take", _awkward_dot))
+@tile_pass(needs=["split-batched-dots"], ensures=Invariant("dots whose extents the tensor cores take", _unpadded_dot))
 def pad_tiles(module: ir.Module) -> None:
-    """Pad awkward extents, invisibly."""
+    """Pad tiles to extents that threads and tensor cores can take."""
     kernel = kernel_of(module)
-    # An extent of 1 broadcasts, and a short one would multiply the size of every batch of matrices that has it.
+    # Padded only at the dot: 1, which broadcasts, and short extents that would inflate a tile of rank 3 or more.
     batched = {extent for value in values_in(kernel) if len(shape_of(value)) > 2 for extent in shape_of(value)}
     local = {1} | {extent for extent in batched if extent < _SMALLEST_DOT // 2}
     widened = [_widen_at_dot(dot, local) for dot in walk(kernel, Dot)]
@@ -90,7 +92,7 @@ def pad_tiles(module: ir.Module) -> None:
         set_type(value, tile_type([padded[extent] for extent in shape], element_of(value)))
     for op in affected:
         with builder.before(op):
-            _mend(module, op, true_shapes[op])
+            _ignore_padding(module, op, true_shapes[op])
     sweep(kernel)
 
 
@@ -149,7 +151,7 @@ def _is_zero_in_padding(tile: ir.Value) -> bool:
     return load is not None and constant_of(load.other) == 0
 
 
-def _mend(module: ir.Module, op: Op, true_shapes: list[tuple[int, ...]]) -> None:
+def _ignore_padding(module: ir.Module, op: Op, true_shapes: list[tuple[int, ...]]) -> None:
     true_shape = true_shapes[0]
     if isinstance(op, Access):
         op.mask = builder.arith("andi", op.mask, _all_inside(op.mask, true_shape))
@@ -160,7 +162,7 @@ def _mend(module: ir.Module, op: Op, true_shapes: list[tuple[int, ...]]) -> None
             for axis, extent in enumerate(shape):
                 op.set_operand(index, builder.window(op.values[index], axis, 0, extent))
     elif isinstance(op, InlinePtx) and (not op.pure or "[" in op.text):
-        # It may touch memory, and has no mask. So the padding repeats the last element, as a replicated layout may.
+        # It may touch memory and has no mask, so the padding repeats the last real element, which is safe to use.
         for index in range(len(op.inputs)):
             for axis, extent in enumerate(true_shape):
                 if extent != (shape := shape_of(op.inputs[index]))[axis]:
@@ -178,12 +180,12 @@ def _mend(module: ir.Module, op: Op, true_shapes: list[tuple[int, ...]]) -> None
     elif isinstance(op, Gather):
         op.index = builder.arith("minsi", op.index, true_shape[op.axis] - 1)
     elif isinstance(op, Reshape):
-        _mend_reshape(op, true_shape, true_shapes[1])
+        _remap_reshape(op, true_shape, true_shapes[1])
     elif isinstance(op, Slice | Concat):
-        _mend_cut(op, true_shapes)
+        _remap_slice_or_concat(op, true_shapes)
 
 
-def _mend_reshape(op: Reshape, before: tuple[int, ...], after: tuple[int, ...]) -> None:
+def _remap_reshape(op: Reshape, before: tuple[int, ...], after: tuple[int, ...]) -> None:
     source, shape = op.source, shape_of(op.result)
 
     def groups(true: tuple[int, ...], padded: tuple[int, ...]) -> list[tuple[int, int, int]]:
@@ -205,7 +207,7 @@ def _mend_reshape(op: Reshape, before: tuple[int, ...], after: tuple[int, ...]) 
     replace(op, [builder.reshape(builder.gather(rows[0], rows[1], 0), shape)])
 
 
-def _mend_cut(op: Slice | Concat, true_shapes: list[tuple[int, ...]]) -> None:
+def _remap_slice_or_concat(op: Slice | Concat, true_shapes: list[tuple[int, ...]]) -> None:
     axis = op.axis
     if all(shape[axis] == shape_of(v)[axis] for shape, v in zip(true_shapes, (*op.operands, op.result), strict=True)):
         return
@@ -238,7 +240,7 @@ def _skip_padding(module: ir.Module, op: Fold, extent: int) -> None:
 
 
 def _add_flagged_combiner(module: ir.Module, name: str, combiner: ir.Block) -> None:
-    """Each side gains a flag that says whether it holds anything."""
+    """For a combiner with no known identity: each operand gains a flag that is false in the padding."""
     count = len(combiner.arguments) // 2
     types = [*(argument.type for argument in list(combiner.arguments)[:count]), named("i1")]
     body = add_function(module, name, types * 2, types).body

@@ -1,12 +1,11 @@
-"""Proves that indices are not negative, where that lets later passes find wide accesses and tensor maps.
+"""Proves that indices are not negative, where that lets later passes use vector accesses and TMA.
 
-`%` and `//` truncate, so they keep the runs of an index only if it is not negative. A lower bound of zero, which block
-pointers always have, would keep a load from TMA.
+    %row = arith.remsi %i, %rows         ->  %row = arith.remsi %i, %rows {tile.operand_not_negative = true}
+    %inside = arith.cmpi sge, %i, %zero      %inside = tile.splat %true
 
-    %row = arith.remsi %index, %rows            ->  %row = arith.remsi %index, %rows {tile.operand_not_negative}
-    %inside = arith.cmpi sge, %index, %zero     ->  true
-
-A proof may rest on checks that the launch makes. A launch that fails one gets a variant compiled without them.
+`%` and `//` truncate, so they keep consecutive indices consecutive only if those are not negative. A lower bound of
+zero, which block pointers always have, would keep a load from TMA. A proof may rest on checks that the launch makes,
+and a launch that fails one gets a variant compiled without them.
 """
 
 from mlir import ir
@@ -35,7 +34,7 @@ def prove_signs(module: ir.Module) -> None:
         index = op.lhs if op.operator in ("divsi", "remsi", "extui") else None
         if isinstance(op, CompareIntegers) and has_dots:
             index = _bounded_by_zero(op)
-        if index is None or not _may_count_up(index) or (found := ranges[index]).least < 0:
+        if index is None or not _may_be_contiguous(index) or (found := ranges[index]).least < 0:
             continue
         for check in sorted(found.checks, key=str):
             record(module, NOT_NEGATIVE, check)
@@ -53,8 +52,8 @@ def _bounded_by_zero(comparison: CompareIntegers) -> ir.Value | None:
     return high if predicate in ("sge", "sle") and constant_of(low) == 0 else None
 
 
-def _may_count_up(tile: ir.Value) -> bool:
-    """Whether neighbours may be consecutive. For any other tile a proof would gain nothing, and cost the launch."""
+def _may_be_contiguous(tile: ir.Value) -> bool:
+    """Whether a tile may hold consecutive values. For any other, a proof gains nothing and adds launch checks."""
     seen, work = set(), [tile]
     while work:
         if (value := work.pop()) not in seen and is_tile(value):

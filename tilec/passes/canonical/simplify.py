@@ -1,7 +1,9 @@
-"""Folds constants, merges common subexpressions, hoists what a loop does not change, and drops dead code.
+"""Folds constants, merges common subexpressions, hoists loop invariants, and drops dead code.
 
-%product = tile.dot %a, %b, %zero
-%next = arith.addf %total, %product     ->  %next = tile.dot %a, %b, %total
+    %product = tile.dot %a, %b, %zero    ->  %next = tile.dot %a, %b, %total
+    %next = arith.addf %total, %product
+
+Upstream's passes for these jobs skip tile ops, since IRDL cannot declare an op pure.
 """
 
 from collections import ChainMap
@@ -56,7 +58,7 @@ def _hoist(loop: Op) -> bool:
     moved = False
     for block in blocks_of(loop):
         for op in ops_in(block):
-            # A tile kept from one program to the next would hold its registers or its buffer throughout.
+            # A tile hoisted out of a persistent kernel's loop over programs would hold its registers throughout.
             if not is_pure(op) or (PROGRAMS in loop.attributes and any(map(is_tile, (*op.operands, *op.results)))):
                 continue
             if not any(is_defined_in(operand, loop) for operand in op.operands):
@@ -77,7 +79,7 @@ class _Simplifier:
 
     def _visit(self, op: Op) -> None:
         if is_pure(op):
-            replace(op, self._best(op))
+            replace(op, self._fold_or_reuse(op))
         elif isinstance(op, If) and (condition := constant_of(op.condition)) is not None:
             self._take_branch(op, 0 if condition else 1)
         else:
@@ -94,7 +96,7 @@ class _Simplifier:
             replace(branch, terminator(block).operands)
         erase(branch)
 
-    def _best(self, op: Op) -> list[ir.Value]:
+    def _fold_or_reuse(self, op: Op) -> list[ir.Value]:
         if len(op.results) == 1:
             with builder.before(op):
                 if (folded := self._fold(op)) is not None:
@@ -104,7 +106,7 @@ class _Simplifier:
 
     def _merged(self, op: Op) -> ir.Value:
         """The result of a new op, or of an earlier one like it."""
-        return self._best(op)[0]
+        return self._fold_or_reuse(op)[0]
 
     def _constant(self, number: float, type_: ir.Type) -> ir.Value:
         scalar = self._merged(owner_of(builder.constant(number, element_of(type_))))

@@ -1,6 +1,10 @@
-"""Tensor cores multiply one pair of matrices at a time, so a dot of rank 3 becomes one for each batch.
+"""Splits a dot of rank 3 into a dot for each batch, since tensor cores multiply one pair of matrices at a time.
 
-%c = tile.dot %a, %b, %z : tensor<2x16x16xf32>   ->  %c = tile.concat (tile.dot %a[0], ...), (tile.dot %a[1], ...)
+    %c = tile.dot %a, %b, %z : tensor<2x16x8xf32>  ->  %c0 = tile.dot %a0, %b0, %z0 : tensor<16x8xf32>
+                                                       %c1 = tile.dot %a1, %b1, %z1 : tensor<16x8xf32>
+                                                       %c = tile.concat ... : tensor<2x16x8xf32>
+
+A few batches are unrolled, and more become a loop.
 """
 
 from mlir import ir

@@ -1,10 +1,12 @@
-"""When an argument spans 2**31 elements or more, does the arithmetic that feeds an address in 64 bits.
+"""Computes addresses in 64 bits, when an argument spans 2**31 elements or more.
 
-    %at = arith.muli %row, %pitch : i32     ->  %at = arith.muli (extsi %row), (extsi %pitch) : i64
+    %offset = arith.muli %row, %pitch : i32  ->  %row_1 = arith.extsi %row : i32 to i64
+    %at = tile.addptr %x, %offset                %offset = arith.muli %row_1, %pitch_1 : i64
+                                                 %at = tile.addptr %x, %offset
 
-Comparisons, loop bounds, quotients and extensions of such a value see all of its bits. Any other user sees the low 32.
-A hash is meant to wrap, and is brought into range by `%`, by `&` with a mask, or by an unsigned operation. So what
-feeds those stays narrow, unless an address needs it for itself.
+Comparisons, loop bounds, quotients and extensions of a widened value see all of its bits. Any other user sees the low
+32. A hash is meant to wrap, and is brought into range by `%`, by `&` with a mask, or by an unsigned operation. So what
+feeds those ops stays narrow, unless it also feeds an address directly.
 """
 
 from mlir import ir
@@ -35,7 +37,7 @@ from tilec.passes.registry import Invariant, tile_pass
 _ADDITIVE: tuple[Operator, ...] = ("select", "addi", "subi", "minsi", "maxsi")
 _QUOTIENTS: tuple[Operator, ...] = ("divsi", "shrsi")
 _MULTIPLICATIVE: tuple[Operator, ...] = ("muli", "shli", "ori", "xori", "absi", "divui")
-"""A kernel's own unsigned values come through a cast, so an unsigned quotient here counts a loop's trips."""
+"""A user's unsigned values reach an address through a cast, so a `divui` found here is a loop's trip count."""
 
 
 def _still_narrow(module: ir.Module) -> Op | None:
@@ -61,7 +63,7 @@ def widen_offsets(module: ir.Module) -> None:
     for value in ordered:
         for op, index in earlier_users[value]:
             if (op, index) not in takes_wide:
-                _serve(value, op, index)
+                _adapt_user(value, op, index)
     sweep(kernel)
 
 
@@ -91,7 +93,7 @@ def _is_alignment_mask(value: ir.Value) -> bool:
 
 
 def _keeps_offset(op: Op) -> bool:
-    """Whether what it makes of an offset is still an offset, and no hash."""
+    """Whether its result is still an offset, and not a hash, when an operand is an offset."""
     return op.has(Trait.COPIES_ELEMENTS) or isinstance(op, Gather) or applies(op, *_ADDITIVE, *_QUOTIENTS)
 
 
@@ -99,7 +101,7 @@ def _can_widen(value: ir.Value) -> bool:
     op = owner_of(value)
     if applies(op, "andi"):
         return any(map(_is_alignment_mask, op.operands))
-    if applies(op, "remsi"):  # No hash of 32 bits needs a divisor of 64.
+    if applies(op, "remsi"):  # With a divisor that needs 64 bits, this is not reducing a 32-bit hash.
         divisor = scalar_behind(op.rhs)
         is_small = arithmetic_of(divisor, "extsi") or abs(constant_of(divisor) or 2**31) < 2**31
         return element_name(divisor) == "i64" and not is_small
@@ -134,7 +136,7 @@ def _wide_values(kernel: Op) -> set[ir.Value]:
 
     guards = BackwardSlice(values=[op.mask for op in walk(kernel, Access)]).ops
     widen_behind(*(op.offset for op in walk(kernel, AddPtr)))
-    # A mask that needs a bound of 64 bits is comparing an offset, even one that it computes anew.
+    # What a mask compares with a 64-bit bound is an offset too, even if no address uses that very value.
     for op in filter(_is_signed_comparison, guards):
         if element_name(op.operands[0]) == "i64":
             widen_behind(*op.operands)
@@ -159,7 +161,7 @@ def _extend(op: Op, index: int) -> None:
         op.set_operand(index, builder.resize(op.operands[index], named("i64")))
 
 
-def _serve(value: ir.Value, user: Op, index: int) -> None:
+def _adapt_user(value: ir.Value, user: Op, index: int) -> None:
     if applies(user, "extsi"):
         replace_uses(user.result, value)
     elif _is_signed_comparison(user):

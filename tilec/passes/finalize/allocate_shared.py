@@ -1,7 +1,7 @@
 """Places buffers in shared memory, so that those which are never live together share bytes.
 
-    %ring = tile.ring {slots = 3, ...}
-    ->  %ring = tile.ring {slots = 4, ..., tile.offset = 0, tile.mbarriers = 196608}
+    %0 = tile.ring {slots = 3, ...}  ->  %0 = tile.ring {slots = 6, tile.mbarriers = 229376, tile.offset = 0, ...}
+                                         } attributes {tile.shared_bytes = 229472, ...}
 
 A persistent kernel has a multiprocessor to itself, so its producer's rings grow into whatever is left.
 """
@@ -64,7 +64,7 @@ def allocate_shared(module: ir.Module) -> None:
     kernel, limit = kernel_of(module), options_of(module).shared_bytes
     buffers, stores = _buffers(module), walk(kernel, TmaStore)
     prefetched = [ring for ring in walk(kernel, Ring) if ring.slots > 1 and is_specialized(ring)]
-    elastic = [ring for ring in prefetched if not ring.explicit]
+    resizable = [ring for ring in prefetched if not ring.explicit]
 
     def fits() -> bool:
         return _place(module, buffers) <= limit
@@ -81,19 +81,19 @@ def allocate_shared(module: ir.Module) -> None:
                 step(owners, name, -1, 1, high)
                 break
 
-    # Only what the compiler added may cost the user stages.
-    if sum(owned_bytes(module, ring) for ring in elastic) <= limit:
-        while not fits() and step(elastic, "slots", -1, 2, _DEEPEST_RING * 4):
+    # Rings shrink to make room for the compiler's own buffers, but rings that are too large alone are an error.
+    if sum(owned_bytes(module, ring) for ring in resizable) <= limit:
+        while not fits() and step(resizable, "slots", -1, 2, _DEEPEST_RING * 4):
             pass
     if not fits():
         raise _too_much(module, buffers, limit)
     if attribute(module.operation, hardware.PERSISTENT, False):
-        grow(elastic, "slots", 4)
+        grow(resizable, "slots", 4)
         grow(stores, "buffers", 2)
-        grow(elastic, "slots", _DEEPEST_RING)
+        grow(resizable, "slots", _DEEPEST_RING)
     grow(stores, "buffers", 4 if prefetched else 2)
     set_attribute(module.operation, hardware.SHARED_BYTES, _place(module, buffers))
-    for ring in elastic:
+    for ring in resizable:
         for op in fillers_of(ring):
             if op.has(Trait.FILLS_BUFFER):
                 remark(module, op, f"load: prefetched by producer warps through {ring.slots} stages")
@@ -104,7 +104,7 @@ def _lifetime(module: ir.Module, op: Op, position: dict[Op, int]) -> _Buffer:
     copies = 1 if isinstance(op, Ring) or role is None else role.copies
     is_concurrent = role is not None and (copies > 1 or role.role == "producer")
     if isinstance(op, Ring):
-        # The copy engine writes unordered with what threads wrote, so its bytes have no earlier owner.
+        # TMA's writes are not ordered after threads' writes, so a ring with mbarriers is live from the start.
         is_concurrent = attribute(module.operation, hardware.PERSISTENT, False) and is_specialized(op)
         is_concurrent = is_concurrent or op.explicit
         from_start = op.signal == "mbarriers"

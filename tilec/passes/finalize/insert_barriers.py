@@ -1,10 +1,13 @@
 """Puts a barrier between two accesses, by possibly different threads, to memory that one of them writes.
 
-    tile.store %at, ...;  %x = tile.load %reversed, ...   ->  tile.store %at, ...;  tile.barrier;  %x = tile.load ...
+    tile.store %at, %mask, %x               ->  tile.store %at, %mask, %x
+    %y = tile.load %reversed, %mask, %zero      tile.barrier
+                                                %y = tile.load %reversed, %mask, %zero
 
-It covers shared memory, by offsets, and global memory, by arguments, around the back edges of loops too. An
-atomic that releases comes after every earlier access, and one that acquires before every later one. TMA needs more than
-a barrier: its stores are waited for, and the threads' own accesses are fenced before it follows them.
+It is a forward dataflow analysis of the accesses since the last barrier. Shared memory is told apart by offsets, and
+global memory by arguments. An atomic that releases comes after every earlier access, and one that acquires before every
+later one. TMA needs more than a barrier: its stores are waited for, and a proxy fence orders it after threads'
+accesses.
 """
 
 from typing import NamedTuple
@@ -50,7 +53,7 @@ class _Shared(NamedTuple):
 class _Global(NamedTuple):
     access: MemoryEffect
     address: tuple[ir.Value, ir.Type] | None
-    """Two accesses with the same one, if its pointers are distinct, touch each element from the same thread."""
+    """Pointers and their layout. Two accesses that share these, with distinct pointers, use the same threads."""
     is_tma_store: bool = False
 
 
@@ -90,7 +93,7 @@ def _address(op: Op) -> tuple[ir.Value, ir.Type] | None:
     if not isinstance(op, Load | Store | Atomic):
         return None
     pointer = op.pointer
-    # Every copy loads, but only the owner writes.
+    # In a replicated layout several threads load each element, though only one of them stores it.
     if isinstance(op, Load) and (not is_tile(pointer) or layout_of(pointer).is_replicated):
         return None
     conversion = producer(pointer, ConvertLayout)
@@ -128,7 +131,7 @@ class _Hazards:
         if self._may_insert and self._meets_earlier_access(op, pending):  # One barrier here saves one in every trip.
             with builder.before(op):
                 pending = self._op(Barrier(), pending)
-        # From what an earlier visit found, or the visits would double with each level of nesting.
+        # Start from an earlier visit's fixed point, or the visits would double with each level of nesting.
         pending |= self._carried.get(op, frozenset())
         while True:
             state, seen = pending, pending
@@ -175,7 +178,7 @@ class _Hazards:
         return pending | frozenset(after)
 
     def _events(self, op: Op) -> tuple[list[_Shared | _Global], bool, list[_Shared | _Global]]:
-        """What an op does first, whether it then holds a barrier, and what it leaves unordered."""
+        """An op's first accesses, whether it contains a barrier, and the accesses that are pending after it."""
         if isinstance(op, Barrier):
             return [], True, []
         if isinstance(op, RingUse):

@@ -1,8 +1,10 @@
-"""Makes a consumer's warpgroups start their dots in turn, so that one's arithmetic runs under another's dots.
+"""Makes a consumer's warpgroups start their dots in turn, so that one's arithmetic overlaps another's dots.
 
-    %s = tile.mma_start ...   ->  tile.order_wait;  %s = tile.mma_start ...;  tile.order_arrive
+    %s = tile.mma_start %q, %k, %zero  ->  tile.order_wait
+                                           %s = tile.mma_start %q, %k, %zero
+                                           tile.order_arrive
 
-Left alone they fall into step: all want the tensor cores at once, and then all leave them idle.
+Left alone they run in lockstep: all want the tensor cores at once, and then all leave them idle.
 """
 
 from itertools import dropwhile, takewhile
@@ -34,7 +36,7 @@ def stagger_warpgroups(module: ir.Module) -> None:
         ops = ops_in(loop.body)
         if walk(loop, Loop) or not any(is_wgmma(op) and is_tile(op.a) for op in ops):
             continue
-        opening = takewhile(_is_on_its_own, dropwhile(lambda op: not is_wgmma(op), ops))
+        opening = takewhile(_needs_no_other_warpgroup, dropwhile(lambda op: not is_wgmma(op), ops))
         if dots := list(filter(is_wgmma, opening)):
             with builder.before(dots[0]):
                 OrderWait()
@@ -43,7 +45,7 @@ def stagger_warpgroups(module: ir.Module) -> None:
             remark(module, dots[0], "dot: warpgroups start it in turn")
 
 
-def _is_on_its_own(op: Op) -> bool:
+def _needs_no_other_warpgroup(op: Op) -> bool:
     """Whether a warpgroup can finish it while the others wait for their turn."""
     if isinstance(op, RingWait):  # Without mbarriers, it ends in a barrier of all the warpgroups.
         return op.ring.signal == "mbarriers"

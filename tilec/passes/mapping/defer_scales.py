@@ -1,9 +1,10 @@
 """Takes the maximum of a dot's result before it is scaled, so that the scaling fuses with what follows.
 
-    %peak = tile.reduce (arith.mulf %scores, %scale) @max   ->  %peak = arith.mulf (tile.reduce %scores @max), %scale
+    %scaled = arith.mulf %scores, %scale           ->  %raw = tile.reduce %scores {combiner = @max}
+    %peak = tile.reduce %scaled {combiner = @max}      %peak = arith.mulf %raw, %scale
 
-A positive, finite factor commutes exactly with a maximum, and with a `where` that fills in minus infinity. Any other
-factor is applied at once, behind a branch, and 1 is deferred in its place.
+A positive, finite factor commutes exactly with a maximum, and with a `where` that fills in minus infinity. The kernel
+tests a factor that is not constant, and applies any other kind before the maximum.
 """
 
 import math
@@ -45,7 +46,7 @@ def _is_maximum(module: ir.Module, reduction: Reduce) -> bool:
 
 
 def _factors(multiply: Op) -> tuple[ir.Value, ir.Value] | None:
-    """The dot's result and the scalar."""
+    """The operands of a multiplication, as a dot's result and a scalar."""
     for tile, other in (list(multiply.operands), list(multiply.operands)[::-1]):
         if producer(tile, AnyMma) and (splat := producer(other, Splat)):
             return tile, splat.scalar
@@ -53,7 +54,7 @@ def _factors(multiply: Op) -> tuple[ir.Value, ir.Value] | None:
 
 
 def _chain(tile: ir.Value) -> list[Op]:
-    """The multiplication behind a tile, then each `where` between; nothing if it is not of that form."""
+    """The ops of `where(..., dot * scalar, -inf)` that make a tile, multiplication first. Empty for other tiles."""
     masks: list[Op] = []
     while (where := producer(tile, Select)) and constant_of(where.if_false) == -math.inf:
         masks.insert(0, where)

@@ -1,9 +1,11 @@
 """Chooses wgmma, `mma.sync` or FMA for each dot, tiles it over the warps, and puts its operands in shared memory.
 
-    %c = tile.dot %a, %b, %z   ->  %c = tile.mma (tile.to_shared %a), (tile.to_shared %b), %z {unit = "wgmma"}
+    %c = tile.dot %a, %b, %z  ->  %0 = tile.to_shared %a : memref<128x64xf16, #shared0>
+                                  %1 = tile.to_shared %b : memref<64x128xf16, #shared0>
+                                  %c = tile.mma %0, %1, %z {grid = array<i64: 2, 1>, unit = "wgmma"}
 
-A stays in registers when it comes from another dot, as attention's weights do, or if every trip of a loop must work on
-it or transpose it.
+A stays in registers when it comes from another dot, as attention's weights do, or when every trip of a loop must
+convert, scale or transpose it.
 """
 
 import math
@@ -12,7 +14,7 @@ from typing import Literal
 from mlir import ir
 
 from tilec.analysis.contiguity import Contiguity
-from tilec.analysis.operands import comes_from_dot, is_light, is_loaded_anew, is_worked_on, memory_axis
+from tilec.analysis.operands import comes_from_dot, is_computed_in_loop, is_loaded_in_loop, is_small, memory_axis
 from tilec.ir import builder
 from tilec.ir.cache import cached
 from tilec.ir.gpu_ops import Mma, ToShared, Transposed
@@ -60,13 +62,13 @@ def _why_not_wgmma(options: Options, m: int, n: int, element: str) -> str | None
 
 def _wgmma_grid(m: int, n: int, groups: int) -> tuple[int, int]:
     down = math.gcd(groups, m // 64)
-    # A share of the columns must start where a panel of B does, or lie within one.
+    # A warpgroup's columns must start where a swizzled panel of B does, or lie within one.
     smallest = 16 if n == power_of_two_part(n) else 64
     return down, math.gcd(groups // down, n // smallest) if n % smallest == 0 else 1
 
 
 def _square_grid(m: int, n: int, units: int, smallest: tuple[int, int], keep_rows: bool) -> tuple[int, int]:
-    """Each unit reads the least when its share is nearest to square. Whole rows spare a chain its conversions."""
+    """A unit reads least when its share is nearly square. With `keep_rows`, chained dots need no conversion."""
     down = math.gcd(units, m // smallest[0]) if keep_rows else 1
     across = 1
     while units % (2 * down * across) == 0:
@@ -113,9 +115,9 @@ def _map(
     must_follow_k = unit == WGMMA and bytes_of(a) != 2
     a_axis = 1 if must_follow_k or axes[0] is None else axes[0]
     b_axis = 0 if must_follow_k else 1 if axes[1] is None else axes[1]
-    is_turned = must_follow_k and bytes_of(a) == 4 and axes[0] == 0 and is_loaded_anew(dot, a)
-    needs_work = is_turned or (is_worked_on(dot, a) and axes[0] == 1)
-    in_registers = (is_chained or (needs_work and is_light(a, warps))) and grid[1] == 1 and unit != FMA
+    is_transposed = must_follow_k and bytes_of(a) == 4 and axes[0] == 0 and is_loaded_in_loop(dot, a)
+    needs_work = is_transposed or (is_computed_in_loop(dot, a) and axes[0] == 1)
+    in_registers = (is_chained or (needs_work and is_small(a, warps))) and grid[1] == 1 and unit != FMA
     left, right = a if in_registers else _to_shared(a, a_axis), _to_shared(b, b_axis)
     if is_half := element_name(accumulator) == "f16":
         zero = builder.constant(0, with_element(accumulator, named("f32")))

@@ -1,9 +1,10 @@
-"""Turns loads that feed a dot into fetches, which go straight to shared memory and can run ahead of their use.
+"""Turns loads that feed a dot into *fetches*, which go straight to shared memory and can be prefetched.
 
-    %buffer = tile.to_shared (tile.load %at, %mask, %other)   ->  %buffer = tile.fetch %at, %mask, %other
+    %a = tile.load %at, %mask, %other  ->  %a = tile.fetch %at, %mask, %other, %false : memref<128x64xf16, #shared0>
+    %0 = tile.to_shared %a
 
-In a loop, a matrix that is worked on before its dot (scaled or dequantised, say) is fetched too, and read back. If
-there is room, so is one that is unpacked or broadcast first, or combined with a dot's result, as attention's bias is.
+In a loop, a matrix that is scaled or dequantised before its dot is fetched too, and read back into registers. If there
+is room, so is one that is unpacked or broadcast first, or combined with a dot's result, as attention's bias is.
 """
 
 from collections.abc import Iterable
@@ -39,7 +40,7 @@ from tilec.passes.registry import tile_pass
 
 _UNPACKING = Permute, Reshape, Concat, Broadcast
 _SPARE_BYTES = 24 << 10
-"""For conversions, reductions and barriers."""
+"""Shared memory that is left for layout conversions, reductions and mbarriers."""
 
 
 @tile_pass
@@ -78,7 +79,7 @@ def _fetch(buffers: dict[Load, ir.Type | None]) -> None:
 
 
 def _reached(tile: ir.Value, through: tuple[type[Op], ...] = ()) -> set[Op]:
-    """The ops that get a tile's elements, by way of elementwise ops and of these."""
+    """The forward slice of a tile, following only elementwise ops and those in `through`."""
     seen, work = set(), users(tile)
     while work:
         if (op := work.pop()) not in seen:
@@ -90,16 +91,16 @@ def _reached(tile: ir.Value, through: tuple[type[Op], ...] = ()) -> set[Op]:
 
 def _feeds_mma(load: Op, through: tuple[type[Op], ...]) -> bool:
     reached = _reached(load.result, through) if is_tile(load.result) else set()
-    return any(isinstance(op, ToShared) or _takes_alone(op, reached) for op in reached)
+    return any(isinstance(op, ToShared) or _takes_a_from(op, reached) for op in reached)
 
 
-def _takes_alone(dot: Op, reached: set[Op]) -> bool:
-    """Whether it is a dot whose A, in registers, is made by these ops with no earlier dot's help."""
+def _takes_a_from(dot: Op, reached: set[Op]) -> bool:
+    """Whether it is a dot whose A is in registers, comes from an op in `reached`, and depends on no other dot."""
     return isinstance(dot, AnyMma) and producer(dot.a) in reached and not comes_from_dot(dot.a, dot.block)
 
 
 def _meets_product(load: Op) -> bool:
-    """Whether it is a loop's, and ends up in a dot's operand in registers, or beside a dot's result."""
+    """Whether a load in a loop feeds a dot through registers, or is combined elementwise with a dot's result."""
     dots = [op for op in ops_in(load.block) if isinstance(op, AnyMma)] if isinstance(load.parent, For) else []
     if not dots or len(shape_of(load.result)) != 2:
         return False
@@ -108,7 +109,7 @@ def _meets_product(load: Op) -> bool:
 
 
 def _shared_bytes(module: ir.Module, more: Iterable[Op]) -> int:
-    """Of the kernel's buffers, were these loads fetched too."""
+    """The size of all the kernel's buffers, if the loads in `more` were fetched too."""
 
     def stages(op: Op) -> int:
         is_streamed = not isinstance(op, ToShared) and isinstance(op.parent, For)

@@ -1,10 +1,11 @@
-"""Branches around a `where` on a dot's result in the tiles where its condition holds throughout.
+"""Skips a `where` on a dot's result in the tiles where its condition is true for every element.
 
-    %kept = arith.select %seen, %scores, %fill
-    ->  %kept = scf.if %all_seen { %scores } else { arith.select %seen, %scores, %fill }
+    %s = arith.select %seen, %scores, %fill  ->  %s = scf.if %all_seen { scf.yield %scores }
+                                                      else { %0 = arith.select %seen, %scores, %fill; scf.yield %0 }
 
-A causal mask only bites on the diagonal, and a bound only in the last trip, yet each costs two instructions for every
-element of every tile. If the condition compares indices, its worst corner decides for the whole tile.
+A causal mask only matters on the diagonal, and a bound only in the last trip, yet each costs two instructions for every
+element of every tile. If the condition compares affine indices, testing the element that is nearest to failing decides
+for the whole tile.
 """
 
 from functools import reduce
@@ -26,7 +27,7 @@ from tilec.passes.registry import tile_pass
 
 @tile_pass
 def skip_masks(module: ir.Module) -> None:
-    """Test a mask on indices once for the tile, and apply it only where it bites."""
+    """Test a mask on indices once for the tile, and apply it only where it masks something."""
     kernel = kernel_of(module)
     dots = [dot for dot in walk(kernel, AnyMma) if isinstance(dot.parent, For)]
     products = {(dot.block, shape_of(dot.result)) for dot in dots}
@@ -52,7 +53,7 @@ def _holds_throughout(condition: ir.Value) -> ir.Value | None:
         for comparison in found.comparisons:
             (low_fall, low_rise), (high_fall, high_rise) = (_reach(side, shape) for side in comparison[:2])
             tests.append(corner.holds(comparison, margin=low_rise + high_fall))
-            # Towards each other, neither side can wrap before they meet.
+            # Only the outward directions can overflow: inwards, the test above keeps each side short of the other.
             tests += _stays_in_type(corner, comparison.low, low_fall, 0)
             tests += _stays_in_type(corner, comparison.high, 0, high_rise)
         for index in reader.extended:

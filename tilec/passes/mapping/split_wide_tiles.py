@@ -1,9 +1,10 @@
 """Spreads tiles that would not fit a block's registers over more warps, or over a cluster of blocks.
 
-    %row = tile.load %at, ... : tensor<65536xbf16>   ->  the same, in a module with tile.blocks_per_program = 8
+    %row = tile.load ... : tensor<65536xbf16>  ->  %row = tile.load ... : tensor<65536xbf16>
+                                                   } attributes {tile.blocks_per_program = 8, ...}
 
-A cluster suits a program that works along one long row: its blocks only meet in reductions. Each then stays small
-enough for several to share a multiprocessor, so one can load while another computes.
+A cluster suits a program that works along one long row, so that its blocks communicate only in reductions. Each block
+then stays small enough for several to share a multiprocessor, and one can load while another computes.
 """
 
 import dataclasses
@@ -28,7 +29,7 @@ from tilec.passes.registry import tile_pass
 from tilec.targets import MAX_CLUSTER, MAX_WARPS, WARP_SIZE
 
 _MOST_VALUES = 128
-"""For each thread, past which a tile is sure to spill."""
+"""Elements of one tile in one thread, past which the tile is sure to spill."""
 _MOST_ACCUMULATORS = 192
 _MOST_BESIDE_DOTS = 256
 """Larger, since such a tile is most often an operand on its way to shared memory."""
@@ -55,7 +56,7 @@ def split_wide_tiles(module: ir.Module) -> None:
     size = max(map(size_of, widest.results))
     warps, blocks = options.num_warps, 1
     row_block = _ROW_VALUES * _ROW_WARPS * WARP_SIZE
-    # A loop over chunks that fit its warps already overlaps its loads, and would meet the cluster in every trip.
+    # A loop over chunks that fit its warps already overlaps its loads, and would sync the cluster in every trip.
     is_chunked = size <= _CHUNK_VALUES * warps * WARP_SIZE and any(isinstance(op.parent, For) for op in makers)
     if (
         options.gpu.has_clusters
@@ -64,7 +65,7 @@ def split_wide_tiles(module: ir.Module) -> None:
         and all(_suits_cluster(op, size) for op in walk(kernel))
     ):
         warps = _ROW_WARPS
-        # Blocks of half the size are faster still, for as long as their cluster is easy to place.
+        # Blocks of half the size are faster still, while the cluster stays small enough to schedule easily.
         while blocks < min(options.cluster_limit, power_of_two_part(size) // 1024) and (
             size > row_block * blocks or (2 * size > row_block * blocks and blocks < MAX_CLUSTER // 2)
         ):
@@ -99,7 +100,7 @@ def _spread_as_asked(module: ir.Module, requests: list[Cluster], size: int) -> N
 
 
 def _suits_cluster(op: Op, size: int) -> bool:
-    """Nothing may need to move between threads, except to be reduced."""
+    """Whether data moves between threads only in reductions."""
     tiles = [value for value in (*op.operands, *op.results) if is_tile(value)]
     if any(size_of(tile) not in (1, size) or size_of(tile) != max(shape_of(tile)) for tile in tiles):
         return False

@@ -1,15 +1,16 @@
 """Computes a loop's A·B as (Bᵀ·Aᵀ)ᵀ where only B passes through registers, since wgmma takes only its A from there.
 
-    %c = tile.dot %a, %b, %z   ->  %c = tile.permute (tile.dot (tile.permute %b), (tile.permute %a), (tile.permute %z))
+    %c = tile.dot %a, %b, %z  ->  %ct = tile.dot %bt, %at, %zt
+                                  %c = tile.permute %ct {order = array<i64: 1, 0>}
 
 Such a B is converted or scaled, as quantised weights are, or is tf32 that wgmma cannot transpose. Unswapped, it goes
-back to shared memory on every trip, and all warps meet twice. The transposes of the accumulator move nothing.
+back to shared memory on every trip, which takes two barriers. Transposing the accumulator moves no data.
 """
 
 from mlir import ir
 
 from tilec.analysis.contiguity import Contiguity
-from tilec.analysis.operands import comes_from_dot, is_light, is_loaded_anew, is_worked_on, memory_axis
+from tilec.analysis.operands import comes_from_dot, is_computed_in_loop, is_loaded_in_loop, is_small, memory_axis
 from tilec.ir import builder
 from tilec.ir.cache import cached
 from tilec.ir.module import kernel_of, options_of, remark
@@ -28,11 +29,11 @@ _FEWEST_COLUMNS = 64
 
 @tile_pass(needs=["split-batched-dots"], only_if=lambda gpu: gpu.has_wgmma)
 def swap_operands(module: ir.Module) -> None:
-    """Make an operand that must be worked on the one that wgmma takes from registers."""
+    """Swap a dot's operands, so that the one computed in registers is wgmma's A."""
     kernel, warps = kernel_of(module), options_of(module).num_warps
     dots = walk(kernel, Dot)
     if any(comes_from_dot(operand, dot.block) for dot in dots for operand in (dot.a, dot.b)):
-        return  # The rows of a chain must stay with their warps.
+        return  # In chained dots, each warp must keep the same rows from one dot to the next.
     if not (dots := [dot for dot in dots if _suits_wgmma_when_swapped(dot, warps)]):
         return
     facts = cached(Contiguity, module)
@@ -54,13 +55,13 @@ def _suits_wgmma_when_swapped(dot: Dot, warps: int) -> bool:
     if element_name(b) == "f64" or (element_name(b) == "f32" and dot.precision == "ieee"):
         return False
     has_rows = warps % WARPGROUP_WARPS == 0 and n % (_ROWS_OF_A_WARP * warps) == 0
-    return has_rows and m >= _FEWEST_COLUMNS and wgmma_width(m) is not None and is_light(b, warps)
+    return has_rows and m >= _FEWEST_COLUMNS and wgmma_width(m) is not None and is_small(b, warps)
 
 
 def _only_b_needs_registers(dot: Dot, facts: Contiguity) -> bool:
     a, b = dot.a, dot.b
-    if not is_loaded_anew(dot, a) or (bytes_of(a) != 2 and memory_axis(a, facts) != 1):
+    if not is_loaded_in_loop(dot, a) or (bytes_of(a) != 2 and memory_axis(a, facts) != 1):
         return False
-    if is_worked_on(dot, b):  # A register holds neighbours along k, which must be read together.
+    if is_computed_in_loop(dot, b):  # A register holds neighbours along k, which must be read together.
         return memory_axis(b, facts) == 0
-    return is_loaded_anew(dot, b) and bytes_of(b) == 4 and memory_axis(b, facts) == 1
+    return is_loaded_in_loop(dot, b) and bytes_of(b) == 4 and memory_axis(b, facts) == 1

@@ -1,10 +1,12 @@
-"""Keeps the rows of a cluster in few registers, so that more blocks share a multiprocessor and hide its waits.
+"""Keeps the rows of a cluster in few registers, so that more blocks share a multiprocessor and hide its latency.
 
-    %wide = arith.extf %row;  %sum = tile.reduce %wide;  use %wide
-    ->  %sum = tile.reduce (arith.extf %row);  use (arith.extf %row {tile.rematerialized = 1})
+    %wide = arith.extf %row        ->  %wide = arith.extf %row
+    %sum = tile.reduce %wide           %sum = tile.reduce %wide
+    %y = arith.mulf %wide, %scale      %again = arith.extf %row {tile.rematerialized = 1}
+                                       %y = arith.mulf %again, %scale
 
-A row that was loaded narrow stays narrow while a reduction runs, and is widened again after it. Later loads
-start before the reductions, if there is room. Then `ptxas` is told how many blocks should fit.
+Only the 16-bit row is live across a reduction. Later loads start before the reductions, if there is room. Then `ptxas`
+is told how many blocks should fit.
 """
 
 from mlir import ir
@@ -21,7 +23,7 @@ from tilec.ir.upstream import Control, Function
 from tilec.passes.registry import tile_pass
 from tilec.targets import REGISTERS_PER_BLOCK, WARP_SIZE
 
-_LONGEST_RECIPE = 3
+_MOST_REMATERIALIZED = 3
 _WORKING_REGISTERS = 16
 _MOST_BLOCKS = 5
 
@@ -34,11 +36,11 @@ def trim_rows(module: ir.Module) -> None:
     if blocks == 1 or not reductions or walk(kernel, Control):
         return
     rows = _rows(kernel)
-    if all(_recipe(row, rows) for row in _live_across(reductions[-1], rows)):
+    if all(_rematerialization(row, rows) for row in _live_across(reductions[-1], rows)):
         for number, reduction in enumerate(reductions, 1):
             rows = _rows(kernel)
             for row in _live_across(reduction, rows):
-                _recompute_after(reduction, number, row, _recipe(row, rows))
+                _recompute_after(reduction, number, row, _rematerialization(row, rows))
     rows, threads = _rows(kernel), options.num_warps * WARP_SIZE
     late = [load for load in walk(kernel, Load) if reductions[-1].is_before_in_block(load)]
     bits = max(_bits(_live_across(op, rows)) for op in reductions) + _bits([load.result for load in late])
@@ -76,10 +78,10 @@ def _live_across(point: Op, rows: dict[ir.Value, Op]) -> list[ir.Value]:
     return [row for row in earlier if any(point.is_before_in_block(user) for user, _ in uses(row))]
 
 
-def _recipe(row: ir.Value, rows: dict[ir.Value, Op]) -> list[Op]:
+def _rematerialization(row: ir.Value, rows: dict[ir.Value, Op]) -> list[Op]:
     """The few cheap ops that make a row from one narrow load; nothing if there are none."""
     steps: list[Op] = []
-    while len(steps) < _LONGEST_RECIPE:
+    while len(steps) < _MOST_REMATERIALIZED:
         steps.insert(0, op := rows[row])
         sources = [operand for operand in op.operands if operand in rows]
         if applies(op, "extf") and bits_of(sources[0]) == 16 and producer(sources[0], Load):
@@ -90,13 +92,13 @@ def _recipe(row: ir.Value, rows: dict[ir.Value, Op]) -> list[Op]:
     return []
 
 
-def _recompute_after(point: Op, number: int, row: ir.Value, recipe: list[Op]) -> None:
-    if not recipe:
+def _recompute_after(point: Op, number: int, row: ir.Value, steps: list[Op]) -> None:
+    if not steps:
         return
     later = [(user, index) for user, index in uses(row) if point.is_before_in_block(user)]
     mapping: ValueMap = {}
     with builder.before(in_order(user for user, _ in later)[0]):
-        widening, *_ = [clone(op, mapping) for op in recipe]
+        widening, *_ = [clone(op, mapping) for op in steps]
     set_attribute(widening, REMATERIALIZED, number)
     for user, index in later:
         user.set_operand(index, mapping[row])

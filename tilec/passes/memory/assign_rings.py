@@ -1,11 +1,15 @@
-"""Gives each fetch a ring, and spells out its life in program order: acquire, copy, publish, wait, read, release.
+"""Replaces each fetch by a *ring*, which is a circular buffer in shared memory, and the ops that fill and read it.
 
-    %a = tile.fetch %at, ...   ->  tile.ring_acquire %ring;  tile.copy %at, ...;  tile.ring_publish %ring
-    %c = tile.mma %a, ...      ->  tile.ring_wait %ring;  %c = tile.mma %slot, ...;  tile.ring_release %ring
+    %a = tile.fetch %at, %mask, ...  ->  %free = tile.ring_acquire %ring
+                                         tile.copy %at, %mask, ...
+                                         tile.ring_publish %ring
+    %c = tile.mma %a, %b, %z             %full = tile.ring_wait %ring
+                                         %c = tile.mma %a_1, %b_1, %z
+                                         tile.ring_release %ring
 
-Fetches that the same op is first to read share a slot. In a loop whose fetches may run ahead, the ring has
-`num_stages` slots, and TMA's rings run on from one such loop into the next. Nothing runs ahead yet: `specialize-warps`
-or `pipeline` moves the filling.
+Fetches with the same first reader share a slot. In a loop whose fetches may be prefetched, the ring has `num_stages`
+slots, and later loops reuse a ring that TMA fills. The ops stay in program order until `specialize-warps` or `pipeline`
+moves the filling ahead.
 """
 
 from typing import Literal, cast
@@ -34,15 +38,7 @@ from tilec.ir.gpu_ops import (
 from tilec.ir.hardware import NUM_STAGES, accessors, is_wgmma
 from tilec.ir.module import kernel_of, options_of, remark
 from tilec.ir.rewrite import has_effect, replace, sweep
-from tilec.ir.traverse import (
-    ancestor_in,
-    constant_of,
-    following,
-    in_order,
-    scalar_behind,
-    users,
-    walk,
-)
+from tilec.ir.traverse import ancestor_in, constant_of, following, in_order, scalar_behind, users, walk
 from tilec.ir.types import shared_layout_of, size_of
 from tilec.ir.upstream import For, Function, While
 from tilec.passes.invariants import none_left
@@ -80,7 +76,7 @@ def _slots(module: ir.Module, memory: Memory, fetch: Fetch) -> int:
 
 
 def _readers(fetch: Fetch) -> list[Op]:
-    """The ops of the fetch's block that read its buffer, or hold one that does, in order."""
+    """The ops of the fetch's block that read its buffer, or contain an op that does, in order."""
     return in_order({outer for op in accessors(fetch.result) if (outer := ancestor_in(fetch.block, op))})
 
 
@@ -94,7 +90,7 @@ def _deadline(fetch: Fetch) -> Op:
 
 
 def _offsets(group: list[Fetch]) -> list[int]:
-    """Of each buffer in a slot, then of the slot's end."""
+    """The offset of each buffer in a slot, and last the slot's size."""
     offsets, end = [], 0
     for layout in (shared_layout_of(fetch.result) for fetch in group):
         offsets.append(aligned(end, VECTOR_ALIGNMENT if layout.is_vector else BUFFER_ALIGNMENT))
@@ -105,7 +101,7 @@ def _offsets(group: list[Fetch]) -> list[int]:
 def _ring_for(kernel: Function, group: list[Fetch], slots: int, slot_bytes: int) -> ir.Value:
     by_one_thread = any(fetch.map >= 0 or size_of(fetch.result) == 1 for fetch in group)
     signal: Literal["groups", "mbarriers"] = "mbarriers" if by_one_thread else "groups"
-    # Rings that signal by groups can share bytes instead, as they are only live within their loops.
+    # Only rings with mbarriers are reused. The others are dead after their loops, so the allocator overlaps them.
     for ring in reversed(walk(kernel, Ring)) if slots > 1 and signal == "mbarriers" else ():
         acquires = [op for op in users(ring.result) if isinstance(op, RingAcquire)]
         overlaps = any(ancestor_in(op.block, group[0]) or ancestor_in(group[0].block, op) for op in acquires)

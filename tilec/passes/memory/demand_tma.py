@@ -1,6 +1,8 @@
-"""Gives tensor maps to the copies and stores that ask for TMA by name. One that cannot have it is an error.
+"""Gives tensor maps to the copies and stores for which the kernel explicitly asks for TMA.
 
-tile.copy %at, %mask, %zero, %slot {demand = "tma"}   ->  tile.tma_load %slot, %false, %x, %y, ... {map = 0}
+    tile.copy %at, %mask, %zero, %buffer {demand = "tma"}  ->  tile.tma_load %buffer, %false, %x, %y, ... {map = 0}
+
+Unlike in `recognize-views`, an access that TMA cannot take is an error.
 """
 
 from functools import partial
@@ -50,7 +52,7 @@ def _store(module: ir.Module, facts: Contiguity, store: Store) -> None:
 
 
 def _is_unused_past(copy: Copy, bound: Bound) -> bool:
-    """A slot may be read on another trip than the one that fills it, so the bound must be the same on all."""
+    """A slot may be read on a later trip than the one that fills it, so the bound must be loop-invariant."""
     factors = [factor for term in bound.remaining.terms for factor in term.factors]
     loops = [op for op in ancestors(copy) if isinstance(op, Loop)]
     if not (filled := producer(copy.buffer, RingBuffer)) or any(is_defined_in(f, op) for f in factors for op in loops):

@@ -1,9 +1,10 @@
-"""Lets the vectors and scalars that a loop loads beside its dots, such as scales, travel in the ring of its TMA loads.
+"""Prefetches the vectors and scalars that a loop loads beside its dots, such as scales, in the ring of its TMA loads.
 
-    %scale = tile.load %at, ...;  %c = tile.mma ...
-    ->  %row = tile.fetch %at, ...;  %c = tile.mma ...;  %scale = tile.from_shared %row
+    %scale = tile.load %at, ...  ->  %row = tile.fetch %at, ... : memref<1x64xf32, #shared1>
+    %c = tile.mma %a, %b, %z         %c = tile.mma %a, %b, %z
+                                     %scale = tile.from_shared %row
 
-Loaded into registers, they would stall every trip for as long as memory takes. A vector gets a tensor map, and a scalar
+Loaded into registers, they would stall every trip for the latency of memory. A vector gets a tensor map, and a scalar
 is copied by the thread that starts the TMA loads. Both are read back once the trip's first wgmma has been started.
 """
 
@@ -77,7 +78,7 @@ def _is_small_load(op: Op) -> bool:
 
 
 def _address_ops(op: Op) -> list[Op]:
-    """Those of its block that it needs, on this trip or on earlier ones."""
+    """The backward slice of an op's operands, within its block."""
     needed = BackwardSlice(values=op.operands).ops
     return [other for other in ops_in(op.block) if other in needed]
 
@@ -103,7 +104,7 @@ def _may_wait_for(dot: Op, load: Op) -> bool:
 
 
 def _fetch_beside(load: Op) -> Fetch:
-    """Of the same elements, as one row. Nothing reads it yet."""
+    """A fetch of the same elements, as a matrix of one row. Nothing reads it yet."""
     shape = 1, size_of(load.result)
     type_ = buffer_type(element_of(load.result), SharedLayout(shape, bytes_of(load.result), 1, CHUNK_BYTES))
 

@@ -1,18 +1,18 @@
-"""Finds the fetches and stores that are windows on a strided array, and gives them tensor maps.
+"""Finds the fetches and stores that access a rectangle of a strided array (a *view*), and gives them tensor maps.
 
-    %a = tile.fetch %at, %mask, %zero, %false   ->  %a = tile.fetch %at, %mask, %zero, %true, %x, %y, ... {map = 0}
-    tile.store %at, %mask, %c                   ->  tile.tma_store %c, %x, %y, ... {map = 1}
+    %a = tile.fetch %at, %mask, %zero, %false  ->  %a = tile.fetch %at, %mask, %zero, %true, %x, %y, ... {map = 0}
+    tile.store %to, %inside, %c                    tile.tma_store %c, %x_1, %y_1, ... {map = 1}
 
-The map does not describe the array, whose bounds may only be known inside the kernel. It describes one tile, with a
-last dimension of stride 16 bytes that slides it anywhere. Where a mask leaves `r` of `n` rows, the box starts at row
-`n - r` of the map, so that the rest falls outside and reads as zero, and the slide makes up for that start. Columns
-work alike. So a map depends only on a pointer and a stride, and any upper bound is exact.
+The map does not describe the array, whose bounds may only be known inside the kernel. It describes one tile, plus a
+dimension of stride 16 bytes whose coordinate, the *slide*, moves the tile anywhere. Where a mask leaves `r` of `n`
+rows, the box starts at row `n - r` of the map, so that the rest falls outside and reads as zero, and the slide makes up
+for that start. Columns work alike. So a map depends only on a pointer and a stride, and any upper bound is exact.
 
 The slide may be negative, but the map cannot begin before its array: for what lies outside a map, the hardware touches
 the map's first byte. So the slide has a high half, as a fourth dimension, which wraps around the 64-bit address space.
 
-An index that wraps or is clamped is a view in the tiles where it does neither, and in all of them if what it would
-have read is never stored.
+An index that wraps or is clamped is a view in the tiles where it does neither, and in all of them if what it would have
+read is never stored.
 """
 
 from collections.abc import Callable
@@ -44,7 +44,7 @@ from tilec.passes.registry import tile_pass
 _ROW_ELEMENTS = 2**16
 """A map's rows are longer than any tile's, so that L2 may fetch ahead along them."""
 _SLIDE_BITS = 30
-"""In each half. Two halves, in steps of 16 bytes, make 64 bits."""
+"""In each half of the slide. Two halves, counting in steps of 16 bytes, span 64 bits of address."""
 
 
 @tile_pass(only_if=lambda gpu: gpu.has_tma)
@@ -132,7 +132,7 @@ class Window:
         self._inner = dense[0] if mma else shared_layout_of(op.result).contiguous_axis
         start, self._stride = offset.along(None), offset.along(1 - self._inner)
         if self._shape[1 - self._inner] == 1:
-            self._stride = Sum.of(self._unit)  # Any will do, but a map refuses zero.
+            self._stride = Sum.of(self._unit)  # Any stride will do, but a tensor map refuses zero.
         if len(parameters := parameters_behind(base) or ()) != 1 or is_pointer(data):
             raise NotAffine("its pointer is not into one argument")
         self._parameter = min(parameters)
@@ -178,7 +178,7 @@ class Window:
         return View(self._parameter, self._inner, ("argument", self._parameter), extents, strides)
 
     def _first(self, corner: Corner, axis: int, extent: int, unit: int) -> ir.Value:
-        """Where the box starts along an axis of the map, for as many to lie inside as the bounds leave."""
+        """The box's start along an axis of the map, such that just the unmasked elements lie inside the map."""
         left = builder.constant(extent)
         for bound in self._bounds(axis):
             whole = builder.arith("andi", corner.count(bound.comparison, extent, otherwise=-unit), -unit)
@@ -198,7 +198,7 @@ class Window:
         return [along, across, *(builder.arith("andi", half, 2**_SLIDE_BITS - 1) for half in halves)]
 
     def _slide(self, first: ir.Value, skipped: ir.Value) -> tuple[ir.Value, int]:
-        """From the map's address to `skipped` elements before the tile, and the shift that gives it in 16 bytes."""
+        """The offset from the map to `skipped` elements before the tile, and a shift to units of 16 bytes."""
         base, offsets = first, list[ir.Value]()
         while step := producer(base, AddPtr):
             base, offsets = step.pointer, [step.offset, *offsets]

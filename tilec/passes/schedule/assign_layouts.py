@@ -1,12 +1,12 @@
 """Decides which thread holds which element of every tile.
 
-    %x = tile.load %at, ... : tensor<1024xf32>
-    ->  %x = tile.load (tile.convert_layout %at), ... : tensor<1024xf32, #tile.registers<"(128,(4,2)):(4,(1,512))">>
+    %x = tile.load %at, ... : tensor<1024xf32>  ->  %0 = tile.convert_layout %at
+                                                    %x = tile.load %0, ... : tensor<1024xf32, #registers0>
 
-A tile that is a function of scalars and of its own coordinates gets no layout: it is computed wherever it is wanted.
-The others fall into groups that elementwise ops and control flow tie together. Dots anchor their groups; then the
-largest group left takes the layout that coalesces its accesses. Each choice spreads through reductions and changes of
-shape, and where two choices meet, a conversion goes between them.
+A tile that is a function of scalars and of its own coordinates gets no layout: it is computed wherever it is used. The
+others fall into groups that elementwise ops and control flow tie together. Dots anchor their groups; then the largest
+group left takes the layout that coalesces its accesses. Each choice propagates through reductions and changes of shape,
+and where two choices meet, a conversion goes between them.
 """
 
 from collections import Counter, defaultdict, deque
@@ -84,7 +84,7 @@ class _Access(NamedTuple):
 
 
 def _without_layout(module: ir.Module) -> Op | None:
-    """An op whose threads must hold a tile that has no layout, or one for other threads."""
+    """An op with a tile that lacks a layout, or whose layout has the wrong number of threads."""
     for op in walk(kernel_of(module)):
         tiles = [*filter(is_tile, (*op.operands, *op.results))][isinstance(op, ConvertLayout) :]
         if _is_formula(op) and not any(map(has_layout, tiles)):
@@ -147,7 +147,7 @@ class _Assignment:
         self._written = [(op.source, op.result) for op in self._ops if isinstance(op, ToShared)]
         """The tiles that are read from buffers, and those that are written to them, each with its buffer."""
         self._broadcast_accesses: dict[Node, list[_Access]] = defaultdict(list)
-        """Those of the tiles that are broadcast into a group, which then follow its layout."""
+        """For each group, the accesses of the tiles that are broadcast into it, which will follow its layout."""
 
     def _handles_tiles(self, op: Op) -> bool:
         return any(map(is_tile, (*op.operands, *op.results))) and not any(r in self._free for r in op.results)
@@ -157,7 +157,7 @@ class _Assignment:
             self._tie(op)
         for op in self._ops:
             self._connect(op)
-        self._spread(self._anchor())
+        self._propagate(self._anchor())
         accesses = defaultdict(list)
         for access in self._accesses.values():
             for node in {self._root(item) for item in (access.op, *access.op.operands, *access.op.results)}:
@@ -169,7 +169,7 @@ class _Assignment:
         for tile in sorted(self._tiles, key=lambda tile: (-size_of(tile), self._root(tile) not in in_memory)):
             if (root := self._root(tile)) not in self._layouts:
                 self._layouts[root] = self._chosen(tile, accesses.get(root, []))
-                self._spread([root])
+                self._propagate([root])
         for tile in self._tiles:
             set_type(tile, tile_type(shape_of(tile), element_of(tile), self._layouts[self._root(tile)]))
         self._rewrite()
@@ -243,7 +243,7 @@ class _Assignment:
             self._layouts.setdefault(self._root(node), layout)
         return list(self._layouts)
 
-    def _spread(self, roots: list[Node]) -> None:
+    def _propagate(self, roots: list[Node]) -> None:
         queue = deque(roots)
         while queue:
             source = queue.popleft()
@@ -265,7 +265,7 @@ class _Assignment:
         layout = self._coalescing(tile, accesses)
         axis = layout.threads[0].axis
         scanned = {op.axis for op in self._scans if self._root(op) == root} - {axis}
-        if scanned and axis >= 0:  # What a thread holds in a row needs no shuffles.
+        if scanned and axis >= 0:  # A scan over one thread's elements needs no shuffles.
             return RegisterLayout.in_strips(shape, threads, axis, layout.run(axis), min(scanned), prod(shape))
         return layout
 
@@ -359,7 +359,7 @@ class _Assignment:
         return self._conversions[tile, layout]
 
     def _recomputed(self, tile: ir.Value, layout: RegisterLayout, depth: int) -> ir.Value | None:
-        """A small tile that is loaded, and lightly worked on, comes quicker from L1 again than through a barrier."""
+        """Rematerializes a small tile in a layout: loading it again from L1 is quicker than a conversion."""
         type_, op = tile_type(shape_of(tile), element_of(tile), layout), producer(tile)
         if tile in self._free:
             return _convert(type_, tile)
@@ -373,7 +373,7 @@ class _Assignment:
             inner = layout if self._for_access(self._accesses[op], layout) == layout else None
         else:
             inner = layout if _is_formula(op) and is_elementwise(op) else None
-        # Beside the original, where memory holds the same.
+        # Next to the original op, so that no store comes between the two loads.
         with builder.before(op):
             operands = [inner and self._recomputed(operand, inner, depth - 1) for operand in op.operands]
             if any(operand is None for operand in operands):
@@ -437,7 +437,7 @@ def _set_vector(access: _Access) -> None:
 
 
 def _for_concat(op: Concat) -> RegisterLayout:
-    """Threads whose pattern divides both parts, so that joining them moves nothing."""
+    """A layout whose threads repeat within both operands, so that joining them moves no data."""
     axis, layout = op.axis, layout_of(op.result)
     common = gcd(*(shape_of(operand)[axis] for operand in op.operands))
     if common % layout.span(axis) == 0:

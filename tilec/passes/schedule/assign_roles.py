@@ -1,10 +1,12 @@
 """Splits a kernel that asks `is_producer` into a copy for each answer.
 
-    scf.if (tile.is_producer) { fill } else { multiply }
-    ->  scf.if (tile.role "producer") { fill };  scf.if (tile.role "consumer") { multiply }
+    %p = tile.is_producer                 ->  %0 = tile.role {role = "producer", warps = 4}
+    scf.if %p { fill } else { multiply }      scf.if %0 { fill }
+                                              %1 = tile.role {role = "consumer", warps = 8}
+                                              scf.if %1 { multiply }
 
-What stands outside such a branch is the consumer's, and keeps its order with what the producer reads. A *gate* holds
-one role back until the other has got as far: it is a ring whose slot carries nothing.
+Code outside such a branch goes to the consumer, and keeps its order with what the producer reads. A *gate*, which is a
+ring whose slot carries no data, holds one role back until the other has got as far.
 """
 
 from mlir import ir
@@ -85,7 +87,7 @@ def _keep_program_order(module: ir.Module) -> None:
             if _is_common(read):
                 after_reads[following(reader)] = following(reader)
                 continue
-            # The producer may need the consumer to free slots in between, so it tells early, and is awaited late.
+            # The producer signals early and the consumer waits late, as it may have to free slots in between.
             done = _past_read(reader, read) if reader.is_before_in_block(writer) else ops_in(block)[0]
             if done not in before_writes or writer.is_before_in_block(before_writes[done]):
                 before_writes[done] = writer

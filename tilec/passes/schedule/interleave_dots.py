@@ -1,9 +1,9 @@
-"""Unrolls a consumer's loop whose dot starts afresh on every trip, and starts each dot a trip early.
+"""Unrolls a consumer's loop whose dot has a zero accumulator, and starts each dot a trip early.
 
-    scf.for { %p = mma;  scale %p }   ->  scf.for { %p0 = mma;  %p1 = mma;  scale %p0;  %p2 = mma;  scale %p1;  ... }
+    scf.for { %p = tile.mma; scale %p }  ->  scf.for { %p0 = tile.mma; %p1 = tile.mma; scale %p0; %p2 = tile.mma; ... }
 
-In `total += dot(a, b) * scale`, the next dot needs nothing of this trip, so it can run under this trip's arithmetic, in
-a second set of registers. ptxas serialises a result that is in flight across a back edge, hence the unrolling.
+In `total += dot(a, b) * scale`, the next dot needs nothing of this trip, so it can overlap this trip's arithmetic, in a
+second set of registers. ptxas serialises a result that is in flight across a back edge, hence the unrolling.
 """
 
 from mlir import ir
@@ -42,7 +42,7 @@ def interleave_dots(module: ir.Module) -> None:
 
 
 def _head(loop: For) -> list[Op] | None:
-    """The loop's only dot, after what it needs, if those can run a trip early."""
+    """The backward slice of the loop's only dot, ending in the dot, if all of it can run a trip early."""
     dots, trips = walk(loop, AnyMma), constant_of(loop.stop)
     if len(dots) != 1 or not counts_trips(loop) or not is_wgmma(dot := dots[0]) or dot.block != loop.body:
         return None
@@ -59,7 +59,7 @@ def _head(loop: For) -> list[Op] | None:
 
 
 def _unroll(loop: For, head: list[Op]) -> None:
-    """The loop is left with the trips that remain."""
+    """Puts an unrolled loop before this one, which keeps the trips that are left over."""
     body, (zero, trips, one, *initial) = loop.body, loop.operands
     tail = [op for op in ops_in(body)[:-1] if op not in head]
 

@@ -1,8 +1,9 @@
 """Starts a loop's small loads one trip early, and carries them in registers.
 
-    scf.for %k { %x = load(%k);  use %x }   ->  scf.for %k iter_args(%x = load(0)) { %next = load(%k + 1);  use %x }
+    scf.for %k { %x = tile.load at(%k); use %x }  ->  %first = tile.load at(0)
+                                                      scf.for %k iter_args(%x = %first) { tile.load at(%k + 1); use %x }
 
-A dot or a reduction makes threads meet, and `ptxas` moves no load past that. Every trip would wait for memory.
+A dot or a reduction synchronises threads, and `ptxas` moves no load past that. Every trip would wait for memory.
 """
 
 from mlir import ir
@@ -32,7 +33,7 @@ _PARTS_OF_REGISTERS = 8
 def load_ahead(module: ir.Module) -> None:
     """Load what the next trip needs while this one multiplies or reduces."""
     kernel, memory = kernel_of(module), cached(Memory, module)
-    loops = [loop for loop in walk(kernel, For) if PROGRAMS not in loop.attributes and _threads_meet(loop)]
+    loops = [loop for loop in walk(kernel, For) if PROGRAMS not in loop.attributes and _synchronizes(loop)]
     if not loops:
         return
     addressing = BackwardSlice(walk(kernel, Trait.FILLS_BUFFER)).ops
@@ -46,7 +47,7 @@ def load_ahead(module: ir.Module) -> None:
         sweep(kernel)
 
 
-def _threads_meet(loop: For) -> bool:
+def _synchronizes(loop: For) -> bool:
     """Whether it is an innermost loop with a dot, or with a reduction or a scan that goes across threads."""
     folds = walk(loop, Fold)
     crosses = any(layout_of(op.tiles[0]).span(op.axis) > 1 for op in folds)
@@ -54,7 +55,7 @@ def _threads_meet(loop: For) -> bool:
 
 
 def _loads_of(module: ir.Module, memory: Memory, loop: For, addressing: set[Op]) -> list[Load]:
-    """Those that can go early, if there are registers for them all. One that stayed would hold up the trip as long."""
+    """The loads that can start early: all or none, since one that stayed would stall the trip just as long."""
     plain = [op for op in ops_in(loop.body) if isinstance(op, Load) and op not in addressing]
     loads = [op for op in plain if _is_carried_as_loaded(op) and _is_direct(op, loop)]
     loads = [op for op in loads if not why_not_ahead(memory, [op], loop)]

@@ -1,12 +1,12 @@
 """Launches only as many blocks as the GPU holds at once, and has each loop over programs.
 
-    %id = tile.program_id;  body
-    ->  scf.for %id = (tile.block_id) to (tile.num_programs) step (tile.num_blocks) { body }
+    %id = tile.program_id {axis = 0}  ->  %first = tile.block_id
+    body                                  %blocks = tile.num_blocks
+                                          scf.for %id = %first to %programs step %blocks { body } {tile.programs = true}
 
-The order of programs is the compiler's to choose. Where one load follows only the grid's first axis and another
-follows the second, as a matmul's do, neighbours in the order form a patch and share operands in L2. Where later
-programs loop for longer, as under a causal mask, they go first, and every other round is dealt backwards so that the
-blocks finish together.
+The compiler chooses the order of programs. Where one load follows only the grid's first axis and another follows the
+second, as a matmul's do, consecutive programs form a rectangular patch and share operands in L2. Where later programs
+loop for longer, as under a causal mask, they go first, in serpentine order so that the blocks finish together.
 """
 
 from functools import partial, reduce
@@ -56,7 +56,7 @@ def make_persistent(module: ir.Module) -> None:
     set_attribute(module.operation, GRID_RANK, rank)
     with builder.before(end := terminator(loop.body)):
         index = loop.index
-        position = _position(_dealt_to_and_fro(index, blocks, total) if uneven_axes else index, grid, in_patches)
+        position = _position(_serpentine(index, blocks, total) if uneven_axes else index, grid, in_patches)
         for axis in uneven_axes:
             position[axis] = builder.arith("subi", builder.arith("subi", grid[axis], 1), position[axis])
     for op in ops:
@@ -85,8 +85,8 @@ def _why_not(module: ir.Module, trips: BackwardSlice, is_forced: bool) -> str | 
     return None
 
 
-def _dealt_to_and_fro(index: ir.Value, blocks: ir.Value, total: ir.Value) -> ir.Value:
-    """From the index alone, and not from this block's id: `multicast` works out a neighbour's program the same way."""
+def _serpentine(index: ir.Value, blocks: ir.Value, total: ir.Value) -> ir.Value:
+    """Reverses every other round. It does not read the block's id, as `multicast` reuses it for the other block."""
     turn, block = _split(index, blocks)
     end = builder.arith("addi", builder.arith("subi", index, block), blocks)
     is_odd = builder.compare("ne", builder.arith("andi", turn, 1), 0)

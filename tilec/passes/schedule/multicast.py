@@ -1,9 +1,11 @@
 """Pairs blocks in clusters, so that a tile which both want is read from L2 once.
 
-    tile.tma_load %slot, %false, %x, %y, ...   ->  tile.tma_load %slot, (%x == %partner_x & ...), %x, %y, ...
+    tile.tma_load %a, %false, %x, ...  ->  %partner = arith.xori %program, %c1
+                                           %same = arith.cmpi eq, %x, %partner_x
+                                           tile.tma_load %a, %same, %x, ...
 
-The two run neighbouring programs in step. Each producer also works out its partner's coordinates; where they agree
-with its own, it loads half of the tile for both. So it needs no knowledge of how program ids map to tiles.
+The two run neighbouring programs in step. Each producer also computes its partner's coordinates; where they agree with
+its own, it loads half of the tile for both. So the pass need not know how program ids map to tiles.
 """
 
 from functools import reduce
@@ -60,6 +62,6 @@ def _may_share(load: TmaLoad, program: ir.Value) -> bool:
     if ring.explicit or ring.slots == 1 or any(isinstance(op, Copy) for op in accessors(ring.result)):
         return False
     needed = BackwardSlice(values=load.coordinates)
-    # The partner's coordinates come from a copy of straight-line code.
+    # Only straight-line code is cloned for the partner, so its coordinates cannot pass through control flow.
     passed_on = [value for value in needed.values if sources_of(value)]
     return program not in BackwardSlice(values=passed_on).values

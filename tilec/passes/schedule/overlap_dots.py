@@ -1,10 +1,11 @@
-"""Delays the last dot of a consumer's loop by one trip, so that it runs under the next trip's arithmetic.
+"""Delays the last dot of a consumer's loop by one trip, so that it overlaps the next trip's arithmetic.
 
-    scf.for { %s = mma;  %p = f(%s);  %acc = mma %p }   ->  scf.for { %s = mma;  %acc = mma %earlier_p;  %p = f(%s) }
+    %s = tile.mma %q, %k, %zero    ->  %s = tile.mma %q, %k, %zero
+    %p = softmax(%s)                   %next = tile.mma %previous_p, %previous_v, %acc
+    %next = tile.mma %p, %v, %acc      %p = softmax(%s)
 
-In a loop of the form `s = dot(..); p = f(s); acc = dot(p, .., g(acc))`, nothing in the next trip but that last dot
-needs `acc`. The *tail* is that dot, with what depends on `acc` and its use of its ring; the *head* is the rest. The new
-loop starts the first dot of trip j, then the tail of trip j - 1, and computes `f` of trip j while that runs.
+Nothing in the next trip but that last dot needs its result. The *tail* is that dot, with what depends on its
+accumulator and the ops on its ring; the *head* is the rest of the body.
 """
 
 from collections.abc import Sequence
@@ -18,16 +19,7 @@ from tilec.ir.hardware import accessors, consumer_role, is_specialized, is_wgmma
 from tilec.ir.module import kernel_of, options_of, remark
 from tilec.ir.ops import Broadcast, Reshape, Splat
 from tilec.ir.rewrite import ValueMap, clone, erase, has_effect, inputs_of, replace, sweep
-from tilec.ir.traverse import (
-    is_defined_in,
-    is_pure,
-    ops_in,
-    producer,
-    terminator,
-    users,
-    uses,
-    walk,
-)
+from tilec.ir.traverse import is_defined_in, is_pure, ops_in, producer, terminator, users, uses, walk
 from tilec.ir.types import is_buffer, is_tile, size_of
 from tilec.ir.upstream import For, Loop
 from tilec.passes.registry import tile_pass

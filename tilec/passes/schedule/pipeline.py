@@ -1,9 +1,10 @@
-"""Fills the rings of a loop `slots - 1` trips ahead of their readers, in the same warps.
+"""Software pipelining: fills the rings of a loop `slots - 1` trips ahead of their readers, in the same warps.
 
-    scf.for %k { fill(%k);  read(%k) }   ->  fill(0);  fill(1);  scf.for %k { read(%k);  fill(%k + 2) }
+    scf.for %k { fill(%k); read(%k) }  ->  scf.for %k = %c0 to %c2 { fill(%k) }
+                                           scf.for %k { read(%k); fill(%k + 2) }
 
-The filling, and whatever it needs of the loop's body, is copied: once into a short loop before, and once into the body
-for a later trip. Carried values that it needs get a second copy that runs ahead. Trips past the end fill nothing.
+The backward slice of the filling is copied: once into a prologue, and once into the body for a later trip. Carried
+values that it needs get a second copy that runs ahead. Trips past the end fill nothing.
 """
 
 from collections.abc import Sequence
@@ -47,7 +48,7 @@ def pipeline(module: ir.Module) -> None:
 
 
 def _may_prefetch(loop: Op, module: ir.Module, ring: Ring) -> TypeGuard[For]:
-    """`assign-rings` found that it may, but another pass could have removed that loop since."""
+    """Asked again, since a pass may have removed the loop for which `assign-rings` allowed it."""
     if not isinstance(loop, For) or not counts_trips(loop):
         return False
     fillers = [op for op in fillers_of(ring) if ancestor_in(loop.body, op)]

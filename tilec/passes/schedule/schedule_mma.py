@@ -1,7 +1,9 @@
 """Splits each wgmma into a start and a wait, and puts the wait just before the first op that needs it done.
 
-    %c = tile.mma %a, %b, %z;  other work;  use %c
-    ->  %flying = tile.mma_start %a, %b, %z;  other work;  %c = tile.mma_wait %flying {pending = 0};  use %c
+    %c = tile.mma %a, %b, %z  ->  %0 = tile.mma_start %a, %b, %z
+    other work                    other work
+    use %c                        %c = tile.mma_wait %0 {pending = 0}
+                                  use %c
 
 An accumulator that only passes from one trip's wgmma to the next stays in flight across the loop's back edge, and the
 slots that it reads are released one trip later.
@@ -95,7 +97,7 @@ class _Schedule:
 
     def __init__(self, block: ir.Block) -> None:
         self._block = block
-        self._flying: list[AnyMma] = []
+        self._in_flight: list[AnyMma] = []
         self._releases: list[RingRelease] = []
         self._slots = _released_slots(block)
 
@@ -104,12 +106,12 @@ class _Schedule:
         for op in ops:
             if isinstance(op, RingRelease):
                 self._releases += [op] * bool(self._readers(op))
-            elif self._flying:
-                self._land(self._needed_by(op), op)
+            elif self._in_flight:
+                self._wait_for_oldest(self._needed_by(op), op)
             if is_wgmma(op):
-                self._flying.append(op)
+                self._in_flight.append(op)
         if not self._carry_over(end):
-            self._land(len(self._flying), end)
+            self._wait_for_oldest(len(self._in_flight), end)
 
     def _readers(self, release: RingRelease) -> list[AnyMma]:
         """The wgmmas in flight that may read the slot which it gives back."""
@@ -118,20 +120,20 @@ class _Schedule:
         def is_in_slot(buffer: ir.Value) -> bool:
             return storage_of(buffer) == ring and (slot is None or slot == _slot_of(buffer))
 
-        return [mma for mma in self._flying if any(map(is_in_slot, _buffers(mma)))]
+        return [mma for mma in self._in_flight if any(map(is_in_slot, _buffers(mma)))]
 
     def _needed_by(self, op: Op) -> int:
-        """How many of the oldest wgmmas in flight must land before an op."""
+        """How many of the oldest wgmmas in flight must finish before an op."""
         # ptxas cannot follow an accumulator in flight through a loop, or past another wait.
         if isinstance(op, Loop) or walk(op, Loop, AnyMma):
-            return len(self._flying)
+            return len(self._in_flight)
         inputs = set(inputs_of(op))
-        needed = [mma for mma in self._flying if mma.result in inputs and not _continues(op, mma.result)]
+        needed = [mma for mma in self._in_flight if mma.result in inputs and not _continues(op, mma.result)]
         if isinstance(op, RingAcquire | RingWait):
             needed += [m for r in self._releases if r.handle == op.handle for m in self._readers(r)]
-        needed += [mma for mma in self._flying if self._replaces_operand(op, mma)]
-        overflow = len(self._flying) + is_wgmma(op) - self._MOST_IN_FLIGHT
-        return max([overflow, 0, *(self._flying.index(mma) + 1 for mma in needed)])
+        needed += [mma for mma in self._in_flight if self._replaces_operand(op, mma)]
+        overflow = len(self._in_flight) + is_wgmma(op) - self._MOST_IN_FLIGHT
+        return max([overflow, 0, *(self._in_flight.index(mma) + 1 for mma in needed)])
 
     def _replaces_operand(self, op: Op, mma: AnyMma) -> bool:
         """Whether an op makes the next trip's A, which would otherwise need a second set of registers."""
@@ -139,14 +141,14 @@ class _Schedule:
         slots = [index for result in op.results for user, index in uses(result) if user == end]
         return any(mma.a in targets_of(end, index) for index in slots)
 
-    def _land(self, count: int, point: Op) -> None:
+    def _wait_for_oldest(self, count: int, point: Op) -> None:
         if not count:
             return
-        landed, self._flying = self._flying[:count], self._flying[count:]
-        issued = landed + self._flying
+        landed, self._in_flight = self._in_flight[:count], self._in_flight[count:]
+        issued = landed + self._in_flight
         finished = [mma.result for mma in landed if not any(_continues(later, mma.result) for later in issued)]
         with ir.InsertionPoint(point), landed[-1].location:
-            _wait(finished, [buffer for mma in landed for buffer in _buffers(mma)], len(self._flying))
+            _wait(finished, [buffer for mma in landed for buffer in _buffers(mma)], len(self._in_flight))
         for release in [release for release in self._releases if not self._readers(release)]:
             release.move_before(point)
             self._releases.remove(release)
@@ -154,7 +156,7 @@ class _Schedule:
     def _carried_index(self, mma: AnyMma, loop: For) -> int | None:
         """Which of the loop's carried values this wgmma is a link of, if nothing else touches that value."""
         first = mma.accumulator
-        while (earlier := producer(first, AnyMma)) and earlier in self._flying and len(uses(first)) == 1:
+        while (earlier := producer(first, AnyMma)) and earlier in self._in_flight and len(uses(first)) == 1:
             first = earlier.accumulator
         last = mma.result
         while len(found := uses(last)) == 1 and _continues(found[0][0], last):
@@ -166,12 +168,12 @@ class _Schedule:
 
     def _carry_over(self, end: Op) -> bool:
         loop = typed(self._block.owner)
-        if not isinstance(loop, For) or not self._flying or len(self._flying) != sum(map(is_wgmma, walk(loop))):
+        if not isinstance(loop, For) or not self._in_flight or len(self._in_flight) != sum(map(is_wgmma, walk(loop))):
             return False
-        indices = [self._carried_index(mma, loop) for mma in self._flying]
-        buffers = [buffer for mma in self._flying for buffer in _buffers(mma)]
+        indices = [self._carried_index(mma, loop) for mma in self._in_flight]
+        buffers = [buffer for mma in self._in_flight for buffer in _buffers(mma)]
         inner = [storage_of(buffer) for buffer in buffers if is_defined_in(buffer, loop)]
-        if None in indices or len(buffers) < 2 * len(self._flying):
+        if None in indices or len(buffers) < 2 * len(self._in_flight):
             return False
         if not all(isinstance(ring, Ring) and ring.slots > 1 for ring in inner):
             return False
@@ -181,13 +183,13 @@ class _Schedule:
             for ring in rings:
                 RingRelease(ring)
 
-        with ir.InsertionPoint(end), self._flying[-1].location:
-            _wait([], [], len(self._flying))
+        with ir.InsertionPoint(end), self._in_flight[-1].location:
+            _wait([], [], len(self._in_flight))
             builder.if_else(builder.compare("ne", loop.index, loop.start), release_all)
         # The other consumer starts at once, so that the tensor cores never drain.
         with (
             ir.InsertionPoint.after(following(loop) if isinstance(following(loop), PassTurn) else loop),
-            self._flying[-1].location,
+            self._in_flight[-1].location,
         ):
             outer = [buffer for buffer in buffers if not is_defined_in(buffer, loop)]
             _wait([loop.results[index] for index in dict.fromkeys(indices) if index is not None], outer, 0)

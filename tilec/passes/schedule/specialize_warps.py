@@ -1,10 +1,12 @@
 """Splits a kernel in two: producer warps that only fill rings, and consumers that do everything else.
 
-    scf.for { fill; multiply }
-    ->  scf.if (tile.role "producer") { scf.for { fill } };  scf.if (tile.role "consumer") { scf.for { multiply } }
+    scf.for { fill; multiply }  ->  %0 = tile.role {role = "producer", warps = 4}
+                                    scf.if %0 { scf.for { fill } }
+                                    %1 = tile.role {role = "consumer", warps = 8}
+                                    scf.if %1 { scf.for { multiply } }
 
 Each gets a copy of the body, less what it does not need. If the consumer is one warpgroup and the kernel persistent,
-there are two consumers, which take programs in turn, so that one multiplies while the other finishes its tile.
+two consumers take programs in turn (ping-pong), so that one multiplies while the other runs its epilogue.
 """
 
 from typing import Literal
@@ -12,12 +14,7 @@ from typing import Literal
 from mlir import ir
 
 from tilec.analysis.run_ahead import fillers_of
-from tilec.analysis.strategy import (
-    has_room_for_producer,
-    is_better_as_two_blocks,
-    program_loop,
-    rings_for_producer,
-)
+from tilec.analysis.strategy import has_room_for_producer, is_better_as_two_blocks, program_loop, rings_for_producer
 from tilec.ir import builder, hardware
 from tilec.ir.declare import set_attribute
 from tilec.ir.gpu_ops import ConsumerId, PassTurn, Ring, RingWait, Role, TakeTurn

@@ -1,6 +1,7 @@
 """Lets a loop of plain loads have the registers to keep them all in flight.
 
-    scf.for { tile.load; tile.load; ... }   ->  the same, in a module with tile.resident_blocks = 1
+    scf.for { tile.load; tile.load }  ->  scf.for { tile.load; tile.load }
+                                          } attributes {tile.resident_blocks = 1, ...}
 
 Left alone, `ptxas` aims for many blocks on a multiprocessor, and saves registers by starting each load only just before
 its use. A trip then waits for memory once for each load. Told that one block is enough, it starts them together.
