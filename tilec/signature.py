@@ -5,6 +5,7 @@ The IR's parameters are the pointers and the scalars that are not `is_one`, flat
 
 from __future__ import annotations
 
+import contextlib
 import enum
 import functools
 import struct
@@ -113,8 +114,11 @@ def _key(value: Any, enclosing: tuple[int, ...]) -> Hashable:
         parts = tuple([_key(part, enclosing) for part in _PARTS[base](value)])
         is_bare = kind is base and kind is not SimpleNamespace
         return (kind, parts) if is_bare else (kind, parts, _key(_state(value), enclosing))
-    is_immutable = kind is base and isinstance(kind.__hash__, WrapperDescriptorType)
-    return kind, value if is_immutable else _Identity(value)
+    if kind is base and isinstance(kind.__hash__, WrapperDescriptorType):
+        with contextlib.suppress(TypeError, ValueError):  # A view of something that can change refuses.
+            hash(value)
+            return kind, value
+    return kind, _Identity(value)
 
 
 def _state(value: Any) -> tuple[Any, ...]:

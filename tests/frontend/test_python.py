@@ -134,6 +134,23 @@ def test_a_run_time_step_of_either_sign(backend, bounds):
     assert run(count_and_last, *bounds, size=2) == [len(numbers), numbers[-1] if numbers else bounds[0]]
 
 
+@pytest.mark.parametrize(
+    "bounds", [(0, 2**64 - 1, 2**63), (5, 9, 2**64 - 1), (9, 5, 2**63 + 1), (2**63 + 9, 2**63, -4)]
+)
+def test_a_step_keeps_the_sign_of_its_own_type(backend, bounds):
+    @tilec.jit
+    def kernel(out, start, stop, step, STEP: tl.constexpr):
+        given, constant = 0, 0
+        for _ in range(start, stop, step):
+            given += 1
+        for _ in range(start, stop, STEP):
+            constant += 1
+        tl.store(out, given)
+        tl.store(out + 1, constant)
+
+    assert run(kernel, *bounds, bounds[2], size=2) == [len(range(*bounds))] * 2
+
+
 def test_a_literal_takes_the_type_of_the_other_path(backend):
     @tilec.jit
     def kernel(out, big, n):

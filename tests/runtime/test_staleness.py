@@ -75,6 +75,13 @@ CASES = {
         "tl.sum(tl.full((C.e,), 1, tl.int32))",
         "C.e = E.B",
     ),
+    "member's attribute": ("class E(enum.Enum): A = 1\nC = E.A; C.v = 1", "C.v", "C.v = 2"),
+    "member's new attribute": ("class E(enum.Enum): A = 1\ndef C(): return getattr(E.A, 'v', 1)", "C()", "E.A.v = 2"),
+    "list's method": ("C = [5]", "C.count(5)", "C.append(5)"),
+    "bound list": ("L = [5]; C = L.count", "C(5)", "L.append(5)"),
+    "list in a slice": ("C = slice([1], None)", "C.start[0]", "C.start[0] = 2"),
+    "memoryview": ("C = memoryview(bytearray([1]))", "C[0]", "C[0] = 2"),
+    "read-only memoryview": ("B = bytearray([1]); C = memoryview(B).toreadonly()", "C[0]", "B[0] = 2"),
     "named tuple": ("class P(NamedTuple): a: list\nC = NS(p=P([1]))", "C.p.a[0]", "C.p.a[0] = 2"),
     "method of tiles": (
         "class C(NamedTuple):\n x: object\n def f(s): return s.x + G",

@@ -67,7 +67,8 @@ class Counter:
             self.bounds, self._index, self._compared = (start, stop, step), lambda count: count, signed
         else:
             first, last = (convert(bound, signed if is_exact else self.dtype) for bound in bounds[:2])
-            trips = _trips(first, last, step)
+            # As a signed number, a step of 2**63 or more would seem to go down.
+            trips = convert(_trips(first, last, bounds[2] if bounds[2].dtype == dtypes.uint64 else step), signed)
             self.bounds = (tl.full((), 0, signed), trips, tl.full((), 1, signed))
             self._index, self._compared = lambda count: start + count * step, _unsigned(trips).dtype
 

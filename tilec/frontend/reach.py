@@ -89,6 +89,7 @@ class Reach(Dependencies):
         if isinstance(value, tuple):
             self._include_all(tuple.__iter__(value))
         if isinstance(value, enum.Enum):
+            self._watch(functools.partial(len, vars(value)))
             self._include_all([self._watch_name(value, vars(value), name) for name in vars(value)])
         elif hasattr(value, "__dict__"):
             self._watch(lambda: value.__dict__)

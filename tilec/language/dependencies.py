@@ -10,7 +10,7 @@ import hashlib
 import inspect
 import struct
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from types import CellType, FunctionType, ModuleType
+from types import BuiltinMethodType, CellType, FunctionType, ModuleType
 from typing import Any
 
 from tilec.dtypes import DType
@@ -168,6 +168,10 @@ class Dependencies:
         self.is_complete = False
         if isinstance(value, tuple):
             self._include_all(tuple.__iter__(value))
+        elif type(value) is slice:
+            self._include_all((value.start, value.stop, value.step))
+        elif type(value) is BuiltinMethodType:
+            self.include(value.__self__)
 
     def _follow(self, fn: FunctionType, paths: Iterable[Path]) -> None:
         code = fn.__code__
