@@ -14,9 +14,9 @@ from tilec.ir.gpu_ops import ConvertLayout
 from tilec.ir.hardware import OPERAND_NOT_NEGATIVE
 from tilec.ir.module import kernel_of, parameters_of
 from tilec.ir.ops import AddPtr, Arange, Broadcast, Hint, InlinePtx, Item, Load, Permute, PtrCast, Reshape, Splat
-from tilec.ir.traverse import constant_of, is_elementwise, owner_of, position_of, sources_of, values_in
+from tilec.ir.traverse import constant_of, is_elementwise, owners_in, position_of, sources_of
 from tilec.ir.types import bits_of, bytes_of, is_integer, is_pointer, pointee_of, shape_of, size_of
-from tilec.ir.upstream import Arithmetic, CompareIntegers, Constant, For, Function, Select
+from tilec.ir.upstream import Arithmetic, CompareIntegers, Constant, Control, For, Function, Select
 from tilec.layout.registers import power_of_two_part
 
 MAX_ACCESS_BYTES = 16
@@ -160,30 +160,28 @@ class Contiguity:
         kernel = kernel_of(module)
         self._parameters = parameters_of(kernel)
         self._known: dict[ir.Value, Facts] = {}
-        values = [value for value in values_in(kernel) if is_integer(value) or is_pointer(value)]
-        is_cyclic = any(isinstance(value.owner, ir.Block) and sources_of(value) for value in values)
+        values = [
+            (value, op, sources_of(value) if isinstance(op, Control) else [])
+            for value, op in owners_in(kernel).items()
+            if is_integer(value) or is_pointer(value)
+        ]
         # Iterate to a fixed point: a carried value starts with the facts of its first trip, and can only lose them.
-        while self._update(values) and is_cyclic:
+        while self._update(values):
             pass
 
     def __getitem__(self, value: ir.Value) -> Facts:
         return self._known.get(value) or _scattered(value, [])
 
-    def _update(self, values: list[ir.Value]) -> bool:
-        changed = False
-        for value in values:
-            old = self._known.get(value)
-            if sources := sources_of(value):
-                inputs = [self._known[source] for source in sources if source in self._known]
-                new = _meet(value, [*inputs, old] if old else inputs)
-                changed |= new != old
-            else:
-                new = self._derive(value)
-            self._known[value] = new
-        return changed
+    def _update(self, values: list[tuple[ir.Value, Op, list[ir.Value]]]) -> bool:
+        """Goes over the values once, and tells whether what control flow passes on has changed since."""
+        for value, op, sources in values:
+            self._known[value] = self._merged(value, sources) if sources else self._derive(value, op)
+        return any(sources and self._merged(value, sources) != self._known[value] for value, _, sources in values)
 
-    def _derive(self, value: ir.Value) -> Facts:
-        op = owner_of(value)
+    def _merged(self, value: ir.Value, sources: list[ir.Value]) -> Facts:
+        return _meet(value, [self._known[source] for source in (*sources, value) if source in self._known])
+
+    def _derive(self, value: ir.Value, op: Op) -> Facts:
         if isinstance(op, Function):
             return _uniform(value, self._parameters[position_of(value)].divisibility)
         if isinstance(op, For):

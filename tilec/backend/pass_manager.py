@@ -13,7 +13,7 @@ from tilec import forks
 from tilec.backend.faults import is_refusal, our_fault
 from tilec.backend.pipeline import ANYWHERE, default_pipeline, departures, pipeline
 from tilec.errors import CompilationError, Error, InternalError, OutOfResources, SourceLocation
-from tilec.ir.cache import caching
+from tilec.ir.cache import caching, note_edit
 from tilec.ir.declare import set_attribute
 from tilec.ir.locations import source_location
 from tilec.ir.module import HISTORY, history_of, options_of, set_options
@@ -105,31 +105,45 @@ def run_passes(
     runners = [runner_of(name) for name in names]
     text = text or print_module(module)
     options, done = options_of(module), history_of(module)
-    for count, (name, run) in enumerate(zip(names, runners), 1):
-        if (is_own := _is_own(name)) and is_lowered(module):
-            raise CompilationError(f"{name} takes tile IR, and this is lowered", source_location(module.operation))
-        found, edits, start = find_pass(name), departures([*done, name], options), time.perf_counter()
-        try:
-            with caching(is_own):
+    is_edited = bool(departures([*done, *names], options))
+    with caching():
+        for count, (name, run) in enumerate(zip(names, runners), 1):
+            if _is_own(name) and is_lowered(module):
+                raise CompilationError(f"{name} takes tile IR, and this is lowered", source_location(module.operation))
+            found, edits = find_pass(name), is_edited and departures([*done, name], options)
+            try:
                 if found and edits:
                     _require_needs(module, found, done)
-                run(module)
-            seconds = time.perf_counter() - start
-            if verify_each or not is_own:
-                verify_own_work(module)
-                if found and found.ensures and (breach := found.ensures.find_breach(module)) is not None:
-                    raise InternalError(f"it promises {found.ensures.text}", source_location(breach))
-        except Exception as error:
-            if edits:
-                raise _blame_edits(module, name, edits, error) from error
-            if is_refusal(error):
-                raise
-            flags = [f"--pass-pipeline={','.join(names[:count])}"]
-            raise our_fault(f"running the pass {name}", error, text, flags) from error
-        done.append("".join(name.split()))
-        set_attribute(module.operation, HISTORY, " ".join(done))
-        if after_pass:
-            after_pass(name, module, seconds)
+                seconds = _run_pass(module, name, run, verify_each)
+            except Exception as error:
+                if edits:
+                    raise _blame_edits(module, name, edits, error) from error
+                if is_refusal(error):
+                    raise
+                flags = [f"--pass-pipeline={','.join(names[:count])}"]
+                raise our_fault(f"running the pass {name}", error, text, flags) from error
+            done.append("".join(name.split()))
+            with caching(False):
+                set_attribute(module.operation, HISTORY, " ".join(done))
+                if after_pass:
+                    after_pass(name, module, seconds)
+
+
+def _run_pass(module: ir.Module, name: str, run: Callable[[ir.Module], None], verifies: bool) -> float:
+    """Gives the seconds that it took. What analyses found stays known for as long as no pass edits the IR."""
+    found, start = find_pass(name), time.perf_counter()
+    if is_own := _is_own(name):
+        run(module)
+    else:
+        note_edit()
+        with caching(False):
+            run(module)
+    seconds = time.perf_counter() - start
+    if verifies or not is_own:
+        verify_own_work(module)
+        if found and found.ensures and (breach := found.ensures.find_breach(module)) is not None:
+            raise InternalError(f"it promises {found.ensures.text}", source_location(breach))
+    return seconds
 
 
 def run_until_it_fits(

@@ -1,6 +1,7 @@
 """Remembers what was found out about the IR, until the IR changes.
 
-Only tilec's own passes tell it of their edits, by way of `Op` and `rewrite`. So it is on only while those run.
+Only tilec's own passes tell it of their edits, by way of `Op` and `rewrite`. So it is on only while those run, and
+lasts from one to the next.
 """
 
 from collections.abc import Callable, Hashable, Iterator
@@ -29,11 +30,13 @@ def cached(analyse: Callable[..., Found], *subject: Hashable) -> Found:
 
 @contextmanager
 def caching(is_on: bool = True) -> Iterator[None]:
+    """What is known outside is set aside meanwhile, so after an edit inside, call `note_edit` outside."""
     global _is_on
-    was_on, _is_on = _is_on, is_on
+    was_on, outside, _is_on = _is_on, dict(_known), is_on
     note_edit()
     try:
         yield
     finally:
         _is_on = was_on
         note_edit()
+        _known.update(outside)

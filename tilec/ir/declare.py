@@ -14,7 +14,7 @@ import re
 import typing
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY
-from enum import Enum, auto
+from enum import Enum, IntEnum, auto
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, TypeAlias, dataclass_transform
 
 from mlir import ir
@@ -48,7 +48,7 @@ class Effect(Enum):
     ORDERED = "keeps its place"
 
 
-class Trait(Enum):
+class Trait(IntEnum):
     ELEMENTWISE = auto()
     """Each element of a result depends only on the same element of each operand."""
     COPIES_ELEMENTS = auto()
@@ -101,8 +101,8 @@ class AttributeField:
     def __set__(self, op: Any, value: Any) -> None:
         if value != self.default:
             set_attribute(op, self.name, value)
-        elif self.name in op.attributes:
-            del op.attributes[self.name]
+        else:
+            remove_attribute(op, self.name)
 
 
 _address_in = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
@@ -329,3 +329,9 @@ def attribute(op: ir.Operation, name: str, default: Any = None) -> Any:
 def set_attribute(op: ir.Operation, name: str, value: Any) -> None:
     note_edit()
     op.attributes[name] = to_attribute(value)
+
+
+def remove_attribute(op: ir.Operation, name: str) -> None:
+    if name in op.attributes:
+        note_edit()
+        del op.attributes[name]

@@ -6,7 +6,7 @@ from typing import TypeVar, cast
 from mlir import ir
 
 from tilec.ir import builder
-from tilec.ir.cache import note_edit
+from tilec.ir.cache import cached, note_edit
 from tilec.ir.declare import Effect, Op, Trait, typed
 from tilec.ir.traverse import (
     blocks_of,
@@ -15,6 +15,7 @@ from tilec.ir.traverse import (
     is_used,
     ops_in,
     owner_of,
+    owners_in,
     sources_of,
     terminator,
     uses,
@@ -23,7 +24,9 @@ from tilec.ir.traverse import (
 from tilec.ir.upstream import Control, For, While
 
 ValueMap = dict[ir.Value, ir.Value]
+_Contents = dict[ir.Block, list[Op]]
 SomeOp = TypeVar("SomeOp", bound=Op)
+_EFFECTS = Effect.WRITE, Effect.ORDERED
 
 
 def erase(op: Op) -> None:
@@ -110,13 +113,15 @@ def add_carried(loop: For, initial: Sequence[ir.Value]) -> tuple[For, list[ir.Va
 
 
 def has_effect(op: Op) -> bool:
-    return effect_of(op) in (Effect.WRITE, Effect.ORDERED) and Trait.TERMINATOR not in typed(op).traits
+    return effect_of(op) in _EFFECTS and Trait.TERMINATOR not in typed(op).traits
 
 
 class BackwardSlice:
     """The ops and values that some ops need: their inputs, and the control flow around them."""
 
-    def __init__(self, roots: Iterable[Op] = (), values: Iterable[ir.Value] = ()) -> None:
+    def __init__(self, roots: Iterable[Op] = (), values: Iterable[ir.Value] = (), within: Op | None = None) -> None:
+        """`within` only saves time, where the slice is most of that op."""
+        owners = owners_in(within) if within else {}
         self.ops: set[Op] = set()
         self.values: set[ir.Value] = set()
         self._work = list(values)
@@ -126,7 +131,7 @@ class BackwardSlice:
         while self._work:
             if (value := self._work.pop()) not in self.values:
                 self.values.add(value)
-                self._need(owner := owner_of(value))
+                self._need(owner := owners.get(value) or owner_of(value))
                 if isinstance(owner, Control):
                     self._work += sources_of(value)
 
@@ -147,7 +152,7 @@ def _kept(values: Iterable[ir.Value], keep: Sequence[bool]) -> list[ir.Value]:
     return [value for value, wanted in zip(values, keep, strict=True) if wanted]
 
 
-def _sweep_control(op: Op, live: BackwardSlice) -> None:
+def _sweep_control(op: Op, live: BackwardSlice, contents: _Contents) -> None:
     blocks = blocks_of(op)
     results = [result in live.values for result in op.results]
     operands = [True] * len(op.operands)
@@ -165,9 +170,10 @@ def _sweep_control(op: Op, live: BackwardSlice) -> None:
         if not all(keep):
             set_terminator(block, _kept(terminator(block).operands, keep))
     for block, keep in zip(blocks, arguments, strict=True):
-        _sweep_block(block, live)
+        _sweep_block(block, live, contents)
         for index in reversed(range(len(keep))):
             if not keep[index]:
+                note_edit()
                 block.erase_argument(index)
     if not all(results + operands):
         survivors = _kept(op.results, results)
@@ -177,15 +183,20 @@ def _sweep_control(op: Op, live: BackwardSlice) -> None:
         erase(op)
 
 
-def _sweep_block(block: ir.Block, live: BackwardSlice) -> None:
-    for op in reversed(ops_in(block)[:-1]):
+def _sweep_block(block: ir.Block, live: BackwardSlice, contents: _Contents) -> None:
+    for op in reversed(contents[block][:-1]):
         if op not in live.ops:
             erase(op)
         elif isinstance(op, Control):
-            _sweep_control(op, live)
+            _sweep_control(op, live, contents)
 
 
 def sweep(root: Op, is_needed: Callable[[Op], bool] = has_effect) -> None:
     """Erases what the needed ops inside `root` can do without, carried values included. Keep no handle across it."""
+    cached(_sweep, root, is_needed)  # With no edit since the last sweep, there is nothing to erase.
+
+
+def _sweep(root: Op, is_needed: Callable[[Op], bool]) -> None:
     body = body_of(root)
-    _sweep_block(body, BackwardSlice(filter(is_needed, walk(root)), terminator(body).operands))
+    contents = {block: ops_in(block) for op in (root, *walk(root, Control)) for block in blocks_of(op)}
+    _sweep_block(body, BackwardSlice(filter(is_needed, walk(root)), terminator(body).operands, root), contents)

@@ -1,6 +1,6 @@
 """Reads IR: walking it, following values, and asking what an op may do. Every op comes as an instance of its class."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cmp_to_key
 from typing import Any, TypeAlias, TypeGuard, TypeVar, overload
 
@@ -27,6 +27,10 @@ def _is_of(op: Op, kinds: tuple[Kind, ...]) -> bool:
 
 
 def ops_in(block: ir.Block) -> list[Op]:
+    return list(cached(_ops_of, block))
+
+
+def _ops_of(block: ir.Block) -> list[Op]:
     return list(map(typed, block.operations))
 
 
@@ -57,10 +61,14 @@ def terminator(block: ir.Block) -> Op:
 
 
 def _ops_inside(root: Op) -> list[Op]:
-    found: list[ir.Operation] = []
-    advance = ir.WalkResult.ADVANCE
-    root.operation.walk(lambda op: found.append(op) or advance, ir.WalkOrder.PRE_ORDER)  # type: ignore[func-returns-value]
-    return list(map(typed, found[1:]))
+    """Shares its handles with `ops_in` and `owners_in`, since a handle is slow to make and to hash."""
+    found: list[Op] = []
+    for block in blocks_of(root):
+        for op in cached(_ops_of, block):
+            found.append(op)
+            if len(op.regions):
+                found += cached(_ops_inside, op)
+    return found
 
 
 @overload
@@ -74,9 +82,12 @@ def walk(root: Op, *names: Kind) -> list[Op]: ...
 def walk(root: Op, *names: Any) -> Any:
     """The ops inside `root`, each before its own contents; only those of these kinds, if any are given."""
     ops = cached(_ops_inside, root) if len(root.regions) else []
-    if all(isinstance(name, type) for name in names):
-        return [op for op in ops if isinstance(op, names)] if names else list(ops)
-    return [op for op in ops if _is_of(op, names)]
+    if not names:
+        return list(ops)
+    if any(isinstance(name, str) for name in names):
+        return [op for op in ops if _is_of(op, names)]
+    wanted = {type(op) for op in {type(op): op for op in ops}.values() if _is_of(op, names)}
+    return [op for op in ops if type(op) in wanted] if wanted else []
 
 
 def ancestors(op: Op) -> Iterator[Op]:
@@ -222,10 +233,21 @@ def targets_of(op: Op, index: int) -> list[ir.Value]:
 
 def values_in(root: Op) -> list[ir.Value]:
     """Every block argument and result inside `root`, definitions before their uses."""
-    found: list[ir.Value] = []
+    return list(owners_in(root))
+
+
+def owners_in(root: Op) -> Mapping[ir.Value, Op]:
+    """`owner_of` for each of `values_in`."""
+    return cached(_owners_inside, root)
+
+
+def _owners_inside(root: Op) -> dict[ir.Value, Op]:
+    found: dict[ir.Value, Op] = {}
     for block in blocks_of(root):
-        found += block.arguments
-        for op in block.operations:
-            found += values_in(op) if len(op.regions) else ()
-            found += op.results
+        found.update(dict.fromkeys(block.arguments, root))
+        for op in ops_in(block):
+            if isinstance(op, Control):
+                found.update(owners_in(op))
+            for result in op.results:
+                found[result] = op
     return found

@@ -6,7 +6,7 @@ import itertools
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import NamedTuple, TypeAlias, TypeVar
 
 from tilec.errors import LayoutError
@@ -57,6 +57,15 @@ def _merged(modes: Iterable[Mode]) -> tuple[Mode, ...]:
         else:
             merged.append(mode)
     return tuple(merged)
+
+
+@lru_cache(maxsize=4096)
+def _value_modes(shape: Point, threads: tuple[Mode, ...]) -> tuple[Mode, ...]:
+    modes = []
+    for axis in reversed(range(len(shape))):
+        taken = Layout.from_modes((mode.extent, mode.stride) for mode in threads if mode.axis == axis)
+        modes += [Mode(extent, axis, stride) for extent, stride in complement(taken, shape[axis]).flat_modes]
+    return _merged(modes)
 
 
 def _unordered(values: Layout) -> tuple[Mode, ...]:
@@ -147,11 +156,7 @@ class RegisterLayout:
     @cached_property
     def value_modes(self) -> tuple[Mode, ...]:
         """From the last axis to the first, and within an axis by rising stride."""
-        modes = []
-        for axis in reversed(range(len(self.shape))):
-            taken = Layout.from_modes((mode.extent, mode.stride) for mode in self.threads if mode.axis == axis)
-            modes += [Mode(extent, axis, stride) for extent, stride in complement(taken, self.shape[axis]).flat_modes]
-        return _merged(modes)
+        return _value_modes(self.shape, self.threads)
 
     @cached_property
     def mapping(self) -> Layout:
@@ -176,8 +181,8 @@ class RegisterLayout:
         return tuple(digits)
 
     def offsets_along(self, axis: int) -> list[int]:
-        modes = [(mode.extent, mode.stride) for mode in self.value_modes if mode.axis == axis]
-        return [int(offset) for offset in Layout.from_modes(modes).table()]
+        modes = [range(0, m.extent * m.stride, m.stride) for m in reversed(self.value_modes) if m.axis == axis]
+        return list(map(sum, itertools.product(*modes)))
 
     @cached_property
     def values(self) -> tuple[Point, ...]:

@@ -166,10 +166,7 @@ class Context:
 
         emit = self.emit
         with emit.outside(self.team.depth):
-            found: tuple[Index, ...] = emit.remember(
-                (tuple(digits), rank, uniform), lambda: tuple(map(along, range(rank)))
-            )
-        return found
+            return tuple(emit.remember((tuple(digits), rank, uniform), lambda: list(map(along, range(rank)))))
 
     def thread_origin(self, layout: RegisterLayout) -> tuple[Index, ...]:
         return self.origin(layout.digits, len(layout.shape))

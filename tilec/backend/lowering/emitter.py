@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from mlir import ir
@@ -17,7 +17,7 @@ Index: TypeAlias = ir.Value | int
 Condition: TypeAlias = ir.Value | bool
 Arm: TypeAlias = Callable[[], list[ir.Value]]
 
-_DYNAMIC_INDEX = -(2**31)
+_DYNAMIC_INDEX = f"array<i32: {-(2**31)}>"
 
 
 @per_context
@@ -33,12 +33,14 @@ def _struct(types: tuple[ir.Type, ...]) -> ir.Type:
 @dataclass
 class _Scope:
     point: ir.InsertionPoint
-    memo: dict[Hashable, Any] = field(default_factory=dict)
+    depth: int = 0
 
 
 class Emitter:
     def __init__(self, entry: ir.Block) -> None:
         self._scopes = [_Scope(ir.InsertionPoint(entry))]
+        self._memo: dict[Hashable, tuple[_Scope, Any]] = {}
+        self._constants: dict[Hashable, ir.Value] = {}
         self._numbers: dict[ir.Value, float] = {}
         self.i1, self.i8, self.i16, self.i32, self.i64, self.f32 = map(named, ("i1", "i8", "i16", "i32", "i64", "f32"))
 
@@ -59,7 +61,7 @@ class Emitter:
     def inside(self, op: ir.Operation, region: int, arguments: Sequence[ir.Type] = ()) -> Iterator[list[ir.Value]]:
         block, outer = op.regions[region].blocks.append(*arguments), self._scopes[-1]
         point, outer.point = outer.point, ir.InsertionPoint(op)
-        self._scopes.append(_Scope(ir.InsertionPoint(block)))
+        self._scopes.append(_Scope(ir.InsertionPoint(block), self.depth))
         yield list(block.arguments)
         self._scopes.pop()
         outer.point = point
@@ -83,15 +85,19 @@ class Emitter:
         return list(branch.results)
 
     def recall(self, key: Hashable) -> Any:
-        for scope in reversed(self._scopes):
-            if (found := scope.memo.get(key)) is not None:
-                return found
+        """What was remembered in this block or in one around it."""
+        if entry := self._memo.get(key):
+            scope, scopes = entry[0], self._scopes
+            if scope.depth < len(scopes) and scopes[scope.depth] is scope:
+                return entry[1]
         return None
 
-    def remember(self, key: Hashable, compute: Callable[[], Any]) -> Any:
-        if (found := self.recall(key)) is None:
-            found = self._scopes[-1].memo[key] = compute()
+    def keep(self, key: Hashable, found: Any) -> Any:
+        self._memo[key] = self._scopes[-1], found
         return found
+
+    def remember(self, key: Hashable, compute: Callable[[], Any]) -> Any:
+        return self.keep(key, compute()) if (found := self.recall(key)) is None else found
 
     def op(
         self,
@@ -102,8 +108,8 @@ class Emitter:
         regions: int = 0,
         **attributes: Any,
     ) -> ir.Operation:
-        stored = {key: to_attribute(value) for key, value in attributes.items()}
-        return ir.Operation.create(name, results, operands, stored, regions=regions, ip=self._scopes[-1].point)
+        stored = {key: to_attribute(value) for key, value in attributes.items()} if attributes else None
+        return ir.Operation.create(name, results, operands, stored, None, regions, None, self._scopes[-1].point)
 
     def build(self, builder: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
         """Calls one of upstream's builders."""
@@ -112,10 +118,12 @@ class Emitter:
     def pure(self, name: str, operands: Sequence[ir.Value], result: ir.Type, /, **attributes: Any) -> ir.Value:
         key = (name, result, *operands, *attributes.values())
         if (found := self.recall(key)) is None:
-            found = self._scopes[-1].memo[key] = self.op(name, operands, [result], **attributes).result
+            found = self.keep(key, self.op(name, operands, [result], **attributes).result)
         return found
 
     def constant(self, number: float, type_: ir.Type) -> ir.Value:
+        if (known := self._constants.get(key := (repr(number), type_))) is not None:
+            return known
         name = element_name(type_)
         if name in FLOAT_BITS:
             literal = ir.FloatAttr.get(type_, number)
@@ -123,13 +131,15 @@ class Emitter:
             half = 1 << (INTEGER_BITS[name] - 1)
             literal = ir.IntegerAttr.get(type_, (int(number) + half) % (2 * half) - half)
         with self.outside(1):
-            value = self.pure("arith.constant", [], type_, value=literal)
+            value = self._constants[key] = self.pure("arith.constant", [], type_, value=literal)
         self._numbers[value] = number
         return value
 
     def nullary(self, name: str, type_: ir.Type, **attributes: Any) -> ir.Value:
-        with self.outside(1):
-            return self.pure(name, [], type_, **attributes)
+        if (known := self._constants.get(key := (name, type_, *attributes.values()))) is None:
+            with self.outside(1):
+                known = self._constants[key] = self.op(name, [], [type_], **attributes).result
+        return known
 
     def number(self, item: ir.Value | float) -> float | None:
         return self._numbers.get(item) if isinstance(item, ir.Value) else item
@@ -138,7 +148,7 @@ class Emitter:
         return item if isinstance(item, ir.Value) else self.constant(item, type_ or self.i32)
 
     def arith(self, name: str, left: ir.Value | float, right: ir.Value | float) -> ir.Value:
-        type_ = next((item.type for item in (left, right) if isinstance(item, ir.Value)), self.i32)
+        type_ = left.type if isinstance(left, ir.Value) else getattr(right, "type", self.i32)
         return self.pure(f"arith.{name}", [self.value(left, type_), self.value(right, type_)], type_)
 
     def add(self, *terms: Index) -> Index:
@@ -192,7 +202,7 @@ class Emitter:
             return pointer
         return self.pure(
             "llvm.getelementptr", [pointer, self.value(index)], pointer.type,
-            rawConstantIndices=parsed(f"array<i32: {_DYNAMIC_INDEX}>"), elem_type=ir.TypeAttr.get(element or self.i8),
+            rawConstantIndices=parsed(_DYNAMIC_INDEX), elem_type=ir.TypeAttr.get(element or self.i8),
         )  # fmt: skip
 
     def load(self, pointer: ir.Value, type_: ir.Type, alignment: int = 4) -> ir.Value:

@@ -45,22 +45,22 @@ def distribute(lower: Context, formula: Formula, layout: RegisterLayout) -> Tile
 
 def _evaluate(lower: Context, root: Formula, position: Position) -> ir.Value:
     emit = lower.emit
+    if (value := emit.recall((root, position))) is not None:
+        return value
     # Not recursive: an unrolled loop can chain thousands of ops.
     work = [(root, position)]
     while work:
         formula, at = key = work[-1]
-        if emit.recall(key) is not None:
-            work.pop()
-            continue
-        inner = at if formula.operator else _source_position(lower, formula.op, at)
-        inputs = [emit.recall((source, inner)) for source in formula.inputs]
-        if any(value is None for value in inputs):
-            work += [(source, inner) for source in formula.inputs]
-            continue
-        with emit.outside(formula.depth), formula.op.location:
-            value = _apply(lower, formula, at, inputs)
-            emit.remember(key, lambda value=value: value)  # type: ignore[misc]
-    return emit.recall((root, position))
+        if (value := emit.recall(key)) is None:
+            inner = at if formula.operator else _source_position(lower, formula.op, at)
+            inputs = [emit.recall((source, inner)) for source in formula.inputs]
+            if missing := [(source, inner) for source, known in zip(formula.inputs, inputs) if known is None]:
+                work += missing
+                continue
+            with emit.outside(formula.depth), formula.op.location:
+                value = emit.keep(key, _apply(lower, formula, at, inputs))
+        work.pop()
+    return value
 
 
 def _apply(lower: Context, formula: Formula, at: Position, inputs: list[ir.Value]) -> ir.Value:

@@ -1,6 +1,7 @@
 """Matrix products: wgmma from descriptors, `mma.sync` from fragments, and plain multiply-adds."""
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import cache
 
 from mlir import ir
 from mlir.dialects import nvvm
@@ -24,9 +25,12 @@ _ADDRESS_MASK = 2**18 - 1
 
 def _fragment(layout: Layout | None, rows: int, corner: Point, transposed: bool = False) -> list[Point]:
     """The points of one instruction's operand, in the order of its registers."""
-    assert layout is not None
-    pairs = (divmod(int(index), rows)[:: 1 if transposed else -1] for index in layout[1].table())
-    return [(corner[0] + down, corner[1] + across) for down, across in pairs]
+    return [(corner[0] + down, corner[1] + across) for down, across in _steps(layout, rows, transposed)]
+
+
+@cache
+def _steps(layout: Layout, rows: int, transposed: bool) -> list[Point]:
+    return [divmod(int(index), rows)[:: 1 if transposed else -1] for index in layout[1].table()]
 
 
 def _list(first: int, count: int) -> str:

@@ -6,7 +6,6 @@
 Upstream's passes for these jobs skip tile ops, since IRDL cannot declare an op pure.
 """
 
-from collections import ChainMap
 from collections.abc import Hashable
 from typing import Any
 
@@ -23,7 +22,6 @@ from tilec.ir.semantics import numpy_dtype, operator_of
 from tilec.ir.traverse import (
     blocks_of,
     constant_of,
-    is_defined_in,
     is_elementwise,
     is_pure,
     ops_in,
@@ -55,13 +53,15 @@ def simplify(module: ir.Module) -> None:
 
 
 def _hoist(loop: Op) -> bool:
-    moved = False
+    moved, is_over_programs = False, PROGRAMS in loop.attributes
     for block in blocks_of(loop):
+        inside = set(block.arguments)
         for op in ops_in(block):
             # A tile hoisted out of a persistent kernel's loop over programs would hold its registers throughout.
-            if not is_pure(op) or (PROGRAMS in loop.attributes and any(map(is_tile, (*op.operands, *op.results)))):
-                continue
-            if not any(is_defined_in(operand, loop) for operand in op.operands):
+            stays = not is_pure(op) or (is_over_programs and any(map(is_tile, (*op.operands, *op.results))))
+            if stays or not inside.isdisjoint(op.operands):
+                inside.update(op.results)
+            else:
                 op.move_before(loop)
                 moved = True
     return moved
@@ -69,17 +69,19 @@ def _hoist(loop: Op) -> bool:
 
 class _Simplifier:
     def __init__(self) -> None:
-        self._seen: ChainMap[Hashable, Op] = ChainMap()
+        self._seen: dict[Hashable, Op] = {}
 
     def block(self, block: ir.Block) -> None:
-        self._seen = self._seen.new_child()
+        outer = len(self._seen)
         for op in ops_in(block):
             self._visit(op)
-        self._seen = self._seen.parents
+        while len(self._seen) > outer:
+            self._seen.popitem()
 
     def _visit(self, op: Op) -> None:
         if is_pure(op):
-            replace(op, self._fold_or_reuse(op))
+            if (values := self._fold_or_reuse(op)) is not None:
+                replace(op, values)
         elif isinstance(op, If) and (condition := constant_of(op.condition)) is not None:
             self._take_branch(op, 0 if condition else 1)
         else:
@@ -96,17 +98,18 @@ class _Simplifier:
             replace(branch, terminator(block).operands)
         erase(branch)
 
-    def _fold_or_reuse(self, op: Op) -> list[ir.Value]:
-        if len(op.results) == 1:
-            with builder.before(op):
+    def _fold_or_reuse(self, op: Op) -> list[ir.Value] | None:
+        types = op.results.types
+        if len(types) == 1:
+            with ir.InsertionPoint(op), op.location:
                 if (folded := self._fold(op)) is not None:
                     return [folded]
-        key = (op.name, *op.operands, *(result.type for result in op.results), *op.attributes.items())
-        return list(self._seen.setdefault(key, op).results)
+        first = self._seen.setdefault((op.name, *op.operands, *types, *op.attributes.items()), op)
+        return None if first is op else list(first.results)
 
     def _merged(self, op: Op) -> ir.Value:
         """The result of a new op, or of an earlier one like it."""
-        return self._fold_or_reuse(op)[0]
+        return (self._fold_or_reuse(op) or op.results)[0]
 
     def _constant(self, number: float, type_: ir.Type) -> ir.Value:
         scalar = self._merged(owner_of(builder.constant(number, element_of(type_))))

@@ -18,7 +18,7 @@ from tilec.analysis.strategy import MOST_CONSUMER_WARPS, has_room_for_producer
 from tilec.errors import CompilationError
 from tilec.ir import builder
 from tilec.ir.cache import cached
-from tilec.ir.declare import Op, Trait, attribute, set_attribute
+from tilec.ir.declare import Op, Trait, attribute, remove_attribute, set_attribute
 from tilec.ir.gpu_ops import IsProducer, Ring, RingAcquire, RingPublish, RingRelease, RingWait
 from tilec.ir.hardware import consumer_role, producer_role
 from tilec.ir.locations import source_location
@@ -58,8 +58,7 @@ def assign_roles(module: ir.Module) -> None:
     if (filler := producer_role(kernel)) and (consumer := consumer_role(kernel)):
         _keep_only_filling(kernel, filler.branch, consumer.branch)
     for op in walk(kernel):
-        if _ORIGIN in op.attributes:
-            del op.attributes[_ORIGIN]
+        remove_attribute(op, _ORIGIN)
 
 
 def _is_common(op: Op) -> bool:
