@@ -7,8 +7,11 @@ import numpy as np
 import pytest
 from ml_dtypes import bfloat16
 
+import tilec
+import tilec.language as tl
 from benchmarks import suites
 from benchmarks.harness.cases import kernels_under
+from tilec.cli.opt import main as tilec_opt
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
@@ -20,12 +23,21 @@ EXAMPLES = Path(__file__).parents[1] / "examples"
         ("softmax", (3, 931), 1e-5),
         ("matmul", (130, 72, 136), 1e-3),
         ("hardware_tanh", (2048,), 1e-3),
+        ("saturate", (2048,), 1e-6),
         ("layer_norm", (260, 24), 1e-5),
         ("attention", (2, 100, 32, True), 1e-3),
     ],
 )
 def test_example(backend, name, sizes, tolerance):
     assert runpy.run_path(str(EXAMPLES / f"{name}.py"))["error_against_numpy"](*sizes) < tolerance
+
+
+def test_an_outside_op_reaches_ptx_and_the_interpreter():
+    example = runpy.run_path(str(EXAMPLES / "saturate.py"))
+    command = [f"{EXAMPLES}/saturate.py:hard_sigmoid", "-s", "*fp32:16", "--find-saturation", "--verify-each-run"]
+    assert tilec_opt(command) == 0
+    passes = [example["find_saturation"], *tilec.default_pipeline()]
+    assert "cvt.sat.f32.f32" in example["hard_sigmoid"].warmup(tl.float32, pipeline=passes).asm["ptx"]
 
 
 def test_attention_without_the_causal_mask(monkeypatch):

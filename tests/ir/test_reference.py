@@ -12,7 +12,8 @@ def test_the_page_is_current():
 
 def test_every_op_has_a_section_and_a_summary():
     page = render()
-    assert [name for name, op in DECLARATIONS.items() if f"### `{name}`" not in page or not op.__doc__] == []
+    own = {name: op for name, op in DECLARATIONS.items() if op.__module__.startswith("tilec.")}
+    assert [name for name, op in own.items() if f"### `{name}`" not in page or not op.__doc__] == []
 
 
 def test_the_example_does_what_the_page_says():
