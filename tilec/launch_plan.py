@@ -169,6 +169,8 @@ class LaunchPlan:
     tensor_maps: Sequence[TensorMapPlan] = ()
     not_negative: Sequence[Formula] = ()
     """What the compiler assumed to be so, in every program."""
+    programs_per_block: int = 1
+    """If more than one, each warp runs a program. The kernel takes the grid as a persistent one does."""
 
     def has_mappable_addresses(self, arguments: Sequence[Any]) -> bool:
         try:
@@ -210,6 +212,8 @@ class LaunchPlan:
 
     def blocks(self, grid: Grid, resident_blocks: int) -> Grid:
         """The grid of blocks that runs a grid of programs, on a device that holds `resident_blocks` at once."""
+        if self.programs_per_block > 1:
+            return -(-math.prod(grid) // self.programs_per_block), 1, 1
         if self.persistent:
             return min(math.prod(grid), max(resident_blocks // self.cluster, 1) * self.cluster), 1, 1
         return grid[0] * self.blocks_per_program, grid[1], grid[2]

@@ -246,7 +246,10 @@ class Contiguity:
             **dict.fromkeys(("ori", "xori", "minsi", "maxsi", "minui", "maxui"), min),
         }
         divisible = rules[name](inputs[0].divides_all, inputs[1].divides_all) if name in rules else 1
-        return _scattered(value, inputs, divisible)
+        facts = _scattered(value, inputs, divisible)
+        if name == "shli" or not shifted_out:
+            return facts
+        return _constant_over(facts, _unbroken_runs(inputs[0], _uniform(value, shifted_out)))
 
     def _division(self, value: ir.Value, op: Arithmetic, inputs: list[Facts]) -> Facts:
         dividend, divisor = inputs

@@ -4,12 +4,14 @@ from mlir import ir
 
 from tilec.analysis.contiguity import Contiguity
 from tilec.ir.declare import Op
-from tilec.ir.ops import Concat, Load, Permute, Product, Reshape
+from tilec.ir.ops import Broadcast, Concat, Load, Permute, Product, Reshape, Splat
 from tilec.ir.traverse import is_elementwise, owner_of, producer, sources_of
-from tilec.ir.types import bytes_of, size_of
-from tilec.ir.upstream import For, Select
+from tilec.ir.types import bytes_of, shape_of, size_of
+from tilec.ir.upstream import For, If, Select
 from tilec.targets import WARP_SIZE
 
+FEWEST_WGMMA_COLUMNS = 64
+"""With fewer, a trip that computes its A waits longer for its wgmmas than it would for `mma.sync`."""
 _MOST_BYTES_IN_A_THREAD = 128
 
 
@@ -27,7 +29,7 @@ def comes_from_dot(tile: ir.Value, block: ir.Block) -> bool:
 
 
 def memory_axis(tile: ir.Value, facts: Contiguity) -> int | None:
-    """The axis along which the data behind an operand is contiguous."""
+    """The axis along which neighbours of an operand are read together."""
     op = producer(tile)
     if isinstance(op, Load):
         return facts.memory_axis(op.pointer)
@@ -36,9 +38,14 @@ def memory_axis(tile: ir.Value, facts: Contiguity) -> int | None:
         return 0 if axis is None else 1 - axis
     if isinstance(op, Reshape) and producer(op.source, Concat):  # Two tiles interleaved, such as unpacked nibbles.
         return 1
-    if op is None or not is_elementwise(op) or not op.operands:
+    if isinstance(op, Reshape) and (repeat := producer(op.source, Broadcast)) and len(shape_of(op.source)) == 4:
+        return 0 if shape_of(repeat.result)[1] > 1 else 1  # Packed elements, as `compact-loads` leaves them.
+    if isinstance(op, If):
+        return memory_axis(sources_of(tile)[0], facts)
+    if op is None or not is_elementwise(op):
         return None
-    return memory_axis(op.if_true if isinstance(op, Select) else op.operands[0], facts)
+    whole = [each for each in list(op.operands)[isinstance(op, Select) :] if not producer(each, Splat, Broadcast)]
+    return memory_axis(whole[0], facts) if whole else None
 
 
 def _made_each_trip(dot: Op, operand: ir.Value) -> Op | None:

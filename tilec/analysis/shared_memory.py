@@ -15,8 +15,10 @@ from tilec.ir.traverse import is_used
 from tilec.ir.types import bytes_of, has_layout, is_tile, layout_of, shape_of, shared_layout_of, size_of
 from tilec.layout.registers import Digit, Mode, Point, RegisterLayout, placed
 from tilec.layout.shared import CHUNK_BYTES, MAX_SWIZZLE_BYTES, SharedLayout, padded_mapping
+from tilec.layout.shuffles import plan_shuffles
 from tilec.layout.swizzle import SwizzledLayout
 from tilec.targets import WARP_SIZE
+from tilec.targets.rates import BARRIER_CYCLES
 
 BUFFER_ALIGNMENT = 1024
 """The period of the widest swizzle."""
@@ -67,6 +69,20 @@ def plan_exchange(source: RegisterLayout, target: RegisterLayout, element_bytes:
     runs = tuple(math.gcd(chunk[axis], max(_lane_step(source, axis), _lane_step(target, axis))) for axis in axes)
     mapping = padded_mapping(chunk, element_bytes, inner, runs)
     return Exchange(chunk, mapping, mapping.layout.cosize - 1 + element_bytes)
+
+
+@cache
+def converts_by_shuffles(source: RegisterLayout, target: RegisterLayout, element_bytes: int) -> bool:
+    """Whether that is possible, and takes the shared memory's pipe no longer than an exchange through it would."""
+    exchange = exchange_cycles(source, target, element_bytes)
+    if len(target.values) > exchange or not (plan := plan_shuffles(source, target)):
+        return False
+    return sum(map(len, plan.values())) * max(element_bytes // 4, 1) <= exchange
+
+
+def exchange_cycles(source: RegisterLayout, target: RegisterLayout, element_bytes: int) -> float:
+    """For one warp. A shuffle takes one such cycle, as does a word for each lane."""
+    return (len(source.values) + len(target.values)) * max(element_bytes / 4, 0.5) + 2 * BARRIER_CYCLES
 
 
 def _lane_modes(layout: RegisterLayout, axis: int) -> list[Mode]:
@@ -129,7 +145,8 @@ def store_box(module: ir.Module, op: TmaStore) -> SharedLayout:
 def scratch_bytes(op: Op) -> int:
     """The shared memory that an op uses only while it runs, to pass values between threads."""
     if isinstance(op, ConvertLayout) and has_layout(op.source):
-        return plan_exchange(layout_of(op.source), layout_of(op.result), bytes_of(op.result)).bytes
+        conversion = layout_of(op.source), layout_of(op.result), bytes_of(op.result)
+        return 0 if converts_by_shuffles(*conversion) else plan_exchange(*conversion).bytes
     if isinstance(op, Fold):
         tile = op.tiles[0]
         if not (digits := warp_digits(layout_of(tile), op.axis)):

@@ -10,7 +10,8 @@ from tilec.passes.registry import PASSES, find_pass
 STAGES = {
     "canonical": "check-schedule widen-offsets simplify prove-signs normalize-loops split-batched-dots pad-tiles "
     "simplify",
-    "mapping": "split-wide-tiles trim-rows swap-operands map-tensor-cores promote-to-shared defer-scales skip-masks",
+    "mapping": "compact-loads split-wide-tiles trim-rows swap-operands map-tensor-cores promote-to-shared "
+    "defer-scales skip-masks",
     "memory": "demand-tma recognize-views fetch-small-loads simplify assign-rings",
     "schedule": "make-persistent assign-roles specialize-warps multicast overlap-dots interleave-dots spend-registers "
     "assign-layouts load-ahead schedule-mma pipeline",

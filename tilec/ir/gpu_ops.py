@@ -141,9 +141,11 @@ class AnyMma(Product, abstract=True, effect=Effect.READ):
     b: BufferOperand
     unit: Literal["wgmma", "mma.sync", "fma"]
     grid: tuple[int, ...]
+    tf32x3: bool = False
 
     def check(self) -> None:
         super().check()
+        require(not self.tf32x3 or (self.unit, element_name(self.a)) == ("mma.sync", "f32"), "tf32x3 needs mma.sync")
         require(len(self.grid) == 2 and min(self.grid) > 0, "the grid must be two positive counts")
 
 

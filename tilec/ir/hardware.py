@@ -20,6 +20,7 @@ PERSISTENT = "tile.persistent"
 GRID_RANK = "tile.grid_rank"
 MULTICAST = "tile.multicast"
 BLOCKS_PER_PROGRAM = "tile.blocks_per_program"
+PROGRAMS_PER_BLOCK = "tile.programs_per_block"
 RESIDENT_BLOCKS = "tile.resident_blocks"
 SHARED_BYTES = "tile.shared_bytes"
 NOT_NEGATIVE = "tile.not_negative"
@@ -57,6 +58,11 @@ def consumer_role(kernel: Op) -> Role | None:
 
 def blocks_per_program(module: ir.Module) -> int:
     return int(attribute(module.operation, BLOCKS_PER_PROGRAM, 1))
+
+
+def programs_per_block(module: ir.Module) -> int:
+    """More than one only where each is a single warp."""
+    return int(attribute(module.operation, PROGRAMS_PER_BLOCK, 1))
 
 
 def threads_of(module: ir.Module, op: Op) -> int:

@@ -26,6 +26,8 @@ from tilec.ir.types import element_name, element_of, is_integer, is_pointer, is_
 
 Eviction: TypeAlias = Literal["", "evict_first", "evict_last"]
 
+TF32_BITS = -(1 << 13)
+"""The mask of the bits of an f32 that tf32 keeps."""
 DOT_ACCUMULATORS = {
     "f16": ("f32", "f16"),
     "bf16": ("f32",),
@@ -340,9 +342,12 @@ class Product(Op, abstract=True):
 
 
 class Dot(Product):
-    """`a @ b + accumulator`. Under tf32, f32 operands lose their low 13 bits."""
+    """`a @ b + accumulator`. Under tf32, f32 operands lose their low 13 bits.
 
-    precision: Literal["tf32", "ieee"] = "tf32"
+    Under tf32x3 each is its tf32 part plus a remainder, and only the product of the two remainders is left out.
+    """
+
+    precision: Literal["tf32", "tf32x3", "ieee"] = "tf32"
 
 
 class Fold(Op, abstract=True):

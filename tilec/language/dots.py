@@ -7,7 +7,7 @@ from tilec import dtypes
 from tilec.dtypes import DType
 from tilec.errors import CompilationError
 from tilec.language.arithmetic import operator, where
-from tilec.language.casts import bits_of, convert, reinterpret
+from tilec.language.casts import convert, reinterpret
 from tilec.language.emitter import emit, to_tensor
 from tilec.language.shapes import expand_dims, interleave, trans, with_shape, zeros
 from tilec.language.values import Operand, Shape, choice, describe, element_type, tensor
@@ -47,14 +47,6 @@ def _multiply(a: tensor, b: tensor, acc: tensor, precision: str = "tf32") -> ten
     return with_shape(emit("tile.dot", operands, acc.dtype, operands[2].shape, precision=precision), acc.shape)
 
 
-def _multiply_in_three_parts(a: tensor, b: tensor, acc: tensor) -> tensor:
-    """Each operand is its tf32 part plus a remainder; the product of the two remainders is too small to matter."""
-    a_high, b_high = (reinterpret(bits_of(x) & -(1 << 13), dtypes.float32) for x in (a, b))
-    correction = _multiply(a - a_high, b_high, _multiply(a_high, b - b_high, zeros(acc.shape, acc.dtype)))
-    # An infinite operand has the remainder NaN, which must not spoil an infinite result.
-    return _multiply(a_high, b_high, acc + where(correction == correction, correction, 0))
-
-
 @operator("matmul")
 def dot(
     input: Operand,
@@ -91,9 +83,7 @@ def dot(
 
     if not a.dtype.is_fp32():
         return convert(_multiply(a, b, start), wanted)
-    if precision in ("tf32", "ieee"):
-        return convert(_multiply(a, b, start, precision), wanted)
-    return convert(_multiply_in_three_parts(a, b, start), wanted)
+    return convert(_multiply(a, b, start, precision if precision in ("tf32", "ieee") else "tf32x3"), wanted)
 
 
 def _decode_e2m1(nibbles: tensor) -> tensor:

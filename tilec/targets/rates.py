@@ -2,6 +2,14 @@
 
 from dataclasses import dataclass, replace
 
+# What layouts are chosen by, alike for every target. They are round figures, in the units that each names.
+BARRIER_CYCLES = 8
+"""What a barrier costs each warp."""
+CONVERSION_INSTRUCTIONS = 16
+"""For each element that changes layout through shared memory, with its share of the wait at two barriers."""
+ACCESS_SECTORS, STORED_SECTOR = 8, 2
+"""In sectors that are read: the cost of an instruction that accesses global memory, and of a written sector."""
+
 
 @dataclass(frozen=True)
 class PerCycle:

@@ -134,6 +134,12 @@ class Context:
             thread = self.emit.add(thread, self.emit.mul(self.special("cluster.ctarank"), threads))
         warp = self.shuffle_word(self.emit.value(self.emit.div(thread, WARP_SIZE)), 0, "idx")
         self.team = Team(thread, warp, threads * self.blocks_per_program, depth=1)
+        self.programs_per_block = hardware.programs_per_block(module)
+        self.place_in_block: Index = 0
+        """Which of the block's programs this thread belongs to."""
+        if self.programs_per_block > 1:
+            self.place_in_block, self.team = warp, Team(self.lane, 0, WARP_SIZE, depth=1)
+        self._first_byte = self.emit.mul(self.place_in_block, attribute(module.operation, hardware.SHARED_BYTES))
 
     def __getitem__(self, value: ir.Value) -> Any:
         return self.values[value]
@@ -223,6 +229,8 @@ class Context:
             return
         if team.barrier is not None:
             self.sync_named(team.barrier, team.threads)
+        elif team.threads == WARP_SIZE:
+            self.sync_warp()
         elif self.blocks_per_program > 1:
             self.sync_cluster()
         else:
@@ -241,6 +249,8 @@ class Context:
     def shared(self, offset: Index, displacement: int = 0) -> ir.Value:
         """A pointer into shared memory. The displacement is kept apart, to become the instruction's immediate."""
         base = self.emit.nullary("llvm.mlir.addressof", named(SHARED_POINTER), global_name=parsed("@smem"))
+        with self.emit.outside(1):
+            base = self.emit.offset(base, self._first_byte)
         return self.emit.offset(self.emit.offset(base, offset), displacement)
 
     def shared_address(self, offset: Index) -> ir.Value:

@@ -75,16 +75,18 @@ def _plan(module: ir.Module, kernel: Function, copies: list[TmaLoad | TmaStore])
     name = re.sub(r"\W", "_", attribute(kernel, "sym_name"), flags=re.ASCII)
     roles, blocks = roles_of(kernel), hardware.blocks_per_program(module)
     threads = options_of(module).num_warps * WARP_SIZE * (roles["consumer"].copies if "consumer" in roles else 1)
+    programs = hardware.programs_per_block(module)
     return LaunchPlan(
         name=f"kernel_{name}" if _RESERVED.fullmatch(name) else name,
-        threads=threads + PRODUCER_THREADS if roles else threads,
-        shared_bytes=attribute(module.operation, hardware.SHARED_BYTES),
+        threads=threads + PRODUCER_THREADS if roles else threads * programs,
+        shared_bytes=attribute(module.operation, hardware.SHARED_BYTES) * programs,
         cluster=PAIR if attribute(module.operation, hardware.MULTICAST, False) else blocks,
         blocks_per_program=blocks,
         persistent=attribute(module.operation, hardware.PERSISTENT, False),
         grid_rank=attribute(module.operation, hardware.GRID_RANK, 3),
         tensor_maps=[plan_tensor_map(module, op) for op in copies],
         not_negative=recorded(module, hardware.NOT_NEGATIVE),
+        programs_per_block=programs,
     )
 
 

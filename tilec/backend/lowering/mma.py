@@ -12,14 +12,17 @@ from tilec.backend.lowering.packing import constraint_of
 from tilec.backend.lowering.shapes import buffer_tile
 from tilec.ir.gpu_ops import AnyMma, MmaStart, MmaWait
 from tilec.ir.hardware import tiling_of
+from tilec.ir.ops import TF32_BITS
 from tilec.ir.traverse import is_zero, producer
 from tilec.ir.types import bytes_of, element_name, is_buffer, is_tile
+from tilec.ir.upstream import FLOAT_PREDICATES
 from tilec.layout.core import Layout
 from tilec.layout.registers import Digit, Mode, Point, moved
 from tilec.layout.shared import SWIZZLE_ROWS
 from tilec.layout.tiling import FMA, PTX_OPERANDS, WGMMA, Tiling
 
 _SWIZZLE_CODES = {16: 0, 128: 1, 64: 2, 32: 3}
+_ORDERED = FLOAT_PREDICATES.index("ord")
 _ADDRESS_MASK = 2**18 - 1
 
 
@@ -54,15 +57,29 @@ def _mma(lower: Context, op: AnyMma) -> None:
             sums = dict(zip(sums, _wait(lower, 0, list(sums.values())), strict=True))
     else:
         a, b, depth = op.a, buffer_tile(lower, op.b), tiling.depth
+        corrections = dict.fromkeys(sums, lower.emit.constant(0, lower.emit.f32)) if op.tf32x3 else {}
         for k in range(0, tiling.shape[2], depth):
             if is_buffer(a):
                 left = buffer_tile(lower, a).read(tiling.a(depth), (0, k))
             else:
                 left = {point: lower[a][moved(point, 1, k)] for point in tiling.a(depth).values}
-            (_fma_step if tiling.unit == FMA else _sync_step)(
-                lower, tiling, left, b.read(tiling.b(depth), (k, 0)), sums
-            )
+            right = b.read(tiling.b(depth), (k, 0))
+            if op.tf32x3:  # The instruction ignores the low bits, so the operands stand for their own tf32 parts.
+                _sync_step(lower, tiling, left, _remainders(lower, right), corrections)
+                _sync_step(lower, tiling, _remainders(lower, left), right, corrections)
+            (_fma_step if tiling.unit == FMA else _sync_step)(lower, tiling, left, right, sums)
+        for point, correction in corrections.items():
+            # An infinite operand has the remainder NaN, which must not spoil an infinite result.
+            is_number = lower.emit.pure("arith.cmpf", [correction] * 2, lower.emit.i1, predicate=_ORDERED)
+            sums[point] = lower.emit.select(is_number, lower.emit.arith("addf", sums[point], correction), sums[point])
     lower.define_by(op.result, sums.__getitem__)
+
+
+def _remainders(lower: Context, values: dict[Point, ir.Value]) -> dict[Point, ir.Value]:
+    """What tf32 leaves out of each."""
+    emit, bitcast = lower.emit, lower.pack.bitcast
+    parts = (bitcast(emit.arith("andi", bitcast(value, emit.i32), TF32_BITS), emit.f32) for value in values.values())
+    return {point: emit.arith("subf", values[point], part) for point, part in zip(values, parts, strict=True)}
 
 
 def _fma_step(

@@ -19,9 +19,15 @@ def _in_grid(lower: Context, register: str, axis: int) -> ir.Value:
     return lower.emit.value(lower.emit.div(blocks, lower.blocks_per_program if axis == 0 else 1))
 
 
-@lowers(ProgramId, BlockId)
-def _program_id(lower: Context, op: ProgramId | BlockId) -> None:
-    lower.define(op.result, [_in_grid(lower, "ctaid", op.axis if isinstance(op, ProgramId) else 0)])
+@lowers(ProgramId)
+def _program_id(lower: Context, op: ProgramId) -> None:
+    lower.define(op.result, [_in_grid(lower, "ctaid", op.axis)])
+
+
+@lowers(BlockId)
+def _block_id(lower: Context, op: BlockId) -> None:
+    first = lower.emit.mul(_in_grid(lower, "ctaid", 0), lower.programs_per_block)
+    lower.define(op.result, [lower.emit.add(first, lower.place_in_block)])
 
 
 @lowers(NumPrograms)
@@ -31,7 +37,7 @@ def _num_programs(lower: Context, op: NumPrograms) -> None:
 
 @lowers(NumBlocks)
 def _num_blocks(lower: Context, op: NumBlocks) -> None:
-    lower.define(op.result, [_in_grid(lower, "nctaid", 0)])
+    lower.define(op.result, [lower.emit.mul(_in_grid(lower, "nctaid", 0), lower.programs_per_block)])
 
 
 @lowers(ConsumerId)

@@ -3,11 +3,12 @@
 import itertools
 import operator
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from mlir import ir
 from mlir.dialects import llvm
 
-from tilec.analysis.shared_memory import bins_at_once, plan_exchange, reads_by_index
+from tilec.analysis.shared_memory import bins_at_once, converts_by_shuffles, plan_exchange, reads_by_index
 from tilec.backend.lowering.context import Buffer, Context, Tile, lowers
 from tilec.backend.lowering.emitter import Index
 from tilec.backend.lowering.formulas import distribute
@@ -17,8 +18,9 @@ from tilec.ir.gpu_ops import ConvertLayout, FromShared, ToShared, Transposed
 from tilec.ir.hardware import accessors, is_wgmma
 from tilec.ir.ops import Broadcast, Concat, Gather, Histogram, Item, Permute, Reshape, Slice
 from tilec.ir.types import bytes_of, has_layout, layout_of, shape_of, shared_layout_of
-from tilec.layout.registers import Point, moved, placed
+from tilec.layout.registers import Point, RegisterLayout, moved, placed
 from tilec.layout.shared import dense_mapping
+from tilec.layout.shuffles import plan_shuffles, stays_in_thread
 
 
 def _plus(first: Point, second: Point) -> Point:
@@ -37,6 +39,9 @@ def _convert_layout(lower: Context, op: ConvertLayout) -> None:
         lower.values[op.result] = distribute(lower, source, target)
         return
     layout = layout_of(op.source)
+    if converts_by_shuffles(layout, target, bytes_of(op.result)):
+        lower.define_by(op.result, partial(_shuffled, lower, source, layout, target))
+        return
     plan = plan_exchange(layout, target, bytes_of(op.result))
     scratch = SharedTile(lower, lower.allocation(op), plan.mapping, register_type(op.result))
     values: dict[Point, ir.Value] = {}
@@ -48,6 +53,31 @@ def _convert_layout(lower: Context, op: ConvertLayout) -> None:
         lower.sync()
         values.update((_plus(corner, point), v) for point, v in scratch.read(target.with_shape(plan.chunk)).items())
     lower.define_by(op.result, values.__getitem__)
+
+
+def _shuffled(lower: Context, tile: Tile, source: RegisterLayout, target: RegisterLayout, point: Point) -> ir.Value:
+    emit, plan = lower.emit, plan_shuffles(source, target)
+    assert plan is not None
+    origin = lower.origin([digit for digit in target.digits if digit.is_lane], len(point))
+    digits = [digit for digit in source.digits if digit.is_lane and digit.mode.stride]
+    with emit.outside(lower.team.depth):
+        # A thread's origin and its points have no digit in common, so their lanes add without a carry.
+        holder = emit.add(
+            *(
+                emit.mul(emit.rem(emit.div(coordinates[axis], stride), extent), unit)
+                for coordinates in (origin, point)
+                for unit, (extent, axis, stride) in digits
+            )
+        )
+    chosen = None
+    for place, lanes in plan[point].items():
+        value = tile[place]
+        if not stays_in_thread(source, target):
+            value = emit.remember(("shuffle", value, holder), partial(lower.shuffle, value, holder, "idx"))
+        with emit.outside(lower.team.depth):
+            is_wanted = emit.compare("ne", emit.arith("andi", emit.arith("shrui", lanes, lower.lane), 1), 0)
+        chosen = value if chosen is None else emit.select(is_wanted, value, chosen)
+    return chosen
 
 
 def _pick(

@@ -25,13 +25,19 @@ def product(op: Dot | AnyMma) -> Operator:
     if is_integer(op.result):
         # Doubles hold these sums exactly, and only floats go through BLAS.
         return lambda a, b, total: total + (a.astype(float) @ b.astype(float)).astype(np.int64).astype(dtype)
-    is_rounded = op.precision == "tf32" if isinstance(op, Dot) else op.unit != FMA
+    is_rounded = op.precision != "ieee" if isinstance(op, Dot) else op.unit != FMA
     is_tf32 = element_name(op.a) == "f32" and is_rounded
     working = np.promote_types(dtype, np.float32)
 
     def operand(tile: Array) -> Array:
         return (tile.view(np.uint32) & _TF32_BITS).view(np.float32) if is_tf32 else tile.astype(working)
 
+    def in_three_parts(a: Array, b: Array, total: Array) -> Array:
+        correction = operand(a) @ operand(b - operand(b)) + operand(a - operand(a)) @ operand(b)
+        return np.asarray(operand(a) @ operand(b) + (total + np.where(np.isnan(correction), 0, correction)), dtype)
+
+    if is_tf32 and (op.precision == "tf32x3" if isinstance(op, Dot) else op.tf32x3):
+        return in_three_parts
     return lambda a, b, total: (operand(a) @ operand(b) + total).astype(dtype, copy=False)
 
 

@@ -12,7 +12,14 @@ from dataclasses import dataclass
 from mlir import ir
 
 from tilec.analysis.run_ahead import fillers_of
-from tilec.analysis.shared_memory import BUFFER_ALIGNMENT, MBARRIER_BYTES, TURN_BYTES, aligned, owned_bytes
+from tilec.analysis.shared_memory import (
+    BUFFER_ALIGNMENT,
+    MBARRIER_BYTES,
+    TURN_BYTES,
+    VECTOR_ALIGNMENT,
+    aligned,
+    owned_bytes,
+)
 from tilec.errors import OutOfResources
 from tilec.ir import hardware
 from tilec.ir.declare import Op, Trait, attribute, set_attribute
@@ -92,7 +99,8 @@ def allocate_shared(module: ir.Module) -> None:
         grow(stores, "buffers", 2)
         grow(resizable, "slots", _DEEPEST_RING)
     grow(stores, "buffers", 4 if prefetched else 2)
-    set_attribute(module.operation, hardware.SHARED_BYTES, _place(module, buffers))
+    alignment = VECTOR_ALIGNMENT if hardware.programs_per_block(module) > 1 else 1
+    set_attribute(module.operation, hardware.SHARED_BYTES, aligned(_place(module, buffers), alignment))
     for ring in resizable:
         for op in fillers_of(ring):
             if op.has(Trait.FILLS_BUFFER):

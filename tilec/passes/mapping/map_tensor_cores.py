@@ -14,13 +14,20 @@ from typing import Literal
 from mlir import ir
 
 from tilec.analysis.contiguity import Contiguity
-from tilec.analysis.operands import comes_from_dot, is_computed_in_loop, is_loaded_in_loop, is_small, memory_axis
+from tilec.analysis.operands import (
+    FEWEST_WGMMA_COLUMNS,
+    comes_from_dot,
+    is_computed_in_loop,
+    is_loaded_in_loop,
+    is_small,
+    memory_axis,
+)
 from tilec.ir import builder
 from tilec.ir.cache import cached
 from tilec.ir.gpu_ops import Mma, ToShared, Transposed
 from tilec.ir.module import kernel_of, options_of, remark
-from tilec.ir.ops import Dot, Permute
-from tilec.ir.rewrite import after_definition, replace, sweep
+from tilec.ir.ops import TF32_BITS, Dot, Permute
+from tilec.ir.rewrite import after_definition, erase, replace, sweep
 from tilec.ir.traverse import constant_of, producer, walk
 from tilec.ir.types import buffer_type, bytes_of, element_name, element_of, named, shape_of, with_element
 from tilec.layout.registers import power_of_two_part
@@ -36,6 +43,12 @@ from tilec.targets import WARP_SIZE, WARPGROUP_WARPS
 def map_tensor_cores(module: ir.Module) -> None:
     """Turn each dot into a `tile.mma` on the best unit that takes it."""
     kernel, options = kernel_of(module), options_of(module)
+    for dot in walk(kernel, Dot):
+        rows, columns = shape_of(dot.result)
+        if dot.precision == "tf32x3" and not _why_not_wgmma(options, rows, columns, "f32"):
+            with builder.before(dot):
+                replace(dot, [_in_three_parts(dot)])
+            erase(dot)
     dots = walk(kernel, Dot)
     if not dots:
         return
@@ -46,6 +59,20 @@ def map_tensor_cores(module: ir.Module) -> None:
         with builder.before(dot):
             _map(module, options, dot, axes[dot], dot in chained, keep_rows=bool(chained))
     sweep(kernel)
+
+
+def _in_three_parts(dot: Dot) -> ir.Value:
+    """wgmma reads whole tiles from shared memory, so they are split first. `mma.sync` splits its own fragments."""
+
+    def high(tile: ir.Value) -> ir.Value:
+        bits = builder.arith("andi", builder.cast_to("bitcast", tile, named("i32")), TF32_BITS)
+        return builder.cast_to("bitcast", bits, named("f32"))
+
+    a, b, type_ = high(dot.a), high(dot.b), dot.result.type
+    correction = Dot(a, builder.arith("subf", dot.b, b), builder.constant(0, type_), type_).result
+    correction = Dot(builder.arith("subf", dot.a, a), b, correction, type_).result
+    finite = builder.select(builder.compare("oeq", correction, correction), correction, 0)
+    return Dot(a, b, builder.arith("addf", dot.accumulator, finite), type_).result
 
 
 def _why_not_wgmma(options: Options, m: int, n: int, element: str) -> str | None:
@@ -100,11 +127,14 @@ def _map(
     (m, k), n, warps = shape_of(a), shape_of(b)[1], options.num_warps
     unit: Literal["wgmma", "mma.sync", "fma"]
     refusal = _why_not_wgmma(options, m, n, element_name(a))
+    is_decoded = is_computed_in_loop(dot, a) and axes[0] == 1 and is_small(a, warps)
+    if is_decoded and not keep_rows and n < FEWEST_WGMMA_COLUMNS:
+        refusal = refusal or f"it is quicker than wgmma for {n} columns"
     if element_name(a) == "f32" and dot.precision == "ieee":
         unit, refusal = FMA, "the tensor cores have no ieee fp32"
         grid = _square_grid(m, n, warps * WARP_SIZE, (1, 1), keep_rows=False)
     elif refusal:
-        unit, grid = MMA_SYNC, _square_grid(m, n, warps, (16, 8), keep_rows)
+        unit, grid = MMA_SYNC, _square_grid(m, n, warps, (16, 8), keep_rows or is_decoded)
         # Every fp8 value is an fp16 value. Some GPUs have no fp8 instruction, and `ldmatrix` cannot transpose bytes.
         is_native = element_name(a) == element_name(b) in options.gpu.mma_sync_operands and axes == [1, 0]
         if element_name(a).startswith("f8") and not is_native:
@@ -122,7 +152,7 @@ def _map(
     if is_half := element_name(accumulator) == "f16":
         zero = builder.constant(0, with_element(accumulator, named("f32")))
         accumulator = zero if constant_of(accumulator) == 0 else builder.cast_to("extf", accumulator, named("f32"))
-    product = Mma(left, right, accumulator, accumulator.type, unit, grid).result
+    product = Mma(left, right, accumulator, accumulator.type, unit, grid, dot.precision == "tf32x3").result
     replace(dot, [builder.cast_to("truncf", product, named("f16")) if is_half else product])
 
     tiling = Tiling(unit, element_name(a), (m, n, k), grid, warps * WARP_SIZE)

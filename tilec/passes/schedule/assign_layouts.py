@@ -3,10 +3,10 @@
     %x = tile.load %at, ... : tensor<1024xf32>  ->  %0 = tile.convert_layout %at
                                                     %x = tile.load %0, ... : tensor<1024xf32, #registers0>
 
-A tile that is a function of scalars and of its own coordinates gets no layout: it is computed wherever it is used. The
-others fall into groups that elementwise ops and control flow tie together. Dots anchor their groups; then the largest
-group left takes the layout that coalesces its accesses. Each choice propagates through reductions and changes of shape,
-and where two choices meet, a conversion goes between them.
+A tile that is a function of scalars and of its own coordinates gets no layout, and is computed wherever it is used,
+unless converting it is cheaper. The others fall into groups that elementwise ops and control flow tie together. Dots
+anchor their groups; then the largest group left takes the layout in which its accesses cost least. Each choice
+propagates through reductions and changes of shape, and where two choices meet, a conversion goes between them.
 """
 
 from collections import Counter, defaultdict, deque
@@ -18,6 +18,7 @@ from typing import NamedTuple, TypeAlias
 from mlir import ir
 
 from tilec.analysis.contiguity import Contiguity
+from tilec.analysis.formulas import formulas_in, is_formula
 from tilec.analysis.shared_memory import slices_in_place
 from tilec.errors import LayoutError
 from tilec.ir import builder
@@ -27,17 +28,14 @@ from tilec.ir.gpu_ops import AnyMma, ConvertLayout, Copy, FromShared, Pin, TmaSt
 from tilec.ir.hardware import blocks_per_program, threads_of, tiling_of
 from tilec.ir.module import kernel_of
 from tilec.ir.ops import (
-    Arange,
     AtomicCas,
     Broadcast,
     Concat,
     Fold,
     Gather,
-    InlinePtx,
     Load,
     Permute,
     Print,
-    Rearrangement,
     Reduce,
     Reshape,
     Scan,
@@ -63,12 +61,13 @@ from tilec.ir.upstream import Control
 from tilec.layout.registers import RegisterLayout, placed, power_of_two_part
 from tilec.layout.shared import CHUNK_BYTES, MAX_SWIZZLE_BYTES
 from tilec.passes.registry import Invariant, tile_pass
+from tilec.targets import SECTOR_BYTES, WARP_SIZE
+from tilec.targets.rates import ACCESS_SECTORS, STORED_SECTOR
 
 Node: TypeAlias = ir.Value | Op
 """A tile, or an op standing for the layout in which it does its work."""
 Rule: TypeAlias = Callable[[RegisterLayout], RegisterLayout | None]
 
-_SECTOR_BYTES = 32
 _RELOADED_VALUES = 2
 _RECOMPUTED_OPS = 4
 
@@ -87,7 +86,7 @@ def _without_layout(module: ir.Module) -> Op | None:
     """An op with a tile that lacks a layout, or whose layout has the wrong number of threads."""
     for op in walk(kernel_of(module)):
         tiles = [*filter(is_tile, (*op.operands, *op.results))][isinstance(op, ConvertLayout) :]
-        if _is_formula(op) and not any(map(has_layout, tiles)):
+        if is_formula(op) and not any(map(has_layout, tiles)):
             continue
         if not all(has_layout(tile) and layout_of(tile).thread_count == threads_of(module, op) for tile in tiles):
             return op
@@ -109,10 +108,6 @@ def assign_layouts(module: ir.Module) -> None:
         sweep(kernel)
 
 
-def _is_formula(op: Op) -> bool:
-    return isinstance(op, Splat | Arange | Rearrangement) or (is_elementwise(op) and not isinstance(op, InlinePtx))
-
-
 def _try(rule: Rule, layout: RegisterLayout) -> RegisterLayout | None:
     try:
         return rule(layout)
@@ -127,11 +122,7 @@ def _inverse(order: tuple[int, ...]) -> list[int]:
 class _Assignment:
     def __init__(self, module: ir.Module, ops: list[Op], tiles: list[ir.Value]) -> None:
         self._module = module
-        self._free: set[ir.Value] = set()
-        for tile in tiles:
-            op = producer(tile)
-            if op and _is_formula(op) and all(operand in self._free for operand in op.operands if is_tile(operand)):
-                self._free.add(tile)
+        self._free = formulas_in(kernel_of(module))
         self._tiles = [tile for tile in tiles if tile not in self._free]
         self._ops = [op for op in ops if self._handles_tiles(op)]
         self._parent: dict[Node, Node] = {}
@@ -210,7 +201,7 @@ class _Assignment:
         if isinstance(op, ThreadAccess):
             for data in (*list(op.operands)[2:], *op.results):
                 self._edge(op, data, lambda layout: layout)
-                self._edge(data, op, partial(self._for_access, self._accesses[op]))
+                self._edge(data, op, partial(self._for_accesses_like, op))
         elif isinstance(op, Pin):
             self._edge(op.result, op.source, lambda layout: layout)
         elif isinstance(op, Reduce):
@@ -275,8 +266,16 @@ class _Assignment:
         axis = votes.most_common(1)[0][0] if votes else longest
         vectors = [access.vectors[axis] for access in accesses or self._broadcast_accesses[self._root(tile)]]
         run = max(vectors if accesses else [*vectors, CHUNK_BYTES // max(bytes_of(tile), 2)])
+        if along := [access for access in accesses if access.axis == axis]:
+            runs = [run >> halvings for halvings in range(run.bit_length())]
+            run = min(runs, key=lambda run: sum(_cost_of_run(access, axis, run) for access in along))
         span = span_bytes // bytes_of(pointee_of(accesses[0].op.pointer)) if span_bytes else None
         return RegisterLayout.blocked(shape_of(tile), threads_of(self._module, _site(tile, accesses)), axis, run, span)
+
+    def _for_accesses_like(self, op: Op, layout: RegisterLayout) -> RegisterLayout:
+        """Accesses through the same tile of pointers share a layout, which must suit them all."""
+        tied = [access for other, access in self._accesses.items() if self._root(other) == self._root(op)]
+        return next((wanted for access in tied if (wanted := self._for_access(access, layout)) != layout), layout)
 
     def _for_access(self, access: _Access, layout: RegisterLayout) -> RegisterLayout:
         """The data's layout, unless it would waste so much of each sector that a conversion is cheaper."""
@@ -288,7 +287,7 @@ class _Assignment:
             if digit.is_lane and (digit.mode.axis, digit.mode.stride) == (access.axis, covered):
                 covered *= digit.mode.extent
         # The other half of a sector that is read waits in L1; one that is written costs a second request.
-        enough = _SECTOR_BYTES // 2 if isinstance(access.op, Load) else _SECTOR_BYTES
+        enough = SECTOR_BYTES // 2 if isinstance(access.op, Load) else SECTOR_BYTES
         if covered >= min(enough // bytes_of(pointee_of(pointer)), access.contiguous):
             return layout
         return self._coalescing(pointer, [access], MAX_SWIZZLE_BYTES)
@@ -372,7 +371,7 @@ class _Assignment:
         elif isinstance(op, Load) and not op.volatile:
             inner = layout if self._for_access(self._accesses[op], layout) == layout else None
         else:
-            inner = layout if _is_formula(op) and is_elementwise(op) else None
+            inner = layout if is_formula(op) and is_elementwise(op) else None
         # Next to the original op, so that no store comes between the two loads.
         with builder.before(op):
             operands = [inner and self._recomputed(operand, inner, depth - 1) for operand in op.operands]
@@ -423,6 +422,16 @@ def _describe(op: ThreadAccess, facts: Contiguity) -> _Access:
     if isinstance(op, Load) and not op.volatile and producer(op.other, Splat):
         constant = [min(facts[tile].axes[along].constant for tile in (pointer, mask)) for along in axes]
     return _Access(op, axis, vectors, contiguous, constant)
+
+
+def _cost_of_run(access: _Access, axis: int, run: int) -> float:
+    """In sectors for each element of a lane, if neighbouring lanes hold neighbouring runs of this length.
+
+    A run that is longer than the vector leaves gaps between the lanes, so each instruction touches more sectors.
+    """
+    width, vector = bytes_of(pointee_of(access.op.pointer)), min(access.vectors[axis], run)
+    sectors = WARP_SIZE * min(run * width / SECTOR_BYTES, 1)
+    return (ACCESS_SECTORS + sectors * (1 if isinstance(access.op, Load | Copy) else STORED_SECTOR)) / vector
 
 
 def _set_vector(access: _Access) -> None:

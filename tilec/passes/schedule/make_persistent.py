@@ -19,7 +19,7 @@ from tilec.ir import builder
 from tilec.ir.cache import cached
 from tilec.ir.declare import set_attribute
 from tilec.ir.gpu_ops import AnyMma, BlockId, Copy, NumBlocks, Ring, TmaLoad
-from tilec.ir.hardware import GRID_RANK, PERSISTENT, PROGRAMS, blocks_per_program
+from tilec.ir.hardware import GRID_RANK, PERSISTENT, PROGRAMS, blocks_per_program, programs_per_block
 from tilec.ir.module import kernel_of, options_of, remark
 from tilec.ir.ops import AnyAtomic, Load, NumPrograms, Print, ProgramId
 from tilec.ir.rewrite import BackwardSlice, replace, sweep
@@ -34,13 +34,14 @@ _PATCH_HEIGHT = 16
 def make_persistent(module: ir.Module) -> None:
     """Loop over program ids in as many blocks as run at once."""
     kernel, wanted = kernel_of(module), options_of(module).persistent
+    wanted = wanted or programs_per_block(module) > 1 or wanted
     if wanted is False or blocks_per_program(module) > 1 or not (wanted or rings_for_producer(module)):
         return
     trips = control_around(walk(kernel, AnyMma), Loop)
     if reason := _why_not(module, trips, bool(wanted)):
         remark(module, kernel, f"not persistent, as {reason}")
         return
-    uneven_axes = _axes(trips)
+    uneven_axes = _axes(trips) if programs_per_block(module) == 1 else set()
     followed = [_axes(BackwardSlice([op])) - {2} for op in walk(kernel, TmaLoad, Copy)]
     in_patches = {0} in followed and any(1 in axes for axes in followed) and not uneven_axes
     body = kernel.body
