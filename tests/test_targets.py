@@ -6,7 +6,7 @@ from ml_dtypes import bfloat16, float8_e4m3fn, float8_e5m2
 
 import tilec
 import tilec.language as tl
-from tilec.explain.occupancy import occupancy
+from tilec.analysis.occupancy import occupancy
 from tilec.options import Options
 from tilec.runtime import driver
 from tilec.runtime.cache import store

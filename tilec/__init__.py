@@ -53,7 +53,7 @@ __all__ = [
 # Imported at first use, so that a lower folder such as `tilec.layout` does not pull in the ones above it.
 _HOMES = {
     "Config": "tilec.tuning.autotune",
-    "JITFunction": "tilec.runtime.jit",
+    "JITFunction": "tilec.tuning.plans",
     "TensorDescriptor": "tilec.runtime.arrays.descriptor",
     "active_backend": "tilec.runtime.driver",
     "autotune": "tilec.tuning.autotune",
@@ -64,7 +64,7 @@ _HOMES = {
     "from_ir": "tilec.runtime.edited",
     "gemm_model": "tilec.tuning.pruning",
     "heuristics": "tilec.runtime.wrappers",
-    "jit": "tilec.runtime.jit",
+    "jit": "tilec.tuning.plans",
     "load": "tilec.runtime.saved",
     "next_power_of_2": "tilec.runtime.grid",
     "tile_pass": "tilec.passes.registry",

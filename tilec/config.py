@@ -5,6 +5,7 @@ from collections.abc import Collection
 from pathlib import Path
 
 from tilec.errors import Error
+from tilec.options import PLANNINGS
 from tilec.targets import TARGETS
 
 BACKENDS = ("cuda", "interp", "sim")
@@ -24,6 +25,11 @@ def backend() -> str | None:
 def target() -> str | None:
     """What to compile for. None follows the device."""
     return _choice("TILEC_TARGET", TARGETS)
+
+
+def planning() -> str | None:
+    """Who chooses warps and stages, for launches that do not say."""
+    return _choice("TILEC_PLANNING", PLANNINGS)
 
 
 def cache_dir() -> Path | None:

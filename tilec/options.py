@@ -6,6 +6,7 @@ from tilec.errors import CompilationError
 from tilec.targets import DEFAULT_TARGET, MAX_CLUSTER, MAX_WARPS, Target, target_named
 
 MAX_STAGES = 32
+PLANNINGS, TIMED_PLANS = ("model", "given", "timed"), 3
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,10 @@ class Options:
     multicast: bool | None = None
     ping_pong: bool | None = None
     overlap: bool | None = None
+    planning: str = "model"
+    """Who chooses warps and stages: the "model", the launch if they are "given", or the clock if they are "timed"."""
+    plan_rank: int = 0
+    """Takes the model's second choice if 1, and so on. Timed planning sets it."""
     pipeline: str = ""
     """The passes to run in place of the default ones, with semicolons between."""
 
@@ -51,6 +56,9 @@ class Options:
             raise CompilationError(f"cluster_limit must be 1, 2, 4, 8 or {MAX_CLUSTER}, not {self.cluster_limit!r}")
         if self.maxnreg is not None:
             _require_count("maxnreg", self.maxnreg, 24, 256)
+        if self.planning not in PLANNINGS:
+            raise CompilationError(f"planning must be one of {', '.join(map(repr, PLANNINGS))}, not {self.planning!r}")
+        _require_count("plan_rank", self.plan_rank, 0, TIMED_PLANS - 1)
         if not isinstance(self.pipeline, str):
             raise CompilationError(f"pipeline must be a list of passes, not {self.pipeline!r}")
         for name in FEATURES:
@@ -77,7 +85,10 @@ class Options:
 
 
 FEATURES = ("tma", "warp_specialize", "persistent", "multicast", "ping_pong", "overlap")
-LAUNCH_OPTIONS = ("num_warps", "num_stages", "maxnreg", "enable_fp_fusion", "debug", "pipeline", *FEATURES)
+LAUNCH_OPTIONS = (
+    *("num_warps", "num_stages", "maxnreg", "enable_fp_fusion", "debug", "pipeline", "planning", "plan_rank"),
+    *FEATURES,
+)
 
 
 def _require_count(name: str, value: object, low: int, high: int) -> None:

@@ -6,10 +6,10 @@ from unittest import mock
 
 import pytest
 
+from tilec.analysis.occupancy import occupancy
 from tilec.cli.main import main
 from tilec.errors import Error
 from tilec.explain import disassembly
-from tilec.explain.occupancy import occupancy
 from tilec.options import Options
 
 EXAMPLES = Path(__file__).parents[2] / "examples"

@@ -12,7 +12,8 @@ from tilec.targets import WARP_SIZE
 
 FEWEST_WGMMA_COLUMNS = 64
 """With fewer, a trip that computes its A waits longer for its wgmmas than it would for `mma.sync`."""
-_MOST_BYTES_IN_A_THREAD = 128
+MOST_OPERAND_BYTES = 128 * WARP_SIZE
+"""In the registers of one warp."""
 
 
 def comes_from_dot(tile: ir.Value, block: ir.Block) -> bool:
@@ -67,4 +68,4 @@ def is_loaded_in_loop(dot: Op, operand: ir.Value) -> bool:
 
 def is_small(operand: ir.Value, warps: int) -> bool:
     """Whether it is small enough to stay in registers beside the accumulator."""
-    return size_of(operand) * bytes_of(operand) <= _MOST_BYTES_IN_A_THREAD * warps * WARP_SIZE
+    return size_of(operand) * bytes_of(operand) <= MOST_OPERAND_BYTES * warps

@@ -12,15 +12,15 @@ from tilec.ir.declare import Op
 from tilec.ir.gpu_ops import AnyMma, Copy, FromShared, IsProducer, Ring, Role, ToShared
 from tilec.ir.hardware import PROGRAMS, is_wgmma, role_of, threads_of, tiling_of
 from tilec.ir.module import kernel_of, options_of
-from tilec.ir.ops import InlinePtx, Load
+from tilec.ir.ops import AnyAtomic, InlinePtx, Load, Print
 from tilec.ir.rewrite import BackwardSlice
 from tilec.ir.traverse import ancestors, ops_in, walk
 from tilec.ir.types import bytes_of, is_tile, shared_layout_of, size_of
-from tilec.ir.upstream import Control, For
+from tilec.ir.upstream import Control, For, While
+from tilec.layout.tiling import REGISTERS_BESIDE_WGMMA
 from tilec.targets import REGISTERS_PER_BLOCK, WARP_SIZE, WARPGROUP_WARPS
 
 MOST_CONSUMER_WARPS = 16
-_REGISTERS_BESIDE_WGMMA = 30
 _REGISTERS_PER_THREAD = 256
 _SHARE_FOR_TILES = 3 / 4
 _PLACE_IN_BLOCK = re.compile(r"%(n?tid|n?warpid|n?ctaid|n?clusterid|cluster_\w+)\b|\bbar(rier)?\.(?!warp)")
@@ -29,6 +29,17 @@ _PLACE_IN_BLOCK = re.compile(r"%(n?tid|n?warpid|n?ctaid|n?clusterid|cluster_\w+)
 def observes_its_block(kernel: Op) -> bool:
     """Whether inline PTX could tell if a program were anything but one block of `num_warps` warps."""
     return any(_PLACE_IN_BLOCK.search(op.text) for op in walk(kernel, InlinePtx))
+
+
+def why_one_block_each(module: ir.Module) -> str | None:
+    """The reason, if any, why each program must be a block of its own, with the warps that the launch gives."""
+    kernel = kernel_of(module)
+    acquires = any(access.acquires for _, access in cached(Memory, module).writers(kernel))
+    if acquires or any(walk(loop, AnyAtomic) for loop in walk(kernel, While)):
+        return "its programs may wait for one another"
+    if observes_its_block(kernel):
+        return "its inline PTX asks which thread or block runs it"
+    return "it prints" if walk(kernel, Print) else None
 
 
 def has_chained_dots(kernel: Op) -> bool:
@@ -40,7 +51,7 @@ def has_room_for_producer(module: ir.Module, consumers: int = 1) -> bool:
     threads = options_of(module).num_warps * WARP_SIZE
     registers = REGISTERS_PER_BLOCK // (consumers * threads + WARPGROUP_WARPS * WARP_SIZE) // 8 * 8
     widths = (tiling_of(mma, threads).atom.shape[1] for mma in walk(kernel_of(module), AnyMma) if is_wgmma(mma))
-    return max(widths, default=0) // 2 + _REGISTERS_BESIDE_WGMMA <= registers
+    return max(widths, default=0) // 2 + REGISTERS_BESIDE_WGMMA <= registers
 
 
 def fits_in_registers(module: ir.Module, loop: Op, tiles: Iterable[ir.Value]) -> bool:

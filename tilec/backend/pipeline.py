@@ -10,11 +10,11 @@ from tilec.passes.registry import PASSES, find_pass
 STAGES = {
     "canonical": "check-schedule widen-offsets simplify prove-signs normalize-loops split-batched-dots pad-tiles "
     "simplify",
-    "mapping": "compact-loads split-wide-tiles trim-rows swap-operands map-tensor-cores promote-to-shared "
-    "defer-scales skip-masks",
+    "mapping": "compact-loads split-wide-tiles trim-rows swap-operands choose-plan map-tensor-cores "
+    "promote-to-shared defer-scales skip-masks",
     "memory": "demand-tma recognize-views fetch-small-loads simplify assign-rings",
     "schedule": "make-persistent assign-roles specialize-warps multicast overlap-dots interleave-dots spend-registers "
-    "assign-layouts load-ahead schedule-mma pipeline",
+    "assign-layouts fit-rings load-ahead schedule-mma pipeline",
     "finalize": "allocate-shared insert-barriers stagger-warpgroups",
 }
 """The pass `some-name` of a stage is the file `passes/STAGE/some_name.py`."""

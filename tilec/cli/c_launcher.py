@@ -83,7 +83,7 @@ def _images(index: int, variant: CompiledKernel) -> Iterator[str]:
 
 def _table_row(index: int, plan: LaunchPlan) -> str:
     numbers = f"{plan.threads}, {plan.shared_bytes}, {plan.cluster}, {plan.blocks_per_program}, {int(plan.persistent)}"
-    return f'    {{cubin_{index}, ptx_{index}, "{plan.name}", {numbers}}},'
+    return f'    {{cubin_{index}, ptx_{index}, "{plan.name}", {numbers}, {plan.programs_per_block}}},'
 
 
 def _declared(kinds: dict[str, Pointer | Scalar]) -> str:

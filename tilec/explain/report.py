@@ -8,6 +8,7 @@ from functools import cached_property, partial
 
 from mlir import ir
 
+from tilec.analysis.occupancy import Occupancy, occupancy
 from tilec.backend.compiler import CompiledKernel
 from tilec.backend.pass_manager import print_module, remaining_passes, run_passes, run_until_it_fits
 from tilec.errors import Error
@@ -15,10 +16,10 @@ from tilec.explain.buffers import Buffer, buffers_of
 from tilec.explain.disassembly import disassemble_with_lines
 from tilec.explain.layouts import UsedLayout, layouts_of
 from tilec.explain.listings import Line, Place, llvm_lines, mlir_lines, ptx_lines, sass_lines, with_callers
-from tilec.explain.occupancy import Occupancy, occupancy
 from tilec.frontend import build_module
 from tilec.ir.context import ir_scope
-from tilec.ir.module import options_of
+from tilec.ir.hardware import PLANS
+from tilec.ir.module import options_of, recorded
 from tilec.ir.verify import is_lowered, parse_module
 from tilec.language.function import TileFunction
 from tilec.options import Options
@@ -35,6 +36,8 @@ class Report:
     """The features that the compiler turned off, since shared memory could not hold the kernel with them."""
     buffers: list[Buffer]
     layouts: list[UsedLayout]
+    plans: list[list[str]]
+    """Those that were weighed, the chosen one first."""
     after_passes: list[tuple[str, str]]
     """The frontend's IR and then each pass's, by name, with locations."""
 
@@ -78,6 +81,8 @@ def investigate(kernel: TileFunction, arguments: Mapping[str, Description], opti
     # A compiled kernel keeps no IR from between its passes, so they are run again.
     after_passes, last = [(FRONTEND, compiled.asm["tile"])], compiled.asm["tile"]
 
+    tried: list[Options] = []
+
     def keep(name: str, module: ir.Module, seconds: float) -> None:
         nonlocal last
         after_passes.append((name.partition("@")[0], text := print_module(module)))
@@ -85,13 +90,14 @@ def investigate(kernel: TileFunction, arguments: Mapping[str, Description], opti
 
     def run(module: ir.Module) -> None:
         del after_passes[1:]
+        tried.append(options_of(module))
         run_passes(module, remaining_passes(module), after_pass=keep)
 
     with ir_scope():
         start = partial(parse_module, compiled.asm["tile"])
-        fitted = options_of(run_until_it_fits(start(), run, start))
-        dropped = [
-            name for name, value in vars(fitted).items() if value is False and getattr(options, name) is not False
-        ]
+        run_until_it_fits(start(), run, start)
+        dropped = [name for name, value in vars(tried[-1]).items() if value is False is not getattr(options, name)]
         mapped = ir.Module.parse(last)
-        return Report(compiled, signature, dropped, buffers_of(mapped), layouts_of(mapped), after_passes)
+        return Report(
+            compiled, signature, dropped, buffers_of(mapped), layouts_of(mapped), recorded(mapped, PLANS), after_passes
+        )

@@ -10,6 +10,7 @@ from tilec.explain.report import Report
 from tilec.targets import WARP_SIZE
 
 _MOST_SPILLING_LINES = 8
+_PLAN_COLUMNS = "time", "registers", "shared bytes", "blocks", "bound by", "plan (estimates; the first was chosen)"
 
 
 class Row(NamedTuple):
@@ -31,6 +32,7 @@ def tables_of(report: Report) -> list[Table]:
     spills = report.spills().most_common(_MOST_SPILLING_LINES)
     tables = [
         Table("Resources", (), [Row(pair) for pair in _resources(report).items()]),
+        Table("Plans weighed", _PLAN_COLUMNS, [Row(tuple(plan)) for plan in report.plans], 4),
         Table("Shared memory", ("offset", "bytes", "holds"), _buffers(report), 2),
         Table("Spills", ("loads and stores",), [Row((str(count),), (place,)) for place, count in spills], 1),
         Table("Remarks", (), _remarks(report)),
@@ -45,7 +47,10 @@ def _counted(count: int, noun: str) -> str:
 def _resources(report: Report) -> dict[str, str]:
     compiled, plan, occupancy = report.compiled, report.compiled.plan, report.occupancy
     launch = [f"{plan.threads} threads ({_counted(plan.threads // WARP_SIZE, 'warp')})"]
-    launch += [f"in clusters of {plan.cluster}"] * (plan.cluster > 1) + ["persistent"] * plan.persistent
+    launch += [f"in clusters of {plan.cluster}"] * (plan.cluster > 1)
+    launch += (
+        [f"{plan.programs_per_block} programs"] if plan.programs_per_block > 1 else ["persistent"] * plan.persistent
+    )
     launch += [_counted(len(plan.tensor_maps), "tensor map")] * bool(plan.tensor_maps)
     dealt = dict(re.findall(r"setmaxnreg\.(dec|inc)\S*\s+(\d+)", compiled.asm["ptx"]))
     roles = (

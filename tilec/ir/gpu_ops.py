@@ -280,7 +280,9 @@ class TmaStoreWait(Op, effect=Effect.ORDERED):
 
 
 class ProxyFence(Op, effect=Effect.ORDERED):
-    """Orders each thread's earlier accesses to global memory before those that TMA makes later."""
+    """Orders each thread's earlier accesses to global memory, or to `shared` memory, before TMA's later ones."""
+
+    shared: bool = False
 
 
 class ConsumerId(Op):

@@ -35,7 +35,8 @@ def new_module(options: Options) -> ir.Module:
 
 def set_options(module: ir.Module, options: Options) -> None:
     changed = {name: value for name, value in vars(options).items() if value != _DEFAULTS[name]}
-    set_attribute(module.operation, OPTIONS, changed)
+    if attribute(module.operation, OPTIONS) is None or options != options_of(module):
+        set_attribute(module.operation, OPTIONS, changed)
 
 
 def options_of(module: ir.Module) -> Options:
@@ -118,8 +119,13 @@ def record(module: ir.Module, name: str, entry: Any) -> int:
     entries, new = list(attribute(module.operation, name, ())), to_attribute(entry)
     if new not in entries:
         entries.append(new)
-        module.operation.attributes[name] = ir.ArrayAttr.get(entries)
+        set_fact(module, name, ir.ArrayAttr.get(entries))
     return entries.index(new)
+
+
+def set_fact(module: ir.Module, name: str, value: Any) -> None:
+    """Sets an attribute of the module that no analysis depends on."""
+    module.operation.attributes[name] = to_attribute(value)
 
 
 def remark(module: ir.Module, op: ir.Operation, message: str) -> None:

@@ -3,12 +3,12 @@
 import math
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Final
+from typing import Final, Literal
 
 from tilec.layout.atoms import MmaAtom, mma_sync_atom, wgmma_atom
 from tilec.layout.core import Layout
 from tilec.layout.registers import Mode, RegisterLayout
-from tilec.targets import WARP_SIZE
+from tilec.targets import REGISTERS_PER_BLOCK, WARP_SIZE, WGMMA_COLUMNS
 
 WGMMA: Final = "wgmma"
 MMA_SYNC: Final = "mma.sync"
@@ -23,11 +23,18 @@ PTX_OPERANDS = {
     "f8E5M2": "e5m2",
 }
 FMA_RUN = 4
+REGISTERS_BESIDE_WGMMA = 30
 
 
-def wgmma_width(columns: int) -> int | None:
-    """The n of the instructions that cover these columns. If there are several, each must start on a panel."""
-    return columns if columns <= 256 else next((n for n in (256, 192, 128, 64) if columns % n == 0), None)
+def wgmma_width(columns: int, threads: int = WARP_SIZE) -> int | None:
+    """The n of the instructions that cover these columns. If there are several, each must start on a panel.
+
+    `ptxas` can spill between two instructions, but each must fit the registers that a block of `threads` leaves it.
+    """
+    most = min(2 * (REGISTERS_PER_BLOCK // threads - REGISTERS_BESIDE_WGMMA), WGMMA_COLUMNS)
+    return (
+        columns if columns <= most else next((n for n in (256, 192, 128, 64) if n <= most and columns % n == 0), None)
+    )
 
 
 def _thread_modes(fragment: Layout, rows: int, row_axis: int = 0) -> list[Mode]:
@@ -42,7 +49,7 @@ def _thread_modes(fragment: Layout, rows: int, row_axis: int = 0) -> list[Mode]:
 class Tiling:
     """`grid` counts the units (warpgroups, warps, or threads for fma) along m and n. Any others repeat their work."""
 
-    unit: str
+    unit: Literal["wgmma", "mma.sync", "fma"]
     element: str
     shape: tuple[int, int, int]
     grid: tuple[int, int]
@@ -51,7 +58,7 @@ class Tiling:
     @cached_property
     def atom(self) -> MmaAtom:
         if self.unit == WGMMA:
-            return wgmma_atom(PTX_OPERANDS[self.element], wgmma_width(self.shape[1] // self.grid[1]) or 0)
+            return wgmma_atom(PTX_OPERANDS[self.element], wgmma_width(self.shape[1] // self.grid[1], self.threads) or 0)
         return mma_sync_atom(PTX_OPERANDS[self.element])
 
     @property

@@ -1,4 +1,7 @@
-"""A launch that is worked out once for a set of shapes, and then needs only the arrays."""
+"""A launch that is worked out once for a set of shapes, and then needs only the arrays.
+
+Its warps and stages were chosen for those shapes, of which the compiler's model knows nothing, so they are pinned.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -19,8 +22,8 @@ class Launch:
     keywords: Mapping[str, Any]
 
     def __call__(self, *leading: Any) -> None:
-        self.kernel[self.grid](*leading, *self.trailing, **self.keywords)
+        self.kernel[self.grid](*leading, *self.trailing, planning="given", **self.keywords)
 
     def drafts(self, *leading: Any) -> list[CompiledKernel]:
         """What the launch would compile, for a tuner to compile beside others."""
-        return self.kernel.drafts(*leading, *self.trailing, grid=self.grid, **self.keywords)
+        return self.kernel.drafts(*leading, *self.trailing, grid=self.grid, planning="given", **self.keywords)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Collection, Hashable, Mapping
-from typing import TYPE_CHECKING, Any, overload
+from typing import TYPE_CHECKING, Any, ClassVar, overload
 
 from tilec import config, forks
 from tilec.errors import LaunchError
@@ -32,6 +32,8 @@ _RECENT_STATES = 4
 
 class JITFunction(TileFunction, Launchable):
     """A kernel to launch as `kernel[grid](...)`, or a helper to call from one."""
+
+    make_plan_tuner: ClassVar[Callable[[JITFunction], Any]]
 
     def __init__(
         self,
@@ -112,6 +114,17 @@ class JITFunction(TileFunction, Launchable):
         return self.variants[key]
 
     @functools.cached_property
+    def _plan_tuner(self) -> Any:
+        return self.make_plan_tuner()
+
+    def _launch_generally(self, grid: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        asked = None if "planning" in self.arg_names else keywords.get("planning")
+        if (asked or config.planning()) != "timed" or "plan_rank" in keywords:
+            return super()._launch_generally(grid, args, keywords)
+        extents = self._grid(grid, *self._bind(args, keywords))
+        return None, None, None if 0 in extents else self._plan_tuner.run(*args, grid=extents, **keywords)
+
+    @functools.cached_property
     def _binder(self) -> Binder:
         return make_binder(self.__name__, self.signature)
 
@@ -131,6 +144,7 @@ class JITFunction(TileFunction, Launchable):
             "target": target,
             "shared_limit": device.shared_limit(target) if device else None,
             "debug": self._debug,
+            "planning": config.planning() or "model",
         }
         options, unknown = options_from(keywords, others, found)
         descriptions |= {name: Constant(value) for name, value in unknown.items()}

@@ -29,6 +29,19 @@ class PerCycle:
     step_overhead: float
     tile_overhead: float
     launch: float
+    block_interval: float = 140
+    """Between the starts of two blocks on one multiprocessor, when all of them are starting blocks."""
+    block_latency: float = 600
+    """From the last instruction of a block to the first of the one that takes its place."""
+    issue_interval: float = 1.5
+    """Between independent instructions of one warp."""
+    dependent_latency: float = 5
+    shuffle_latency: float = 28
+    barrier_latency: float = 30
+    wgmma_latency: float = 120
+    spill_latency: float = 8
+    """For each register that is spilled and read back."""
+    loop_instructions: float = 12
 
 
 @dataclass(frozen=True)
@@ -77,3 +90,21 @@ H200_PER_MICROSECOND = PerMicrosecond(
 # multiprocessors at 2.52 GHz. The rest is borrowed from above.
 L40S_PER_CYCLE = replace(H100_PER_CYCLE, mma_products=512, dram_bytes=2.4)
 L40S_PER_MICROSECOND = replace(H200_PER_MICROSECOND, mma_products=1.3e6, dram_bytes=8.64e5)
+
+INSTRUCTIONS = {
+    **dict.fromkeys(("divsi", "divui", "remsi", "remui"), 14),
+    **dict.fromkeys(("log", "log2", "sin", "cos", "erf", "remf"), 24),
+    "exp": 5,
+    "exp2": 2,
+    "divf": 4,
+    "sqrt": 4,
+    "rsqrt": 4,
+    "truncf": 0.5,
+    "bitcast": 0,
+    "trunci": 0,
+    **dict.fromkeys(("addf", "subf", "mulf"), 0.75),
+}
+"""For one element of the operators that do not take one, read from the disassembly. Many adds fuse with a multiply."""
+LIBRARY_INSTRUCTIONS = 24
+MODEL_ERROR = 0.12
+"""About how far off the model of plans is, when it compares two of them."""

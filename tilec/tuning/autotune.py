@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 import warnings
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ from tilec import config as settings
 from tilec.backend.compiler import CompiledKernel
 from tilec.errors import LaunchError, OutOfResources, StaticAssertionError
 from tilec.language.constants import constexpr
-from tilec.options import LAUNCH_OPTIONS
+from tilec.options import LAUNCH_OPTIONS, TIMED_PLANS
 from tilec.runtime import driver
 from tilec.runtime.arrays import streams
 from tilec.runtime.arrays.descriptor import TensorDescriptor
@@ -325,6 +326,19 @@ class Autotuner(KernelWrapper):
                 array.fill(0)
             elif array is not None:
                 raise LaunchError(f"reset_to_zero needs '{name}' to be an array of NumPy, PyTorch, CuPy or tilec")
+
+
+class PlanTuner(Autotuner):
+    """Times the model's best plans, for each set of constants and hints, and each doubling of the grid."""
+
+    def __init__(self, kernel: JITFunction) -> None:
+        configs = [Config({"plan_rank": rank}, None, None, None) for rank in range(TIMED_PLANS)]
+        super().__init__(
+            kernel, kernel.arg_names, configs, [*sorted(kernel.constexpr_names), "num_warps", "num_stages"]
+        )
+
+    def _key(self, named: dict[str, Any]) -> tuple[Hashable, ...]:
+        return math.prod(named["grid"]).bit_length(), *super()._key(named)
 
 
 def _as_key(value: Any) -> Hashable:

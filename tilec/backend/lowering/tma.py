@@ -120,7 +120,10 @@ def _tma_store_wait(lower: Context, op: TmaStoreWait) -> None:
 
 @lowers(ProxyFence)
 def _proxy_fence(lower: Context, op: ProxyFence) -> None:
-    lower.emit.build(nvvm.fence_proxy, nvvm.ProxyKind.async_global)
+    if op.shared:
+        lower.fence_shared_proxy()
+    else:
+        lower.emit.build(nvvm.fence_proxy, nvvm.ProxyKind.async_global)
 
 
 def keep_staging_until_read(lower: Context) -> None:

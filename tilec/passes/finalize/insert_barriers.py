@@ -16,6 +16,7 @@ from mlir import ir
 
 from tilec.analysis.affine import are_distinct
 from tilec.analysis.memory import Memory, MemoryEffect
+from tilec.analysis.placement import buffers_of
 from tilec.analysis.shared_memory import owned_bytes, scratch_bytes, shares_result
 from tilec.ir import builder, hardware
 from tilec.ir.cache import cached
@@ -39,9 +40,9 @@ from tilec.ir.gpu_ops import (
 from tilec.ir.hardware import blocks_per_program, producer_role, role_entering, storage_of
 from tilec.ir.module import kernel_of
 from tilec.ir.ops import AnyAtomic, Atomic, Barrier, Load, Store
-from tilec.ir.traverse import blocks_of, is_defined_in, ops_in, producer, walk
+from tilec.ir.traverse import ancestors, blocks_of, is_defined_in, ops_in, producer, walk
 from tilec.ir.types import is_buffer, is_tile, layout_of
-from tilec.ir.upstream import Control, If
+from tilec.ir.upstream import Control, If, Loop
 from tilec.passes.registry import Invariant, tile_pass
 
 
@@ -64,12 +65,38 @@ _SIGNAL = _Global(MemoryEffect(frozenset(), writes=False, releases=True), None)
 def _unordered(module: ir.Module) -> Op | None:
     hazards = _Hazards(module, may_insert=False)
     hazards.block(kernel_of(module).body, frozenset())
-    return next(iter(hazards.unordered), None)
+    is_fenced = any(fence.shared for fence in walk(kernel_of(module), ProxyFence))
+    return next(iter(hazards.unordered + _rings_on_used_bytes(module) * (not is_fenced)), None)
+
+
+def _rings_on_used_bytes(module: ir.Module) -> list[Op]:
+    """The first op of each ring with mbarriers that takes over another buffer's bytes. Its mbarriers cannot tell."""
+    kernel = kernel_of(module)
+    if not any(ring.signal == "mbarriers" for ring in walk(kernel, Ring)):
+        return []
+    buffers, ops, found = buffers_of(module), walk(kernel), []
+    for buffer in buffers:
+        if isinstance(buffer.op, Ring) and buffer.op.signal == "mbarriers":
+            repeats = any(isinstance(outer, Loop) for outer in ancestors(ops[buffer.first]))
+            earlier = (other.op for other in buffers if other is not buffer and (repeats or other.last < buffer.first))
+            found += [ops[buffer.first]] * any(_share_bytes(module, buffer.op, other) for other in earlier)
+    return found
+
+
+def _share_bytes(module: ir.Module, first: Op, second: Op) -> bool:
+    starts = [attribute(op, hardware.OFFSET) for op in (first, second)]
+    return bool(
+        starts[0] < starts[1] + owned_bytes(module, second) and starts[1] < starts[0] + owned_bytes(module, first)
+    )
 
 
 @tile_pass(needs=["allocate-shared"], ensures=Invariant("a barrier between accesses that conflict", _unordered))
 def insert_barriers(module: ir.Module) -> None:
     """Order the accesses of a program's threads to shared and global memory."""
+    for op in _rings_on_used_bytes(module):
+        with builder.before(op):
+            ProxyFence(shared=True)
+            Barrier()
     _Hazards(module, may_insert=True).block(kernel_of(module).body, frozenset())
     _fence_before_tma(kernel_of(module), cached(Memory, module))
 
@@ -211,6 +238,4 @@ class _Hazards:
             return False
         if old.owner == new.owner:
             return not isinstance(op, TmaStore)  # Each warp waits for its own staging boxes.
-        first, second = (attribute(event.owner, hardware.OFFSET) for event in (old, new))
-        sizes = [owned_bytes(self._module, event.owner) for event in (old, new)]
-        return bool(first < second + sizes[1] and second < first + sizes[0])
+        return _share_bytes(self._module, old.owner, new.owner)

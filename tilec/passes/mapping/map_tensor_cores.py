@@ -8,14 +8,13 @@ A stays in registers when it comes from another dot, as attention's weights do, 
 convert, scale or transpose it.
 """
 
-import math
-from typing import Literal
+import dataclasses
 
 from mlir import ir
 
 from tilec.analysis.contiguity import Contiguity
+from tilec.analysis.dot_tiling import form_of, tile_over
 from tilec.analysis.operands import (
-    FEWEST_WGMMA_COLUMNS,
     comes_from_dot,
     is_computed_in_loop,
     is_loaded_in_loop,
@@ -30,13 +29,11 @@ from tilec.ir.ops import TF32_BITS, Dot, Permute
 from tilec.ir.rewrite import after_definition, erase, replace, sweep
 from tilec.ir.traverse import constant_of, producer, walk
 from tilec.ir.types import buffer_type, bytes_of, element_name, element_of, named, shape_of, with_element
-from tilec.layout.registers import power_of_two_part
 from tilec.layout.shared import SharedLayout
-from tilec.layout.tiling import FMA, MMA_SYNC, WGMMA, Tiling, wgmma_width
+from tilec.layout.tiling import FMA, MMA_SYNC, WGMMA
 from tilec.options import Options
 from tilec.passes.invariants import none_left
 from tilec.passes.registry import tile_pass
-from tilec.targets import WARP_SIZE, WARPGROUP_WARPS
 
 
 @tile_pass(needs=["pad-tiles"], ensures=none_left(Dot))
@@ -44,8 +41,10 @@ def map_tensor_cores(module: ir.Module) -> None:
     """Turn each dot into a `tile.mma` on the best unit that takes it."""
     kernel, options = kernel_of(module), options_of(module)
     for dot in walk(kernel, Dot):
-        rows, columns = shape_of(dot.result)
-        if dot.precision == "tf32x3" and not _why_not_wgmma(options, rows, columns, "f32"):
+        if (
+            dot.precision == "tf32x3"
+            and tile_over(form_of(dot, None, False), options.num_warps, options.gpu)[0].unit == WGMMA
+        ):
             with builder.before(dot):
                 replace(dot, [_in_three_parts(dot)])
             erase(dot)
@@ -75,40 +74,6 @@ def _in_three_parts(dot: Dot) -> ir.Value:
     return Dot(a, b, builder.arith("addf", dot.accumulator, finite), type_).result
 
 
-def _why_not_wgmma(options: Options, m: int, n: int, element: str) -> str | None:
-    if not options.gpu.has_wgmma:
-        return f"{options.target} has no wgmma"
-    if element == "f64":
-        return "wgmma does not take fp64"
-    if options.num_warps % WARPGROUP_WARPS:
-        return "wgmma needs num_warps to be a multiple of 4"
-    if m % 64:
-        return f"wgmma needs a multiple of 64 rows, not {m}"
-    return None if wgmma_width(n) else f"no wgmma covers {n} columns"
-
-
-def _wgmma_grid(m: int, n: int, groups: int) -> tuple[int, int]:
-    down = math.gcd(groups, m // 64)
-    # A warpgroup's columns must start where a swizzled panel of B does, or lie within one.
-    smallest = 16 if n == power_of_two_part(n) else 64
-    return down, math.gcd(groups // down, n // smallest) if n % smallest == 0 else 1
-
-
-def _square_grid(m: int, n: int, units: int, smallest: tuple[int, int], keep_rows: bool) -> tuple[int, int]:
-    """A unit reads least when its share is nearly square. With `keep_rows`, chained dots need no conversion."""
-    down = math.gcd(units, m // smallest[0]) if keep_rows else 1
-    across = 1
-    while units % (2 * down * across) == 0:
-        splits_m, splits_n = m % (2 * down * smallest[0]) == 0, n % (2 * across * smallest[1]) == 0
-        if splits_m and (m // down >= n // across or not splits_n):
-            down *= 2
-        elif splits_n:
-            across *= 2
-        else:
-            break
-    return down, across
-
-
 def _to_shared(tile: ir.Value, axis: int) -> ir.Value:
     shape, width = shape_of(tile), bytes_of(tile)
     layout = SharedLayout.widest(shape, width, axis if SharedLayout.can_hold(shape, width, axis) else 1 - axis)
@@ -124,23 +89,12 @@ def _map(
     module: ir.Module, options: Options, dot: Dot, axes: list[int | None], is_chained: bool, keep_rows: bool
 ) -> None:
     a, b, accumulator = dot.operands
-    (m, k), n, warps = shape_of(a), shape_of(b)[1], options.num_warps
-    unit: Literal["wgmma", "mma.sync", "fma"]
-    refusal = _why_not_wgmma(options, m, n, element_name(a))
-    is_decoded = is_computed_in_loop(dot, a) and axes[0] == 1 and is_small(a, warps)
-    if is_decoded and not keep_rows and n < FEWEST_WGMMA_COLUMNS:
-        refusal = refusal or f"it is quicker than wgmma for {n} columns"
-    if element_name(a) == "f32" and dot.precision == "ieee":
-        unit, refusal = FMA, "the tensor cores have no ieee fp32"
-        grid = _square_grid(m, n, warps * WARP_SIZE, (1, 1), keep_rows=False)
-    elif refusal:
-        unit, grid = MMA_SYNC, _square_grid(m, n, warps, (16, 8), keep_rows or is_decoded)
-        # Every fp8 value is an fp16 value. Some GPUs have no fp8 instruction, and `ldmatrix` cannot transpose bytes.
-        is_native = element_name(a) == element_name(b) in options.gpu.mma_sync_operands and axes == [1, 0]
-        if element_name(a).startswith("f8") and not is_native:
-            a, b = (builder.cast_to("extf", factor, named("f16")) for factor in (a, b))
-    else:
-        unit, grid = WGMMA, _wgmma_grid(m, n, warps // WARPGROUP_WARPS)
+    tiling, refusal = tile_over(form_of(dot, axes[0], keep_rows), warps := options.num_warps, options.gpu)
+    unit, grid = tiling.unit, tiling.grid
+    # Every fp8 value is an fp16 value. Some GPUs have no fp8 instruction, and `ldmatrix` cannot transpose bytes.
+    is_native = element_name(a) == element_name(b) in options.gpu.mma_sync_operands and axes == [1, 0]
+    if unit == MMA_SYNC and element_name(a).startswith("f8") and not is_native:
+        a, b = (builder.cast_to("extf", factor, named("f16")) for factor in (a, b))
     # Only 16-bit operands can be transposed on their way out of shared memory.
     must_follow_k = unit == WGMMA and bytes_of(a) != 2
     a_axis = 1 if must_follow_k or axes[0] is None else axes[0]
@@ -155,7 +109,7 @@ def _map(
     product = Mma(left, right, accumulator, accumulator.type, unit, grid, dot.precision == "tf32x3").result
     replace(dot, [builder.cast_to("truncf", product, named("f16")) if is_half else product])
 
-    tiling = Tiling(unit, element_name(a), (m, n, k), grid, warps * WARP_SIZE)
+    tiling = dataclasses.replace(tiling, element=element_name(a))
     shape = "" if unit == FMA else " m{}n{}k{}".format(*tiling.atom.shape)
     details = [f"dot: {unit}{shape}", *["A from registers"] * in_registers]
     if tiling.accumulator.is_replicated:

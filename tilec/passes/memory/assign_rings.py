@@ -8,8 +8,8 @@
                                          tile.ring_release %ring
 
 Fetches with the same first reader share a slot. In a loop whose fetches may be prefetched, the ring has `num_stages`
-slots, and later loops reuse a ring that TMA fills. The ops stay in program order until `specialize-warps` or `pipeline`
-moves the filling ahead.
+slots, or one for each trip if that is fewer, and later loops reuse a ring that TMA fills. The ops stay in program order
+until `specialize-warps` or `pipeline` moves the filling ahead.
 """
 
 from typing import Literal, cast
@@ -38,7 +38,7 @@ from tilec.ir.gpu_ops import (
 from tilec.ir.hardware import NUM_STAGES, accessors, is_wgmma
 from tilec.ir.module import kernel_of, options_of, remark
 from tilec.ir.rewrite import has_effect, replace, sweep
-from tilec.ir.traverse import ancestor_in, constant_of, following, in_order, scalar_behind, users, walk
+from tilec.ir.traverse import ancestor_in, constant_of, counts_trips, following, in_order, scalar_behind, users, walk
 from tilec.ir.types import shared_layout_of, size_of
 from tilec.ir.upstream import For, Function, While
 from tilec.passes.invariants import none_left
@@ -72,7 +72,8 @@ def _slots(module: ir.Module, memory: Memory, fetch: Fetch) -> int:
     if stages > 1 and (reason := why_not_ahead(memory, [fetch], loop)):
         remark(module, fetch, f"load: not prefetched, as {reason}")
         return 1
-    return max(stages, 1)
+    trips = constant_of(loop.stop) if counts_trips(loop) and options_of(module).planning != "given" else None
+    return max(min(stages, stages if trips is None else int(trips)), 1)
 
 
 def _readers(fetch: Fetch) -> list[Op]:

@@ -94,7 +94,7 @@ def _without_layout(module: ir.Module) -> Op | None:
 
 
 @tile_pass(
-    needs=["split-wide-tiles", "map-tensor-cores", "assign-rings", "assign-roles"],
+    needs=["split-wide-tiles", "map-tensor-cores", "assign-rings", "make-persistent", "assign-roles"],
     ensures=Invariant("a layout for every tile that threads hold", _without_layout),
 )
 def assign_layouts(module: ir.Module) -> None:

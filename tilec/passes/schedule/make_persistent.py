@@ -7,34 +7,40 @@
 The compiler chooses the order of programs. Where one load follows only the grid's first axis and another follows the
 second, as a matmul's do, consecutive programs form a rectangular patch and share operands in L2. Where later programs
 loop for longer, as under a causal mask, they go first, in serpentine order so that the blocks finish together.
+
+Where the plan puts several programs in a block, each warp counts as a block here, and the launch starts enough for all.
 """
 
 from functools import partial, reduce
 
 from mlir import ir
 
-from tilec.analysis.memory import Memory
-from tilec.analysis.strategy import control_around, observes_its_block, rings_for_producer
+from tilec.analysis.strategy import control_around, rings_for_producer, why_one_block_each
 from tilec.ir import builder
-from tilec.ir.cache import cached
-from tilec.ir.declare import set_attribute
+from tilec.ir.declare import Op, set_attribute
 from tilec.ir.gpu_ops import AnyMma, BlockId, Copy, NumBlocks, Ring, TmaLoad
 from tilec.ir.hardware import GRID_RANK, PERSISTENT, PROGRAMS, blocks_per_program, programs_per_block
 from tilec.ir.module import kernel_of, options_of, remark
-from tilec.ir.ops import AnyAtomic, Load, NumPrograms, Print, ProgramId
+from tilec.ir.ops import Load, NumPrograms, ProgramId
 from tilec.ir.rewrite import BackwardSlice, replace, sweep
 from tilec.ir.traverse import ops_in, terminator, walk
-from tilec.ir.upstream import Loop, While
-from tilec.passes.registry import tile_pass
+from tilec.ir.upstream import Loop
+from tilec.passes.registry import Invariant, tile_pass
 
 _PATCH_HEIGHT = 16
 
 
-@tile_pass
+def _not_yet_packed(module: ir.Module) -> Op | None:
+    return (
+        kernel_of(module) if programs_per_block(module) > 1 and PERSISTENT not in module.operation.attributes else None
+    )
+
+
+@tile_pass(ensures=Invariant("a program id for each warp of a block that holds several", _not_yet_packed))
 def make_persistent(module: ir.Module) -> None:
     """Loop over program ids in as many blocks as run at once."""
     kernel, wanted = kernel_of(module), options_of(module).persistent
-    wanted = wanted or programs_per_block(module) > 1 or wanted
+    wanted = True if programs_per_block(module) > 1 else wanted
     if wanted is False or blocks_per_program(module) > 1 or not (wanted or rings_for_producer(module)):
         return
     trips = control_around(walk(kernel, AnyMma), Loop)
@@ -64,7 +70,8 @@ def make_persistent(module: ir.Module) -> None:
         op.move_before(end)
     for id_ in ids:
         replace(id_, [position[id_.axis]])
-    remark(module, kernel, "persistent")
+    if programs_per_block(module) == 1:
+        remark(module, kernel, "persistent")
     sweep(kernel)
 
 
@@ -73,14 +80,8 @@ def _axes(needed: BackwardSlice) -> set[int]:
 
 
 def _why_not(module: ir.Module, trips: BackwardSlice, is_forced: bool) -> str | None:
-    kernel = kernel_of(module)
-    acquires = any(access.acquires for _, access in cached(Memory, module).writers(kernel))
-    if acquires or any(walk(loop, AnyAtomic) for loop in walk(kernel, While)):
-        return "its programs may wait for one another"
-    if observes_its_block(kernel):
-        return "its inline PTX asks which thread or block runs it"
-    if walk(kernel, Print):
-        return "it prints"
+    if reason := why_one_block_each(module):
+        return reason
     if any(isinstance(op, Load) for op in trips.ops) and not is_forced:
         return "the length of its loops comes from memory, so the hardware balances them better"
     return None

@@ -21,7 +21,7 @@ from tilec.ir.gpu_ops import Ring, RingBuffer, RingPublish, RingRelease, RingWai
 from tilec.ir.hardware import is_specialized, is_wgmma
 from tilec.ir.module import kernel_of, remark
 from tilec.ir.rewrite import BackwardSlice, add_carried, clone, has_effect, sweep
-from tilec.ir.traverse import ancestor_in, counts_trips, ops_in, terminator, users, walk
+from tilec.ir.traverse import ancestor_in, constant_of, counts_trips, ops_in, terminator, users, walk
 from tilec.ir.upstream import For
 from tilec.passes.registry import tile_pass
 
@@ -68,7 +68,8 @@ def _fill_point(body: ir.Block, rings: list[Ring]) -> Op:
 
 def _prefetch(loop: For, rings: list[Ring], fillers: list[Op]) -> list[Op]:
     """Gives the ops that were copied only because they share a branch with what the filling needs."""
-    needed, distance = BackwardSlice(fillers), rings[0].slots - 1
+    needed, slots, count = BackwardSlice(fillers), rings[0].slots, constant_of(loop.stop)
+    distance = slots if count == slots else slots - 1  # With a slot for every trip, none is refilled.
     carried = [i for i, argument in enumerate(loop.carried) if argument in needed.values]
     loop, state = add_carried(loop, [loop.initial[i] for i in carried])
     body = loop.body

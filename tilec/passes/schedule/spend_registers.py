@@ -1,17 +1,18 @@
 """Lets a loop of plain loads have the registers to keep them all in flight.
 
     scf.for { tile.load; tile.load }  ->  scf.for { tile.load; tile.load }
-                                          } attributes {tile.resident_blocks = 1, ...}
+                                          } attributes {tile.resident_blocks = 4, ...}
 
 Left alone, `ptxas` aims for many blocks on a multiprocessor, and saves registers by starting each load only just before
-its use. A trip then waits for memory once for each load. Told that one block is enough, it starts them together.
+its use. A trip then waits for memory once for each load. Told how many blocks the plan expects, it starts them
+together, as far as that many leave it the registers.
 """
 
 from mlir import ir
 
 from tilec.ir.declare import attribute, set_attribute
 from tilec.ir.gpu_ops import AnyMma, FromShared
-from tilec.ir.hardware import RESIDENT_BLOCKS, is_wgmma
+from tilec.ir.hardware import PLANNED_BLOCKS, RESIDENT_BLOCKS, is_wgmma
 from tilec.ir.module import kernel_of, options_of
 from tilec.ir.ops import Load
 from tilec.ir.traverse import walk
@@ -31,4 +32,4 @@ def spend_registers(module: ir.Module) -> None:
     # A dot's loads are prefetched, but an operand that is converted first is read back, and waited for likewise.
     kind, loops = FromShared if dots else Load, walk(kernel, Loop)
     if any(is_tile(load.result) for loop in loops for load in walk(loop, kind)):
-        set_attribute(module.operation, RESIDENT_BLOCKS, 1)
+        set_attribute(module.operation, RESIDENT_BLOCKS, attribute(module.operation, PLANNED_BLOCKS, 1))

@@ -1,0 +1,98 @@
+"""When each buffer in shared memory is live, and offsets at which those that are never live together share bytes."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from mlir import ir
+
+from tilec.analysis.shared_memory import BUFFER_ALIGNMENT, MBARRIER_BYTES, TURN_BYTES, aligned, owned_bytes
+from tilec.ir import hardware
+from tilec.ir.declare import Op, attribute
+from tilec.ir.gpu_ops import Ring, RingPublish, TakeTurn, TmaStore, ToShared
+from tilec.ir.hardware import accessors, blocks_per_program, is_specialized, role_of
+from tilec.ir.module import kernel_of
+from tilec.ir.ops import Reduce
+from tilec.ir.traverse import ancestor_in, ancestors, users, walk
+from tilec.ir.upstream import Loop
+from tilec.layout.shared import CHUNK_BYTES
+
+_TOO_SMALL_TO_SHARE = 128
+_SWIZZLED = Ring, ToShared, TmaStore
+
+
+class Placement(NamedTuple):
+    bytes: int
+    attributes: list[tuple[Op, str, int]]
+
+
+@dataclass
+class Buffer:
+    op: Op
+    first: int
+    last: int
+    copies: int
+
+    def is_live_with(self, other: "Buffer") -> bool:
+        return other.first <= self.last and self.first <= other.last
+
+
+def buffers_of(module: ir.Module) -> list[Buffer]:
+    position = {op: index for index, op in enumerate(walk(kernel_of(module)))}
+    return [_lifetime(module, op, position) for op in position if owned_bytes(module, op)]
+
+
+def _lifetime(module: ir.Module, op: Op, position: dict[Op, int]) -> Buffer:
+    role = role_of(users(op.result)[0] if isinstance(op, Ring) else op)
+    copies = 1 if isinstance(op, Ring) or role is None else role.copies
+    is_concurrent = role is not None and (copies > 1 or role.role == "producer")
+    if isinstance(op, Ring):
+        # Nothing orders a producer's writes after the consumer's, so its rings are live from the start.
+        is_concurrent = attribute(module.operation, hardware.PERSISTENT, False) and is_specialized(op)
+        is_concurrent = is_concurrent or op.explicit
+        from_start = is_specialized(op)
+        touching = [*[op] * from_start, *accessors(op.result)]
+        if op.slots > 1:  # It will be filled ahead, throughout its loops.
+            touching += [
+                user.parent for user in touching if isinstance(user, RingPublish) and isinstance(user.parent, Loop)
+            ]
+    else:
+        touching = [op, *(accessors(op.result) if isinstance(op, ToShared) else ())]
+    # Sharing a few bytes would cost a barrier.
+    if is_concurrent or blocks_per_program(module) > 1 or owned_bytes(module, op) <= _TOO_SMALL_TO_SHARE:
+        return Buffer(op, 0, len(position), copies)
+    if isinstance(op, TmaStore):
+        loops = [outer for outer in ancestors(op) if isinstance(outer, Loop)]
+        return Buffer(op, position[loops[-1] if loops else op], len(position), copies)
+    # In the innermost block that holds every use: a use within a loop then lasts the whole loop.
+    blocks = (outer.block for outer in (touching[0], *ancestors(touching[0])))
+    block = next(block for block in blocks if all(ancestor_in(block, use) for use in touching))
+    outermost = sorted({outer for use in touching if (outer := ancestor_in(block, use))}, key=position.__getitem__)
+    return Buffer(op, position[outermost[0]], position[[outermost[-1], *walk(outermost[-1])][-1]], copies)
+
+
+def place(module: ir.Module, buffers: list[Buffer]) -> Placement:
+    """First fit, largest first, with the mbarriers last."""
+    placed: list[tuple[int, int, Buffer]] = []
+    attributes: list[tuple[Op, str, int]] = []
+    sizes = {buffer.op: owned_bytes(module, buffer.op) for buffer in buffers}
+    for buffer in sorted(buffers, key=lambda buffer: (not isinstance(buffer.op, _SWIZZLED), -sizes[buffer.op])):
+        alignment = BUFFER_ALIGNMENT if isinstance(buffer.op, _SWIZZLED) else CHUNK_BYTES
+        stride = aligned(sizes[buffer.op], alignment)
+        offset, size = 0, stride * buffer.copies
+        for start, end, other in sorted(placed, key=lambda entry: entry[0]):
+            if buffer.is_live_with(other) and start < offset + size and offset < end:
+                offset = aligned(end, alignment)
+        placed.append((offset, offset + size, buffer))
+        attributes.append((buffer.op, hardware.OFFSET, offset))
+        if buffer.copies > 1:
+            attributes.append((buffer.op, hardware.COPY_STRIDE, stride))
+    total = max((end for _, end, _ in placed), default=0)
+    takes_turns = bool(walk(kernel_of(module), TakeTurn))
+    for op in sizes:
+        if isinstance(op, Ring) and op.signal == "mbarriers":
+            attributes.append((op, hardware.MBARRIERS, total))
+            total += 2 * op.slots * MBARRIER_BYTES + TURN_BYTES * takes_turns
+        elif isinstance(op, Reduce) and blocks_per_program(module) > 1:
+            attributes.append((op, hardware.MBARRIERS, total))
+            total += MBARRIER_BYTES
+    return Placement(total, attributes)

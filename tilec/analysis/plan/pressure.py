@@ -1,0 +1,84 @@
+"""Liveness of tiles: which are in registers together, and which in shared memory."""
+
+from collections import Counter
+from typing import NamedTuple
+
+from mlir import ir
+
+from tilec.analysis.plan.tiles import Place, Tiles
+from tilec.ir.declare import Op
+from tilec.ir.ops import Dot, Fold, Load, Rearrangement
+from tilec.ir.traverse import blocks_of, ops_in, walk
+from tilec.ir.types import bytes_of, is_tile, size_of
+from tilec.ir.upstream import Control, Loop
+
+
+class Moment(NamedTuple):
+    """What is live at one op."""
+
+    op: Op
+    held: Counter[Place | None]
+    """The bytes of one element, summed over the tiles in each place."""
+    shared_bytes: int
+    """Of operands that wait for their dots. A ring counts as one slot."""
+
+
+def moments_of(kernel: Op, tiles: Tiles) -> list[Moment]:
+    """At the ops that need whole tiles. Between them, `ptxas` takes elementwise work a few elements at a time."""
+    liveness = _Liveness(tiles)
+    liveness.block(blocks_of(kernel)[0], set())
+    return liveness.moments
+
+
+class _Liveness:
+    """A use is a value, and whether it is read from shared memory."""
+
+    def __init__(self, tiles: Tiles) -> None:
+        self._tiles = tiles
+        self.moments: list[Moment] = []
+
+    def block(self, block: ir.Block, after: set[tuple[ir.Value, bool]]) -> set[tuple[ir.Value, bool]]:
+        live = set(after)
+        for op in reversed(ops_in(block)):
+            if isinstance(op, Control):
+                live = self._control(op, live)
+                continue
+            if isinstance(op, Load | Fold | Dot):
+                self._note(op, live | self._uses(op) if isinstance(op, Dot) else live)
+            wanted = {(result, where) for result in op.results for where in (False, True)} & live
+            live -= wanted
+            if isinstance(op, Rearrangement):
+                live.update((x, where) for x in op.operands for _, where in wanted if self._takes_room(x))
+            else:
+                live |= self._uses(op)
+        return live - {(argument, where) for argument in block.arguments for where in (False, True)}
+
+    def _control(self, op: Control, after: set[tuple[ir.Value, bool]]) -> set[tuple[ir.Value, bool]]:
+        after = after - {(result, where) for result in op.results for where in (False, True)}
+        if isinstance(op, Loop):  # What any trip takes from outside is live through all of them.
+            inside = walk(op)
+            own = {value for each in inside for value in each.results}
+            own.update(argument for each in (op, *inside) for block in blocks_of(each) for argument in block.arguments)
+            after |= {use for each in inside for use in self._uses(each) if use[0] not in own}
+        return after.union(self._uses(op), *(self.block(block, after) for block in blocks_of(op)))
+
+    def _uses(self, op: Op) -> set[tuple[ir.Value, bool]]:
+        if isinstance(op, Dot):
+            return {(op.a, op not in self._tiles.takes_a_from_registers), (op.b, True)} | (
+                {(op.accumulator, False)} if self._takes_room(op.accumulator) else set()
+            )
+        return {(operand, False) for operand in op.operands if self._takes_room(operand)}
+
+    def _takes_room(self, value: ir.Value) -> bool:
+        return value not in self._tiles.formulas and is_tile(value)
+
+    def _note(self, op: Op, live: set[tuple[ir.Value, bool]]) -> None:
+        held, shared = Counter[Place | None](), 0
+        if isinstance(op, Dot):
+            live = live - {(op.accumulator, False)} | {(op.result, False)}
+        for tile, is_shared in live:
+            if is_shared or tile in self._tiles.fetched:
+                shared += size_of(tile) * bytes_of(tile)
+            elif (place := self._tiles.place_of(tile)) and not (tile in self._tiles.addresses and all(place.kept)):
+                held[place] += self._tiles.width_held(tile)
+        self.moments.append(Moment(op, held, shared))
