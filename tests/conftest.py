@@ -51,6 +51,13 @@ def verify_every_pass(monkeypatch):
 
 
 @pytest.fixture(autouse=True)
+def pin_warps_and_stages(request, monkeypatch):
+    """These tests aim at one pass or one kind of launch, which the model might not choose for their small kernels."""
+    if request.path.parent.name in ("end_to_end", "runtime", "replay"):
+        monkeypatch.setenv("TILEC_PLANNING", "given")
+
+
+@pytest.fixture(autouse=True)
 def gpu_time_limit(request):
     """A kernel that hangs cannot be interrupted, so this prints where, and ends the process."""
     limited = request.node.get_closest_marker("gpu")

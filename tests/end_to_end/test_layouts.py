@@ -7,7 +7,7 @@ import pytest
 
 import tilec
 import tilec.language as tl
-from tests.end_to_end.support import assert_equal, case_id, on_hopper, product
+from tests.end_to_end.support import assert_equal, case_id, small_integers, on_hopper, product
 
 
 def indices(shape, dtype):
@@ -223,3 +223,35 @@ def test_a_load_of_repeated_values_is_read_again_in_odd_runs(backend, rng):
     scaled[(1,)](x, scales, wide, tall)
     assert_equal(wide, x * scales.repeat(8))
     assert_equal(tall, (x[:32].reshape(24, 32) * scales.repeat(8)[:, None]).cumsum(0))
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.int64])
+@pytest.mark.parametrize("shape", [(8, 8), (4, 32), (16, 8), (2, 4)])
+def test_a_small_tile_is_transposed_within_its_warp(backend, rng, shape, dtype):
+    @tilec.jit
+    def transpose(x, out, M: tl.constexpr, N: tl.constexpr):
+        i, j = tl.arange(0, M), tl.arange(0, N)
+        at = i[:, None] * N + j[None, :]
+        tl.store(out + at, tl.load(x + at) + tl.trans(tl.cumsum(tl.load(x + j[:, None] * M + i[None, :]), 0)))
+
+    x = small_integers(rng, shape, dtype)
+    compiled = transpose[(1,)](x, out := np.zeros_like(x), *shape, num_warps=1)
+    assert_equal(out, x + x.reshape(shape[::-1]).cumsum(0).T)
+    assert backend == "interp" or dtype != np.float32 or compiled.shared_bytes == 0
+
+
+def test_random_numbers_are_drawn_once_for_a_mask_and_its_data(backend):
+    @tilec.jit
+    def dropout(x, mask, STORES_MASK: tl.constexpr):
+        at = tl.arange(0, 2048)
+        keep = tl.rand(5, at) > 0.5
+        tl.store(x + at, tl.where(keep, tl.load(x + at), 0))
+        if STORES_MASK:
+            tl.store(mask + at, keep)
+
+    x, mask = np.ones(2048, np.float16), np.zeros(2048, bool)
+    compiled = [dropout[(1,)](x, mask, stores_mask) for stores_mask in (False, True)]
+    assert_equal(x, mask.astype(np.float16))
+    if backend != "interp":
+        without, with_mask = (kernel.asm["ptx"].count("xor.b32") for kernel in compiled)
+        assert with_mask == without > 0 == compiled[1].shared_bytes

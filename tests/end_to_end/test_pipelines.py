@@ -435,8 +435,9 @@ def test_a_warpgroup_does_not_keep_its_turn_at_a_barrier(backend, rng):
     assert says(compiled, "in turn")
 
 
-def test_an_accumulator_too_large_for_the_registers_is_blamed_on_its_dot(monkeypatch):
+def test_a_wgmma_too_large_for_the_registers_is_blamed_on_its_dot(monkeypatch):
     monkeypatch.setenv("TILEC_TARGET", "sm_90a")
     a, c = np.zeros(64, BF16), np.zeros(64, np.float32)
+    assert one_tile.warmup(a, a, c, None, 64, 64, 5, ROWS=256, COLUMNS=256, grid=(1,), num_warps=16).asm["cubin"]
     with pytest.raises(tilec.OutOfResources, match=r"(?s)test_pipelines.py:\d+.*more registers.*total = tl.dot\(left"):
-        one_tile.warmup(a, a, c, None, 64, 64, 5, ROWS=256, COLUMNS=256, grid=(1,), num_warps=16).asm["cubin"]
+        one_tile.warmup(a, a, c, None, 64, 64, 5, ROWS=64, COLUMNS=256, grid=(1,), maxnreg=128).asm["cubin"]

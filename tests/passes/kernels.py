@@ -138,3 +138,20 @@ def grouped(a, b, groups, c, size):
     for k in range(0, size, 64):
         total = tl.dot(tl.load(window(a, top, k, size)), tl.load(window(b, k, left, size)), total)
     tl.store(window(c, top, left, size), total)
+
+
+@tilec.jit
+def nibbles(a, codes, c, size):
+    k, n = tl.arange(0, 64)[:, None], tl.arange(0, 64)[None, :]
+    total = tl.zeros((64, 64), tl.float32)
+    for start in range(0, size, 64):
+        weights = tl.load(codes + (start + k) // 2 + n * size) >> (k % 2 * 4) & 15
+        total += tl.dot(tl.load(window(a, 0, start, size)), weights.to(tl.float16))
+    tl.store(window(c, 0, 0, 64), total)
+
+
+@tilec.jit
+def normalise(x):
+    at = x + tl.program_id(0) * 128 + tl.arange(0, 128)
+    row = tl.load(at)
+    tl.store(at, row / tl.sum(row))

@@ -11,7 +11,7 @@
 // CHECK:      tile.persistent = true
 
 // Programs of unknown length are left to the hardware.
-// RUN: tilec-opt %S/kernels.py:ragged -s '*fp16:16, *i8:16, *i32:16, *fp32:16' \
+// RUN: tilec-opt %S/kernels.py:ragged -s '*fp16:16, *i8:16, *i32:16, *fp32:16' --planning=given \
 // RUN:   --print-ir-after=make-persistent --emit=nvvm --remarks -o /dev/null 2>&1 | filecheck %s --check-prefix=RAGGED
 // RAGGED-NOT:  tile.persistent
 // RAGGED:      tile.program_id

@@ -56,6 +56,7 @@ class CompiledKernel:
         """Called when there is more for `to_record` to give."""
         self.refusal: str | None = None
         """Why it is over a resource limit, where that is known already."""
+        self._lowered_plan: LaunchPlan | None = None
 
     @classmethod
     def build(cls, name: str, options: Options, make_module: Callable[[], ir.Module], through: str) -> CompiledKernel:
@@ -106,7 +107,8 @@ class CompiledKernel:
         stages = record["texts"] | ({"cubin": base64.b64decode(record["cubin"])} if record["cubin"] else {})
         plan = record["plan"] and LaunchPlan.from_json(record["plan"])
         products = Products(stages, plan, record["remarks"], record["written"], record["ptxas_log"])
-        return cls(record["name"], Options(**record["options"]), products)
+        # What has no `planning` is from the first release, which took warps and stages as given.
+        return cls(record["name"], Options(**{"planning": "given", **record["options"]}), products)
 
     @property
     def plan(self) -> LaunchPlan:
@@ -114,6 +116,12 @@ class CompiledKernel:
             self.asm["nvvm"]
         assert self.products.plan is not None
         return self.products.plan
+
+    @property
+    def lowered_plan(self) -> LaunchPlan:
+        """That of `asm["nvvm"]`. It is not `plan` if an earlier tilec made the PTX, and this one made that stage."""
+        self.asm["nvvm"]
+        return self._lowered_plan or self.plan
 
     @property
     def remarks(self) -> list[str]:
@@ -226,7 +234,9 @@ class CompiledKernel:
         run_passes(module, names, text=self.asm["tile"], verify_each=config.verify_each(), after_pass=after_pass)
         if (plan := attribute(module.operation, LAUNCH)) is None:
             raise CompilationError("the pipeline must include lower-to-nvvm")
-        self.products.plan = LaunchPlan.from_fields(plain_data(plan))
+        self._lowered_plan = LaunchPlan.from_fields(plain_data(plan))
+        if self.products.plan is None or "ptx" not in self.products.stages:
+            self.products.plan = self._lowered_plan
         self.products.remarks = remarks_of(module)
 
     def _find_written(self, module: ir.Module) -> None:

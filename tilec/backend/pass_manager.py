@@ -11,7 +11,7 @@ from mlir.passmanager import PassManager
 
 from tilec import forks
 from tilec.backend.faults import is_refusal, our_fault
-from tilec.backend.pipeline import ANYWHERE, default_pipeline, departures, pipeline
+from tilec.backend.pipeline import ANYWHERE, SINCE_RELEASE, default_pipeline, departures, pipeline
 from tilec.errors import CompilationError, Error, InternalError, OutOfResources, SourceLocation
 from tilec.ir.cache import caching, note_edit
 from tilec.ir.declare import set_attribute
@@ -29,6 +29,7 @@ def remaining_passes(module: ir.Module) -> list[str]:
     names = pipeline(options_of(module))
     done = [name for name in history_of(module) if name in names or _is_own(name)]
     places = [index for index, name in enumerate(names) if name not in ANYWHERE]
+    places = [index for index in places if names[index] in done or names[index] not in SINCE_RELEASE]
     done = [name for name in done if name not in ANYWHERE]
     is_on_the_way = done and done == [names[index] for index in places[: len(done)]]
     return names[places[len(done) - 1] + 1 :] if is_on_the_way else names

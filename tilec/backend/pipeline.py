@@ -22,6 +22,9 @@ STAGES = {
 ANYWHERE = ("simplify", "prove-signs")
 """These may run at any point, or not at all."""
 
+SINCE_RELEASE = ("compact-loads", "choose-plan", "fit-rings")
+"""IR and pipelines from the first release lack these, and are whole without them."""
+
 for _stage, _names in STAGES.items():
     for _name in _names.split():
         if _name not in PASSES:
@@ -48,7 +51,7 @@ def departures(done: Sequence[str], options: Options) -> str:
     done = [name.partition("@")[0] for name in done if name not in ANYWHERE]
     places = [order.index(name) for name in done if name in order]
     changes = {
-        "leaves out": [name for name in order[: max(places, default=0)] if name not in done],
+        "leaves out": [name for name in order[: max(places, default=0)] if name not in (*done, *SINCE_RELEASE)],
         "adds": [name for name in done if name not in order],
         "moves or repeats": [order[place] for last, place in itertools.pairwise(places) if place <= last],
     }

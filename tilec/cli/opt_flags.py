@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tilec import __version__
+from tilec import __version__, config
 from tilec.backend.compiler import STAGES
 from tilec.errors import Error
 from tilec.options import Options
@@ -136,6 +136,7 @@ def signature_of(flags: argparse.Namespace) -> str:
 
 def add_compiler_options(add: Callable[..., Any]) -> None:
     add("--target", help=f"{', '.join(TARGETS)}, or one from tilec.define_target")
+    add("--planning", choices=("model", "given"), help="whether warps and stages are hints to the model, or given")
     for option in dataclasses.fields(Options):
         flag = f"--{option.name.replace('_', '-')}"
         if option.type in (int, int | None):
@@ -147,4 +148,5 @@ def add_compiler_options(add: Callable[..., Any]) -> None:
 def compiler_options(flags: argparse.Namespace) -> dict[str, Any]:
     """Those that were given."""
     values = {field.name: getattr(flags, field.name, None) for field in dataclasses.fields(Options)}
+    values["planning"] = values["planning"] or config.planning()
     return {name: value for name, value in values.items() if value is not None}

@@ -8,7 +8,7 @@ from mlir import ir
 from tilec.ir import builder, hardware
 from tilec.ir.declare import attribute, set_attribute
 from tilec.ir.gpu_ops import Mma, MmaStart, MmaWait, Role
-from tilec.ir.module import FORMAT_VERSION, REMARKS, VERSION
+from tilec.ir.module import FORMAT_VERSION, OPTIONS, REMARKS, VERSION
 from tilec.ir.rewrite import erase, replace
 from tilec.ir.traverse import walk
 from tilec.ir.upstream import If
@@ -27,6 +27,8 @@ def migrate(module: ir.Module) -> ir.Module:
         return module
     if version:
         set_attribute(root, VERSION, FORMAT_VERSION)
+        if isinstance(options := attribute(root, OPTIONS), ir.DictAttr):  # Warps and stages were not hints then.
+            set_attribute(root, OPTIONS, {entry.name: entry.attr for entry in options} | {"planning": "given"})
     for name in (REMARKS, hardware.VIEWS, hardware.NOT_NEGATIVE, hardware.INTERFACE, hardware.LAUNCH):
         try:
             stored = attribute(root, name)

@@ -83,7 +83,6 @@ class Candidate:
 
 def _options(tiling: Tiling) -> dict[str, Any]:
     options: dict[str, Any] = {"num_warps": tiling.sizes.warps, "num_stages": tiling.sizes.stages}
-    options["planning"] = "given"  # The search has chosen those for these shapes.
     # Persistence pays only for many more blocks than multiprocessors, and then nothing would need to be split.
     if tiling.kernel.split or tiling.blocks <= tiling.setting.machine.multiprocessors:
         options |= {"persistent": False, "multicast": False}

@@ -50,9 +50,9 @@ class Price(NamedTuple):
     bound: str
 
     def relative_to(self, other: "Price") -> float:
-        """Halfway between the mean ratio and the worst, so that a plan which suits only some grids is not taken."""
+        """The mean ratio, and again any loss on one grid, so that a plan which suits only some grids is not taken."""
         ratios = [mine / theirs for mine, theirs in zip(self.cycles, other.cycles, strict=True)]
-        return math.sqrt(math.prod(ratios) ** (1 / len(ratios)) * max(ratios))
+        return float(math.prod(ratios) ** (1 / len(ratios)) * max(*ratios, 1))
 
 
 @dataclass
@@ -133,15 +133,16 @@ class Model:
             "instructions": total.instructions * plan.warps / PARTITIONS,
             "tensor cores": total.tensor,
             "shared memory": total.shared,
-            "memory": max(total.dram, total.l2),
             "starting blocks": rates.block_interval / plan.programs_per_block,
         }
         times = []
         for programs in _PROGRAMS_PER_MULTIPROCESSOR:
-            programs = max(programs, plan.programs_per_block)
             waves = max(programs / (resident * plan.programs_per_block), 1)
-            latency = alone + (waves - 1) * steady
-            times.append(rates.launch + _slowest(latency, *(programs * cycles for cycles in units.values())))
+            # On a small grid, full blocks leave some multiprocessors idle and give the others more to do.
+            most = max(programs, plan.programs_per_block)
+            busy = (programs * total.dram, most * total.l2, *(most * cycles for cycles in units.values()))
+            times.append(rates.launch + _slowest(alone + (waves - 1) * steady, *busy))
+        units["memory"] = max(total.dram, total.l2)
         units["latency"] = steady / (resident * plan.programs_per_block)
         return Price(times, registers, spilled, shared, resident, max(units, key=units.__getitem__))
 

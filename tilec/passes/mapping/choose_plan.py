@@ -21,6 +21,7 @@ from tilec.ir import hardware
 from tilec.ir.declare import Trait
 from tilec.ir.gpu_ops import IsProducer
 from tilec.ir.module import kernel_of, options_of, record, remark, set_fact, set_options
+from tilec.ir.ops import ProgramId
 from tilec.ir.traverse import walk
 from tilec.options import FEATURES, Options
 from tilec.passes.registry import tile_pass
@@ -34,7 +35,11 @@ _SHOWN_PLANS = 8
 def choose_plan(module: ir.Module) -> None:
     """Price several ways to run the kernel, and keep the cheapest."""
     kernel, options = kernel_of(module), options_of(module)
-    if walk(kernel, Trait.EXPLICIT, IsProducer) or hardware.blocks_per_program(module) > 1:
+    if (
+        options.planning == "given"
+        or walk(kernel, Trait.EXPLICIT, IsProducer)
+        or hardware.blocks_per_program(module) > 1
+    ):
         return
     model = Model(Workload(module), options)
     hinted = Plan(options.num_warps, max(options.num_stages, 1), _may_have_producer(model, options, options.num_warps))
@@ -42,7 +47,7 @@ def choose_plan(module: ir.Module) -> None:
         remark(module, kernel, f"plan: as the launch gives it, since {pinned}")
         plans = [hinted]
     else:
-        plans = _candidates(model, hinted)
+        plans = _candidates(model, hinted, has_grid=bool(walk(kernel, ProgramId)))
     prices = {plan: model.price(plan) for plan in plans}
     unit = next((price for price in prices.values() if price.resident_blocks), None)
     if unit is None:
@@ -63,8 +68,6 @@ def choose_plan(module: ir.Module) -> None:
 
 
 def _why_pinned(module: ir.Module, options: Options) -> str | None:
-    if options.planning == "given":
-        return "it asks for that"
     if options.maxnreg is not None or any(getattr(options, name) for name in FEATURES):
         return "it sets maxnreg or turns a feature on"
     return why_one_block_each(module)
@@ -74,14 +77,14 @@ def _may_have_producer(model: Model, options: Options, warps: int) -> bool:
     return options.warp_specialize is not False and model.may_have_producer(warps)
 
 
-def _candidates(model: Model, hinted: Plan) -> list[Plan]:
+def _candidates(model: Model, hinted: Plan, has_grid: bool) -> list[Plan]:
     warps = {1, *(count for shift in (1, 2) for count in (hinted.warps << shift, hinted.warps >> shift))}
     warps = {count for count in warps if count <= MAX_WARPS and count.bit_count() == 1} | {hinted.warps}
     stages = {hinted.stages, *(range(1, 5) if model.has_rings else ())}
     plans = [hinted]
     for count, depth in itertools.product(sorted(warps), sorted(stages)):
         plans += [Plan(count, depth)] + [Plan(count, depth, True)] * (depth > 1 and model.may_have_producer(count))
-        plans += [Plan(count, depth, False, programs) for programs in (4, 8) if count == 1]
+        plans += [Plan(count, depth, False, programs) for programs in (4, 8) if count == 1 and has_grid]
     return plans
 
 

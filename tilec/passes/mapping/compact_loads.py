@@ -93,7 +93,12 @@ def _compacted(load: Load, runs: Sequence[int], facts: Contiguity) -> ir.Value:
         return builder.arith("addi", builder.broadcast(result, shape), counter)
 
     operands = [sampled(operand, tuple(runs)) for operand in load.operands]
-    once, shape = _like(load, operands, shape_of(operands[0])), shape_of(load.result)
+    shape, alike = shape_of(load.result), [axis.constant for axis in facts[load.mask].axes]
+    if any(1 < run < known < extent for run, known, extent in zip(runs, alike, shape, strict=True)):
+        # The mask's index no longer counts by one, so no analysis would see that it is the same over a vector.
+        lengths = tuple(known // run for known, run in zip(alike, runs, strict=True))
+        operands[1] = Hint(operands[1], operands[1].type, "constant", lengths).result
+    once = _like(load, operands, shape_of(operands[0]))
     if all(run in (1, extent) for run, extent in zip(runs, shape, strict=True)):
         return builder.broadcast(once, shape)
     apart = builder.reshape(once, [part for extent in shape_of(once) for part in (extent, 1)])

@@ -200,7 +200,7 @@ class LoadedKernel:
     @functools.cached_property
     def _resident_blocks(self) -> int:
         """How many blocks run at once, where that matters. It is 0 if the context has no room for one cluster."""
-        if self._plan.cluster == 1 and not self._plan.persistent:
+        if self._plan.programs_per_block > 1 or (self._plan.cluster == 1 and not self._plan.persistent):
             return 0
         return _count_resident_blocks(self._compiled, self._device, self._context.multiprocessors)
 

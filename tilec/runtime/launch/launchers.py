@@ -179,7 +179,7 @@ class SimulatorLauncher(EmulatedLauncher):
             simulated = self.specialization.accepting(
                 self.specialization.without(compiled, "persistent"), parameters, grid
             )
-        plan = simulated.plan
+        plan = simulated.lowered_plan
         compiled.profile = simulate(
             simulated.asm["nvvm"],
             plan.blocks(grid, _SIMULATED_CLUSTERS * plan.cluster),

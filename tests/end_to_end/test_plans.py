@@ -1,0 +1,132 @@
+"""Whatever plan the model chooses, the results are the same, and what a kernel can observe stays as given."""
+
+import numpy as np
+import pytest
+
+import tilec
+import tilec.language as tl
+from tests.end_to_end.support import assert_equal, on_hopper, product, small_integers
+
+
+@pytest.fixture(autouse=True)
+def by_the_model(pin_warps_and_stages, monkeypatch):
+    monkeypatch.delenv("TILEC_PLANNING")
+
+
+@tilec.jit
+def tiny(x, out, TRANSPOSES: tl.constexpr):
+    program = (tl.program_id(2) * tl.num_programs(1) + tl.program_id(1)) * tl.num_programs(0) + tl.program_id(0)
+    if program % 5 == 3:
+        return
+    at = program * 128 + tl.arange(0, 16)[:, None] * 8 + tl.arange(0, 8)[None, :]
+    tile = tl.load(x + at)
+    if TRANSPOSES:  # Through shared memory, of which each program of a block needs its own.
+        tile = tl.gather(tile, tl.broadcast_to(15 - tl.arange(0, 16)[:, None], (16, 8)), 0)
+    tl.store(out + at, tile - tl.sum(tile))
+
+
+def launch_tiny(rng, grid, transposes=False, **options):
+    x = small_integers(rng, (np.prod(grid), 16, 8), np.float32)
+    out = np.zeros_like(x)
+    compiled = tiny[grid](x, out, transposes, **options)
+    expected = (x[:, ::-1] if transposes else x) - x.sum((1, 2), keepdims=True)
+    expected[3::5] = 0
+    assert_equal(out, expected)
+    return compiled
+
+
+@pytest.mark.parametrize("transposes", [False, True])
+@pytest.mark.parametrize("grid", [(1,), (19,), (3, 5), (2, 3, 7)])
+def test_tiny_programs_share_a_block(backend, rng, grid, transposes):
+    compiled = launch_tiny(rng, grid, transposes)
+    assert backend == "interp" or compiled.plan.programs_per_block == compiled.plan.threads // 32 > 1
+
+
+@on_hopper
+def test_a_launch_can_pin_its_warps_or_refuse_to_share_blocks(backend, rng, monkeypatch):
+    assert launch_tiny(rng, (9,), planning="given").plan.threads == 128
+    assert launch_tiny(rng, (9,), persistent=False).plan.threads == 32, "the warps, and so the sums, stay the same"
+    monkeypatch.setenv("TILEC_PLANNING", "given")
+    assert launch_tiny(rng, (9,), num_warps=2).plan.threads == 64
+
+
+def test_an_unknown_planning_is_refused(rng):
+    with pytest.raises(tilec.CompilationError, match="planning must be one of 'model', 'given', 'timed', not 'fast'"):
+        launch_tiny(rng, (1,), planning="fast")
+
+
+@on_hopper
+def test_races_between_programs_of_one_block_are_found(backend, monkeypatch):
+    @tilec.jit
+    def count(total):
+        tl.store(total, tl.load(total) + 1 + tl.program_id(0))
+
+    monkeypatch.setenv("TILEC_BACKEND", "sim")
+    monkeypatch.setenv("TILEC_CHECK", "races")
+    with pytest.raises(tilec.KernelFault, match="race"):
+        count[(2,)](np.zeros(1, np.int32))
+
+
+@on_hopper
+def test_a_kernel_that_asks_for_its_thread_keeps_its_warps(backend):
+    @tilec.jit
+    def threads(out):
+        at = tl.program_id(0) * 128 + tl.arange(0, 128)
+        tl.store(out + at, tl.inline_asm_elementwise("mov.u32 $0, %tid.x;", "=r,r", [at], tl.int32, True, 1))
+
+    compiled = threads[(2,)](out := np.zeros(256, np.int32))
+    assert_equal(out, np.arange(256) % 128)
+    assert any("as the launch gives it, since its inline PTX" in remark for remark in compiled.remarks)
+
+
+@tilec.jit
+def two_products(a, b, out, K: tl.constexpr, STEP: tl.constexpr, SIDE: tl.constexpr):
+    side, step = tl.arange(0, SIDE), tl.arange(0, STEP)
+    for _ in range(2):
+        total = tl.zeros((SIDE, SIDE), tl.float32)
+        for k in range(0, K, STEP):
+            left = tl.load(a + side[:, None] * K + (k + step)[None, :])
+            total = tl.dot(left, tl.load(b + (k + step)[:, None] * SIDE + side[None, :]), total)
+        square = tl.load(a + side[:, None] * K + side[None, :])
+        total += tl.dot(square, tl.trans((total % 2).to(tl.float16)))
+        tl.store(out + side[:, None] * SIDE + side[None, :], total)
+
+
+def launch_products(rng, depth, step, side, **options):
+    a, b = small_integers(rng, (side, depth), np.float16), small_integers(rng, (depth, side), np.float16)
+    compiled = two_products[(1,)](a, b, out := np.zeros((side, side), np.float32), depth, step, side, **options)
+    assert_equal(out, product(a, b) + product(a[:, :side], np.fmod(product(a, b), 2).T))
+    return compiled
+
+
+@pytest.mark.parametrize("rank", range(3))
+@pytest.mark.parametrize("depth", [64, 128, 448])
+def test_each_of_the_best_plans_is_right(backend, rng, depth, rank):
+    launch_products(rng, depth, 64, 64, plan_rank=rank)
+
+
+@on_hopper
+def test_a_ring_has_no_more_slots_than_trips_and_lends_its_bytes(backend, rng):
+    compiled = launch_products(rng, 256, 128, 64, num_stages=5, maxnreg=255)
+    assert 2 * 32768 <= compiled.shared_bytes <= 2 * 32768 + 16384 + 256
+
+
+@on_hopper
+def test_stages_that_do_not_fit_are_given_up_with_a_remark(backend, rng):
+    compiled = launch_products(rng, 1024, 256, 128, num_stages=4)
+    assert any("in place of 4 warps, 4 stages" in text and "of shared memory" in text for text in compiled.remarks)
+    with pytest.raises(tilec.OutOfResources, match="lower num_stages"):
+        launch_products(rng, 1024, 256, 128, num_stages=4, planning="given")
+
+
+def test_timed_planning_gives_the_results_of_one_launch(backend):
+    @tilec.jit
+    def bump(x):
+        at = x + tl.program_id(0) * 256 + tl.arange(0, 256)
+        tl.store(at, tl.load(at) + 1)
+
+    x = np.zeros(2560, np.float32)
+    for _ in range(2):
+        bump[lambda meta: (10,)](x, planning="timed")
+    assert_equal(x, np.full(2560, 2))
+    assert not backend.startswith("cuda") or len(bump._plan_tuner.configs_timings) == 3
