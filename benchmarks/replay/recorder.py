@@ -117,12 +117,14 @@ class Recorder:
         os.environ.update(TORCHINDUCTOR_COMPILE_THREADS="1", TORCHINDUCTOR_FORCE_DISABLE_CACHES="1")
         from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 
+        from tilec.compare.launches import generated_launch
+
         run, recorder = CachingAutotuner.run, self
 
         def noting_run(tuner: Any, /, *arguments: Any, **keywords: Any) -> Any:
             result = run(tuner, *arguments, **keywords)
             try:
-                recorder.note(tuner.fn, (), *inductor_launch(tuner, tuner.launchers[0].config, arguments))
+                recorder.note(tuner.fn, (), *generated_launch(tuner, tuner.launchers[0].config, arguments))
             except Exception as error:  # These are PyTorch's private classes, and the program should go on.
                 recorder.skipped.add(f"{tuner.inductor_meta.get('kernel_name')}: {error!r}")
             return result
@@ -132,21 +134,6 @@ class Recorder:
     def report_skipped(self) -> None:
         for reason in sorted(self.skipped):
             print(f"not recorded: {reason}", file=sys.stderr)
-
-
-def inductor_launch(tuner: Any, config: Any, arguments: Sequence[Any]) -> tuple[dict[str, Any], Sequence[int]]:
-    """The keywords and the grid. Inductor passes no config, may leave out constants, and may add the grid's sizes."""
-    from torch._inductor.runtime.triton_heuristics import GridExpr
-
-    parameters, for_grid = tuner.fn.arg_names, tuner.inductor_meta.get("extra_launcher_args", [])
-    known = dict(config.kwargs)
-    if sum(name not in known for name in parameters) + len(for_grid) > len(arguments):
-        known = tuner.triton_meta["constants"] | known
-    passed = [name for name in parameters if name not in known] + for_grid
-    values = known | dict(zip(passed, arguments, strict=True))
-    grid = GridExpr.from_meta(tuner.inductor_meta, config).eval_slow(dict(values))
-    options = {"num_warps": config.num_warps, "num_stages": config.num_stages}
-    return {name: values[name] for name in parameters} | options, grid
 
 
 def spaced(items: Sequence[Any], count: int) -> list[Any]:

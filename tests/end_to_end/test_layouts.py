@@ -7,7 +7,7 @@ import pytest
 
 import tilec
 import tilec.language as tl
-from tests.end_to_end.support import assert_equal, case_id, small_integers, on_hopper, product
+from tests.end_to_end.support import assert_equal, case_id, on_hopper, product, small_integers
 
 
 def indices(shape, dtype):

@@ -12,7 +12,7 @@ import pytest
 from benchmarks.replay import launches, ptx
 from benchmarks.replay.__main__ import main
 from benchmarks.replay.rebuild import compile_launch
-from benchmarks.replay.recorder import inductor_launch
+from tilec.compare.launches import generated_launch
 
 ROOT = Path(__file__).parents[2]
 
@@ -130,7 +130,7 @@ def test_inductor_may_leave_constants_out_of_a_call(passed):
         triton_meta={"constants": {"ynumel": 1}},
         inductor_meta={"grid_type": "Grid1D"},
     )
-    keywords, grid = inductor_launch(tuner, triton.Config({"XBLOCK": 512}, num_warps=8, num_stages=1), passed)
+    keywords, grid = generated_launch(tuner, triton.Config({"XBLOCK": 512}, num_warps=8, num_stages=1), passed)
     assert keywords == {"pointer": "x", "ynumel": 1, "xnumel": 5000, "XBLOCK": 512, "num_warps": 8, "num_stages": 1}
     assert grid == (10, 1, 1)
 

@@ -1,0 +1,130 @@
+"""Watches a program's launches under Triton, and shows each distinct one to a callback just before it runs."""
+
+import contextlib
+import importlib
+import inspect
+import threading
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+from unittest import mock
+
+
+@dataclass(frozen=True)
+class Launch:
+    kernel: Any
+    """Triton's."""
+    arguments: dict[str, Any]
+    """By name, with the launch's options."""
+    grid: tuple[int, ...]
+    config: tuple[str, ...]
+    """The names among the arguments that an autotuner set."""
+
+    def describe(self, of_config: bool) -> str:
+        names = (name for name in self.arguments if (name in self.config) == of_config)
+        return ", ".join(f"{name}={_brief(self.arguments[name])}" for name in names)
+
+
+def _brief(value: Any) -> str:
+    if isinstance(value, tuple):
+        return f"({', '.join(map(_brief, value))})"
+    if hasattr(value, "dtype") and hasattr(value, "shape"):
+        return f"{value.dtype}{list(value.shape)}".removeprefix("torch.")
+    if isinstance(value, float):  # Its value compiles to the same code, and may change in every step.
+        return "float"
+    return _brief(value.base) if hasattr(value, "base") else str(getattr(value, "__name__", value))
+
+
+class _Tuning(threading.local):
+    names: tuple[str, ...] = ()
+    is_passed_over = False
+    is_comparing = False
+    wanted: Sequence[Any] = ()
+
+
+@contextlib.contextmanager
+def watching(compare: Callable[[Launch], None], configs: int, shapes: int) -> Iterator[None]:
+    """Of each autotuner it shows the winner and up to `configs` more, and of each kernel `shapes` sets of arguments."""
+    from triton.runtime import Autotuner, JITFunction
+    from triton.runtime.interpreter import InterpretedFunction
+
+    state, seen = _Tuning(), dict[int, dict[str, set[str]]]()
+
+    def show(launch: Launch) -> None:
+        calls, call, config = seen.setdefault(id(launch.kernel), {}), launch.describe(False), launch.describe(True)
+        if 0 in launch.grid or (call not in calls and len(calls) >= shapes) or config in calls.setdefault(call, set()):
+            return
+        calls[call].add(config)
+        state.is_comparing = True
+        try:
+            compare(launch)
+        finally:
+            state.is_comparing = False
+
+    def run(plain: Any, kernel: Any, *args: Any, grid: Any, warmup: bool, **keywords: Any) -> Any:
+        if not (warmup or state.is_passed_over or state.is_comparing):
+            named = dict(zip(kernel.arg_names, args)) | keywords
+            defaults = {name: p.default for name, p in inspect.signature(kernel.fn).parameters.items()}
+            extents = grid(defaults | named) if callable(grid) else grid
+            show(Launch(kernel, named, tuple(map(int, extents)), state.names))
+        return plain(kernel, *args, grid=grid, warmup=warmup, **keywords)
+
+    def tune(plain: Any, tuner: Any, *args: Any, **keywords: Any) -> Any:
+        outer, state.names = state.names, tuple({name for config in tuner.configs for name in config.all_kwargs()})
+        state.wanted = tuner.configs[:: -(-len(tuner.configs) // configs)] if configs else ()
+        try:
+            return plain(tuner, *args, **keywords)
+        finally:
+            state.names = outer
+
+    def bench(plain: Any, tuner: Any, *args: Any, config: Any, **keywords: Any) -> Any:
+        state.is_passed_over = config not in state.wanted
+        try:
+            return plain(tuner, *args, config=config, **keywords)
+        finally:
+            state.is_passed_over = False
+
+    def run_generated(plain: Any, tuner: Any, *args: Any, **keywords: Any) -> Any:
+        if not tuner.launchers:
+            tuner.precompile()
+        if len(tuner.launchers) > 1:  # As its first call would. It puts back what the trials write.
+            tuner.autotune_to_one_config(*args)
+        try:
+            if tuner.fn.fn is None:  # A kernel that came from a worker or a cache has lost its function.
+                tuner.fn = tuner._reload_kernel().fn
+            named, grid = generated_launch(tuner, config := tuner.launchers[0].config, args)
+            show(Launch(tuner.fn, named, tuple(grid), (*config.kwargs, "num_warps", "num_stages")))
+        except Exception as error:  # These are PyTorch's private classes, and the program should go on.
+            warnings.warn(f"tilec cannot compare {tuner.inductor_meta.get('kernel_name')}: {error!r}", stacklevel=1)
+        return plain(tuner, *args, **keywords)
+
+    inductor = importlib.import_module("torch._inductor.runtime.triton_heuristics").CachingAutotuner
+    hooks: list[tuple[type, str, Any]] = [
+        (JITFunction, "run", run),
+        (InterpretedFunction, "run", run),
+        (inductor, "run", run_generated),
+    ]
+    with contextlib.ExitStack() as stack:
+        for owner, name, hook in (*hooks, (Autotuner, "run", tune), (Autotuner, "_bench", bench)):
+            stack.enter_context(mock.patch.object(owner, name, _around(getattr(owner, name), hook)))
+        yield
+
+
+def _around(plain: Any, hook: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda self, /, *args, **keywords: hook(plain, self, *args, **keywords)
+
+
+def generated_launch(tuner: Any, config: Any, arguments: Sequence[Any]) -> tuple[dict[str, Any], Sequence[int]]:
+    """The keywords and the grid. Inductor passes no config, may leave out constants, and may add the grid's sizes."""
+    from torch._inductor.runtime.triton_heuristics import GridExpr
+
+    parameters, for_grid = tuner.fn.arg_names, tuner.inductor_meta.get("extra_launcher_args", [])
+    known = dict(config.kwargs)
+    if sum(name not in known for name in parameters) + len(for_grid) > len(arguments):
+        known = tuner.triton_meta["constants"] | known
+    passed = [name for name in parameters if name not in known] + for_grid
+    values = known | dict(zip(passed, arguments, strict=True))
+    grid = GridExpr.from_meta(tuner.inductor_meta, config).eval_slow(dict(values))
+    options = {"num_warps": config.num_warps, "num_stages": config.num_stages}
+    return {name: values[name] for name in parameters} | options, grid
