@@ -192,3 +192,25 @@ def test_a_maximum_of_scaled_products_is_exact_for_any_scale(backend, rng):
             expected = np.where(np.tri(64), product(a, b).astype(np.float32) * np.float32(scale), -np.inf)
         assert_equal(scores, expected, scale)
         assert_equal(peaks, np.fmax.reduce(expected, 1), scale)
+
+
+@pytest.mark.parametrize("orders", ["CC", "CF", "FC", "FF"])
+@pytest.mark.parametrize("m, n, k", [(64, 64, 64), (20, 128, 96), (128, 32, 160)])
+def test_a_large_ieee_dot_loops_over_k(backend, rng, m, n, k, orders):
+    @tilec.jit
+    def exact(a, b, out, a_row, a_column, b_row, b_column, M: tl.constexpr, N: tl.constexpr, K: tl.constexpr):
+        i, j, step = tl.arange(0, M)[:, None], tl.arange(0, N)[None, :], tl.arange(0, K)
+        left, right = (
+            tl.load(a + i * a_row + step[None, :] * a_column),
+            tl.load(b + step[:, None] * b_row + j * b_column),
+        )
+        tl.store(out + i * N + j, tl.dot(left, right, input_precision="ieee"))
+
+    a, b = (
+        np.asarray(small_integers(rng, shape, np.float32), order=order)
+        for shape, order in zip([(m, k), (k, n)], orders)
+    )
+    out = np.zeros((m, n), np.float32)
+    compiled = exact[(1,)](a, b, out, *element_strides(a), *element_strides(b), m, n, k)
+    assert_equal(out, product(a, b))
+    assert backend == "interp" or m == 20 or compiled.asm["ptx"].count("fma.rn") <= 1024

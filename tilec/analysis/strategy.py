@@ -63,7 +63,7 @@ def fits_in_registers(module: ir.Module, loop: Op, tiles: Iterable[ir.Value]) ->
     return bool(words <= registers * _SHARE_FOR_TILES)
 
 
-def _has_own_schedule(kernel: Op) -> bool:
+def has_own_schedule(kernel: Op) -> bool:
     return any(not isinstance(op, Ring) or op.explicit for op in walk(kernel, Ring, IsProducer, Role))
 
 
@@ -73,7 +73,7 @@ def is_better_as_two_blocks(module: ir.Module) -> bool:
     Neither has a producer. The arithmetic outweighs the dots, and four warpgroups hide more of that than two do.
     """
     kernel, options = kernel_of(module), options_of(module)
-    if options.num_warps != 2 * WARPGROUP_WARPS or options.maxnreg is not None or _has_own_schedule(kernel):
+    if options.num_warps != 2 * WARPGROUP_WARPS or options.maxnreg is not None or has_own_schedule(kernel):
         return False
     loops = walk(kernel, For)
     stages_operands = any(walk(loop, ToShared) for loop in loops if PROGRAMS not in loop.attributes)
@@ -95,28 +95,38 @@ def is_better_as_two_blocks(module: ir.Module) -> bool:
 
 def rings_for_producer(module: ir.Module) -> list[Ring]:
     """The rings that producer warps should fill; none if the kernel should not be specialised."""
-    kernel, options, memory = kernel_of(module), options_of(module), cached(Memory, module)
-    if options.warp_specialize is False or not options.gpu.has_warp_roles or _has_own_schedule(kernel):
+    if why_no_producer(module):
         return []
-    if (
-        options.num_warps % WARPGROUP_WARPS
-        or options.num_warps > MOST_CONSUMER_WARPS
-        or not has_room_for_producer(module)
-        or observes_its_block(kernel)
-    ):
-        return []
-    rings = [ring for ring in walk(kernel, Ring) if not why_not_ahead(memory, fillers_of(ring), kernel)]
+    is_forced = options_of(module).warp_specialize
+    return [ring for ring in _rings_that_may_lead(module) if is_forced or ring.signal == "mbarriers" or ring.slots > 1]
+
+
+def _rings_that_may_lead(module: ir.Module) -> list[Ring]:
+    kernel, memory = kernel_of(module), cached(Memory, module)
+    return [ring for ring in walk(kernel, Ring) if not why_not_ahead(memory, fillers_of(ring), kernel)]
+
+
+def why_no_producer(module: ir.Module) -> str | None:
+    kernel, options = kernel_of(module), options_of(module)
+    if options.warp_specialize is False or not options.gpu.has_warp_roles or has_own_schedule(kernel):
+        return "the plan, the launch or the target rules them out"
+    if options.num_warps % WARPGROUP_WARPS or options.num_warps > MOST_CONSUMER_WARPS:
+        return f"they need 4, 8, 12 or 16 other warps, not {options.num_warps}"
+    if not has_room_for_producer(module):
+        return "they would leave a wgmma too few registers"
+    if observes_its_block(kernel):
+        return "inline PTX asks which thread or block runs it"
     if options.warp_specialize:
-        return rings
-    if options.maxnreg is not None:  # Roles set their own register limits, which would override the user's.
-        return []
-    by_tma = [ring for ring in rings if ring.signal == "mbarriers"]
-    if not any(ring.slots > 1 for ring in by_tma) or not any(map(is_wgmma, walk(kernel))):
-        return []
-    # One warpgroup leaves the tensor cores idle between its chained dots; it needs other blocks beside it instead.
-    if (options.num_warps == WARPGROUP_WARPS and has_chained_dots(kernel)) or is_better_as_two_blocks(module):
-        return []
-    return [ring for ring in rings if ring in by_tma or ring.slots > 1]
+        return None
+    if options.maxnreg is not None:
+        return "roles set their own register limits, which would override maxnreg"
+    if not any(map(is_wgmma, walk(kernel, AnyMma))) or not any(
+        ring.signal == "mbarriers" and ring.slots > 1 for ring in _rings_that_may_lead(module)
+    ):
+        return "no loop prefetches by TMA for wgmma"
+    if options.num_warps == WARPGROUP_WARPS and has_chained_dots(kernel):
+        return "one warpgroup leaves the tensor cores idle between its dots, and needs other blocks beside it"
+    return "two blocks fit a multiprocessor without them" if is_better_as_two_blocks(module) else None
 
 
 def control_around(ops: Iterable[Op], kind: type[Control]) -> BackwardSlice:

@@ -16,7 +16,7 @@ from tilec.errors import CompilationError, Error, InternalError, OutOfResources,
 from tilec.ir.cache import caching, note_edit
 from tilec.ir.declare import set_attribute
 from tilec.ir.locations import source_location
-from tilec.ir.module import HISTORY, history_of, options_of, set_options
+from tilec.ir.module import HISTORY, history_of, kernel_of, options_of, remark, set_options
 from tilec.ir.verify import is_lowered, verify
 from tilec.passes.registry import PASSES, Pass, find_pass
 
@@ -153,6 +153,7 @@ def run_until_it_fits(
     """Some features cost shared memory, so a kernel that does not fit is compiled again with fewer of them."""
     options = options_of(module)
     costly = [("persistent",), ("warp_specialize", "tma")] * options.gpu.has_tma + [("extra_fetches",)]
+    dropped: list[str] = []
     for features in costly:
         try:
             run(module)
@@ -161,6 +162,8 @@ def run_until_it_fits(
             without: dict[str, Any] = dict.fromkeys(features, False)
             options = dataclasses.replace(options, **without)
             set_options(module := start_again(), options)
+            dropped += features
+            remark(module, kernel_of(module), f"shared memory had no room for: {', '.join(dropped)}")
     run(module)
     return module
 

@@ -19,6 +19,8 @@ TOLERANCE = 0.02
 _ROUNDS = 7
 _TELLING_REMARKS = (
     "not prefetched",
+    "had no room",
+    "not started",
     "room for only",
     r"\b[124] bytes? at a time, as",
     "repeat others'",

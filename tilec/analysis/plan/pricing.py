@@ -48,6 +48,8 @@ class Price(NamedTuple):
     shared_bytes: int
     resident_blocks: int
     bound: str
+    spare_registers: int = 0
+    """What a thread can take besides, without a spill or the loss of a resident block."""
 
     def relative_to(self, other: "Price") -> float:
         """The mean ratio, and again any loss on one grid, so that a plan which suits only some grids is not taken."""
@@ -114,14 +116,15 @@ class Model:
     def price(self, plan: Plan) -> Price:
         rates, threads = self._rates, plan.warps * WARP_SIZE * plan.programs_per_block
         consumers = 2 if plan.has_producer and self._takes_turns(plan) else 1
-        spare = REGISTERS_PER_BLOCK - plan.has_producer * _PRODUCER_REGISTERS * WARPGROUP_WARPS * WARP_SIZE
-        most = min(spare // (threads * consumers) // REGISTER_GRAIN * REGISTER_GRAIN, THREAD_REGISTERS)
+        pool = REGISTERS_PER_BLOCK - plan.has_producer * _PRODUCER_REGISTERS * WARPGROUP_WARPS * WARP_SIZE
+        most = min(pool // (threads * consumers) // REGISTER_GRAIN * REGISTER_GRAIN, THREAD_REGISTERS)
         wanted, shared = self.registers(plan.warps), self._shared_bytes(plan) * plan.programs_per_block
         registers, spilled = min(wanted, most), max(wanted - most, 0)
         resident = self._resident_blocks(plan, registers)
         if not resident:
             return Price([math.inf] * len(_PROGRAMS_PER_MULTIPROCESSOR), registers, spilled, shared, 0, "shared memory")
         resident = 1 if plan.has_producer else resident
+        spare = min(most, REGISTERS_PER_BLOCK // (resident * threads) // REGISTER_GRAIN * REGISTER_GRAIN) - registers
         total, alone, in_loops = self._cost_of_program(plan, spilled)
         if consumers > 1:  # One consumer is in its loops while the other is in its epilogue.
             steady = max(in_loops, (alone - rates.load_latency) / 2)
@@ -144,7 +147,7 @@ class Model:
             times.append(rates.launch + _slowest(alone + (waves - 1) * steady, *busy))
         units["memory"] = max(total.dram, total.l2)
         units["latency"] = steady / (resident * plan.programs_per_block)
-        return Price(times, registers, spilled, shared, resident, max(units, key=units.__getitem__))
+        return Price(times, registers, spilled, shared, resident, max(units, key=units.__getitem__), spare)
 
     @functools.cached_property
     def _is_persistent(self) -> bool:

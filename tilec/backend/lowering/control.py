@@ -6,7 +6,7 @@ from mlir import ir
 
 from tilec.backend.lowering.arithmetic import lower_elementwise
 from tilec.backend.lowering.context import Context, lowers, no_rule_for, paired_points_of, points_of, rule_for
-from tilec.backend.lowering.emitter import parsed
+from tilec.backend.lowering.emitter import ROLLED, parsed
 from tilec.backend.lowering.formulas import define_formula
 from tilec.backend.lowering.packing import register_type
 from tilec.ir.declare import Op
@@ -101,7 +101,7 @@ def _bind(lower: Context, values: Iterable[ir.Value], registers: Sequence[ir.Val
 def lower_control(lower: Context, op: Control) -> None:
     emit = lower.emit
     is_rolled = isinstance(op, For) and lower.loop_count > _MOST_UNROLLED_LOOPS
-    hints = {"loop_annotation": parsed("#llvm.loop_annotation<unroll = <disable = true>>")} if is_rolled else {}
+    hints = {"loop_annotation": parsed(ROLLED)} if is_rolled else {}
     lowered = emit.op(op.name, _flatten(lower, op.operands), _types(op.results), regions=len(op.regions), **hints)
     for region, block in enumerate(blocks_of(op)):
         with emit.inside(lowered, region, _types(block.arguments)) as arguments:

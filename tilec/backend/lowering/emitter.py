@@ -17,6 +17,7 @@ Index: TypeAlias = ir.Value | int
 Condition: TypeAlias = ir.Value | bool
 Arm: TypeAlias = Callable[[], list[ir.Value]]
 
+ROLLED = "#llvm.loop_annotation<unroll = <disable = true>>"
 _DYNAMIC_INDEX = f"array<i32: {-(2**31)}>"
 
 

@@ -1,5 +1,6 @@
 """Matrix products: wgmma from descriptors, `mma.sync` from fragments, and plain multiply-adds."""
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 
@@ -7,9 +8,10 @@ from mlir import ir
 from mlir.dialects import nvvm
 
 from tilec.backend.lowering.context import Buffer, Context, lowers
-from tilec.backend.lowering.emitter import Index
+from tilec.backend.lowering.emitter import ROLLED, Index, parsed
 from tilec.backend.lowering.packing import constraint_of
 from tilec.backend.lowering.shapes import buffer_tile
+from tilec.backend.lowering.shared import SharedTile
 from tilec.ir.gpu_ops import AnyMma, MmaStart, MmaWait
 from tilec.ir.hardware import tiling_of
 from tilec.ir.ops import TF32_BITS
@@ -18,10 +20,12 @@ from tilec.ir.types import bytes_of, element_name, is_buffer, is_tile
 from tilec.ir.upstream import FLOAT_PREDICATES
 from tilec.layout.core import Layout
 from tilec.layout.registers import Digit, Mode, Point, moved
-from tilec.layout.shared import SWIZZLE_ROWS
+from tilec.layout.shared import SWIZZLE_ROWS, SharedLayout
 from tilec.layout.tiling import FMA, PTX_OPERANDS, WGMMA, Tiling
 
 _SWIZZLE_CODES = {16: 0, 128: 1, 64: 2, 32: 3}
+_MOST_UNROLLED_FMAS = 1024
+"""Instructions of 16 bytes. More would not stay in a multiprocessor's instruction cache with the rest of a trip."""
 _ORDERED = FLOAT_PREDICATES.index("ord")
 _ADDRESS_MASK = 2**18 - 1
 
@@ -55,6 +59,8 @@ def _mma(lower: Context, op: AnyMma) -> None:
         _wgmma(lower, op, tiling, sums)
         if not isinstance(op, MmaStart):
             sums = dict(zip(sums, _wait(lower, 0, list(sums.values())), strict=True))
+    elif tiling.unit == FMA and (chunk := _rolled_depth(lower, op, tiling)):
+        sums = _fma_loop(lower, op, tiling, chunk, sums)
     else:
         a, b, depth = op.a, buffer_tile(lower, op.b), tiling.depth
         corrections = dict.fromkeys(sums, lower.emit.constant(0, lower.emit.f32)) if op.tf32x3 else {}
@@ -73,6 +79,48 @@ def _mma(lower: Context, op: AnyMma) -> None:
             is_number = lower.emit.pure("arith.cmpf", [correction] * 2, lower.emit.i1, predicate=_ORDERED)
             sums[point] = lower.emit.select(is_number, lower.emit.arith("addf", sums[point], correction), sums[point])
     lower.define_by(op.result, sums.__getitem__)
+
+
+def _rolled_depth(lower: Context, op: AnyMma, tiling: Tiling) -> int | None:
+    """How much of k one trip of a loop can take, so that trips differ only in their buffers' offsets."""
+    depth, per_k = tiling.shape[2], len(tiling.accumulator.values)
+    if not is_buffer(op.a) or depth * per_k <= _MOST_UNROLLED_FMAS:
+        return None
+    layouts = [(lower[buffer].layout, k_axis) for buffer, k_axis in ((op.a, 1), (op.b, 0))]
+    period = math.lcm(
+        *(each.panel_width if each.contiguous_axis == k_axis else SWIZZLE_ROWS for each, k_axis in layouts)
+    )
+    for chunk in range(period, depth, period):
+        # A swizzle repeats only over whole groups of its rows.
+        repeats = all(
+            _advance(each, k_axis, chunk) % (SWIZZLE_ROWS * each.swizzle_bytes) == 0 for each, k_axis in layouts
+        )
+        if depth % chunk == 0 == chunk % tiling.depth and repeats:
+            return chunk
+    return None
+
+
+def _advance(layout: SharedLayout, k_axis: int, distance: int) -> int:
+    return layout.mapping.layout(*((0, distance) if k_axis else (distance, 0)))
+
+
+def _fma_loop(
+    lower: Context, op: AnyMma, tiling: Tiling, chunk: int, sums: dict[Point, ir.Value]
+) -> dict[Point, ir.Value]:
+    emit, types = lower.emit, [total.type for total in sums.values()]
+    bounds = [emit.value(bound) for bound in (0, tiling.shape[2] // chunk, 1)]
+    loop = emit.op("scf.for", [*bounds, *sums.values()], types, regions=1, loop_annotation=parsed(ROLLED))
+    with emit.inside(loop, 0, [emit.i32, *types]) as (trip, *carried):
+        totals, tiles = dict(zip(sums, carried, strict=True)), []
+        for buffer, k_axis in ((lower[op.a], 1), (lower[op.b], 0)):
+            offset = emit.add(buffer.offset, emit.mul(trip, _advance(buffer.layout, k_axis, chunk)))
+            tiles.append(SharedTile(lower, offset, buffer.layout.mapping, types[0]))
+        for k in range(0, chunk, depth := tiling.depth):
+            _fma_step(
+                lower, tiling, tiles[0].read(tiling.a(depth), (0, k)), tiles[1].read(tiling.b(depth), (k, 0)), totals
+            )
+        emit.op("scf.yield", list(totals.values()))
+    return dict(zip(sums, loop.results, strict=True))
 
 
 def _remainders(lower: Context, values: dict[Point, ir.Value]) -> dict[Point, ir.Value]:

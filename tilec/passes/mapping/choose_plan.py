@@ -65,6 +65,7 @@ def choose_plan(module: ir.Module) -> None:
         remark(module, kernel, f"plan: {chosen}, in place of {hinted}, which {_fault(prices[hinted])}")
     _apply(module, options, chosen, hinted)
     set_fact(module, hardware.PLANNED_BLOCKS, model.blocks_with_headroom(chosen))
+    set_fact(module, hardware.SPARE_REGISTERS, prices[chosen].spare_registers)
 
 
 def _why_pinned(module: ir.Module, options: Options) -> str | None:

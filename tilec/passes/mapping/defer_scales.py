@@ -12,6 +12,7 @@ import math
 from mlir import ir
 
 from tilec.analysis.combiners import combiner_of, identity_of
+from tilec.analysis.operands import comes_from_dot
 from tilec.ir import builder
 from tilec.ir.declare import Op
 from tilec.ir.gpu_ops import AnyMma
@@ -30,11 +31,13 @@ def defer_scales(module: ir.Module) -> None:
     kernel = kernel_of(module)
     if not options_of(module).enable_fp_fusion or not walk(kernel, AnyMma):
         return
-    maxima = [op for op in walk(kernel, Reduce) if _is_maximum(module, op) and _chain(op.tiles[0])]
+    maxima = [op for op in walk(kernel, Reduce) if _is_maximum(module, op)]
     for maximum in maxima:
         if chain := _chain(maximum.tiles[0]):
             remark(module, chain[0], "multiply: applied after the maximum, where it can fuse with a subtraction")
             _defer(chain, maximum)
+        elif not producer(tile := maximum.tiles[0], AnyMma) and comes_from_dot(tile, maximum.block):
+            remark(module, maximum, "max: taken after any scaling, as its operand is not `where(m, dot * s, -inf)`")
     if maxima:
         sweep(kernel)
 

@@ -19,7 +19,7 @@ from tilec.ir.cache import cached
 from tilec.ir.declare import Op, attribute
 from tilec.ir.gpu_ops import AnyMma, Fetch, FromShared, Ring, ToShared
 from tilec.ir.hardware import NUM_STAGES
-from tilec.ir.module import kernel_of, options_of
+from tilec.ir.module import kernel_of, options_of, remark
 from tilec.ir.ops import Broadcast, Concat, Load, Permute, Reshape
 from tilec.ir.rewrite import has_effect, replace, sweep
 from tilec.ir.traverse import is_elementwise, ops_in, producer, users, walk
@@ -62,6 +62,9 @@ def promote_to_shared(module: ir.Module) -> None:
         fetched = [load for load, type_ in extra.items() if type_ is not None]
         if fetched and _shared_bytes(module, fetched) + spare <= options.shared_bytes:
             _fetch(extra)
+            continue
+        for load in fetched:
+            remark(module, load, "load: not prefetched, as shared memory has no room for it")
     if moved or others:
         sweep(kernel)
 

@@ -35,6 +35,7 @@ def skip_masks(module: ir.Module) -> None:
     for select in selects:
         with builder.before(select):
             if (holds := _holds_throughout(select.condition)) is None:
+                remark(module, select, "where: applied in every tile, as its condition is not bounds on indices alone")
                 continue
             _branch_around(select, holds)
         remark(module, select, "where: skipped in the tiles that it does not mask")

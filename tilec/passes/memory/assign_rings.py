@@ -38,9 +38,19 @@ from tilec.ir.gpu_ops import (
 from tilec.ir.hardware import NUM_STAGES, accessors, is_wgmma
 from tilec.ir.module import kernel_of, options_of, remark
 from tilec.ir.rewrite import has_effect, replace, sweep
-from tilec.ir.traverse import ancestor_in, constant_of, counts_trips, following, in_order, scalar_behind, users, walk
+from tilec.ir.traverse import (
+    ancestor_in,
+    ancestors,
+    constant_of,
+    counts_trips,
+    following,
+    in_order,
+    scalar_behind,
+    users,
+    walk,
+)
 from tilec.ir.types import shared_layout_of, size_of
-from tilec.ir.upstream import For, Function, While
+from tilec.ir.upstream import For, Function, If, Loop, While
 from tilec.passes.invariants import none_left
 from tilec.passes.registry import tile_pass
 
@@ -66,6 +76,8 @@ def _slots(module: ir.Module, memory: Memory, fetch: Fetch) -> int:
     loop = fetch.parent
     if isinstance(loop, While):
         remark(module, fetch, "load: not prefetched, as a `while`, or a loop with `break`, has no known count of trips")
+    if isinstance(loop, If) and any(isinstance(outer, Loop) for outer in ancestors(loop)):
+        remark(module, fetch, "load: not prefetched, as it stands under an `if`; a mask would allow it")
     if not isinstance(loop, For):
         return 1
     stages: int = attribute(loop, NUM_STAGES, options_of(module).num_stages)

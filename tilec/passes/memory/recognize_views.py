@@ -54,7 +54,11 @@ def recognize_views(module: ir.Module) -> None:
     fetches = walk(kernel, Fetch)
     # Elsewhere a tensor map costs more, at launch and on first use, than it saves.
     streams = any(isinstance(fetch.parent, For) for fetch in fetches) and any(map(is_wgmma, walk(kernel)))
-    if options.tma is False or not (options.tma or streams):
+    if options.tma is False:
+        return
+    if not (options.tma or streams):
+        for fetch in fetches:
+            remark(module, fetch, "load: no TMA, as that pays only where a loop feeds wgmma")
         return
     facts, memory = cached(Contiguity, module), cached(Memory, module)
     stores = {store: mma for store in walk(kernel, Store) if (mma := wgmma_behind(store.value))}

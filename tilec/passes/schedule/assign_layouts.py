@@ -427,11 +427,12 @@ def _describe(op: ThreadAccess, facts: Contiguity) -> _Access:
 def _cost_of_run(access: _Access, axis: int, run: int) -> float:
     """In sectors for each element of a lane, if neighbouring lanes hold neighbouring runs of this length.
 
-    A run that is longer than the vector leaves gaps between the lanes, so each instruction touches more sectors.
+    A run that is longer than the vector leaves gaps between the lanes. A load finds the rest of each sector in L1,
+    but a store has to send the sector again.
     """
     width, vector = bytes_of(pointee_of(access.op.pointer)), min(access.vectors[axis], run)
-    sectors = WARP_SIZE * min(run * width / SECTOR_BYTES, 1)
-    return (ACCESS_SECTORS + sectors * (1 if isinstance(access.op, Load | Copy) else STORED_SECTOR)) / vector
+    stored = 0 if isinstance(access.op, Load | Copy) else WARP_SIZE * min(run * width / SECTOR_BYTES, 1)
+    return (ACCESS_SECTORS + stored * STORED_SECTOR) / vector
 
 
 def _set_vector(access: _Access) -> None:

@@ -10,13 +10,13 @@ from mlir import ir
 
 from tilec.analysis.strategy import fits_in_registers
 from tilec.ir import builder
-from tilec.ir.declare import Op
+from tilec.ir.declare import Op, attribute
 from tilec.ir.gpu_ops import AnyMma, RingWait, ToShared
-from tilec.ir.hardware import consumer_role, is_specialized, is_wgmma
+from tilec.ir.hardware import SPARE_REGISTERS, consumer_role, is_specialized, is_wgmma, threads_of
 from tilec.ir.module import kernel_of, options_of, remark
 from tilec.ir.rewrite import BackwardSlice, ValueMap, clone, erase, replace, sweep
 from tilec.ir.traverse import constant_of, counts_trips, is_pure, is_zero, ops_in, terminator, walk
-from tilec.ir.types import is_buffer
+from tilec.ir.types import is_buffer, size_of
 from tilec.ir.upstream import For, Loop
 from tilec.passes.registry import tile_pass
 
@@ -32,13 +32,23 @@ def interleave_dots(module: ir.Module) -> None:
         return
     has_changed = False
     for loop in [loop for loop in walk(consumer.branch, For) if not walk(loop, Loop)]:
-        if (head := _head(loop)) and fits_in_registers(module, loop, [head[-1].result] * 2):
+        if not (head := _head(loop)):
+            continue
+        if not _has_registers(module, loop, head[-1].result):
+            remark(module, head[-1], "dot: not started a trip early, as the registers cannot hold a second result")
+        else:
             remark(module, head[-1], "dot: started before the arithmetic of the trip before")
             with builder.before(loop):
                 _unroll(loop, head)
             has_changed = True
     if has_changed:
         sweep(kernel)
+
+
+def _has_registers(module: ir.Module, loop: For, product: ir.Value) -> bool:
+    if (spare := attribute(module.operation, SPARE_REGISTERS)) is None:
+        return fits_in_registers(module, loop, [product] * 2)
+    return bool(size_of(product) <= spare * threads_of(module, loop))
 
 
 def _head(loop: For) -> list[Op] | None:

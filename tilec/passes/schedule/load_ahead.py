@@ -13,9 +13,9 @@ from tilec.analysis.run_ahead import why_not_ahead
 from tilec.analysis.shared_memory import scratch_bytes
 from tilec.ir import builder
 from tilec.ir.cache import cached
-from tilec.ir.declare import Op, Trait
+from tilec.ir.declare import Op, Trait, attribute
 from tilec.ir.gpu_ops import AnyMma, ConvertLayout
-from tilec.ir.hardware import PROGRAMS, threads_of
+from tilec.ir.hardware import PROGRAMS, SPARE_REGISTERS, threads_of
 from tilec.ir.module import kernel_of, remark
 from tilec.ir.ops import Fold, Load
 from tilec.ir.rewrite import BackwardSlice, add_carried, clone, replace, sweep
@@ -57,20 +57,29 @@ def _synchronizes(loop: For) -> bool:
 def _loads_of(module: ir.Module, memory: Memory, loop: For, addressing: set[Op]) -> list[Load]:
     """The loads that can start early: all or none, since one that stayed would stall the trip just as long."""
     plain = [op for op in ops_in(loop.body) if isinstance(op, Load) and op not in addressing]
-    loads = [op for op in plain if _is_carried_as_loaded(op) and _is_direct(op, loop)]
-    loads = [op for op in loads if not why_not_ahead(memory, [op], loop)]
+    reasons = {load: _why_not_early(memory, load, loop) for load in plain}
+    loads = [load for load in plain if not reasons[load]]
     most = _MOST_BESIDE_DOTS if walk(loop, AnyMma) else _MOST_REGISTERS
     most = min(most, REGISTERS_PER_BLOCK // threads_of(module, loop) // _PARTS_OF_REGISTERS)
-    return loads if sum(_registers(op.result) for op in loads) <= most else []
+    if sum(_registers(op.result) for op in loads) > max(
+        most, min(attribute(module.operation, SPARE_REGISTERS, 0), _MOST_REGISTERS)
+    ):
+        reasons |= dict.fromkeys(loads, "the registers cannot hold a second trip's loads")
+    for load in filter(reasons.get, plain):
+        remark(module, load, f"load: not started early, as {reasons[load]}")
+    return [load for load in loads if not reasons[load]]
+
+
+def _why_not_early(memory: Memory, load: Load, loop: For) -> str | None:
+    if bytes_of(load.result) == 1 or is_pointer(load.result) or load.volatile:
+        return "it is volatile, or of bytes or pointers"  # A loop carries bytes unpacked, and unpacking would wait.
+    if not _is_direct(load, loop):
+        return "its address is loaded or carried"
+    return why_not_ahead(memory, [load], loop)
 
 
 def _registers(value: ir.Value) -> int:
     return -(-(len(layout_of(value).values) if is_tile(value) else 1) * bytes_of(value) // 4)
-
-
-def _is_carried_as_loaded(load: Load) -> bool:
-    """A loop carries bytes unpacked, and unpacking would wait for the load."""
-    return bytes_of(load.result) > 1 and not is_pointer(load.result) and not load.volatile
 
 
 def _is_direct(load: Load, loop: For) -> bool:

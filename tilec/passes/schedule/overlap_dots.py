@@ -25,6 +25,7 @@ from tilec.ir.upstream import For, Loop
 from tilec.passes.registry import tile_pass
 from tilec.targets import REGISTERS_PER_BLOCK
 
+_NEEDED_SOONER = "other work in the loop depends on it"
 _REGISTER_SHARE = 0.72
 """Of the register file, the most that two accumulators and the delayed operand may take."""
 
@@ -38,7 +39,11 @@ def overlap_dots(module: ir.Module) -> None:
         return
     has_changed = False
     for loop in [loop for loop in walk(consumer.branch, For) if not walk(loop, Loop)]:
-        if tail := _tail(loop, consumer.copies):
+        if len(dots := walk(loop, AnyMma)) < 2:
+            continue
+        if isinstance(tail := _tail(loop, consumer.copies), str):
+            remark(module, dots[-1], f"dot: not overlapped with arithmetic, as {tail}")
+        else:
             remark(module, next(filter(is_wgmma, tail)), "dot: overlapped with the next trip's arithmetic")
             with builder.before(loop):
                 replace(loop, _Rotation(loop, tail).build())
@@ -48,37 +53,40 @@ def overlap_dots(module: ir.Module) -> None:
         sweep(kernel)
 
 
-def _tail(loop: For, copies: int) -> list[Op] | None:
+def _tail(loop: For, copies: int) -> list[Op] | str:
+    """Or else the reason why there is none."""
     body = loop.body
     *ops, end = ops_in(body)
     dots = [op for op in ops if isinstance(op, AnyMma)]
     if len(dots) != 2 or not all(map(is_wgmma, dots)) or not is_tile((last := dots[1]).a):
-        return None
+        return "the loop is not a chain of exactly two wgmmas"
     if any(has_effect(op) and not isinstance(op, RingUse) for op in walk(loop)):
-        return None
+        return "the loop stores or synchronises"
     words = size_of(dots[0].result) + size_of(last.result) + size_of(last.a) // 2
     ring, found = storage_of(last.b), uses(last.result)
-    if words * copies > _REGISTER_SHARE * REGISTERS_PER_BLOCK or len(found) != 1 or found[0][0] != end:
-        return None
+    if words * copies > _REGISTER_SHARE * REGISTERS_PER_BLOCK:
+        return "the registers cannot hold two trips"
+    if len(found) != 1 or found[0][0] != end:
+        return _NEEDED_SOONER
     if not isinstance(ring, Ring) or ring.slots < 2 or not is_specialized(ring) or dots[0] in accessors(ring.result):
-        return None
+        return "the producer does not prefetch its B in a ring of its own"
     tail = {op for op in ops if ring.result in op.operands}
     late = {loop.carried[found[0][1]], *(result for op in tail for result in op.results)}
     for op in ops:
         if op not in tail and late.intersection(inputs_of(op)):
             if op != last and not is_pure(op):
-                return None
+                return _NEEDED_SOONER
             tail.add(op)
             late.update(op.results)
     if last not in tail or late.intersection(end.operands) != {last.result} or last.a in late:
-        return None
+        return _NEEDED_SOONER
     for op in reversed(ops):
         if isinstance(op, Broadcast | Reshape | Splat | Transposed) and all(user in tail for user in users(op.result)):
             tail.add(op)
     crossing = (
         value for op in tail for value in op.operands if is_defined_in(value, loop) and producer(value) not in tail
     )
-    return None if any(map(is_buffer, crossing)) else [op for op in ops if op in tail]
+    return _NEEDED_SOONER if any(map(is_buffer, crossing)) else [op for op in ops if op in tail]
 
 
 class _Rotation:

@@ -14,15 +14,22 @@ from typing import Literal
 from mlir import ir
 
 from tilec.analysis.run_ahead import fillers_of
-from tilec.analysis.strategy import has_room_for_producer, is_better_as_two_blocks, program_loop, rings_for_producer
+from tilec.analysis.strategy import (
+    has_own_schedule,
+    has_room_for_producer,
+    is_better_as_two_blocks,
+    program_loop,
+    rings_for_producer,
+    why_no_producer,
+)
 from tilec.ir import builder, hardware
 from tilec.ir.declare import set_attribute
-from tilec.ir.gpu_ops import ConsumerId, PassTurn, Ring, RingWait, Role, TakeTurn
+from tilec.ir.gpu_ops import AnyMma, ConsumerId, PassTurn, Ring, RingWait, Role, TakeTurn
 from tilec.ir.module import kernel_of, options_of, remark
 from tilec.ir.ops import GridDependency
 from tilec.ir.rewrite import ValueMap, clone, has_effect, sweep
 from tilec.ir.traverse import ancestor_in, ops_in, terminator, walk
-from tilec.ir.upstream import For
+from tilec.ir.upstream import For, Loop
 from tilec.passes.registry import tile_pass
 from tilec.targets import WARPGROUP_WARPS
 
@@ -33,8 +40,10 @@ def specialize_warps(module: ir.Module) -> None:
     kernel, options = kernel_of(module), options_of(module)
     if is_better_as_two_blocks(module):
         set_attribute(module.operation, hardware.RESIDENT_BLOCKS, 2)
-        remark(module, kernel, "no producer warps, as two blocks fit a multiprocessor without them")
     if not (rings := rings_for_producer(module)):
+        has_loop_of_dots = any(walk(loop, AnyMma) for loop in walk(kernel, Loop))
+        if has_loop_of_dots and not has_own_schedule(kernel) and (reason := why_no_producer(module)):
+            remark(module, kernel, f"no producer warps, as {reason}")
         return
     for ring in rings:
         ring.signal = "mbarriers"

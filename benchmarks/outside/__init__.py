@@ -1,0 +1,1 @@
+"""Unedited kernels of other packages, under `tilec compare`."""
