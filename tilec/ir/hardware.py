@@ -5,6 +5,7 @@ from typing import TypeGuard
 
 from mlir import ir
 
+from tilec.ir.context import per_context
 from tilec.ir.declare import Op, attribute, plain_data
 from tilec.ir.gpu_ops import AnyMma, Fetch, Ring, RingAcquire, RingBuffer, Role, TmaLoad, TmaStore, Transposed
 from tilec.ir.module import options_of, record
@@ -125,6 +126,11 @@ def add_view(module: ir.Module, view: View) -> int:
 
 
 def view_of(module: ir.Module, op: Fetch | TmaLoad | TmaStore) -> View:
-    entry = plain_data(attribute(module.operation, VIEWS)[op.map])
+    return _view(attribute(module.operation, VIEWS)[op.map])
+
+
+@per_context
+def _view(stored: ir.Attribute) -> View:
+    entry = plain_data(stored)
     del entry["number"]
     return View(**entry)
