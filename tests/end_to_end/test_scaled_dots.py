@@ -99,3 +99,25 @@ def test_a_scale_that_the_loop_writes_is_not_prefetched(backend, rng):
     a, b = (small_integers(rng, (4, 64, 64), np.float16) for _ in range(2))
     rescaling_gemm[(1,)](a, b, np.ones(1, np.float32), c := np.zeros((64, 64), np.float32))
     assert_equal(c, np.tensordot([1, 2, 3, 4], product(a, b), 1))
+
+
+@on_hopper
+@pytest.mark.parametrize("warp_specialize", [False, True])
+def test_vectors_follow_a_list_of_blocks_as_the_operands_do(backend, rng, warp_specialize):
+    @tilec.jit
+    def listed(a, b, scales, jumps, out, count):
+        side = tl.arange(0, 64)
+        left, rows = tl.load(a + side[:, None] * 64 + side[None, :]), side
+        total = tl.zeros((64, 64), tl.float32)
+        for trip in range(count):
+            right, scale = tl.load(b + rows[:, None] * 64 + side[None, :]), tl.load(scales + rows)
+            total += tl.dot(left, tl.trans(right)) * scale[None, :]
+            rows += (tl.load(jumps + trip + 1) - tl.load(jumps + trip)) * 64
+        tl.store(out + side[:, None] * 64 + side[None, :], total)
+
+    a, b = small_integers(rng, (64, 64), np.float16), small_integers(rng, (9, 64, 64), np.float16)
+    scales, blocks = small_integers(rng, (9, 64), np.float32), np.array([0, 7, 2, 3, 8, 1, 0], np.int32)
+    out = np.zeros((64, 64), np.float32)
+    compiled = listed[(1,)](a, b, scales, blocks, out, 6, warp_specialize=warp_specialize)
+    assert_equal(out, sum(product(a, b[block].T) * scales[block] for block in blocks[:6]))
+    assert sum("load: TMA" in remark for remark in compiled.remarks) == 3

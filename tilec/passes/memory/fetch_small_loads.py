@@ -26,7 +26,7 @@ from tilec.ir.hardware import accessors, is_wgmma
 from tilec.ir.module import kernel_of, remark
 from tilec.ir.ops import Item, Load
 from tilec.ir.rewrite import BackwardSlice, inputs_of, replace, sweep
-from tilec.ir.traverse import constant_of, following, is_pure, is_zero, ops_in, scalar_behind, walk
+from tilec.ir.traverse import ancestors, constant_of, following, is_pure, is_zero, ops_in, scalar_behind, walk
 from tilec.ir.types import bits_of, buffer_type, bytes_of, element_of, is_pointer, is_tile, shape_of, size_of, tile_type
 from tilec.ir.upstream import For
 from tilec.layout.shared import CHUNK_BYTES, LONGEST_BOX, SharedLayout
@@ -43,11 +43,12 @@ def fetch_small_loads(module: ir.Module) -> None:
     if not loads:
         return
     addressing = BackwardSlice(walk(kernel, Fetch)).ops
-    fetches = {
-        load: _fetch_beside(load)
-        for load, dot in loads.items()
-        if load not in addressing and _may_run_ahead(memory, kernel, load) and _may_wait_for(dot, load)
+    reasons = {
+        load: _why_not_fetched(memory, addressing, dot, load) for load, dot in loads.items() if load not in addressing
     }
+    for load in filter(reasons.get, reasons):
+        remark(module, load, f"load: not prefetched, as {reasons[load]}")
+    fetches = {load: _fetch_beside(load) for load in reasons if not reasons[load]}
     facts = cached(Contiguity, module)
     for load, fetch in fetches.items():
         try:
@@ -83,10 +84,14 @@ def _address_ops(op: Op) -> list[Op]:
     return [other for other in ops_in(op.block) if other in needed]
 
 
-def _may_run_ahead(memory: Memory, kernel: Op, load: Op) -> bool:
-    """An address that is itself loaded on each trip would only move the stall to the producer."""
-    is_direct = all(map(is_pure, _address_ops(load)))
-    return is_direct and not any(why_not_ahead(memory, [load], scope) for scope in (load.parent, kernel))
+def _why_not_fetched(memory: Memory, addressing: set[Op], dot: Op, load: Op) -> str | None:
+    # Unless the producer loads it already, an address that is loaded on each trip would only move the stall there.
+    if not all(is_pure(op) or op in addressing for op in _address_ops(load)):
+        return "its address is loaded in each trip"
+    if not all(map(is_pure, _early_users(dot, load))):
+        return "the trip needs it before its first dot"
+    *_, kernel, _ = ancestors(load)
+    return why_not_ahead(memory, [load], load.parent) or why_not_ahead(memory, [load], kernel)
 
 
 def _early_users(dot: Op, load: Op) -> list[Op]:
@@ -97,10 +102,6 @@ def _early_users(dot: Op, load: Op) -> list[Op]:
             found.append(op)
             values.update(op.results)
     return found
-
-
-def _may_wait_for(dot: Op, load: Op) -> bool:
-    return all(map(is_pure, _early_users(dot, load)))
 
 
 def _fetch_beside(load: Op) -> Fetch:
