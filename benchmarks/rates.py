@@ -9,7 +9,7 @@ import tilec
 import tilec.language as tl
 from tilec.testing import do_bench
 
-GIVEN = {}
+GIVEN = {"planning": "given"}
 
 
 @tilec.jit
