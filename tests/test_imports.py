@@ -13,7 +13,7 @@ import tilec
 
 PACKAGE = Path(tilec.__file__).parent
 FILES = {path.stem for path in PACKAGE.glob("*.py")} - {"__init__"}
-LEAVES = FILES - {"testing"} | {"targets"}
+LEAVES = FILES - {"testing", "kernels"} | {"targets"}
 BELOW_BACKEND = {"passes", "analysis", "ir", "layout"}
 BELOW_RUNTIME = {"emulator", "backend", "frontend", "language", *BELOW_BACKEND}
 BELOW_THE_TOP = {"__init__", "superopt", "ops", "testing", "tuning", "runtime", *BELOW_RUNTIME}
@@ -25,11 +25,12 @@ MAY_IMPORT = {
     "compat": BELOW_THE_TOP,
     "superopt": BELOW_THE_TOP,
     "ops": BELOW_THE_TOP - {"superopt"},
+    "kernels": {"inductor", "tuning", "runtime"},
     "testing": {"tuning", "runtime"},
     "tuning": {"runtime", *BELOW_RUNTIME},
     "runtime": BELOW_RUNTIME,
     "emulator": {"ir", "layout"},
-    "backend": BELOW_BACKEND,
+    "backend": {"language", *BELOW_BACKEND},
     "passes": {"analysis", "ir", "layout"},
     "analysis": {"ir", "layout"},
     "frontend": {"language", "ir"},

@@ -4,15 +4,18 @@ Importing it imports neither MLIR, LLVM nor any framework, and does not touch CU
 """
 
 import importlib
+import os
 from typing import TYPE_CHECKING, Any
 
 from tilec.errors import CompilationError, Error, InternalError, KernelFault, LaunchError, OutOfResources
 
 if TYPE_CHECKING:
     from tilec.backend.pipeline import default_pipeline
+    from tilec.language.aggregates import aggregate
     from tilec.passes.registry import tile_pass
     from tilec.runtime.arrays.descriptor import TensorDescriptor
     from tilec.runtime.arrays.device_array import empty, to_device
+    from tilec.runtime.arrays.wrapper import reinterpret
     from tilec.runtime.driver import active_backend
     from tilec.runtime.edited import from_ir
     from tilec.runtime.grid import cdiv, next_power_of_2
@@ -35,6 +38,7 @@ __all__ = [
     "OutOfResources",
     "TensorDescriptor",
     "active_backend",
+    "aggregate",
     "autotune",
     "cdiv",
     "default_pipeline",
@@ -46,6 +50,7 @@ __all__ = [
     "jit",
     "load",
     "next_power_of_2",
+    "reinterpret",
     "tile_pass",
     "to_device",
 ]
@@ -53,9 +58,10 @@ __all__ = [
 # Imported at first use, so that a lower folder such as `tilec.layout` does not pull in the ones above it.
 _HOMES = {
     "Config": "tilec.tuning.autotune",
-    "JITFunction": "tilec.tuning.plans",
+    "JITFunction": "tilec.kernels",
     "TensorDescriptor": "tilec.runtime.arrays.descriptor",
     "active_backend": "tilec.runtime.driver",
+    "aggregate": "tilec.language.aggregates",
     "autotune": "tilec.tuning.autotune",
     "cdiv": "tilec.runtime.grid",
     "default_pipeline": "tilec.backend.pipeline",
@@ -64,9 +70,10 @@ _HOMES = {
     "from_ir": "tilec.runtime.edited",
     "gemm_model": "tilec.tuning.pruning",
     "heuristics": "tilec.runtime.wrappers",
-    "jit": "tilec.tuning.plans",
+    "jit": "tilec.kernels",
     "load": "tilec.runtime.saved",
     "next_power_of_2": "tilec.runtime.grid",
+    "reinterpret": "tilec.runtime.arrays.wrapper",
     "tile_pass": "tilec.passes.registry",
     "to_device": "tilec.runtime.arrays.device_array",
 }
@@ -79,3 +86,7 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module 'tilec' has no attribute {name!r}")
     value = globals()[name] = getattr(importlib.import_module(_HOMES[name]), name)
     return value
+
+
+if os.environ.get("TILEC_COMPAT"):
+    importlib.import_module("tilec.compat.imports").install_from_environment()

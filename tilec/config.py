@@ -12,6 +12,9 @@ BACKENDS = ("cuda", "interp", "sim")
 CHECKS = ("races",)
 _MOST_DEFAULT_JOBS = 16
 
+stands_in = False
+"""Set by `tilec.compat.install`. Triton's own variables are read only then."""
+
 LAUNCH_VARIABLES = (b"TILEC_BACKEND", b"TILEC_TARGET")
 """Those that a warm launch watches, through `raw_variable`: `os.environ.get` would take a microsecond for each."""
 raw_variable = getattr(os.environ, "_data", os.environb).get
@@ -19,7 +22,28 @@ raw_variable = getattr(os.environ, "_data", os.environb).get
 
 def backend() -> str | None:
     """What runs kernels. None means the GPU if there is one, else the interpreter."""
-    return _choice("TILEC_BACKEND", BACKENDS)
+    return _choice("TILEC_BACKEND", BACKENDS) or ("interp" if stands_in and _flag("TRITON_INTERPRET") else None)
+
+
+def options_from_triton() -> dict[str, object]:
+    """The defaults of launch options that Triton's variables set."""
+    if not stands_in:
+        return {}
+    found: dict[str, object] = {"debug": True} if _flag("TRITON_DEBUG") else {}
+    if precision := os.environ.get("TRITON_F32_DEFAULT"):
+        found["default_dot_input_precision"] = precision
+    if os.environ.get("TRITON_DEFAULT_FP_FUSION"):
+        found["enable_fp_fusion"] = _flag("TRITON_DEFAULT_FP_FUSION")
+    return found
+
+
+def compat_packages() -> list[str]:
+    """Those in which `import triton` gives tilec, in every process that inherits the variable."""
+    return os.environ.get("TILEC_COMPAT", "").replace(",", " ").split()
+
+
+def compat_version() -> str | None:
+    return os.environ.get("TILEC_COMPAT_VERSION") or None
 
 
 def target() -> str | None:

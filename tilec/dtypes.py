@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 if TYPE_CHECKING:
     import numpy as np
@@ -38,6 +38,12 @@ _FORMATS = {
 class DType:
     """The type of a scalar, or of a tile's elements. `int1` is the boolean, and counts as unsigned."""
 
+    SINT_TYPES: ClassVar = [name for name in _FORMATS if name.startswith("int") and name != "int1"]
+    UINT_TYPES: ClassVar = ["int1", *(name for name in _FORMATS if name.startswith("uint"))]
+    FP_TYPES: ClassVar = [name for name, described in _FORMATS.items() if described.mantissa]
+    STANDARD_FP_TYPES: ClassVar = [name for name in FP_TYPES if not name.startswith("fp8")]
+    OTHER_TYPES: ClassVar = ["void"]
+
     def __init__(self, name: str) -> None:
         if name not in _FORMATS:
             raise ValueError(f"there is no type {name!r}")
@@ -52,8 +58,32 @@ class DType:
     def __hash__(self) -> int:
         return hash(self.name)
 
-    def __repr__(self) -> str:
+    def __str__(self) -> str:
         return self.name
+
+    def __repr__(self) -> str:
+        """As Triton's, since code generators paste it into a kernel's text."""
+        return f"triton.language.{self.codegen_name()}"
+
+    def codegen_name(self) -> str:
+        return self.name.replace("fp", "float").replace("bf", "bfloat") if self.is_floating() else self.name
+
+    @property
+    def signature_name(self) -> str:
+        """As in Triton's signatures: `i32`, `u8`, `*fp16`."""
+        if self.is_ptr():
+            return f"*{self.element_ty.signature_name}"
+        return f"{'i' if self.is_int_signed() else 'u'}{self.primitive_bitwidth}" if self.is_int() else self.name
+
+    @staticmethod
+    def is_dtype(type_str: str) -> bool:
+        return type_str in _FORMATS
+
+    def with_element_ty(self, element_ty: DType) -> DType:
+        return element_ty
+
+    def is_const(self) -> bool:
+        return bool(getattr(self, "const", False))
 
     @functools.cached_property
     def numpy(self) -> np.dtype[Any]:
@@ -148,6 +178,9 @@ class PointerType(DType):
         self.name = f"pointer<{element_ty}>"
         self.mlir = element_ty.mlir and f"!tile.ptr<{'i8' if element_ty.is_bool() else element_ty.mlir}>"
         self.primitive_bitwidth, self._numpy_name, self.fp_mantissa_width, self.exponent_bias = 64, "int64", 0, 0
+
+    def __repr__(self) -> str:
+        return self.name
 
     def is_ptr(self) -> bool:
         return True

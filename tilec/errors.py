@@ -53,6 +53,11 @@ class Error(Exception):
 class CompilationError(Error):
     """A kernel, or IR given as text, is not a valid program."""
 
+    @property
+    def error_message(self) -> str:
+        """Triton's name for `message`."""
+        return self.message
+
 
 class StaticAssertionError(CompilationError):
     """A `tl.static_assert` does not hold. The autotuner skips a config that causes one."""

@@ -28,6 +28,9 @@ class Options:
     """Who chooses warps and stages: the "model", the launch if they are "given", or the clock if they are "timed"."""
     plan_rank: int = 0
     """Takes the model's second choice if 1, and so on. Timed planning sets it."""
+    enable_reflect_ftz: bool = True
+    """Whether `exp2`, and an `exp` that feeds a dot, may give zero for a subnormal result."""
+    default_dot_input_precision: str = "tf32"
     pipeline: str = ""
     """The passes to run in place of the default ones, with semicolons between."""
 
@@ -87,6 +90,7 @@ class Options:
 FEATURES = ("tma", "warp_specialize", "persistent", "multicast", "ping_pong", "overlap")
 LAUNCH_OPTIONS = (
     *("num_warps", "num_stages", "maxnreg", "enable_fp_fusion", "debug", "pipeline", "planning", "plan_rank"),
+    *("enable_reflect_ftz", "default_dot_input_precision"),
     *FEATURES,
 )
 

@@ -9,7 +9,7 @@ from tilec.ir.declare import Effect, Op
 from tilec.ir.gpu_ops import TmaLoad, TmaStore
 from tilec.ir.hardware import PROGRAMS, view_of
 from tilec.ir.module import kernel_of, options_of
-from tilec.ir.ops import Access, AnyAtomic, InlinePtx, Load, Store
+from tilec.ir.ops import Access, AnyAtomic, Atomic, InlinePtx, Load, Store
 from tilec.ir.rewrite import BackwardSlice
 from tilec.ir.traverse import ancestor_in, ancestors, effect_of, is_used, owner_of, position_of, sources_of, walk
 from tilec.ir.types import is_pointer, is_tile
@@ -135,5 +135,6 @@ def written_parameters(module: ir.Module) -> list[int]:
     pointers = frozenset(index for index, argument in enumerate(kernel.body.arguments) if is_pointer(argument))
     written = {view_of(module, op).parameter for op in walk(kernel, TmaStore)}
     for op in walk(kernel, Store, AnyAtomic):
-        written |= parameters_behind(op.pointer) or pointers
+        if not (isinstance(op, Atomic) and op.kind == "load"):
+            written |= parameters_behind(op.pointer) or pointers
     return sorted(pointers if any(map(_is_opaque, walk(kernel, InlinePtx))) else written)

@@ -6,20 +6,23 @@ MLIR and LLVM are imported only to make a stage, so a kernel that is given its s
 from __future__ import annotations
 
 import base64
+import functools
 import hashlib
 import itertools
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tilec import config, forks
 from tilec.backend import toolkit
 from tilec.backend.faults import our_fault
-from tilec.errors import CompilationError, Error, InternalError, OutOfResources
+from tilec.errors import CompilationError, Error, InternalError, LaunchError, OutOfResources
+from tilec.language.target_info import GPUTarget
 from tilec.launch_plan import LaunchPlan
 from tilec.options import Options
+from tilec.targets import WARP_SIZE
 
 if TYPE_CHECKING:
     from mlir import ir
@@ -42,6 +45,22 @@ class Products:
     """Its IR is a user's, so a later step's failure need not be tilec's fault."""
 
 
+class Metadata(NamedTuple):
+    name: str
+    hash: str
+    target: GPUTarget
+    arch: str
+    shared: int
+    num_warps: int
+    num_stages: int
+    maxnreg: int | None
+    debug: bool
+    enable_fp_fusion: bool
+    num_ctas: int = 1
+    warp_size: int = WARP_SIZE
+    global_scratch_size: int = 0
+
+
 class CompiledKernel:
     """A kernel for one signature and one set of options."""
 
@@ -56,7 +75,18 @@ class CompiledKernel:
         """Called when there is more for `to_record` to give."""
         self.refusal: str | None = None
         """Why it is over a resource limit, where that is known already."""
+        self.launcher: Callable[..., Any] | None = None
+        """Takes a grid and the arguments. The kernel that it was compiled from sets it."""
         self._lowered_plan: LaunchPlan | None = None
+
+    def __getitem__(self, grid: Any) -> Callable[..., Any]:
+        """Launches it, on arguments in the order of the kernel's parameters. Others than it suits get a new variant."""
+        if self.launcher is None:
+            raise LaunchError(f"this {self.name} was not compiled from a function in this process; launch its kernel")
+        return functools.partial(self.launcher, grid)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"launcher": None}
 
     @classmethod
     def build(cls, name: str, options: Options, make_module: Callable[[], ir.Module], through: str) -> CompiledKernel:
@@ -163,6 +193,21 @@ class CompiledKernel:
     @property
     def n_spills(self) -> int:
         return self.spill_bytes // 4
+
+    @property
+    def hash(self) -> str:
+        return hashlib.sha256(self.asm["tile"].encode()).hexdigest()
+
+    @property
+    def metadata(self) -> Metadata:
+        """Triton's summary. Warps and stages are the launch's; `plan` has what was made of them."""
+        options, target = self.options, GPUTarget.named(self.options.target)
+        given = options.num_warps, options.num_stages, options.maxnreg, options.debug, options.enable_fp_fusion
+        return Metadata(self.name, self.hash, target, f"sm{target.arch}", self.shared_bytes, *given)
+
+    def _init_handles(self) -> None:
+        """Programs written for Triton call this before they read `n_regs`."""
+        self.asm["cubin"]
 
     def interpretable(self) -> str:
         """The tile IR with the meaning that these options give it, and with any roles of warps spelt out."""

@@ -1,10 +1,12 @@
 """Runs a Python script in which `import triton` gives tilec."""
 
 import argparse
+import os
 import runpy
 import sys
 from pathlib import Path
 
+from tilec import config
 from tilec.compat import install
 from tilec.errors import Error
 
@@ -23,6 +25,7 @@ def main() -> None:
         install(["__main__", *given.package])
     except Error as error:
         parser.error(str(error))
+    os.environ["TILEC_COMPAT"] = ",".join([*config.compat_packages(), "__mp_main__", *given.package])
     sys.argv = [str(given.script), *given.arguments]
     sys.path.insert(0, str(given.script.resolve().parent))
     runpy.run_path(str(given.script), run_name="__main__")

@@ -20,6 +20,10 @@ _ASKED_OF_THE_GPU = {
 
 
 class ActiveDriver:
+    @staticmethod
+    def is_active() -> bool:
+        return True
+
     @property
     def utils(self) -> "ActiveDriver":
         return self
@@ -35,7 +39,9 @@ class ActiveDriver:
 
     def get_current_target(self) -> GPUTarget:
         if not driver.has_gpu():
-            return GPUTarget.named(config.target() or DEFAULT_TARGET)
+            target = GPUTarget.named(config.target() or DEFAULT_TARGET)
+            # Packages take the backend for PyTorch's device, and would then ask PyTorch about a GPU that is not there.
+            return target._replace(backend="cpu") if "torch" in sys.modules and not _torch_on_gpu() else target
         major, minor = driver.device(self.get_current_device()).capability
         return GPUTarget("cuda", 10 * major + minor, WARP_SIZE)
 

@@ -8,22 +8,24 @@ import builtins
 import functools
 import importlib
 import importlib.util
+import re
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from tilec.compat.namespace import TRITON
+from tilec import config
 from tilec.errors import Error
 
 _packages: set[str] = set()
 
 
-def install(packages: Iterable[str]) -> None:
+def install(packages: Iterable[str], version: str | None = None) -> None:
     """From now on, `import triton` gives tilec inside these packages or modules, and nowhere else.
 
-    Call it before they import Triton. "__main__" names the running script.
+    Call it before they import Triton. "__main__" names the running script. `version` is what
+    `triton.__version__` says, for packages that act on it.
     """
     names = {packages} if isinstance(packages, str) else set(packages)
     for name in names:
@@ -31,11 +33,30 @@ def install(packages: Iterable[str]) -> None:
             raise Error(f"packages are named as in an import statement, such as 'liger_kernel', not {name!r}")
         if name.partition(".")[0] in ("triton", "tilec"):
             raise Error(f"install takes the packages whose kernels tilec should run, and {name} cannot be one")
+    if version is not None and not (isinstance(version, str) and re.match(r"\d+\.\d+", version)):
+        raise Error(f"version must be a string such as '3.6.0', not {version!r}")
+    if "__main__" in names:
+        names.add("__mp_main__")  # The script's name in a worker that `multiprocessing` has spawned.
     for name, module in list(sys.modules.items()):
-        if _is_within(name, names) and any(map(_is_real_triton, vars(module).values())):
+        if _is_within(name, names - _packages) and any(map(_is_real_triton, vars(module).values())):
             raise Error(f"{name} has imported Triton already; call tilec.compat.install before that")
     _packages.update(names)
+    config.stands_in = True
+    if version is not None:
+        vars(_triton())["__version__"] = version
     _wrap_the_importers()
+
+
+def install_from_environment() -> None:
+    """Importing tilec calls this, and Python imports an installed tilec at start-up if the variable is set."""
+    install(config.compat_packages())
+
+
+def _triton() -> ModuleType:
+    """Loaded late, so that a process which never imports Triton pays nothing."""
+    from tilec.compat.namespace import TRITON
+
+    return TRITON
 
 
 def _is_within(module: str, packages: Iterable[str]) -> bool:
@@ -55,7 +76,7 @@ def _is_chosen(importer: Mapping[str, Any]) -> bool:
 
 
 def _find(name: str) -> ModuleType | None:
-    module: Any = TRITON
+    module: Any = _triton()
     for part in name.split(".")[1:]:
         module = getattr(module, part, None)
         if not isinstance(module, ModuleType):
@@ -66,6 +87,12 @@ def _find(name: str) -> ModuleType | None:
 def _load(name: str) -> ModuleType:
     if module := _find(name):
         return module
+    for part, language in (("gluon", "Gluon"), ("experimental", "Gluon"), ("tlx", "TLX")):
+        if part in name.split("."):
+            message = (
+                f"tilec, which stands in for Triton here, does not compile {language}; leave this module to Triton"
+            )
+            raise ModuleNotFoundError(message, name=name)
     raise ModuleNotFoundError(f"No module named {name!r} in tilec, which stands in for Triton here", name=name)
 
 
@@ -79,8 +106,8 @@ def _wrap_the_importers() -> None:
         name: str, globals: Any = None, locals: Any = None, fromlist: Sequence[str] | None = (), level: int = 0
     ) -> ModuleType:
         if level == 0 and _names_triton(name) and _is_chosen(globals or sys._getframe(1).f_globals):
-            module = _load(name)
-            return module if fromlist else TRITON
+            module = _load(f"{name}.tlx" if "tlx" in (fromlist or ()) else name)
+            return module if fromlist else _triton()
         return plain_import(name, globals, locals, fromlist, level)
 
     @functools.wraps(plain_import_module)

@@ -1,22 +1,38 @@
 """Triton's modules, with tilec's objects under their names."""
 
 import importlib
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import tilec
 import tilec.language as tl
-from tilec import errors
+from tilec import config, errors
+from tilec.backend.compiler import CompiledKernel
 from tilec.compat.active_driver import ActiveDriver
+from tilec.compat.ahead_of_time import ASTSource, AsyncCompileMode, MockTensor, compile
+from tilec.compat.knobs import GROUPS
+from tilec.runtime.arrays.wrapper import TensorWrapper
+from tilec.runtime.launch.arguments import KernelParam
+from tilec.runtime.launch.hooks import HookChain
+from tilec.runtime.launch.launchable import KernelInterface
 from tilec.runtime.wrappers import Heuristics
 from tilec.testing import do_bench
 from tilec.tuning.autotune import Autotuner
 
-VERSION = "3.6.0"
-"""The version of Triton whose semantics tilec follows."""
+VERSION = "3.9.0"
+"""The newest Triton whose language and public host names tilec has."""
 
 # These have nothing to do with a compiler, so the real ones serve, where Triton is installed.
-_BORROWED_FROM_TESTING = ("Benchmark", "assert_close", "do_bench_cudagraph", "perf_report")
+_BORROWED_FROM_TESTING = (
+    "Benchmark",
+    "assert_close",
+    "do_bench_cudagraph",
+    "perf_report",
+    "nvsmi",
+    "get_dram_gbps",
+    "get_max_simd_tflops",
+    "get_max_tensorcore_tflops",
+)
 
 
 def _module(name: str, borrowed: tuple[str, ...] = (), /, **members: Any) -> ModuleType:
@@ -45,7 +61,14 @@ def _constexpr_function(function: Any) -> Any:
     return function
 
 
-_JIT = {"jit": tilec.jit, "JITFunction": tilec.JITFunction, "constexpr_function": _constexpr_function}
+_JIT = {
+    "jit": tilec.jit,
+    "JITFunction": tilec.JITFunction,
+    "constexpr_function": _constexpr_function,
+    "KernelInterface": KernelInterface,
+}
+_ARGUMENTS = {"reinterpret": tilec.reinterpret, "TensorWrapper": TensorWrapper, "MockTensor": MockTensor}
+_COMPILING = {"compile": compile, "ASTSource": ASTSource, "CompiledKernel": CompiledKernel}
 _TUNING = {"autotune": tilec.autotune, "heuristics": tilec.heuristics, "Config": tilec.Config}
 _WRAPPERS = {"Autotuner": Autotuner, "Heuristics": Heuristics}
 _LAUNCH_ERRORS = {"OutOfResources": errors.OutOfResources, "InterpreterError": errors.KernelFault}
@@ -61,7 +84,14 @@ vars(_driver)["driver"] = _driver
 
 TRITON = _module(
     "triton",
-    __version__=VERSION,
+    __version__=config.compat_version() or VERSION,
+    **_ARGUMENTS,
+    AsyncCompileMode=AsyncCompileMode,
+    FutureKernel=CompiledKernel,
+    aggregate=tilec.aggregate,
+    compile=compile,
+    knobs=_module("triton.knobs", HookChain=HookChain, **GROUPS),
+    must_use_result=tl.must_use_result,
     **_JIT,
     **_TUNING,
     **_LAUNCH_ERRORS,
@@ -72,20 +102,35 @@ TRITON = _module(
     set_allocator=_set_allocator,
     language=tl,
     backends=_module(
-        "triton.backends", compiler=_module("triton.backends.compiler", GPUTarget=tl.target_info.GPUTarget)
+        "triton.backends",
+        backends={"nvidia": SimpleNamespace(driver=ActiveDriver)},
+        compiler=_module("triton.backends.compiler", GPUTarget=tl.target_info.GPUTarget),
     ),
-    compiler=_module("triton.compiler", **_COMPILE_ERRORS, errors=_module("triton.compiler.errors", **_COMPILE_ERRORS)),
+    compiler=_module(
+        "triton.compiler",
+        **_COMPILE_ERRORS,
+        **_COMPILING,
+        compiler=_module("triton.compiler.compiler", **_COMPILING),
+        errors=_module("triton.compiler.errors", **_COMPILE_ERRORS),
+    ),
     errors=_module("triton.errors", TritonError=errors.Error),
     runtime=_module(
         "triton.runtime",
         JITFunction=tilec.JITFunction,
+        KernelInterface=KernelInterface,
+        **_ARGUMENTS,
         **_TUNING,
         **_WRAPPERS,
         **_LAUNCH_ERRORS,
         autotuner=_module("triton.runtime.autotuner", **_TUNING, **_WRAPPERS, **_LAUNCH_ERRORS),
         driver=_driver,
-        errors=_module("triton.runtime.errors", **_LAUNCH_ERRORS, PTXASError=errors.CompilationError),
-        jit=_module("triton.runtime.jit", **_JIT),
+        errors=_module(
+            "triton.runtime.errors",
+            **_LAUNCH_ERRORS,
+            PTXASError=errors.CompilationError,
+            AutotunerError=errors.LaunchError,
+        ),
+        jit=_module("triton.runtime.jit", **_JIT, **_ARGUMENTS, KernelParam=KernelParam),
     ),
     testing=_module("triton.testing", _BORROWED_FROM_TESTING, do_bench=do_bench),
     tools=_module(

@@ -1,104 +1,22 @@
-"""Turns the real Triton's objects into tilec's: its kernels, and the types, modules and helpers that they read."""
+"""Turns a kernel of the real Triton's, and its arguments, into what tilec launches."""
 
-import contextlib
-import functools
-import importlib
-import sys
-from collections.abc import Iterator
-from types import CellType, CodeType, FunctionType, ModuleType
+from types import FunctionType
 from typing import Any
 
 import tilec
-import tilec.language as tl
-from tilec.compat.namespace import TRITON
+from tilec.frontend.from_triton import FromTriton, is_a
 
-_MODULES = "", "language", "language.math", "language.core", "language.standard", "language.target_info"
-_EXTRAS = "language.extra", "language.extra.libdevice", "language.extra.cuda", "language.extra.cuda.libdevice"
 _JIT_SETTINGS = "do_not_specialize", "do_not_specialize_on_alignment", "debug"
-_LEFT_ALONE = {"numpy", "torch", "tilec"}
 
 
-@functools.cache
-def _by_identity() -> dict[int, tuple[Any, Any]]:
-    """Each object that Triton names in a module, and what tilec has under the same name."""
-    pairs: dict[int, tuple[Any, Any]] = {}
-    for path in (*_MODULES, *_EXTRAS):
-        theirs = importlib.import_module(f"triton.{path}".rstrip("."))
-        ours = functools.reduce(getattr, filter(None, path.split(".")), TRITON)
-        pairs[id(theirs)] = theirs, ours
-        for name, value in vars(theirs).items():
-            if not name.startswith("__") and _is_tritons(value) and hasattr(ours, name):
-                pairs.setdefault(id(value), (value, getattr(ours, name)))
-    return pairs
-
-
-def _is_tritons(value: Any) -> bool:
-    home = value.__name__ if isinstance(value, ModuleType) else getattr(value, "__module__", None)
-    return str(home).partition(".")[0] == "triton"
-
-
-def _is_a(value: Any, *names: str) -> bool:
-    return any(kind.__name__ in names and _is_tritons(kind) for kind in type(value).__mro__)
-
-
-def _names_read(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for inner in code.co_consts:
-        yield from _names_read(inner) if isinstance(inner, CodeType) else ()
-
-
-class Translator:
-    """Remembers its functions and modules, so that a kernel is compiled once and a helper may call itself."""
-
-    def __init__(self) -> None:
-        self._made = dict(_by_identity())
-
+class Translator(FromTriton):
     def __call__(self, value: Any) -> Any:
-        """Anything that is not Triton's, such as a tensor, comes back as it is."""
-        if id(value) in self._made:
-            return self._made[id(value)][1]
-        if type(value) in (tuple, list):
-            return type(value)(map(self, value))
-        if isinstance(value, tuple) and hasattr(value, "_make"):
-            return value._make(map(self, value))
-        if _is_a(value, "JITFunction", "InterpretedFunction", "ConstexprFunction"):
-            return self._function(value)
-        if _is_a(value, "Autotuner", "Heuristics"):
+        if is_a(value, "Autotuner", "Heuristics"):
             return self(value.fn)
-        if _is_a(value, "constexpr"):
-            return tl.constexpr(self(value.value))
-        if _is_a(value, "pointer_type"):
-            return tl.pointer_type(self(value.element_ty))
-        if _is_a(value, "dtype"):
-            return getattr(tl, value.codegen_name())
-        if _is_a(value, "TensorDescriptor"):
+        if is_a(value, "TensorDescriptor"):
             return tilec.TensorDescriptor(value.base, value.shape, value.strides, value.block_shape, value.padding)
-        return self._module(value) if isinstance(value, ModuleType) else value
+        return super().__call__(value)
 
-    def _module(self, module: ModuleType) -> ModuleType:
-        name = module.__name__
-        if name in _LEFT_ALONE or name.partition(".")[0] in sys.stdlib_module_names:
-            return module
-        view = ModuleType(name)
-        vars(view)["__getattr__"] = lambda attribute: self(getattr(module, attribute))
-        self._made[id(module)] = module, view
-        return view
-
-    def _function(self, wrapped: Any) -> Any:
-        original: FunctionType = wrapped.fn
-        scope: dict[str, Any] = {"__name__": original.__module__}
-        cells = tuple(CellType() for _ in original.__closure__ or ())
-        copy = FunctionType(original.__code__, scope, original.__name__, self(original.__defaults__), cells)
-        copy.__annotations__ = {name: self(annotation) for name, annotation in original.__annotations__.items()}
-        copy.__kwdefaults__ = {name: self(default) for name, default in (original.__kwdefaults__ or {}).items()}
+    def _decorated(self, copy: FunctionType, wrapped: Any) -> Any:
         given = getattr(wrapped, "kwargs", None) or vars(wrapped)
-        settings = {name: given.get(name) for name in _JIT_SETTINGS}
-        made = copy if _is_a(wrapped, "ConstexprFunction") else tilec.jit(**settings)(copy)
-        self._made[id(wrapped)] = wrapped, made
-        for name in original.__globals__.keys() & {*_names_read(original.__code__), "tl", "triton"}:
-            with contextlib.suppress(AttributeError):  # The compiler reports a missing name, if the kernel reaches it.
-                scope[name] = self(original.__globals__[name])
-        for cell, source in zip(cells, original.__closure__ or (), strict=True):
-            with contextlib.suppress(ValueError):  # It is still empty.
-                cell.cell_contents = self(source.cell_contents)
-        return made
+        return tilec.jit(**{name: given.get(name) for name in _JIT_SETTINGS})(copy)

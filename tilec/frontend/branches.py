@@ -12,7 +12,16 @@ from tilec import dtypes
 from tilec.errors import CompilationError
 from tilec.frontend.emission import Emission, types_of
 from tilec.frontend.scope import UNASSIGNED, Scope, Undefined
-from tilec.frontend.structure import Mismatch, is_same, map_tensors, pair_tensors, settle, tensors_in, unify
+from tilec.frontend.structure import (
+    Mismatch,
+    cast_like,
+    is_same,
+    meeting_type,
+    pair_tensors,
+    settle,
+    tensors_in,
+    with_tensors,
+)
 from tilec.language.arithmetic import where
 from tilec.language.casts import truth
 from tilec.language.shapes import item, zeros
@@ -66,6 +75,12 @@ class Arm:
     def __getitem__(self, name: str) -> Any:
         return self.assigned[name] if name in self.assigned else self.scope[name]
 
+    def cast(self, value: tensor, model: tensor) -> tensor:
+        if value.type == model.type:
+            return value
+        with self.reading():
+            return cast_like(value, model)
+
     @property
     def has_stopped(self) -> bool:
         return self[STOPPED].known is True
@@ -87,10 +102,14 @@ class Branch:
         self.scope = scope
         self.condition = condition
         self.then, self.otherwise = Arm(emission, scope), Arm(emission, scope)
+        if emission.scalar_role:
+            self.then.draft.guard, self.otherwise.draft.guard = (condition, True), (condition, False)
 
     def _pair(self, name: str, carried: Collection[str] | None) -> tuple[Any, list[tuple[tensor, tensor]]]:
         """A variable's form after the branch, and the two sources of each tensor in it."""
         arms = [arm for arm in (self.then, self.otherwise) if arm.needs(name, carried)]
+        if name == RESULT and any(tensors_in(arm[name]) for arm in arms):  # A path that returns nothing gives zeros.
+            arms = [arm for arm in arms if arm[name] is not None]
         values = [arm[name] for arm in arms]
         if not arms or (len(arms) == 1 and name not in arms[0].assigned):
             return self.scope[name], []
@@ -108,11 +127,13 @@ class Branch:
             return Undefined(f"is assigned on only one path through line {line}") if is_new else undefined[0], []
         try:
             first, second = map(settle, values)
-            return first, [unify(*pair) for pair in pair_tensors(first, second)]
+            pairs = pair_tensors(first, second)
+            models = [meeting_type(*pair) for pair in pairs]
         except Mismatch as mismatch:
             return Undefined(
                 f"is {mismatch.first} on one path through line {line}, and {mismatch.second} on the other"
             ), []
+        return first, [(self.then.cast(a, to), self.otherwise.cast(b, to)) for (a, b), to in zip(pairs, models)]
 
     def join(self, carried: Collection[str] | None = ()) -> None:
         """Emits the branch, and gives each variable that an arm assigned its value from here on."""
@@ -120,8 +141,8 @@ class Branch:
         distinct = {(id(a), id(b)): (a, b) for _, pairs in paired.values() for a, b in pairs if not is_same(a, b)}
         joined = dict(zip(distinct, self._emit(list(distinct.values())), strict=True))
         for name, (form, pairs) in paired.items():
-            results = iter([joined.get((id(a), id(b)), a) for a, b in pairs])
-            self.scope[name] = map_tensors(lambda _: next(results), form) if pairs else form  # noqa: B023
+            results = [joined.get((id(a), id(b)), a) for a, b in pairs]
+            self.scope[name] = with_tensors(form, results) if pairs else form
             if name.isidentifier():
                 self.emission.name(name, self.scope[name], self.scope)
 

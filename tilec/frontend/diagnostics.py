@@ -33,7 +33,7 @@ _UNSUPPORTED = {
 _ELSEWHERE = {
     "astype": "x.to(dtype)", "float": "x.to(tl.float32)", "half": "x.to(tl.float16)", "long": "x.to(tl.int64)",
     "bool": "tl.int1", "matmul": "tl.dot", "transpose": "tl.trans", "concatenate": "tl.cat", "stack": "tl.join",
-    "ones": "tl.full", "unsqueeze": "tl.expand_dims", "squeeze": "tl.reshape", "flatten": "tl.ravel",
+    "ones": "tl.full", "flatten": "tl.ravel",
     "clip": "tl.clamp", "mean": "tl.sum(x) / n", "prod": "tl.reduce", "any": "tl.max", "all": "tl.min",
     "size": "x.shape",
 }  # fmt: skip
@@ -57,7 +57,7 @@ def missing_attribute(value: Any, name: str) -> CompilationError:
         elif name in _ELSEWHERE:
             hint = f"; use {_ELSEWHERE[name]}"
     elif isinstance(value, tuple) and hasattr(list, name):
-        hint = "; lists in a kernel are tuples, so build a new one, as in `items += [item]`"
+        hint = "; a list in a kernel has only `append` and `extend`, as statements"
     return CompilationError(message + hint)
 
 

@@ -1,15 +1,16 @@
 """Builds the IR that the language's functions ask for, within the limits on a kernel's size."""
 
+import ast
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from mlir import ir
 
 from tilec.dtypes import DType
-from tilec.errors import CompilationError
+from tilec.errors import CompilationError, SourceLocation
 from tilec.frontend import folding
 from tilec.frontend.limits import MAX_NESTING, MAX_OPS, MAX_STEPS
 from tilec.frontend.scope import Position, Scope
@@ -19,6 +20,7 @@ from tilec.ir.declare import DECLARATIONS, MAX_MIXED, Effect
 from tilec.ir.names import escaped, set_name
 from tilec.ir.traverse import ops_in
 from tilec.ir.upstream import FLOAT_PREDICATES, INTEGER_PREDICATES
+from tilec.language.shapes import item
 from tilec.language.values import Shape, tensor
 from tilec.options import Options
 
@@ -47,6 +49,16 @@ class Draft:
     tile_ops: int = 0
     hazards: int = 0
     """Ops that must not run where the program would not have run them."""
+    guard: tuple[tensor, bool] | None = None
+    """In a scalar function, where both arms of a branch run: its condition, and what that is when this arm counts."""
+
+
+class Assertion(NamedTuple):
+    """One that a scalar function makes, which is checked on the whole tile afterwards."""
+
+    holds: tensor
+    message: str
+    position: Position
 
 
 class Emission:
@@ -58,6 +70,9 @@ class Emission:
         self.position = position
         self.scalar_role = ""
         """What the scalar function being built is for, if one is."""
+        self.assertions: list[Assertion] = []
+        self.keeping_loops: Collection[ast.stmt] = ()
+        """Those whose own variables are read after them."""
         self._drafts: list[Draft] = []
         self._steps = 0
         self._ops = 0
@@ -158,19 +173,31 @@ class Emission:
         has_effect = declared is not None and (declared.effect is not Effect.NONE or not attributes.get("pure", True))
         makes_tile = any(shape for _, shape in results)
         may_divide_by_zero = name in _DIVISIONS and not operands[1].known
-        if self.scalar_role and (has_effect or makes_tile):
-            raise CompilationError(f"{self.scalar_role} can only compute with scalars: no tiles, memory or printing")
+        if self.scalar_role and name == "tile.assert":
+            self._defer_assertion(operands[0], attributes["message"])
+            return []
+        if self.scalar_role and has_effect:
+            raise only_scalars(self.scalar_role)
         if self.scalar_role and may_divide_by_zero:
             # Both arms of its branches run, and the one not taken must not divide by zero.
             operands, may_divide_by_zero = [operands[0], operands[1] + (operands[1] == 0)], False
         self._drafts[-1].hazards += has_effect or may_divide_by_zero or name == "tile.inline_ptx"
-        self._drafts[-1].tile_ops += makes_tile
+        self._drafts[-1].tile_ops += makes_tile and not self.scalar_role
 
         op = self.create(name, operands, [ir_type(*result) for result in results], **attributes)
         return [tensor(handle, *result) for handle, result in zip(op.results, results, strict=True)]
 
+    def _defer_assertion(self, holds: tensor, message: str) -> None:
+        for condition, taken in (draft.guard for draft in self._drafts if draft.guard):
+            holds = holds | (~condition if taken else condition)
+        self.assertions.append(Assertion(item(holds), message, self.position))
+
     def results_of(self, op: ir.Operation, models: Sequence[tensor]) -> list[tensor]:
         return [tensor(handle, model.dtype, model.shape) for handle, model in zip(op.results, models, strict=True)]
+
+
+def only_scalars(role: str, where: SourceLocation | None = None) -> CompilationError:
+    return CompilationError(f"{role} can only compute with scalars: no tiles, memory or printing", where)
 
 
 def types_of(values: Sequence[tensor]) -> list[ir.Type]:

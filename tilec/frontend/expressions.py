@@ -2,6 +2,7 @@
 
 import ast
 import functools
+import inspect
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType
@@ -13,17 +14,19 @@ from tilec.frontend.branches import CHOSEN, Branch, condition_of
 from tilec.frontend.diagnostics import blame_user, missing_attribute, unsupported
 from tilec.frontend.emission import Emission
 from tilec.frontend.limits import MAX_CONSTANT_BITS, MAX_UNROLL
+from tilec.frontend.lists import require_unshared
 from tilec.frontend.reach import is_field
 from tilec.frontend.reads import Reads
 from tilec.frontend.scope import Position, Scope, Undefined
 from tilec.frontend.structure import settle, tensors_in
+from tilec.language.aggregates import Method
 from tilec.language.casts import truth
 from tilec.language.constants import unwrap
 from tilec.language.dependencies import MISSING
 from tilec.language.emitter import to_tensor
 from tilec.language.function import TileFunction
 from tilec.language.library import is_library
-from tilec.language.values import constant_of, describe, tensor
+from tilec.language.values import Aggregate, constant_of, describe, tensor
 
 
 def _is_same_object(a: Any, b: Any) -> bool:
@@ -130,6 +133,10 @@ def attribute_of(value: Any, name: str) -> Any:
         return unwrap(found)
     if name == "value" and not isinstance(value, tensor | ModuleType):
         return value  # In Triton every constant is a constexpr, which has this.
+    if name == "type" and not isinstance(value, ModuleType):
+        return (
+            tuple(attribute_of(item, name) for item in value) if isinstance(value, tuple) else tl.constexpr_type(value)
+        )
     if isinstance(value, int | float):
         return attribute_of(to_tensor(value), name)
     raise missing_attribute(value, name)
@@ -165,7 +172,7 @@ class Expressions:
         """On an error the position stays at the innermost node, which is where the message then points."""
         emission = self.emission
         outer, emission.position = emission.position, Position(self.scope, node)
-        value = getattr(self, f"_{type(node).__name__}", unsupported)(node)
+        value = self._reads.translated(getattr(self, f"_{type(node).__name__}", unsupported)(node))
         emission.position = outer
         return value
 
@@ -175,11 +182,22 @@ class Expressions:
             self.emission.name(target.id, value, self.scope)
         elif isinstance(target, ast.Tuple | ast.List):
             self._unpack(target.elts, self.items_of(value))
+        elif isinstance(target, ast.Subscript) and type(items := self.evaluate(target.value)) is tuple:
+            self.emission.position = Position(self.scope, target)
+            key, updated = constant_of(self.evaluate(target.slice), "an index into a list"), list(items)
+            with blame_user():
+                updated[key] = self.items_of(value) if isinstance(key, slice) else value
+            self.update_list(target.value, tuple(updated))
         else:
             self.emission.position = Position(self.scope, target)
             raise CompilationError(
                 "values cannot be changed in place; build a new tile with tl.where, or write memory with tl.store"
             )
+
+    def update_list(self, target: ast.expr, items: tuple[Any, ...]) -> None:
+        if isinstance(target, ast.Name):
+            require_unshared(target.id, self.scope.function.tree)
+        self.assign(target, items)
 
     def _unpack(self, targets: Sequence[ast.expr], items: tuple[Any, ...]) -> None:
         surplus = len(items) - len(targets)
@@ -239,6 +257,11 @@ class Expressions:
 
     def _Attribute(self, node: ast.Attribute) -> Any:
         value, name, reads = self.evaluate(node.value), node.attr, self._reads
+        if isinstance(value, Aggregate) and not is_library(type(value)):
+            reads.watch(type(value))
+            found = attribute_of(value, name)
+            is_method = isinstance(found, TileFunction) and inspect.getattr_static(type(value), name, None) is found
+            return Method(found, value) if is_method else found
         is_item = isinstance(value, tuple) and is_field(getattr(type(value), name, None))
         if isinstance(value, tensor) or is_item or reads.is_watched(value, name):
             return attribute_of(value, name)

@@ -1,5 +1,6 @@
 """A kernel's parameters, and the one place where a mistake gets its location."""
 
+import ast
 import inspect
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -11,7 +12,7 @@ from tilec import language as tl
 from tilec.errors import CompilationError, Error, InternalError, SourceLocation, StaticAssertionError
 from tilec.frontend import folding
 from tilec.frontend.emission import ir_type
-from tilec.frontend.scope import Position, Scope
+from tilec.frontend.scope import Position, ReadAfterLoop, Scope
 from tilec.frontend.translator import Translator, symbol_name
 from tilec.ir.module import Parameter, add_kernel, new_module
 from tilec.ir.traverse import body_of
@@ -119,16 +120,26 @@ def build_module(
 
     `dependencies`, which are of the function and its constant arguments, gain what it reads through objects.
     """
-    scope = Scope(function, {}, None)
-    translator = Translator(
-        new_module(options), options, Position(scope, function.tree), dependencies or Dependencies()
-    )
+    keeping: set[ast.stmt] = set()
+    while True:
+        position = Position(Scope(function, {}, None), function.tree)
+        translator = Translator(new_module(options), options, position, dependencies or Dependencies())
+        translator.keeping_loops = keeping
+        try:
+            return _read(translator, arguments)
+        except ReadAfterLoop as request:
+            keeping.add(request.loop)
+
+
+def _read(translator: Translator, arguments: Mapping[str, Description]) -> ir.Module:
     token = CURRENT.set(translator)
     kind = CompilationError
     try:
-        _translate(translator, scope, arguments)
+        _translate(translator, translator.position.scope, arguments)
         translator.reads.finish()
         return translator.module
+    except ReadAfterLoop:
+        raise
     except Error as error:
         message, location = error.message, error.location
         kind = StaticAssertionError if isinstance(error, StaticAssertionError) else kind

@@ -3,7 +3,7 @@
 import ast
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, cast
 
 from mlir import ir
@@ -13,11 +13,22 @@ from tilec import language as tl
 from tilec.errors import CompilationError
 from tilec.frontend.branches import FALSE, LEFT, RESULT, RETURNED, Arm, placeholder
 from tilec.frontend.emission import Emission, types_of
+from tilec.frontend.lists import changed_name
 from tilec.frontend.scope import Position, Scope, Undefined
-from tilec.frontend.structure import Mismatch, can_become, map_tensors, pair_tensors, settle, tensors_in
+from tilec.frontend.structure import (
+    Mismatch,
+    can_become,
+    cast_like,
+    map_tensors,
+    pair_tensors,
+    promoted,
+    settle,
+    tensors_in,
+    with_tensors,
+)
 from tilec.ir.declare import set_attribute
 from tilec.ir.ops import NumPrograms
-from tilec.ir.traverse import constant_of, producer
+from tilec.ir.traverse import constant_of, is_used, producer
 from tilec.language.casts import convert, relabel
 from tilec.language.promotion import common_type
 from tilec.language.shapes import item
@@ -77,6 +88,10 @@ class Counter:
         first, last = (convert(bound, self._compared) for bound in self.bounds[:2])
         return cast(tensor, first < last)
 
+    @property
+    def surely_runs(self) -> bool:
+        return None not in (bound.known for bound in self.bounds[:2]) and bool(self.runs().known)
+
     def index(self, count: tensor) -> tensor:
         return convert(self._index(count), self.dtype)
 
@@ -95,27 +110,40 @@ def _trips(start: tensor, stop: tensor, step: tensor) -> tensor:
 def assignments(loop: ast.For | ast.While) -> dict[str, ast.Name]:
     """Each variable that a loop assigns, with the last place where it does."""
     parts = [loop.target if isinstance(loop, ast.For) else loop.test, *loop.body]
-    names = [n for part in parts for n in ast.walk(part) if isinstance(n, ast.Name) and not isinstance(n.ctx, ast.Load)]
+    names = [name for part in parts for node in ast.walk(part) if (name := changed_name(node))]
     return {name.id: name for name in sorted(names, key=lambda name: (name.lineno, name.col_offset))}
 
 
 class Loop:
-    """Read the body inside `body.reading()`; then call `close`, and one of the `emit` methods."""
+    """Read the body inside `body.reading()`; then call `close`, and one of the `emit` methods.
 
-    def __init__(self, emission: Emission, scope: Scope, node: ast.For | ast.While, counter: Counter | None) -> None:
+    `starts` replaces what some variables hold at the first trip.
+    """
+
+    def __init__(
+        self,
+        emission: Emission,
+        scope: Scope,
+        node: ast.For | ast.While,
+        counter: Counter | None,
+        starts: dict[str, Any],
+        surely_runs: bool,
+    ) -> None:
         if emission.scalar_role:
             raise CompilationError(f"{emission.scalar_role} cannot hold a run-time loop; use tl.static_range")
         self.emission, self.scope, self.node = emission, scope, node
-        self.body = Arm(emission, scope)
+        self.body = Arm(emission, scope, starts)
+        self._starts, self._surely_runs = starts, surely_runs
+        self.keeps_locals = surely_runs and node in emission.keeping_loops
         self._slots: list[Slot] = []
         self._places = assignments(node)
         self._exits: dict[str, Any] = {}
         if counter:
             self.count = self._carry(counter.bounds[0])
         self.carried = {
-            name: map_tensors(self._carry, settle(scope[name]))
+            name: map_tensors(self._carry, settle(self.body[name]))
             for name in self._places
-            if not isinstance(scope[name], Undefined)
+            if not isinstance(self.body[name], Undefined)
         }
         self.body.assigned.update(self.carried)
         for name, inside in self.carried.items():
@@ -127,38 +155,53 @@ class Loop:
         self._slots.append(Slot(initial, inside, inside if following is None else following, initial))
         return inside
 
-    def _connect(self, name: str) -> None:
+    def _connect(self, name: str) -> Any:
+        """Gives what the variable must start as, if the end of the body does not fit its start. Else None."""
         after = self.body[name]
         if isinstance(after, Undefined):
-            raise self._changed(name, f"`{name}` {after.reason}")
+            return self._unreadable(name, after.reason)
         try:
             pairs = pair_tensors(self.carried[name], settle(after))
-            for inside, following in pairs:
-                if not can_become(following, inside):
-                    raise Mismatch(inside, following)
+            if misfits := [pair for pair in pairs if not can_become(pair[1], pair[0])]:
+                if self._surely_runs and not any(self._is_read(inside) for inside, _ in pairs):
+                    raise Mismatch(*misfits[0])
+                models = [a if can_become(b, a) else promoted(a, b) for a, b in pairs]
+                if any(model.type != inside.type for model, (inside, _) in zip(models, pairs)):
+                    initial = [self._slot_of[id(inside)].initial for inside, _ in pairs]
+                    return with_tensors(self.carried[name], map(cast_like, initial, models))
         except Mismatch as mismatch:
-            if isinstance(self.node, ast.For) and getattr(self.node.target, "id", None) == name:
-                del self.carried[name]
-                return
-            message = f"`{name}` is {mismatch.first} before this loop, and {mismatch.second} after a trip"
-            raise self._changed(name, message) from None
+            line = self.node.lineno
+            return self._unreadable(
+                name, f"is {mismatch.first} before the loop at line {line}, and {mismatch.second} after a trip"
+            )
         for inside, following in pairs:
-            self._slot_of[id(inside)].next = convert(following, inside.dtype)
+            self._slot_of[id(inside)].next = self.body.cast(following, inside)
+        return None
 
-    def _changed(self, name: str, message: str) -> CompilationError:
-        place = Position(self.scope, self._places[name]).source()
-        return CompilationError(f"{message}; a variable that a loop carries must keep its type and shape", place)
+    def _is_read(self, inside: tensor) -> bool:
+        held = tensors_in(tuple(self.body.assigned.values()))
+        return is_used(inside.handle) or any(each.handle is inside.handle for each in held)
 
-    def close(self) -> None:
-        """Connects the end of the body to its start."""
+    def _unreadable(self, name: str, reason: str) -> Undefined:
+        """A name that every trip assigns before it reads it may change as it likes."""
+        advice = "a variable that a loop carries must keep its shape, and a pointer its type"
+        return Undefined(f"{reason}; {advice}", Position(self.scope, self._places[name]).source())
+
+    def close(self) -> dict[str, Any]:
+        """Connects the end of the body to its start; or else gives the `starts` with which to read it again."""
         if not self.body[RETURNED].known:
-            for name in list(self.carried):
-                self._connect(name)
+            revised = {name: start for name in self.carried if (start := self._connect(name)) is not None}
+            for name in self._places if self.keeps_locals else ():
+                if name not in self.carried and tensors_in(last := settle(self.body[name])):
+                    revised[name] = map_tensors(placeholder, last)
+            if revised:
+                return revised
         for name in (LEFT, RETURNED):
             if self.body[name].known is not False:
                 self._exits[name] = self._carry(FALSE, self.body[name])
         if RETURNED in self._exits:
             self._exits[RESULT] = map_tensors(lambda each: self._carry(placeholder(each), each), self.body[RESULT])
+        return {}
 
     @property
     def may_end_early(self) -> bool:
@@ -213,10 +256,15 @@ class Loop:
             slot.final = result
         slot_of = {id(slot.inside): slot for slot in self._slots}
         local = Undefined(
-            f"is assigned only inside the loop at line {self.node.lineno}; give it a value before the loop"
+            f"is assigned only inside the loop at line {self.node.lineno}, which may not run; give it a value before it"
         )
         for name in self._places.keys() - self.carried.keys():
-            self.scope[name] = local
+            missing = self._starts.get(name, local)
+            if self.keeps_locals:
+                self.scope[name] = last if isinstance(last := self.body[name], Undefined) else missing
+            else:
+                self.scope[name] = replace(missing, loop=self.node) if self._surely_runs else missing
         for name, inside in (self.carried | self._exits).items():
-            if name in self._exits or any(slot_of[id(each)].varies for each in tensors_in(inside)):
+            varies = any(slot_of[id(each)].varies for each in tensors_in(inside))
+            if varies or name in self._exits or name in self._starts:
                 self.scope[name] = map_tensors(lambda each: slot_of[id(each)].final, inside)

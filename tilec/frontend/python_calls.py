@@ -16,8 +16,9 @@ from tilec.frontend.structure import map_tensors, tensors_in
 from tilec.language.arithmetic import logical_and, logical_or
 from tilec.language.constants import unwrap
 from tilec.language.function import TileFunction
+from tilec.language.library import is_library
 from tilec.language.shapes import item
-from tilec.language.values import describe, tensor
+from tilec.language.values import Aggregate, describe, tensor
 
 
 def _extreme(on_constants: Callable[..., Any], on_tensors: Callable[..., Any]) -> Callable[..., Any]:
@@ -85,11 +86,9 @@ _BUILTINS: dict[Any, Callable[..., Any]] = {
 
 
 def _takes_tensors(function: Any) -> bool:
-    is_named_tuple = isinstance(function, type) and issubclass(function, tuple)
-    is_tuple_method = isinstance(getattr(function, "__self__", None), tuple)
-    return (
-        is_named_tuple or is_tuple_method or (getattr(function, "__module__", None) or "").startswith("tilec.language")
-    )
+    is_record = isinstance(function, type) and issubclass(function, tuple | Aggregate)
+    is_method = isinstance(getattr(function, "__self__", None), tuple | Aggregate)
+    return is_record or is_method or (getattr(function, "__module__", None) or "").startswith("tilec.language")
 
 
 def _constant_argument(function: Any, value: tensor) -> Any:
@@ -103,6 +102,14 @@ def _constant_argument(function: Any, value: tensor) -> Any:
     else:
         instead = "decorate it with @tilec.jit" if inspect.isfunction(function) else "only tl and jit functions do"
     raise CompilationError(f"{name} is plain Python, and cannot take {describe(value)} at run time; {instead}")
+
+
+def _as_constants(function: Any, value: Any) -> Any:
+    """An aggregate stays whole, so that plain Python can read its constant fields."""
+    if type(value) is tuple:
+        return tuple(_as_constants(function, item) for item in value)
+    is_users = isinstance(value, Aggregate) and not is_library(type(value))
+    return value if is_users else map_tensors(functools.partial(_constant_argument, function), value)
 
 
 def bind(
@@ -139,9 +146,8 @@ def call_python(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], re
         reads.run(_module_of, function)
         function = tl.cdiv
     elif not _takes_tensors(function):
-        as_constant = functools.partial(_constant_argument, function)
-        args = map_tensors(as_constant, args)
-        kwargs = {key: map_tensors(as_constant, value) for key, value in kwargs.items()}
+        args = _as_constants(function, args)
+        kwargs = {key: _as_constants(function, value) for key, value in kwargs.items()}
     values = *args, *kwargs.values()
     with blame_user(f"in this call of {name}"):
         try:

@@ -11,7 +11,9 @@ cannot be told, every launch runs the frontend.
 """
 
 import enum
+import functools
 import operator
+import sys
 from collections.abc import Callable, Hashable, Iterable
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
@@ -19,13 +21,14 @@ from typing import Any
 from tilec import forks
 from tilec import language as tl
 from tilec.dtypes import DType
+from tilec.frontend.from_triton import FromTriton, needs_translating
 from tilec.frontend.reach import Reach
 from tilec.language.constants import unwrap
 from tilec.language.dependencies import ATOMS, MISSING, Dependencies
 from tilec.language.emitter import CURRENT
 from tilec.language.function import TileFunction
 from tilec.language.library import is_library
-from tilec.language.values import block_type, tensor
+from tilec.language.values import Aggregate, block_type, tensor
 from tilec.options import Options
 from tilec.signature import constant_key, is_numpy_scalar
 
@@ -70,6 +73,17 @@ class Reads:
         else:
             self._record(function, operands, result)
         return result
+
+    def translated(self, value: Any) -> Any:
+        """Ours for an object of the real Triton's, such as a helper that it decorated. Anything else as it is."""
+        if "triton" not in sys.modules or not needs_translating(value):
+            return value
+        return self.run(self._from_triton, value, always=True)
+
+    @functools.cached_property
+    def _from_triton(self) -> Callable[[Any], Any]:
+        translate = FromTriton()
+        return lambda value: unwrap(translate(value))
 
     def is_live(self, value: Any) -> bool:
         """Whether an operation on it may read something that `Dependencies` does not watch."""
@@ -206,7 +220,7 @@ def _is_compared(value: Any) -> bool:
 
 
 def _is_the_languages(value: Any) -> bool:
-    return type(value).__module__.startswith("tilec.") and is_library(type(value))
+    return (type(value).__module__.startswith("tilec.") and is_library(type(value))) or isinstance(value, Aggregate)
 
 
 def _has_tiles(value: Any, or_known: bool) -> bool:

@@ -23,6 +23,16 @@ class Undefined:
     """What a variable holds where reading it is a mistake. The reason follows the variable's name."""
 
     reason: str
+    place: SourceLocation | None = None
+    """Where the mistake is, if not at the read."""
+    loop: ast.stmt | None = None
+    """A loop that surely runs and assigns it, and that could have kept the value."""
+
+
+class ReadAfterLoop(CompilationError):
+    """Asks for the kernel to be read again, with this loop keeping what it assigns. Few kernels need that."""
+
+    loop: ast.stmt
 
 
 UNASSIGNED = Undefined("is read before it is assigned")
@@ -57,7 +67,11 @@ class Scope:
         if value is UNASSIGNED:
             value = self._read_outer(name)
         if isinstance(value, Undefined):
-            raise CompilationError(f"`{name}` {value.reason}")
+            if value.loop is None:
+                raise CompilationError(f"`{name}` {value.reason}", value.place)
+            error = ReadAfterLoop(f"`{name}` {value.reason}")
+            error.loop = value.loop
+            raise error
         return value
 
     def _read_outer(self, name: str) -> Any:

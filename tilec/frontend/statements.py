@@ -12,6 +12,7 @@ from tilec.frontend.branches import CHOSEN, FALSE, LEFT, RESULT, RETURNED, RUNNI
 from tilec.frontend.diagnostics import unsupported
 from tilec.frontend.emission import Emission
 from tilec.frontend.expressions import Expressions
+from tilec.frontend.lists import appended_to
 from tilec.frontend.loops import Counter, Loop
 from tilec.frontend.reads import Reads
 from tilec.frontend.scope import UNASSIGNED, Position, Scope, Undefined
@@ -99,7 +100,13 @@ class Statements(Expressions):
         """Has no effect."""
 
     def _Expr(self, node: ast.Expr) -> None:
-        value, subject = self.evaluate(node.value), node.value
+        subject: Any = node.value
+        if (target := appended_to(node)) and type(items := self.evaluate(target)) is tuple:
+            given = self.evaluate(subject.args[0])
+            added = (given,) if subject.func.attr == "append" else self.items_of(given)
+            self.update_list(target, (*items, *settle(added)))
+            return
+        value = self.evaluate(subject)
         # A hint that stands alone, as `tl.multiple_of(x, 16)` may, applies to the variable from here on.
         while isinstance(subject, ast.Call) and subject.args and self._is_hint(subject.func):
             subject = subject.args[0]
@@ -151,11 +158,12 @@ class Statements(Expressions):
         numbers = self.evaluate(node.iter)
         if isinstance(numbers, tl.range):
             counter = Counter(numbers)
-            loop = Loop(self.emission, self.scope, node, counter)
-            with loop.body.reading():
+
+            def read_body(loop: Loop) -> None:
                 self.assign(node.target, counter.index(loop.count))
                 self._read_trip(loop)
-            loop.close()
+
+            loop = self._read_loop(node, counter, counter.surely_runs, read_body)
             loop.emit_counted(counter)
         else:
             self._unroll(node, self.items_of(numbers))
@@ -172,27 +180,43 @@ class Statements(Expressions):
             self._unless(self.scope[LEFT], read_trip)
         self._loops.pop()
 
+    def _read_loop(
+        self, node: ast.For | ast.While, counter: Counter | None, surely_runs: bool, read_body: Callable[[Loop], None]
+    ) -> Loop:
+        """The body is read again until each variable ends a trip with the type that it starts with."""
+        starts: dict[str, Any] = {}
+        while True:
+            loop = Loop(self.emission, self.scope, node, counter, starts, surely_runs)
+            with loop.body.reading():
+                read_body(loop)
+            if not (revised := loop.close()):
+                return loop
+            starts |= revised
+
     def _read_trip(self, loop: Loop) -> _Enclosing:
-        self._loops.append(_Enclosing(loop.carried))
+        self._loops.append(_Enclosing(None if loop.keeps_locals else loop.carried))
         self._run([*loop.node.body, ast.copy_location(ast.Continue(), loop.node)])
         return self._loops.pop()
 
     def _While(self, node: ast.While) -> None:
+        has_break = False
+
         def read_test() -> None:
             self.scope[CHOSEN] = self.condition_of(self.evaluate(node.test))
 
+        def read_body(loop: Loop) -> None:
+            nonlocal has_break
+            has_break = self._read_trip(loop).has_break
+            exits = {name: self.scope[name] for name in RUNNING}
+            self.scope[CHOSEN] = self.scope[STOPPED] = FALSE
+            self._unless(self.scope[LEFT], read_test)
+            self.scope.layers[-1].update(exits)
+
         first = self.condition_of(self.evaluate(node.test))
         if first.known is not False:
-            loop = Loop(self.emission, self.scope, node, None)
-            with loop.body.reading():
-                enclosing = self._read_trip(loop)
-                exits = {name: self.scope[name] for name in RUNNING}
-                self.scope[CHOSEN] = self.scope[STOPPED] = FALSE
-                self._unless(self.scope[LEFT], read_test)
-                self.scope.layers[-1].update(exits)
-            loop.close()
+            loop = self._read_loop(node, None, first.known is True, read_body)
             loop.emit_while(first, loop.body[CHOSEN])
-            if isinstance(node.test, ast.Constant) and not enclosing.has_break:
+            if isinstance(node.test, ast.Constant) and not has_break:
                 result = None if self.scope[RESULT] is UNASSIGNED else self.scope[RESULT]
                 self.scope.layers[-1].update({LEFT: TRUE, RETURNED: TRUE, RESULT: result})
         self._leave_loop(node)

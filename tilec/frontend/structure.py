@@ -1,12 +1,13 @@
 """Variables hold tensors, constants, and tuples and aggregates of those. Control flow carries only the tensors."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, cast
 
 from tilec.language.casts import convert
 from tilec.language.emitter import emitter, to_tensor
-from tilec.language.promotion import kind
+from tilec.language.promotion import common_type, kind
+from tilec.language.shapes import stretch
 from tilec.language.values import Aggregate, describe, fits, tensor
 from tilec.signature import constant_key
 
@@ -25,7 +26,11 @@ def _parts(value: Any) -> Sequence[Any] | None:
 
 
 def _rebuilt(model: Any, parts: Sequence[Any]) -> Any:
-    return type(model)(*parts) if isinstance(model, Aggregate) or hasattr(model, "_fields") else tuple(parts)
+    if isinstance(model, Aggregate):  # A user's constructor may take other arguments than the fields.
+        rebuilt = object.__new__(type(model))
+        vars(rebuilt).update(zip((field.name for field in dataclasses.fields(cast(Any, model))), parts, strict=True))
+        return rebuilt
+    return type(model)(*parts) if hasattr(model, "_fields") else tuple(parts)
 
 
 def settle(value: Any) -> Any:
@@ -84,9 +89,23 @@ def can_become(value: tensor, model: tensor) -> bool:
     return kind(value.dtype) <= kind(model.dtype) and fits(value.known, model.dtype)
 
 
-def unify(first: tensor, second: tensor) -> tuple[tensor, tensor]:
-    if can_become(first, second):
-        return convert(first, second.dtype), second
-    if can_become(second, first):
-        return first, convert(second, first.dtype)
-    raise Mismatch(first, second)
+def promoted(first: tensor, second: tensor) -> tensor:
+    """A model of the type that arithmetic on both would have. A scalar may become a tile, but no tile grows."""
+    has_one_type = first.dtype == second.dtype or not (first.dtype.is_ptr() or second.dtype.is_ptr())
+    if not has_one_type or (first.shape and second.shape and first.shape != second.shape):
+        raise Mismatch(first, second)
+    return tensor(None, common_type(first.dtype, second.dtype), first.shape or second.shape)
+
+
+def meeting_type(first: tensor, second: tensor) -> tensor:
+    """A model of a variable that is one or the other."""
+    return second if can_become(first, second) else first if can_become(second, first) else promoted(first, second)
+
+
+def cast_like(value: tensor, model: tensor) -> tensor:
+    return stretch(convert(value, model.dtype), model.shape)
+
+
+def with_tensors(form: Any, tensors: Iterable[tensor]) -> Any:
+    remaining = iter(tensors)
+    return map_tensors(lambda _: next(remaining), form)

@@ -1,5 +1,6 @@
 """`torch.ops.tilec.launch`: a launch of a user's kernel, as an operator that says which tensors it writes."""
 
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -22,6 +23,7 @@ Packed = tuple[str, Any]
 _WRITTEN, _READ, _SIZES = range(3)
 """The operator's lists of arguments."""
 
+_EXPORTED = int.from_bytes(os.urandom(7))
 _held: dict[int, Any] = {}
 """Kernels and constants that graphs refer to, by id."""
 
@@ -55,7 +57,7 @@ class _Call:
     """Each with the keywords of the configs that it is for."""
 
 
-_calls: list[_Call] = []
+_calls: dict[int, _Call] = {}
 """Tracing fills this, even when Inductor then takes the graph from its cache."""
 
 
@@ -98,13 +100,16 @@ def add(
 
     grids = [(_keywords_of(kernel, places), sizes(grid)) for places, grid, _ in variants]
     named = [(name, _mapped(value, slot_for)) for name, value in keywords]
-    _calls.append(_Call(kernel, _mapped(args, slot_for), named, grids))
+    # A graph that was saved by another process must not find some other call under its number.
+    number = len(_calls) + _EXPORTED * torch.compiler.is_exporting()
+    _calls[number] = _Call(kernel, _mapped(args, slot_for), named, grids)
     with torch.no_grad():  # As in eager mode, autograd does not see a kernel.
-        torch.ops.tilec.launch.default(len(_calls) - 1, *groups)
+        torch.ops.tilec.launch.default(number, *groups)
 
 
 def _run(number: int, *groups: Sequence[Any]) -> None:
-    call = _calls[number]
+    if (call := _calls.get(number)) is None:
+        raise LaunchError("this graph was exported by another process; to save one, put its launches in a triton_op")
 
     def filled(value: Any) -> Any:
         if type(value) is _Cut:

@@ -103,11 +103,6 @@ def keep_strides(call: Any, arguments: tuple[Any, ...]) -> None:
     call.meta["eager_input_vals"] = arguments, {}
 
 
-def trace_instead(original: Callable[..., Any], substitute: Callable[..., Any]) -> None:
-    """Only Dynamo sees the substitute, so a call outside a compiled model pays nothing."""
-    original._torchdynamo_inline = substitute  # type: ignore[attr-defined]
-
-
 def never_trace(function: Callable[..., Any]) -> None:
     """As `torch.compiler.disable`, but in place, and at no cost outside a compiled model."""
     function._torchdynamo_disable = True  # type: ignore[attr-defined]

@@ -12,9 +12,10 @@ import torch
 
 from tilec import ops
 from tilec.dtypes import DType
+from tilec.errors import LaunchError
 from tilec.inductor import launch_operator
 from tilec.inductor.launch_operator import DESCRIPTOR, HELD, TUPLE, VALUE
-from tilec.inductor.torch_private import comptime, never_trace, trace_instead, traced_object
+from tilec.inductor.torch_private import comptime, never_trace, traced_object
 from tilec.language.constants import constexpr
 from tilec.language.function import TileFunction
 from tilec.ops import fp8
@@ -22,15 +23,13 @@ from tilec.runtime.arrays.descriptor import TensorDescriptor
 from tilec.runtime.jit import JITFunction
 from tilec.runtime.launch import generated
 from tilec.runtime.launch.launchable import Launchable
-from tilec.runtime.wrappers import Heuristics, KernelWrapper
+from tilec.runtime.wrappers import Heuristics
 from tilec.tuning.autotune import Autotuner
 
 _RUN = os.urandom(8).hex()
 
 
 def install() -> None:
-    trace_instead(Launchable.__getitem__, _on_grid)
-    trace_instead(KernelWrapper.__getitem__, _on_grid)
     for module in (ops, fp8):  # They plan from addresses and exact sizes, which a graph does not have.
         for name in module.__all__:
             never_trace(getattr(module, name))
@@ -40,19 +39,32 @@ def install() -> None:
     generated.watch(never_trace)
 
 
-def _on_grid(self: Any, grid: Any) -> Any:
+def on_grid(self: Any, grid: Any) -> Any:
     return functools.partial(_launch, self, grid)
 
 
 def _launch(kernel: Any, grid: Any, /, *args: Any, **keywords: Any) -> Any:
     if not torch.compiler.is_dynamo_compiling() or not _is_traceable(kernel) or not _has_plain(args, keywords):
         return _launch_outside_the_graph(kernel, grid, args, keywords)
+    return _add(kernel, grid, args, keywords)
+
+
+def record(kernel: Any, grid: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> None:
+    """For a launch on fake tensors that Dynamo does not see, as in a `triton_op` or under `torch.export`."""
+    if not _is_traceable(kernel) or not _has_plain(args, keywords):
+        raise LaunchError(
+            f"PyTorch cannot trace this launch of {kernel.__name__}: it has a stream, a hook, pruning, a subclass of a "
+            "wrapper, or an argument that no graph can hold. Put it in a torch.library.custom_op"
+        )
+    _add(kernel, grid, args, keywords)
+
+
+def _add(kernel: Any, grid: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> None:
     variants = []
     for config, added in _completions(kernel, args, keywords):
         extents = grid(_by_name(kernel, args, keywords, added)) if callable(grid) else grid
         variants.append((config, tuple(extents), _packed_keywords(added)))
     launch_operator.add(_process(), _handle_of(kernel), _packed(args), _packed_keywords(keywords), variants)
-    return None
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -90,7 +102,8 @@ def _is_plain(value: Any) -> bool:
         return all(_is_plain(item) for item in value)
     if isinstance(value, TensorDescriptor):
         return isinstance(value.base, torch.Tensor)
-    return value is None or isinstance(value, (torch.Tensor, int, float, str, DType, TileFunction, constexpr))
+    numbers = int, float, torch.SymInt, torch.SymFloat, torch.SymBool
+    return value is None or isinstance(value, (torch.Tensor, *numbers, str, DType, TileFunction, constexpr))
 
 
 def _completions(kernel: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> list[tuple[Any, dict[str, Any]]]:
@@ -134,5 +147,8 @@ def _packed_keywords(keywords: dict[str, Any]) -> list[tuple[str, Any]]:
 
 
 def _handle_of(value: Any) -> int:
-    comptime(lambda context: launch_operator.hold(traced_object(context, "value")))
+    if torch.compiler.is_dynamo_compiling():
+        comptime(lambda context: launch_operator.hold(traced_object(context, "value")))
+    else:
+        launch_operator.hold(value)
     return id(value)  # Calling id() makes Dynamo guard on the object's identity.

@@ -300,15 +300,20 @@ class AnyAtomic(ThreadAccess, abstract=True, effect=Effect.WRITE):
 
 
 class Atomic(AnyAtomic):
-    """Updates each element once, indivisibly, and gives what it held; zero where the mask is off."""
+    """Updates each element once, indivisibly, and gives what it held; zero where the mask is off.
+
+    A `load` ignores `value` and writes nothing. What a `store` gives is not defined.
+    """
 
     value: Operand
     result: Result
-    kind: Literal["add", "fadd", "max", "min", "umax", "umin", "fmax", "fmin", "and", "or", "xor", "xchg"]
+    kind: Literal[
+        "add", "fadd", "max", "min", "umax", "umin", "fmax", "fmin", "and", "or", "xor", "xchg", "load", "store"
+    ]
 
     def check(self) -> None:
         super().check()
-        is_fitting = self.kind == "xchg" or self.kind.startswith("f") != is_integer(self.value)
+        is_fitting = self.kind in ("xchg", "load", "store") or self.kind.startswith("f") != is_integer(self.value)
         require(is_fitting, f"{self.kind} does not take this element type")
 
 

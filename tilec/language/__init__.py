@@ -2,6 +2,7 @@
 
 import builtins
 import sys
+from typing import Any
 
 from tilec import dtypes
 from tilec.dtypes import (
@@ -25,15 +26,18 @@ from tilec.dtypes import (
     uint64,
     void,
 )
-from tilec.language import extra, hopper, indexing, math, target_info, values  # noqa: F401 - indexing gives tensors their []
+from tilec.language import aggregates, extra, hopper, indexing, math, shapes, target_info, values  # noqa: F401 - indexing gives tensors their []
+from tilec.language.aggregates import aggregate_replace
 from tilec.language.arithmetic import PropagateNan, add, cdiv, clamp, maximum, minimum, mul, sub, where
 from tilec.language.atomics import (
     atomic_add,
     atomic_and,
     atomic_cas,
+    atomic_load,
     atomic_max,
     atomic_min,
     atomic_or,
+    atomic_store,
     atomic_xchg,
     atomic_xor,
 )
@@ -46,12 +50,13 @@ from tilec.language.blocks import (
     tensor_descriptor,
 )
 from tilec.language.casts import cast
-from tilec.language.constants import const, constexpr
-from tilec.language.debug import device_assert, device_print, static_assert, static_print
+from tilec.language.constants import const, constexpr, constexpr_type
+from tilec.language.debug import device_assert, device_print, expect_zero, static_assert, static_print
 from tilec.language.dots import dot, dot_scaled
 from tilec.language.emitter import to_tensor
-from tilec.language.extern import extern_elementwise
 from tilec.language.foreign import inline_asm_elementwise, map_elementwise
+from tilec.language.function import TileFunction
+from tilec.language.libdevice_calls import extern_elementwise
 from tilec.language.loops import condition, range, static_range
 from tilec.language.math import (
     abs,
@@ -74,6 +79,7 @@ from tilec.language.math import (
     umulhi,
 )
 from tilec.language.memory import load, store
+from tilec.language.polling import atomic_poll
 from tilec.language.program import (
     assume,
     debug_barrier,
@@ -125,7 +131,9 @@ from tilec.language.shapes import (
     ravel,
     reshape,
     split,
+    squeeze,
     trans,
+    unsqueeze,
     view,
     zeros,
     zeros_like,
@@ -143,11 +151,23 @@ TRITON_MAX_TENSOR_NUMEL = values.MAX_TILE_ELEMENTS
 # Kernels also reach these names through Triton's inner modules, as in `tl.core.get_int_dtype`.
 core = standard = sys.modules[__name__]
 CONSTEXPR_0 = constexpr(0)
+_aggregate, item = aggregates.aggregate, shapes.item
+builtin = extern = TileFunction
+"""Triton runs such a function as Python, on tiles. Here it is inlined as a helper is."""
 
 
 def get_int_dtype(bitwidth: int, signed: bool) -> dtypes.DType:
     """The integer type of 1, 8, 16, 32 or 64 bits."""
     return dtypes.from_name(f"{'i' if signed else 'u'}{bitwidth}")
+
+
+def must_use_result(x: Any, s: Any = True) -> Any:
+    """A decorator, with or without a message, that checks nothing here."""
+    return must_use_result if isinstance(x, str) else x
+
+
+def _unwrap_if_constexpr(value: Any) -> Any:
+    return value.value if isinstance(value, constexpr) else value
 
 
 def _log2(number: int) -> int:
@@ -161,6 +181,7 @@ __all__ = [
     "abs",
     "add",
     "advance",
+    "aggregate_replace",
     "arange",
     "argmax",
     "argmin",
@@ -169,9 +190,12 @@ __all__ = [
     "atomic_add",
     "atomic_and",
     "atomic_cas",
+    "atomic_load",
     "atomic_max",
     "atomic_min",
     "atomic_or",
+    "atomic_poll",
+    "atomic_store",
     "atomic_xchg",
     "atomic_xor",
     "bfloat16",
@@ -187,6 +211,7 @@ __all__ = [
     "condition",
     "const",
     "constexpr",
+    "constexpr_type",
     "cos",
     "cumprod",
     "cumsum",
@@ -201,6 +226,7 @@ __all__ = [
     "exp",
     "exp2",
     "expand_dims",
+    "expect_zero",
     "extern_elementwise",
     "extra",
     "fdiv",
@@ -272,6 +298,7 @@ __all__ = [
     "split",
     "sqrt",
     "sqrt_rn",
+    "squeeze",
     "static_assert",
     "static_print",
     "static_range",
@@ -293,6 +320,7 @@ __all__ = [
     "uint64",
     "uint_to_uniform_float",
     "umulhi",
+    "unsqueeze",
     "view",
     "void",
     "where",

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 
@@ -14,7 +15,7 @@ class constexpr:
     def __init__(self, value: Any) -> None:
         self.value: Any = value.value if isinstance(value, constexpr) else value
 
-    def __class_getitem__(cls, _: object) -> type:
+    def __class_getitem__(cls, _: object) -> Any:
         return cls
 
     def __repr__(self) -> str:
@@ -25,6 +26,17 @@ class constexpr:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.value(*args, **kwargs)
+
+    @property
+    def type(self) -> "constexpr_type":
+        return constexpr_type(self.value)
+
+
+@dataclass(frozen=True)
+class constexpr_type:
+    """The type of a constant, as `N.type` gives it."""
+
+    value: Any
 
 
 class const:

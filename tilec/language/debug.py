@@ -31,6 +31,13 @@ def device_print(prefix: str, *args: Operand, hex: bool = False) -> None:
         emitter().emit("tile.print", group, [], prefix=prefix, hex=bool(hex), unsigned=unsigned)
 
 
+def expect_zero(x: Operand, mask: Operand) -> Operand:
+    """Gives `x`. Under `debug=True`, asserts that it is zero wherever `mask` holds."""
+    if emitter().options.debug:
+        device_assert(x == 0, "a value that was expected to be zero is not", mask)
+    return x
+
+
 def device_assert(cond: Operand, msg: str = "", mask: Operand | None = None) -> None:
     """Under `debug=True`, ends the kernel with `msg` unless the condition holds wherever `mask` does."""
     if emitter().options.debug:

@@ -147,7 +147,7 @@ class Dependencies:
         kind = type(value)
         if isinstance(value, TileFunction):
             self._text.append(f"{value.file}:{value.tree.lineno} {value.__name__}\n{value.src}")
-            self._follow(value.fn, dotted_names(value.tree))
+            self._follow(value.original, dotted_names(value.tree))
             for parameter in value.signature.parameters.values():
                 self._text.append(str(parameter.annotation))
                 self.include(MISSING if parameter.default is parameter.empty else parameter.default)

@@ -8,11 +8,14 @@ from tilec.dtypes import DType
 from tilec.errors import CompilationError
 from tilec.language.arithmetic import operator, where
 from tilec.language.casts import convert, reinterpret
-from tilec.language.emitter import emit, to_tensor
+from tilec.language.emitter import emit, emitter, to_tensor
+from tilec.language.math import fma
 from tilec.language.shapes import expand_dims, interleave, trans, with_shape, zeros
-from tilec.language.values import Operand, Shape, choice, describe, element_type, tensor
+from tilec.language.values import Operand, Shape, choice, constant_int, describe, element_type, tensor
 
 _PRECISIONS = ("tf32", "tf32x3", "ieee", "bf16x3", "bf16x6")
+_FP8_DEPTH = 32
+"""The products that one instruction sums."""
 _FORMATS = {
     "e2m1": dtypes.uint8,
     "e4m3": dtypes.float8e4nv,
@@ -47,6 +50,16 @@ def _multiply(a: tensor, b: tensor, acc: tensor, precision: str = "tf32") -> ten
     return with_shape(emit("tile.dot", operands, acc.dtype, operands[2].shape, precision=precision), acc.shape)
 
 
+def _multiply_in_runs(a: tensor, b: tensor, acc: tensor, most: int) -> tensor:
+    """wgmma sums fp8 products with fewer bits than fp32 has. This adds each run of them to `acc` in full."""
+    depth, run = a.shape[-1], max(most - most % _FP8_DEPTH, _FP8_DEPTH)
+    for start in range(0, depth, run):
+        left, right = (a, b) if run >= depth else (a[..., start : start + run], b[..., start : start + run, :])
+        # A plain sum would be folded back into the dot.
+        acc = fma(_multiply(left, right, zeros(acc.shape, acc.dtype)), 1.0, acc)
+    return acc
+
+
 @operator("matmul")
 def dot(
     input: Operand,
@@ -60,13 +73,14 @@ def dot(
     """`input @ other + acc`, of any size; leading axes are a batch.
 
     The result has the type of `acc`. Without one it is int32 for int8, fp64 for fp64, `out_dtype` for fp16 and
-    fp8, and else fp32. For fp32 operands `input_precision` is "tf32" (the default), "tf32x3" or "ieee".
+    fp8, and else fp32. For fp32 operands `input_precision` is "tf32" (the default), "tf32x3" or "ieee". For fp8
+    on Hopper, `max_num_imprecise_acc` bounds how many products are summed with fewer bits, down to 32.
     """
     a, b = to_tensor(input), to_tensor(other)
     shape = _product_shape(a, b)
     if input_precision is not None and allow_tf32 is not None:
         raise CompilationError("give tl.dot either input_precision or allow_tf32, not both")
-    default = "tf32" if allow_tf32 is None or allow_tf32 else "ieee"
+    default = emitter().options.default_dot_input_precision if allow_tf32 is None else "tf32" if allow_tf32 else "ieee"
     precision = choice(str(input_precision or default).lower(), _PRECISIONS, "input_precision")
 
     wanted = element_type(out_dtype) if acc is None else to_tensor(acc).dtype
@@ -81,6 +95,10 @@ def dot(
     else:
         start = convert(acc, native)
 
+    if a.dtype.is_fp8() and max_num_imprecise_acc is not None and emitter().options.gpu.has_wgmma:
+        return convert(
+            _multiply_in_runs(a, b, start, constant_int(max_num_imprecise_acc, "max_num_imprecise_acc")), wanted
+        )
     if not a.dtype.is_fp32():
         return convert(_multiply(a, b, start), wanted)
     return convert(_multiply(a, b, start, precision if precision in ("tf32", "ieee") else "tf32x3"), wanted)

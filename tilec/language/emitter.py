@@ -26,8 +26,10 @@ class Emitter(Protocol):
     def call(self, function: Any, /, *arguments: Any) -> Any:
         """Calls a function as a kernel would."""
 
-    def combiner(self, function: Callable[..., Any], dtypes: Sequence[DType]) -> object:
-        """The symbol of a scalar function of (left..., right...), for a reduction or a scan."""
+    def fold(
+        self, name: str, tiles: Sequence[tensor], function: Callable[..., Any], shape: Shape, /, **attributes: Any
+    ) -> list[tensor]:
+        """Adds a reduction or a scan by a scalar function of (left..., right...), whose results have this shape."""
 
     def map(self, function: Callable[..., Any], tiles: Sequence[tensor]) -> list[tensor]:
         """Applies a scalar function to each element of tiles that have one shape."""

@@ -28,6 +28,8 @@ class TileFunction:
         if not isinstance(plain, FunctionType) or plain.__code__.co_name == "<lambda>":
             raise CompilationError(f"a kernel must be a function defined with `def`, not {fn!r}")
         self.fn = plain
+        self.original = plain
+        """Where the globals that it names live. `fn` may be a copy, with Triton's objects turned into tilec's."""
         self.__name__, self.__qualname__ = plain.__name__, plain.__qualname__
         self.__doc__, self.__module__ = plain.__doc__, plain.__module__
         self.file = plain.__code__.co_filename

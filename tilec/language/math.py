@@ -134,8 +134,8 @@ def abs(x: Operand) -> tensor:
 setattr(tensor, "__abs__", abs)  # noqa: B010
 
 
-def fdiv(x: Operand, y: Operand, ieee_rounding: bool = False) -> tensor:
-    """`x / y` in the operands' own type; approximate in fp32, unless `ieee_rounding`."""
+def fdiv(x: Operand, y: Operand, ieee_rounding: bool = False, approx: bool = False) -> tensor:
+    """`x / y` in the operands' own type; approximate in fp32, unless `ieee_rounding`. `approx` changes nothing."""
     return div_rn(x, y) if ieee_rounding else _in_full_precision(lambda a, b: a / b, *promote(x, y))
 
 

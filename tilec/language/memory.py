@@ -58,6 +58,12 @@ def _is_block_pointer(pointer: Any, masked: bool, bounded: bool) -> bool:
     return is_block
 
 
+def addresses_of(pointer: Any, mask: Operand | None, boundary_check: Any) -> tuple[Operand, Operand | None]:
+    """The pointers and the mask of a write, which may go through a block pointer."""
+    is_block = _is_block_pointer(pointer, mask is not None, boundary_check not in ((), None))
+    return pointer.addresses(boundary_check) if is_block else (pointer, mask)
+
+
 def load(
     pointer: Operand,
     mask: Operand | None = None,
@@ -96,7 +102,6 @@ def store(
 
     `cache_modifier` is ".wb", ".cg", ".cs" or ".wt"; `eviction_policy` is "evict_first" or "evict_last".
     """
-    if _is_block_pointer(pointer, mask is not None, boundary_check not in ((), None)):
-        pointer, mask = pointer.addresses(boundary_check)
+    pointer, mask = addresses_of(pointer, mask, boundary_check)
     hints = _hints(cache_modifier, eviction_policy, ".wb", ".cg", ".cs", ".wt")
     emitter().emit("tile.store", write_operands(pointer, mask, value), [], **hints)

@@ -13,7 +13,7 @@ from tilec.language.values import Operand, constant_int, describe, sequence, ten
 def _grid_axis(axis: int) -> int:
     number = constant_int(axis, "the axis")
     if number not in (0, 1, 2):
-        raise CompilationError(f"the grid's axes are 0, 1 and 2, not {number}")
+        raise CompilationError(f"the grid's axis must be 0, 1 or 2, not {number}")
     return number
 
 

@@ -30,9 +30,7 @@ def reduce(input: Any, axis: Any, combine_fn: Callable[..., Any], keep_dims: boo
     shape = tiles[0].shape
     axes = set(range(len(shape))) if axis is None else {constant_axis(each, len(shape)) for each in sequence(axis)}
     for each in sorted(axes, reverse=True):
-        combiner = emitter().combiner(combine_fn, [tile.dtype for tile in tiles])
-        results = [(tile.dtype, replaced(tile.shape, each)) for tile in tiles]
-        tiles = emitter().emit("tile.reduce", tiles, results, axis=each, combiner=combiner)
+        tiles = emitter().fold("tile.reduce", tiles, combine_fn, replaced(tiles[0].shape, each), axis=each)
     if keep_dims:
         tiles = [with_shape(tile, tuple(1 if i in axes else n for i, n in enumerate(shape))) for tile in tiles]
     return tuple(tiles) if isinstance(input, tuple) else tiles[0]
@@ -43,9 +41,7 @@ def associative_scan(input: Any, axis: int, combine_fn: Callable[..., Any], reve
     """Inclusive prefixes along an axis. `combine_fn(earlier, later)` must be associative; tuples are as in `reduce`."""
     tiles = _tiles(input)
     along = constant_axis(axis, len(tiles[0].shape))
-    combiner = emitter().combiner(combine_fn, [tile.dtype for tile in tiles])
-    results = [(tile.dtype, tile.shape) for tile in tiles]
-    tiles = emitter().emit("tile.scan", tiles, results, axis=along, combiner=combiner, reverse=bool(reverse))
+    tiles = emitter().fold("tile.scan", tiles, combine_fn, tiles[0].shape, axis=along, reverse=bool(reverse))
     return tuple(tiles) if isinstance(input, tuple) else tiles[0]
 
 
@@ -77,9 +73,10 @@ def cumsum(input: Operand, axis: int = 0, reverse: bool = False, dtype: Any = No
 
 
 @method
-def cumprod(input: Operand, axis: int = 0, reverse: bool = False) -> Any:
-    """Running products. bf16 gives fp32."""
-    return associative_scan(_numbers(widen_bfloat16(input)), axis, mul, reverse)
+def cumprod(input: Operand, axis: int = 0, reverse: bool = False, dtype: Any = None) -> Any:
+    """Running products, in `dtype`. By default bf16 gives fp32."""
+    factors = _numbers(widen_bfloat16(input)) if dtype is None else _summands(input, dtype)
+    return associative_scan(factors, axis, mul, reverse)
 
 
 def _larger(a: tensor, b: tensor) -> tensor:

@@ -12,19 +12,19 @@ from tilec.language.extra import libdevice
 PAGE = Path(__file__).parents[2] / "docs" / "language-reference.md"
 _WIDTH = 120
 _SECTIONS = {
-    "Values and types": ("values", "emitter", "constants", "casts", "dtypes", "language"),
+    "Values and types": ("values", "emitter", "constants", "casts", "aggregates", "dtypes", "language"),
     "Programs and hints": ("program",),
     "Loops": ("loops",),
     "Shapes": ("shapes",),
     "Memory": ("memory", "blocks"),
-    "Atomics": ("atomics",),
+    "Atomics": ("atomics", "polling"),
     "Arithmetic": ("arithmetic", "math"),
     "Matrix products": ("dots",),
     "Reductions and scans": ("reductions",),
     "Sorting": ("sorting",),
     "Random numbers": ("random",),
     "Debugging": ("debug",),
-    "Inline PTX and scalar functions": ("foreign", "extern"),
+    "Inline PTX and scalar functions": ("foreign", "libdevice_calls"),
     "The GPU": ("cuda", "target_info"),
 }
 _INTRODUCTION = """# Language reference

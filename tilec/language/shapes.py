@@ -154,6 +154,21 @@ def item(input: Operand) -> tensor:
 
 
 @method
+def squeeze(x: Operand, dim: int) -> tensor:
+    """Removes an axis of extent 1."""
+    tile = to_tensor(x)
+    if tile.shape[axis := constant_axis(dim, len(tile.shape))] != 1:
+        raise CompilationError(f"cannot squeeze axis {axis} of {describe(tile)}, since its extent is not 1")
+    return with_shape(tile, replaced(tile.shape, axis))
+
+
+@method
+def unsqueeze(x: Operand, dim: int) -> tensor:
+    """Inserts an axis of extent 1, as `expand_dims` does."""
+    return expand_dims(x, dim)
+
+
+@method
 def expand_dims(input: Operand, axis: Any) -> tensor:
     """Inserts an axis of extent 1, or several. Positions count in the result."""
     x = to_tensor(input)

@@ -39,6 +39,13 @@ class block_type:
     def get_block_shapes(self) -> Shape:
         return self.shape
 
+    @property
+    def nbytes(self) -> int:
+        return self.numel * self.element_ty.itemsize
+
+    def with_element_ty(self, scalar_ty: DType) -> block_type:
+        return block_type(scalar_ty, self.shape)
+
     def is_block(self) -> bool:
         return True
 

@@ -279,3 +279,11 @@ def device_holding(address: int) -> int:
     if status:
         raise ValueError(f"CUDA does not know its address ({status.name})")
     return int(ordinal)
+
+
+def reaches(ordinal: int, address: int) -> bool:
+    """Whether a GPU's kernels can use this address, as they can that of pinned memory or of a peer's."""
+    api = cuda()
+    with device(ordinal).current():
+        status, seen = api.cuPointerGetAttribute(api.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_POINTER, address)
+    return not status and int(seen) == address

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Collection, Hashable, Mapping
-from typing import TYPE_CHECKING, Any, ClassVar, overload
+from typing import TYPE_CHECKING, Any, ClassVar, Self, overload
 
 from tilec import config, forks
 from tilec.errors import LaunchError
@@ -15,11 +15,13 @@ from tilec.passes.registry import find_pass
 from tilec.runtime import driver
 from tilec.runtime.arrays.readers import Array
 from tilec.runtime.cache import store
-from tilec.runtime.launch.arguments import Arguments, Binder, make_binder, rules_of
+from tilec.runtime.launch import hooks
+from tilec.runtime.launch.arguments import Arguments, Binder, KernelParam, make_binder, rules_of
 from tilec.runtime.launch.launchable import Launchable
 from tilec.runtime.launch.memo import remember
-from tilec.runtime.launch.options import options_from
+from tilec.runtime.launch.options import options_from, target_of_arch
 from tilec.runtime.launch.specialization import STAGE_NEEDED, Specialization
+from tilec.runtime.pickling import reference_to
 from tilec.signature import Constant, Description
 from tilec.targets import DEFAULT_TARGET
 
@@ -41,18 +43,63 @@ class JITFunction(TileFunction, Launchable):
         do_not_specialize: Collection[str | int] | None = None,
         do_not_specialize_on_alignment: Collection[str | int] | None = None,
         debug: bool | None = None,
+        launch_metadata: Callable[..., dict[str, Any]] | None = None,
     ) -> None:
         TileFunction.__init__(self, fn)
         Launchable.__init__(self, rules_of(self, do_not_specialize or (), do_not_specialize_on_alignment or ()))
-        self._debug = bool(debug)
+        self.do_not_specialize, self.debug, self.launch_metadata = list(do_not_specialize or ()), debug, launch_metadata
+        self.do_not_specialize_on_alignment = list(do_not_specialize_on_alignment or ())
         self._takes_keywords = len(self._rules) < len(self.signature.parameters)
         self.variants: dict[Hashable, CompiledKernel] = {}
         """All that has been compiled. Keys and values can be pickled, so another process may fill it."""
         self._recent: dict[Hashable, tuple[Specialization, ...]] = {}
         """Those that read through objects. A setting that goes back to an earlier value then needs no frontend."""
 
-    def run(self, /, *args: Any, grid: Any, warmup: bool = False, **keywords: Any) -> CompiledKernel | None:
-        return self.warmup(*args, grid=grid, **keywords) if warmup else self._launch(grid, *args, **keywords)
+    @property
+    def params(self) -> list[KernelParam]:
+        parameters = self.signature.parameters
+        return [KernelParam(number, rule, parameters[rule.name]) for number, rule in enumerate(self._rules)]
+
+    @property
+    def constexprs(self) -> list[int]:
+        return [number for number, rule in enumerate(self._rules) if rule.is_constant]
+
+    @property
+    def cache_key(self) -> str:
+        """Changes with its text, and with the helpers and constants that it names."""
+        return Dependencies(self).digest
+
+    def __reduce__(self) -> Any:
+        settings = self.do_not_specialize, self.do_not_specialize_on_alignment, self.debug, self.launch_metadata
+        return reference_to(self, self.fn) or (type(self), (self.fn, *settings))
+
+    def __copy__(self, memo: Any = None) -> Self:
+        """As with a function, a copy is the kernel itself."""
+        return self
+
+    __deepcopy__ = __copy__
+
+    def run(self, /, *args: Any, grid: Any = None, warmup: bool = False, **keywords: Any) -> CompiledKernel | None:
+        if warmup:
+            return self.warmup(*args, grid=grid, **keywords)
+        return (self._launch_with_hooks if hooks.present else self._launch)(grid, *args, **keywords)
+
+    def _launch_metadata(self, grid: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> dict[str, Any]:
+        if self.launch_metadata is None:
+            return {}
+        values, others = self._bind(args, keywords)
+        compiled, named = self.warmup(*args, grid=grid, **keywords), dict(zip(self.arg_names, values))
+        return self.launch_metadata(self._grid(grid, values, others), compiled.metadata, named)
+
+    def _launch_compiled(
+        self, constants: dict[str, Any], options: dict[str, Any], grid: Any, /, *args: Any, stream: Any = None
+    ) -> Any:
+        """`compiled[grid](...)`. As under one Triton or another, the arguments come with the constants or without."""
+        names = [name for name in self.arg_names if name not in constants or len(args) == len(self.arg_names)]
+        if len(args) != len(names):
+            raise LaunchError(f"the compiled {self.__name__} takes {', '.join(names)}, not {len(args)} arguments")
+        named = dict(zip(names, args)) | constants
+        return self[grid](*map(named.get, self.arg_names), **options, **{"stream": stream} if stream else {})
 
     def warmup(self, /, *args: Any, grid: Any = None, **keywords: Any) -> CompiledKernel:
         """Compiles what a launch would run, and needs no GPU. An element type may stand for an array."""
@@ -139,12 +186,14 @@ class JITFunction(TileFunction, Launchable):
     ) -> Specialization:
         describe = Arguments((), (), placeholders).describe
         descriptions = {rule.name: describe(value, rule) for value, rule in zip(values, self._rules)}
-        target = device.target(config.target()) if device else config.target() or DEFAULT_TARGET
+        asked = target_of_arch(others["arch"]) if others.get("arch") else config.target()
+        target = device.target(asked) if device else asked or DEFAULT_TARGET
         found = {
             "target": target,
             "shared_limit": device.shared_limit(target) if device else None,
-            "debug": self._debug,
+            "debug": bool(self.debug),
             "planning": config.planning() or "model",
+            **config.options_from_triton(),
         }
         options, unknown = options_from(keywords, others, found)
         descriptions |= {name: Constant(value) for name, value in unknown.items()}
@@ -162,8 +211,13 @@ class JITFunction(TileFunction, Launchable):
                 passes = filter(None, map(find_pass, (options.pipeline or "").split(";")))
                 dependencies.add_passes(PassReach(*(each.run for each in passes if each.is_outside)))
 
+        constants = {rule.name: value for rule, value in zip(self._rules, values) if rule.is_constant}
+        given = {name: value for name, value in keywords.items() if name not in (*self.arg_names, "stream")}
+        launcher = functools.partial(self._launch_compiled, constants, given)
+
         def compile_variant(options: Options, stage: str) -> CompiledKernel:
             compiled = self.compile(descriptions, options, stage, dependencies)
+            compiled.launcher = launcher
             if not dependencies.is_complete and made not in (known := self._recent.get(key, ())):
                 remember(self._recent, key, (made, *known[: _RECENT_STATES - 1]))
             return compiled
@@ -189,11 +243,11 @@ def jit(
     version: Any = None,
     **unknown: Any,
 ) -> JITFunction | Callable[[Callable[..., Any]], JITFunction]:
-    """Makes a function a kernel. The settings from `noinline` on are Triton's, and change nothing here."""
+    """Makes a function a kernel. `noinline`, `repr` and `version` are Triton's, and change nothing here."""
     if unknown:
         raise TypeError(f"jit() has no setting {next(iter(unknown))!r}")
 
     def decorate(fn: Callable[..., Any]) -> JITFunction:
-        return JITFunction(fn, do_not_specialize, do_not_specialize_on_alignment, debug)
+        return JITFunction(fn, do_not_specialize, do_not_specialize_on_alignment, debug, launch_metadata)
 
     return decorate if fn is None else decorate(fn)

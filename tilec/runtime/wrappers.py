@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Self
 
 from tilec.backend.compiler import CompiledKernel
-from tilec.runtime.arrays.readers import Array
+from tilec.runtime.arrays.readers import Array, has_fake, is_tracing
 from tilec.runtime.jit import JITFunction
+from tilec.runtime.launch.launchable import KernelInterface
+from tilec.runtime.pickling import reference_to
 
 
-class KernelWrapper:
+class KernelWrapper(KernelInterface):
     """Is launched as the kernel is. `fn` is the kernel or another wrapper, and `base_fn` the Python function."""
 
     def __init__(self, fn: JITFunction | KernelWrapper, arg_names: list[str]) -> None:
@@ -20,17 +23,28 @@ class KernelWrapper:
         self.__name__, self.__doc__ = self.base_fn.__name__, self.base_fn.__doc__
 
     def __getitem__(self, grid: Any) -> Callable[..., Any]:
-        return functools.partial(self.run, grid=grid, warmup=False)
+        return functools.partial(self._launch, grid)
+
+    def _launch(self, grid: Any, /, *args: Any, **keywords: Any) -> Any:
+        if is_tracing() and has_fake([*args, *keywords.values()]):
+            return self.record_launch(grid, args, keywords)
+        return self.run(*args, grid=grid, warmup=False, **keywords)
 
     def __call__(self, *args: Any, **keywords: Any) -> Any:
         return self.fn(*args, **keywords)
 
-    def run(self, /, *args: Any, **keywords: Any) -> Any:
-        raise NotImplementedError
+    def __reduce__(self) -> Any:
+        return reference_to(self, self.base_fn) or (object.__new__, (type(self),), vars(self))
 
-    def warmup(self, /, *args: Any, grid: Any = None, **keywords: Any) -> Any:
-        """Compiles what a launch might run, and needs no GPU."""
-        return self.run(*args, grid=grid, warmup=True, **keywords)
+    def __copy__(self) -> Self:
+        made = object.__new__(type(self))
+        vars(made).update(vars(self))
+        return made
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        made = memo[id(self)] = object.__new__(type(self))
+        vars(made).update(copy.deepcopy(vars(self), memo))
+        return made
 
     def written_arrays(self, /, *args: Any, **keywords: Any) -> list[Array]:
         raise NotImplementedError

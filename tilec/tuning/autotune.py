@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import importlib
 import math
+import time
 import warnings
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
@@ -112,6 +114,8 @@ class Autotuner(KernelWrapper):
             raise ValueError(f"prune_configs_by takes {', '.join(_PRUNING_KEYS)}, not {unknown[0]!r}")
         self.early_config_prune, self.perf_model = pruning.get("early_config_prune"), pruning.get("perf_model")
         self.configs_top_k = pruning.get("top_k") or 1.0
+        self.num_warmups, self.num_reps = warmup, rep
+        self.use_cuda_graph, self.cache_results = use_cuda_graph, cache_results
         self._warmup = _WARMUP_MILLISECONDS if warmup is None else warmup
         self._rep = _TIMED_MILLISECONDS if rep is None else rep
         self._do_bench = do_bench
@@ -119,9 +123,23 @@ class Autotuner(KernelWrapper):
         """The fastest config for each key."""
         self._untimed: dict[Hashable, Config] = {}
 
-        # These two are for the user to read. No launch depends on them.
+        # These are for the user to read. No launch depends on them.
         self.best_config: Config | None = None
         self.configs_timings: dict[Config, float] = {}
+        self.bench_time = 0.0
+        self.nargs: dict[str, Any] | None = None
+        """The arguments for `prune_configs`, which whoever calls that sets."""
+
+    @property
+    def do_bench(self) -> Callable[..., Any]:
+        return self._do_bench or importlib.import_module("tilec.testing").do_bench
+
+    @do_bench.setter
+    def do_bench(self, timer: Callable[..., Any]) -> None:
+        self._do_bench = timer
+
+    def prune_configs(self, kwargs: dict[str, Any]) -> list[Config]:
+        return self._pruned(tuple((self.nargs or {}).values()), kwargs)
 
     def run(self, /, *args: Any, **keywords: Any) -> Any:
         if keywords.get("warmup"):
@@ -131,7 +149,8 @@ class Autotuner(KernelWrapper):
         config = self.configs[0]
         if len(self.configs) > 1:
             key = self._key(self._by_name(args, keywords))
-            config = self.cache.get(key) or self._choose(key, args, keywords)
+            # A library may fill the cache itself, under Triton's keys, which name no device.
+            config = self.cache.get(key) or self.cache.get(key[:-1]) or self._choose(key, args, keywords)
         self.best_config = config
         keywords = self._configured(config, keywords)
         if config.pre_hook:
@@ -235,11 +254,12 @@ class Autotuner(KernelWrapper):
 
         timing: dict[str, Any] = {"warmup": self._warmup, "rep": self._rep, "place": place, "prepare": prepare}
         timer, title = users_timer if self._do_bench else None, f"Timing {self.__name__}"
+        start = time.perf_counter()
         with snapshot:
             times, refusals = tuner.measure(calls, check=prepare_and_launch, timer=timer, title=title, **timing)
         if not times:
             raise next(iter(refusals.values()))
-        self.configs_timings = times
+        self.configs_timings, self.bench_time = times, time.perf_counter() - start
         return tuner.fastest(times)
 
     def _trial(self, config: Config, args: tuple[Any, ...], keywords: dict[str, Any]) -> None:

@@ -25,6 +25,7 @@ from tilec.ir.declare import Op, attribute, from_attribute
 from tilec.ir.gpu_ops import AnyMma
 from tilec.ir.hardware import REMATERIALIZED
 from tilec.ir.locations import source_location
+from tilec.ir.module import options_of
 from tilec.ir.ops import AddPtr, Extern, Hint, PtrCast
 from tilec.ir.semantics import numpy_dtype
 from tilec.ir.traverse import applies, constant_of, users
@@ -196,9 +197,12 @@ def _transcendental(lower: Context, op: Arithmetic) -> Operator:
     emit, name, element = lower.emit, op.operator, element_name(op.result)
     if element not in ("f32", "f64"):
         raise CompilationError(f"{op.name} takes f32 or f64, not {element}", source_location(op))
+    may_flush = options_of(lower.module).enable_reflect_ftz
+    if element == "f32" and name == "exp2" and not may_flush:
+        return lambda x: emit.intrinsic("nvvm.ex2.approx", [x], emit.f32)
     if element == "f32" and name == "exp":
         # Keeping subnormal results takes three more instructions, too many for a softmax that feeds a dot.
-        exp2 = _APPROXIMATE["exp2"] if _feeds_a_dot(op.result) else "nvvm.ex2.approx"
+        exp2 = _APPROXIMATE["exp2"] if may_flush and _feeds_a_dot(op.result) else "nvvm.ex2.approx"
         return lambda x: emit.intrinsic(exp2, [emit.arith("mulf", x, math.log2(math.e))], emit.f32)
     if element == "f32" and name in _APPROXIMATE:
         return lambda *values: emit.intrinsic(_APPROXIMATE[name], values, emit.f32)

@@ -195,6 +195,18 @@ def _add_vectors(lower: Context, op: Atomic) -> None:
         _guarded(lower, lower.emit.both(lower.owns(op.result), mask[run[0]]), text, [pointer[run[0]], *words])
 
 
+def _move_atomically(lower: Context, op: Atomic, pointer: ir.Value, value: ir.Value) -> ir.Value:
+    emit, (word,) = lower.emit, lower.pack.words([value])
+    held, suffix = _in_register(lower, word), f"relaxed.{op.scope}.global.b{8 * width_of(word.type)}"
+    if op.kind == "store":
+        _guarded(lower, True, f"st.{suffix} [$0], $1;", [pointer, held])
+        return emit.nullary("llvm.mlir.zero", value.type)
+    words = _guarded(lower, True, f"ld.{suffix} $0, [$1];", [pointer], [held.type])
+    return lower.pack.unpack(
+        [emit.pure("arith.trunci", words, emit.i8)] if word.type == emit.i8 else words, value.type
+    )[0]
+
+
 @lowers(Atomic, AtomicCas)
 def _atomic(lower: Context, op: Atomic | AtomicCas) -> None:
     emit, pack, element = lower.emit, lower.pack, register_type(op.result)
@@ -202,6 +214,8 @@ def _atomic(lower: Context, op: Atomic | AtomicCas) -> None:
     relaxed, scope = llvm.AtomicOrdering.monotonic, _SCOPES[op.scope]
 
     def update(point: Point) -> list[ir.Value]:
+        if isinstance(op, Atomic) and op.kind in ("load", "store"):
+            return [_move_atomically(lower, op, pointer[point], data[0][point])]
         if isinstance(op, Atomic) and op.kind != "xchg":
             operator = getattr(llvm.AtomicBinOp, _UPDATES.get(op.kind, op.kind))
             return [emit.build(llvm.atomicrmw, operator, pointer[point], data[0][point], relaxed, syncscope=scope)]

@@ -83,12 +83,12 @@ def _read(memory: GlobalMemory, addresses: Array, dtype: Dtype) -> Array:
 
 
 def note_read(
-    program: Program, where: SourceLocation | None, addresses: Array, values: Array, is_volatile: bool = False
+    program: Program, where: SourceLocation | None, addresses: Array, values: Array, ordering: Ordering | None = None
 ) -> None:
     """For the searches for deadlocks and races."""
-    program.strand.saw(values, polled=is_volatile)
+    program.strand.saw(values, polled=ordering is not None)
     if program.order:
-        program.order.read(where, addresses, values.itemsize, Ordering() if is_volatile else None)
+        program.order.read(where, addresses, values.itemsize, ordering)
 
 
 def noting_write(
@@ -100,10 +100,11 @@ def noting_write(
 def masked_load(op: Access) -> Meaning:
     """From a pointer, a mask and `other` to what is read. It also serves the ops that load into buffers."""
     where, is_volatile = source_location(op), isinstance(op, Load) and op.volatile
+    ordering = ordering_of(op) if isinstance(op, AnyAtomic) else Ordering() if is_volatile else None
 
     def load(program: Program, memory: GlobalMemory, addresses: Array, mask: Array, other: Array) -> Sequence[Array]:
         values = _read(memory, addresses, other.dtype)
-        note_read(program, where, addresses, values, is_volatile)
+        note_read(program, where, addresses, values, ordering)
         return (_spread(values, mask, other),)
 
     return _checked(op, load)
@@ -154,7 +155,9 @@ def _update(op: AnyAtomic, new_value: Operator) -> Meaning:
 
 @meaning_of(Atomic)
 def _atomic(op: Atomic) -> Meaning:
-    if op.kind == "xchg":
+    if op.kind == "load":
+        return masked_load(op)
+    if op.kind in ("xchg", "store"):
         return _update(op, lambda old, value: value)
     return _update(op, operator_named(f"arith.{_ATOMIC_OPERATORS[op.kind]}", numpy_dtype(op.result)))
 

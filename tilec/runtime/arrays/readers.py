@@ -5,10 +5,11 @@ No framework is imported here: whoever passes its arrays has imported it already
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +21,9 @@ from tilec.runtime import driver
 from tilec.runtime.arrays import dlpack
 
 DEFAULT_STREAM = 0
+UNKNOWN_SPAN = 1 << 36
+"""The bytes that an array is taken to span if only its address is known."""
+_FAKE_TENSORS = ("FakeTensor", "FunctionalTensor")
 _PLACEHOLDER_ADDRESS = 1 << 40
 _LEGACY_STREAM = 1  # The default stream's name in the exchange protocols, which do not allow 0.
 
@@ -83,19 +87,43 @@ def reader_for(value: Any) -> Reader | None:
         return None
     if hasattr(value, "__dlpack__") and hasattr(value, "__dlpack_device__"):
         return _read_dlpack
-    return _read_cuda_interface if hasattr(value, "__cuda_array_interface__") else None
+    if hasattr(value, "__cuda_array_interface__"):
+        return _read_cuda_interface
+    return _read_address if hasattr(value, "data_ptr") and hasattr(value, "dtype") else None
+
+
+def is_tracing() -> bool:
+    """Whether PyTorch has a dispatch mode on, as it does when it traces. Quicker than `has_fake`."""
+    torch = sys.modules.get("torch")
+    return torch is not None and torch._C._len_torch_dispatch_stack() > 0
+
+
+def has_fake(values: Iterable[Any]) -> bool:
+    """Whether any is a tensor that PyTorch traces with, and that has no memory."""
+    for value in values:
+        kind = type(value).__name__
+        if kind in _FAKE_TENSORS or (kind == "TensorDescriptor" and has_fake([value.base])):
+            return True
+        if isinstance(value, tuple) and has_fake(value):
+            return True
+    return False
 
 
 def device_of(arrays: Sequence[Array]) -> int | None:
-    """The GPU for a launch on these arrays, or None. Empty ones count only if all are empty; then a GPU wins."""
-    filled = [array.kind.device for array in arrays if array.low < array.high]
-    return filled[0] if filled else next((each.kind.device for each in arrays if each.kind.device is not None), None)
+    """The GPU for a launch on these arrays, or None. Empty ones count only if all are. Of several, the current one."""
+    counted = [array for array in arrays if array.low < array.high] or arrays
+    gpus = list(dict.fromkeys(array.kind.device for array in counted if array.kind.device is not None))
+    if len(gpus) > 1 and (current := driver.current_device().ordinal) in gpus:
+        return current
+    return gpus[0] if gpus else None
 
 
 def element_type(dtype: Any) -> DType:
-    """Converts a type of tilec, NumPy or PyTorch. Raises ValueError for one that kernels cannot hold."""
+    """Converts a type of tilec, Triton, NumPy or PyTorch. Raises ValueError for one that kernels cannot hold."""
     if isinstance(dtype, DType):
         return dtype
+    if type(dtype).__module__.startswith("triton."):
+        return dtypes.from_name(str(dtype))
     if type(dtype).__module__ != "torch":
         return dtypes.from_numpy(dtype)
     try:
@@ -153,10 +181,12 @@ def torch_kind(dtype: Any, device: Any) -> Kind:
         return kind_of(dtype, None)
     if device.type != "cuda":
         raise ValueError(f"it is on the device {device}, which is neither the CPU nor a CUDA GPU")
-    # The public `current_stream()` builds an object, and takes several times as long.
-    return kind_of(
-        dtype, device.index, True, getattr(sys.modules["torch"]._C, "_cuda_getCurrentRawStream", _torch_stream)
-    )
+    return kind_of(dtype, device.index, True, _torch_stream_function())
+
+
+def _torch_stream_function() -> Callable[[int], int]:
+    """The public `current_stream()` builds an object, and takes several times as long."""
+    return getattr(sys.modules["torch"]._C, "_cuda_getCurrentRawStream", _torch_stream)
 
 
 def _torch_stream(device: int) -> int:
@@ -202,6 +232,21 @@ def _read_cuda_interface(array: Any) -> Array:
     stream = None if device is None else described.get("stream")
     result.producer_stream = DEFAULT_STREAM if stream == _LEGACY_STREAM else stream
     return result
+
+
+def _read_address(value: Any) -> Array:
+    """Of anything with `data_ptr()` and `dtype`. Its extent is that of its `base`, or of its shape, if it has one."""
+    address, dtype, base = int(value.data_ptr()), element_type(value.dtype), getattr(value, "base", None)
+    if (reader := reader_for(base)) and (whole := reader(base)).low <= address <= whole.high:
+        return Array(whole.kind.holding(dtype), address, whole.low, whole.high, whole.owner, whole.producer_stream)
+    device = None
+    with contextlib.suppress(ValueError):
+        device = driver.device_holding(address) if address and driver.has_gpu() else None
+    has_torch = device is not None and "torch" in sys.modules
+    kind = kind_of(dtype, device, True, _torch_stream_function() if has_torch else None)
+    if address and hasattr(value, "shape") and callable(getattr(value, "stride", None)):
+        return _strided(kind, address, value.shape, value.stride(), kind.itemsize, value)
+    return Array(kind, address, address, address and address + UNKNOWN_SPAN, value)
 
 
 def _read_dlpack(array: Any) -> Array:

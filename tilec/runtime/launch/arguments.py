@@ -14,7 +14,7 @@ import numpy as np
 from tilec import dtypes
 from tilec.dtypes import DType
 from tilec.errors import CompilationError, LaunchError
-from tilec.language.constants import constexpr, unwrap
+from tilec.language.constants import const, constexpr, unwrap
 from tilec.language.function import TileFunction
 from tilec.runtime.arrays import readers
 from tilec.runtime.arrays.descriptor import TensorDescriptor
@@ -46,6 +46,18 @@ class Rule:
     on_alignment: bool = True
     may_widen: bool = False
     """Annotated `int`, which has 32 bits unless the number needs more."""
+
+
+class KernelParam:
+    """A parameter as packages written for Triton read it."""
+
+    def __init__(self, num: int, rule: Rule, declared: inspect.Parameter) -> None:
+        self.num, self.name, self.is_constexpr = num, rule.name, rule.is_constant
+        self.default, self.has_default = declared.default, declared.default is not declared.empty
+        self.do_not_specialize, self.do_not_specialize_on_alignment = not rule.on_one, not rule.on_alignment
+        self.is_const = declared.annotation in (const, "tl.const")
+        self.annotation_type = rule.dtype.signature_name if rule.dtype else ""
+        self.annotation = "constexpr" if rule.is_constant else "const" if self.is_const else self.annotation_type
 
 
 def rules_of(
@@ -142,7 +154,7 @@ class Arguments:
         if reader:
             divisibility = self._add_array(reader, value, rule)
             return Pointer(self.arrays[-1].kind.dtype, divisibility)
-        if isinstance(value, TileFunction | DType | str):
+        if isinstance(value, TileFunction | DType | str) or type(value).__module__.startswith("triton."):
             return Constant(value)
         raise LaunchError(
             f"argument '{rule.name}' is of type {type(value).__name__}. A kernel takes arrays, numbers, None and "

@@ -9,8 +9,8 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Collection, Hashable, Sequence
-from types import MethodType
-from typing import TYPE_CHECKING, Any
+from types import GenericAlias, MethodType
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from tilec import config
 from tilec.errors import LaunchError
@@ -19,7 +19,7 @@ from tilec.runtime import driver
 from tilec.runtime.arrays import readers
 from tilec.runtime.arrays.streams import stream_handle
 from tilec.runtime.grid import checked_grid
-from tilec.runtime.launch import launchers
+from tilec.runtime.launch import hooks, launchers
 from tilec.runtime.launch.arguments import Arguments, Binder, Rule
 from tilec.runtime.launch.call_forms import Unsupported, form_of, write_launch
 from tilec.runtime.launch.gpu import Launch
@@ -32,7 +32,26 @@ if TYPE_CHECKING:
     from tilec.backend.compiler import CompiledKernel
 
 
-class Launchable:
+class KernelInterface:
+    """Whatever is launched as `kernel[grid](...)`. A subclass defines `run`."""
+
+    record_launch: ClassVar[Callable[[Any, Any, tuple[Any, ...], dict[str, Any]], Any]]
+    """Puts a launch on PyTorch's fake tensors into the graph that is being traced."""
+
+    __class_getitem__ = classmethod(GenericAlias)  # type: ignore[var-annotated]
+
+    def __getitem__(self, grid: Any) -> Callable[..., Any]:
+        return functools.partial(self.run, grid=grid, warmup=False)
+
+    def run(self, /, *args: Any, **keywords: Any) -> Any:
+        raise NotImplementedError
+
+    def warmup(self, /, *args: Any, grid: Any = None, **keywords: Any) -> Any:
+        """Compiles what a launch might run, and needs no GPU."""
+        return self.run(*args, grid=grid, warmup=True, **keywords)
+
+
+class Launchable(KernelInterface):
     __name__: str
 
     def __init__(self, rules: Sequence[Rule]) -> None:
@@ -45,7 +64,16 @@ class Launchable:
 
     def __getitem__(self, grid: Any) -> Launch:
         """`grid` is one to three extents, or a function from the arguments by name to those."""
-        return functools.partial(self._launch, grid) if grid is None else MethodType(self._launch, grid)
+        launch = self._launch_with_hooks if hooks.present else self._launch
+        return functools.partial(launch, grid) if grid is None else MethodType(launch, grid)
+
+    def _launch_with_hooks(self, grid: Any, /, *args: Any, **keywords: Any) -> Any:
+        data = {"name": self.__name__, "function": None, "stream": keywords.get("stream")}
+        metadata = hooks.LaunchMetadata(data, lambda: self._launch_metadata(grid, args, keywords))
+        return hooks.around(lambda: self._launch(grid, *args, **keywords), metadata)
+
+    def _launch_metadata(self, grid: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> dict[str, Any]:
+        return {}
 
     def __call__(self, *args: Any, **keywords: Any) -> Any:
         raise LaunchError(f"{self.__name__} is a kernel: launch it on a grid, as {self.__name__}[grid](...)")
@@ -76,6 +104,9 @@ class Launchable:
         if written is not None and written is not tried:
             self._launch = written
             return written(grid, *args, **keywords)
+        if readers.is_tracing() and readers.has_fake([*args, *keywords.values()]):
+            self.record_launch(grid, args, keywords)
+            return None
         launcher, _, compiled = self._launch_generally(grid, args, keywords)
         if type(launcher) is launchers.GpuLauncher and form not in self._written:
             with contextlib.suppress(Unsupported):
@@ -136,7 +167,9 @@ class Launchable:
         device = None if ordinal is None else driver.device(ordinal)
         backend = driver.active_backend()
         if backend == "cuda":
-            on_gpu = launchers.GpuLauncher if device else launchers.StagedGpuLauncher
+            is_mixed = any(array.low < array.high and array.kind.device != ordinal for array in arguments.arrays)
+            on_gpu = launchers.MixedGpuLauncher if is_mixed else launchers.GpuLauncher
+            on_gpu = on_gpu if device else launchers.StagedGpuLauncher
             device = device or driver.current_device()
             specialization = self._specialize(values, others, keywords, backend, device)
             return on_gpu(specialization, device, arguments, starts_early=bool(others.get("launch_pdl")))
@@ -144,16 +177,15 @@ class Launchable:
         return emulated(self._specialize(values, others, keywords, backend, None), device, arguments)
 
     def _ordinal(self, values: tuple[Any, ...], placeholders: bool = False) -> int | None:
-        """The number of the GPU that holds the arrays, or None if the host does."""
-        first_on: dict[int | None, str] = {}
-        for value, rule in zip(values, self._rules):
-            for array in Arguments([value], [rule], placeholders).arrays:
-                if array.low < array.high:
-                    first_on.setdefault(array.kind.device, rule.name)
-        if len(first_on) > 1:
-            places = [f"'{name}' is on {'the host' if at is None else f'GPU {at}'}" for at, name in first_on.items()]
-            raise LaunchError(f"a kernel's arrays must be on one device, but {' and '.join(places)}")
-        return readers.device_of(Arguments(values, self._rules, placeholders).arrays)
+        """The number of the GPU that runs the launch, or None if the host holds the arrays."""
+        named = [
+            (rule.name, array)
+            for value, rule in zip(values, self._rules)
+            for array in Arguments([value], [rule], placeholders).arrays
+        ]
+        ordinal = readers.device_of([array for _, array in named])
+        launchers.require_reachable(named, ordinal)
+        return ordinal
 
 
 def _while_empty(route: Callable[..., Any], sizes: dict[int, int]) -> Callable[..., Any]:

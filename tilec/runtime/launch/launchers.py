@@ -17,7 +17,7 @@ from tilec.launch_plan import Grid
 from tilec.runtime import driver
 from tilec.runtime.arrays import streams
 from tilec.runtime.arrays.device_array import live_arrays
-from tilec.runtime.arrays.readers import DEFAULT_STREAM, Array
+from tilec.runtime.arrays.readers import DEFAULT_STREAM, UNKNOWN_SPAN, Array
 from tilec.runtime.arrays.staging import ALIGNMENT, Mirror
 from tilec.runtime.driver import check
 from tilec.runtime.launch.arguments import Arguments
@@ -65,7 +65,7 @@ class GpuLauncher(Launcher):
         super().__init__(specialization, device, arguments)
         self._starts_early = starts_early
         self._loaded: dict[CompiledKernel, LoadedKernel] = {}
-        frameworks = {array.kind.current_stream for array in arguments.arrays} - {None}
+        frameworks = {array.kind.current_stream for array in self._local(arguments)} - {None}
         self.current_stream: Callable[[], int] | None = None
         """The stream of a call that names none, unless the arrays are of several frameworks."""
         if len(frameworks) < 2:
@@ -74,7 +74,7 @@ class GpuLauncher(Launcher):
 
     def launch(self, arguments: Arguments, grid: Grid, stream: int | None) -> CompiledKernel | None:
         loaded = self.loaded(self.specialization.variant(arguments))
-        stream, *others = streams.streams_for(arguments.arrays, stream)
+        stream, *others = streams.streams_for(self._local(arguments), stream)
         lent = [array.owner for array in arguments.arrays if array.kind.is_lent]
         if not (others or lent):
             return loaded.launch(grid, stream, *arguments.parameters)
@@ -88,6 +88,10 @@ class GpuLauncher(Launcher):
                 streams.hold_until_done(lent, stream)
         return compiled
 
+    def _local(self, arguments: Arguments) -> list[Array]:
+        """Another GPU's streams mean nothing here."""
+        return [array for array in arguments.arrays if array.kind.device in (None, self.device.ordinal)]
+
     def loaded(self, compiled: CompiledKernel) -> LoadedKernel:
         if compiled not in self._loaded:
 
@@ -99,10 +103,32 @@ class GpuLauncher(Launcher):
         return self._loaded[compiled]
 
 
+class MixedGpuLauncher(GpuLauncher):
+    """For arrays of which some are pinned on the host, or lie on a peer GPU. Only their addresses show that."""
+
+    def launch(self, arguments: Arguments, grid: Grid, stream: int | None) -> CompiledKernel | None:
+        names = [self.specialization.names[position] for position in arguments.positions]
+        require_reachable(list(zip(names, arguments.arrays)), self.device.ordinal)
+        return super().launch(arguments, grid, stream)
+
+
+def require_reachable(named: Sequence[tuple[str, Array]], ordinal: int | None) -> None:
+    filled = [(name, array) for name, array in named if array.low < array.high]
+    for name, array in filled:
+        if (at := array.kind.device) != ordinal and ordinal is not None and not driver.reaches(ordinal, array.low):
+            local = next(name for name, array in filled if array.kind.device == ordinal)
+            where = "the host, and not pinned" if at is None else f"GPU {at}, which GPU {ordinal} has no peer access to"
+            raise LaunchError(
+                f"a kernel's arrays must be on one device, but '{local}' is on GPU {ordinal} and '{name}' is on {where}"
+            )
+
+
 class StagedGpuLauncher(GpuLauncher):
     """For arrays on the host: copies them in, runs the kernel, and copies back those that it writes."""
 
     def launch(self, arguments: Arguments, grid: Grid, stream: int | None) -> CompiledKernel | None:
+        if any(array.high - array.low == UNKNOWN_SPAN for array in arguments.arrays):
+            raise LaunchError("an argument on the host gives only its address, so it cannot be copied to the GPU")
         api, mirror = driver.cuda(), Mirror(arguments.arrays)
         compiled = self.specialization.variant(arguments)
         with self.device.current():

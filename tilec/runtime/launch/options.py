@@ -1,17 +1,23 @@
 """Separates a launch's options, such as `num_warps`, from its other keywords."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
 from tilec.errors import LaunchError
 from tilec.options import LAUNCH_OPTIONS, Options
 from tilec.passes.registry import find_pass, revision_of
+from tilec.targets import TARGETS, target_for
 
 # Triton's hints for its own compiler or for other GPUs. A kernel means the same without them.
 _IGNORED = frozenset(
     {
         "cluster_dims",
-        "enable_reflect_ftz",
+        "instrumentation_mode",
+        "num_buffers_warp_spec",
+        "num_consumer_groups",
+        "reg_dec_producer",
+        "reg_inc_consumer",
         "extern_libs",
         "kpack",
         "matrix_instr_nonkdim",
@@ -40,9 +46,18 @@ def options_from(
         elif name == "launch_cooperative_grid":
             if value:  # Its programs wait for one another, so they cannot take turns on one block.
                 given["persistent"] = False
-        elif name not in _IGNORED and name not in NOT_COMPILED_FOR:
+        elif name not in _IGNORED and name != "arch" and name not in NOT_COMPILED_FOR:
             unknown[name] = value
     return Options(**{**defaults, **{name: value for name, value in given.items() if value is not None}}), unknown
+
+
+def target_of_arch(arch: Any) -> str:
+    """Triton's `arch=` is "sm90" or 90. A target's own name does too."""
+    if arch in TARGETS:
+        return str(arch)
+    if not (found := re.fullmatch(r"(?:sm_?)?(\d+)(\d)[af]?", str(arch))) or int(found[1]) < 8:
+        raise LaunchError(f"arch must name an NVIDIA GPU from 'sm80' on, not {arch!r}")
+    return target_for((int(found[1]), int(found[2]))).name
 
 
 def _joined(passes: Any) -> str:

@@ -1,0 +1,115 @@
+"""Turns the real Triton's objects into tilec's: its kernels, and the types, modules and helpers that they read."""
+
+import contextlib
+import functools
+import importlib
+import inspect
+import sys
+from collections.abc import Iterator
+from types import CellType, CodeType, FunctionType, ModuleType
+from typing import Any
+
+import tilec.language as tl
+from tilec.errors import CompilationError
+from tilec.language.function import TileFunction
+
+_MODULES = "language", "language.math", "language.core", "language.standard", "language.target_info"
+_EXTRAS = "language.extra", "language.extra.libdevice", "language.extra.cuda", "language.extra.cuda.libdevice"
+_LEFT_ALONE = {"numpy", "torch", "tilec"}
+
+
+@functools.cache
+def _by_identity() -> dict[int, tuple[Any, Any]]:
+    """Each object that Triton names in a module, and what tilec has under the same name."""
+    pairs: dict[int, tuple[Any, Any]] = {}
+    for path in (*_MODULES, *_EXTRAS):
+        theirs = importlib.import_module(f"triton.{path}")
+        ours = functools.reduce(getattr, path.split(".")[1:], tl)
+        pairs[id(theirs)] = theirs, ours
+        for name, value in vars(theirs).items():
+            if not name.startswith("__") and is_tritons(value) and hasattr(ours, name):
+                pairs.setdefault(id(value), (value, getattr(ours, name)))
+    return pairs
+
+
+def is_tritons(value: Any) -> bool:
+    home = value.__name__ if isinstance(value, ModuleType) else getattr(value, "__module__", None)
+    return str(home).partition(".")[0] == "triton"
+
+
+def is_a(value: Any, *names: str) -> bool:
+    return any(kind.__name__ in names and is_tritons(kind) for kind in type(value).__mro__)
+
+
+def _is_builtin(value: Any) -> bool:
+    return isinstance(value, FunctionType) and hasattr(value, "__triton_builtin__")
+
+
+def needs_translating(value: Any) -> bool:
+    return is_tritons(value if isinstance(value, ModuleType | type) else type(value)) or _is_builtin(value)
+
+
+def _names_read(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for inner in code.co_consts:
+        yield from _names_read(inner) if isinstance(inner, CodeType) else ()
+
+
+class FromTriton:
+    """Remembers its functions and modules, so that a kernel is compiled once and a helper may call itself."""
+
+    def __init__(self) -> None:
+        self._made = dict(_by_identity())
+
+    def __call__(self, value: Any) -> Any:
+        """Anything that is not Triton's, such as a tensor, comes back as it is."""
+        if id(value) in self._made:
+            return self._made[id(value)][1]
+        if type(value) in (tuple, list):
+            return type(value)(map(self, value))
+        if isinstance(value, tuple) and hasattr(value, "_make"):
+            return value._make(map(self, value))
+        if is_a(value, "GluonJITFunction"):
+            raise CompilationError(f"{value.fn.__name__} is written in Gluon, which tilec does not compile")
+        if is_a(value, "JITFunction", "InterpretedFunction", "ConstexprFunction"):
+            return self._function(value, value.fn)
+        if _is_builtin(value) and not is_tritons(value):
+            return self._function(value, inspect.unwrap(value))
+        if is_a(value, "constexpr"):
+            return tl.constexpr(self(value.value))
+        if is_a(value, "pointer_type"):
+            return tl.pointer_type(self(value.element_ty))
+        if is_a(value, "dtype"):
+            return getattr(tl, value.codegen_name())
+        return self._module(value) if isinstance(value, ModuleType) else value
+
+    def _module(self, module: ModuleType) -> ModuleType:
+        name = module.__name__
+        if name in _LEFT_ALONE or name.partition(".")[0] in sys.stdlib_module_names:
+            return module
+        view = ModuleType(name)
+        vars(view)["__getattr__"] = lambda attribute: self(getattr(module, attribute))
+        self._made[id(module)] = module, view
+        return view
+
+    def _decorated(self, copy: FunctionType, wrapped: Any) -> Any:
+        return TileFunction(copy)
+
+    def _function(self, wrapped: Any, original: FunctionType) -> Any:
+        scope: dict[str, Any] = {"__name__": original.__module__}
+        cells = tuple(CellType() for _ in original.__closure__ or ())
+        copy = FunctionType(original.__code__, scope, original.__name__, self(original.__defaults__), cells)
+        copy.__annotations__ = {name: self(annotation) for name, annotation in original.__annotations__.items()}
+        copy.__kwdefaults__ = {name: self(default) for name, default in (original.__kwdefaults__ or {}).items()}
+        made: Any = copy
+        if not is_a(wrapped, "ConstexprFunction"):
+            made = self._decorated(copy, wrapped)
+            made.original = original
+        self._made[id(wrapped)] = wrapped, made
+        for name in original.__globals__.keys() & {*_names_read(original.__code__), "tl", "triton"}:
+            with contextlib.suppress(AttributeError):  # The compiler reports a missing name, if the kernel reaches it.
+                scope[name] = self(original.__globals__[name])
+        for cell, source in zip(cells, original.__closure__ or (), strict=True):
+            with contextlib.suppress(ValueError):  # It is still empty.
+                cell.cell_contents = self(source.cell_contents)
+        return made
