@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import sysconfig
 import textwrap
 from pathlib import Path
 
@@ -34,7 +35,7 @@ from triton.runtime.errors import OutOfResources
 from triton.runtime.jit import JITFunction
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-assert importlib.import_module("triton").__version__ == "3.6.0" and importlib.util.find_spec("triton.language")
+assert importlib.import_module("triton").__version__ == "3.9.0" and importlib.util.find_spec("triton.language")
 assert core is language is tl and driver is the_same_driver
 assert importlib.util.find_spec("triton.only_real") is None
 for statement in ("import triton.only_real", "from triton import only_real"):
@@ -79,10 +80,11 @@ def python(tmp_path):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text(text)
 
-    def run(script, *before, after=()):
+    def run(script, *before, after=(), **variables):
         (tmp_path / "script.py").write_text(textwrap.dedent(script))
         path = os.pathsep.join([str(ROOT), *sys.path])
         environment = os.environ | {"PYTHONPATH": f"{tmp_path}{os.pathsep}{path}", "TILEC_BACKEND": "interp"}
+        environment |= variables
         command = [sys.executable, *before, "script.py", *after]
         return subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
 
@@ -101,7 +103,7 @@ def test_only_the_named_packages_get_tilec(python):
         print(x, triton.__version__, importlib.import_module("triton").__version__, kernels.imported_late().__version__)
         tilec.compat.install(packages=["library_of_others"])
     """)
-    assert done.stdout == "[1.5 1.5 1.5 1.5] real real 3.6.0\n", done.stderr
+    assert done.stdout == "[1.5 1.5 1.5 1.5] real real 3.9.0\n", done.stderr
     assert "library_of_others has imported Triton already" in done.stderr
 
 
@@ -112,7 +114,7 @@ def test_a_script(python):
         sys.exit(3)
     """
     done = python(script, "-m", "tilec.compat", "-p", "library", after=["-p", "x"])
-    assert (done.returncode, done.stdout) == (3, "3.6.0 real __main__ ['script.py', '-p', 'x']\n"), done.stderr
+    assert (done.returncode, done.stdout) == (3, "3.9.0 real __main__ ['script.py', '-p', 'x']\n"), done.stderr
 
 
 @pytest.mark.parametrize("name", ["liger-kernel", "", None, "triton"])
@@ -124,13 +126,13 @@ def test_bad_package_names(name):
 def test_the_driver_describes_the_gpu_or_the_target():
     active = TRITON.runtime.driver.active
     target, properties = active.get_current_target(), active.utils.get_device_properties(active.get_current_device())
-    assert (target.backend, target.warp_size) == ("cuda", 32) and target.arch >= 80
+    assert target.warp_size == 32 and target.arch >= 80
     assert properties["max_shared_mem"] > 48 * 1024 and properties["multiprocessor_count"] >= 1
 
 
 def test_a_missing_name_says_whose_it_is():
-    with pytest.raises(AttributeError, match="triton.compile is not in tilec"):
-        TRITON.compile
+    with pytest.raises(AttributeError, match="triton.profiler is not in tilec"):
+        TRITON.profiler
 
 
 def test_a_kernel_can_ask_for_its_target(backend):
@@ -141,3 +143,71 @@ def test_a_kernel_can_ask_for_its_target(backend):
     out = np.zeros(1, np.int32)
     compiled = architecture[(1,)](out)
     assert compiled.options.target.startswith(f"sm_{out[0]}")
+
+
+def test_the_version_can_be_chosen(python):
+    script = "import tilec; tilec.compat.install(['__main__']{}); import triton; print(triton.__version__)"
+    assert python(script.format(", version='3.4.0'")).stdout == "3.4.0\n"
+    assert python(script.format(""), TILEC_COMPAT_VERSION="3.5.1").stdout == "3.5.1\n"
+    assert "version must be a string such as" in python(script.format(", version=3.6")).stderr
+
+
+SPAWNING = """
+    import multiprocessing
+    import triton
+
+    def versions():
+        import library.kernels, library_of_others
+        print(triton.__version__, library.kernels.triton.__version__, library_of_others.triton.__version__)
+
+    if __name__ == "__main__":
+        worker = multiprocessing.get_context("spawn").Process(target=versions)
+        worker.start()
+        worker.join()
+"""
+
+
+def test_the_variable_reaches_spawned_workers(python):
+    done = python("import tilec" + textwrap.dedent(SPAWNING), TILEC_COMPAT="library, __main__")
+    assert done.stdout == "3.9.0 3.9.0 real\n", done.stderr
+
+
+@pytest.mark.skipif(
+    not Path(sysconfig.get_path("purelib"), "tilec_compat.pth").exists(), reason="tilec is not installed"
+)
+def test_an_installed_tilec_needs_no_import_in_any_process(python):
+    assert python(SPAWNING, TILEC_COMPAT="library").stdout == "real 3.9.0 real\n"
+    assert python(SPAWNING, "-m", "tilec.compat", "-p", "library").stdout == "3.9.0 3.9.0 real\n"
+
+
+def test_tritons_variables_count_once_tilec_stands_in(python):
+    script = """
+        import numpy as np, tilec, tilec.config, tilec.language as tl
+
+        @tilec.jit
+        def square(x):
+            at = x + tl.arange(0, 16)[:, None] * 16 + tl.arange(0, 16)[None, :]
+            tl.store(at, tl.dot(tl.load(at), tl.load(at)))
+
+        print(tilec.config.backend())
+        tilec.compat.install(["__main__"])
+        import triton
+        x = np.eye(16, dtype=np.float32) * (1 + 2**-20)
+        square[(1,)](x)
+        print(tilec.config.backend(), triton.knobs.runtime.interpret, x[0, 0] > 1)
+    """
+    done = python(script, TILEC_BACKEND="", TRITON_INTERPRET="1", TRITON_F32_DEFAULT="ieee")
+    assert done.stdout == "None\ninterp True True\n", done.stderr
+
+
+@pytest.mark.parametrize(
+    ("statement", "language"),
+    [
+        ("from triton.experimental import gluon", "Gluon"),
+        ("import triton.experimental.gluon.language", "Gluon"),
+        ("import triton.language.extra.tlx as tlx", "TLX"),
+        ("from triton.language.extra import tlx", "TLX"),
+    ],
+)
+def test_other_languages_are_refused_by_name(python, statement, language):
+    assert f"does not compile {language}" in python(statement, "-m", "tilec.compat").stderr

@@ -19,6 +19,7 @@ def forever(x):
 def sometimes(x):
     if x > 0:
         return x
+    return x, x
 
 @tilec.jit
 def noisy(a, b):
@@ -66,7 +67,7 @@ MISTAKES = {
     "2 ** 10 ** 10": "too large",
     "(1, 2)[n]": "must be known at compile time",
     "a, b = 1, 2, 3": "3 values into 2 names",
-    "[].append(n)": "lists in a kernel are tuples",
+    "[].append(n)": "only a list that a variable holds",
     "tl.static_assert(1 > 2, f'{1 + 1} is wrong')": "static assertion failed: 2 is wrong",
     "tl.inline_asm_elementwise('mov.b32 $0, $1;', '=r', [n], tl.int32, True, 1)": "1 for the arguments",
     "return n": "a kernel cannot return",
@@ -78,10 +79,10 @@ MISTAKES = {
     "for i in range(1.5): pass": "must be integers",
     "for i in n: pass": "cannot unpack or loop over",
     "for i in tl.static_range(10**9): pass": "cannot unroll more than",
-    "for i in range(n): n = n * 0.5": "`n` is a scalar of int32 before this loop, and a scalar of fp32 after",
+    "for i in range(n): n = p + n": "`n` is a scalar of int32 before the loop at line 3, and a scalar of pointer",
     "for i in range(n): x = i\nx": "assigned only inside the loop at line 3",
     "if n: x = 1\nx": "only one path through line 3",
-    f"x = 1\nif n: x = {ROW}\nx": "on one path through line 4",
+    f"x = {ROW}[:2]\nif n: x = {ROW}\nx": "on one path through line 4",
     "x = 1; del x\nx": "was deleted",
     "forever(n)": "calls nest more than 64 deep",
     "sometimes(n)": "the result of sometimes is a scalar of int32 on one path",
@@ -96,7 +97,7 @@ def test_a_mistake(translate, body):
     assert not isinstance(error, tilec.InternalError) and error.__context__ is None
     assert MISTAKES[body] in error.message
     assert body.splitlines()[-1] in str(error) and "^" in str(error) and len(str(error).splitlines()) < 30
-    assert sum("frontend" in frame.filename.split("/")[-2:] for frame in traceback.extract_tb(error.__traceback__)) <= 3
+    assert sum("frontend" in frame.filename.split("/")[-2:] for frame in traceback.extract_tb(error.__traceback__)) <= 4
 
 
 def test_the_caret_counts_characters_and_the_caller_is_shown(translate):

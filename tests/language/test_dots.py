@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
+import tilec
 import tilec.language as tl
 
 
@@ -48,3 +49,21 @@ def test_a_scaled_dot(compute, rng):
         "tl.dot_scaled(a, s, 'e2m1', b, t, 'e4m3')", a=packed, s=a_scale, b=b.astype(tl.float8e4nv.numpy), t=b_scale
     )
     assert_array_equal(got, expected)
+
+
+@pytest.mark.parametrize(("most", "sums"), [(None, 1), (0, 4), (70, 2), (128, 1)])
+def test_fp8_products_are_summed_in_runs(backend, rng, most, sums):
+    @tilec.jit
+    def product(c, a, b, MOST: tl.constexpr):
+        rows, total = tl.arange(0, 64), tl.zeros((64, 64), tl.float32)
+        for start in range(0, 256, 128):
+            at = rows[:, None] * 256 + start + tl.arange(0, 128)[None, :]
+            total += tl.dot(tl.load(a + at), tl.load(b + at).T, max_num_imprecise_acc=MOST)
+        tl.store(c + rows[:, None] * 64 + rows[None, :], total)
+
+    (a, b), c = rng.integers(-3, 4, (2, 64, 256)).astype(tl.float8e4nv.numpy), np.zeros((64, 64), np.float32)
+    compiled = product[(1,)](c, a, b, most)
+    np.testing.assert_array_equal(c, a.astype(np.float32) @ b.astype(np.float32).T)
+    if backend.endswith("sm_90a"):
+        assert compiled.asm["tile"].count('"tile.dot"') == sums
+        assert ("fma" in compiled.asm["nvvm"]) == (most is not None)

@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
+import tilec
+
 X = np.arange(48, dtype=np.int32).reshape(2, 4, 6)
 INDICES = [
     "1",
@@ -57,3 +59,11 @@ def test_swizzle2d_runs_down_each_band(compute):
 
 def test_a_tiles_type_gives_its_shape(type_of):
     assert type_of("tl.zeros(x.type.get_block_shapes(), tl.int8)", x=np.zeros((2, 3)))[1] == (2, 3)
+
+
+def test_squeeze_and_unsqueeze(type_of):
+    x = np.zeros((2, 1, 4), np.int32)
+    assert type_of("tl.squeeze(x, -2)", x=x)[1] == (2, 4)
+    assert type_of("x.unsqueeze(-1).squeeze(1)", x=x)[1] == (2, 4, 1)
+    with pytest.raises(tilec.CompilationError, match="its extent is not 1"):
+        type_of("tl.squeeze(x, 0)", x=x)

@@ -53,6 +53,8 @@ class FakeDriver:
         self.largest_cluster, self.queried_cluster = 16, None
         """What launches accept, and what the driver claims if that is different."""
         self.other_contexts, self.stream_contexts, self.synchronized = {}, {}, []
+        self.reachable = set()
+        """The addresses of arrays that are pinned, or that lie on a peer."""
         self._thread = threading.local()
 
     def __getattr__(self, name):
@@ -142,6 +144,8 @@ class FakeDriver:
         return OK, self.other_contexts[handle].device if handle in self.other_contexts else handle - 100
 
     def cuPointerGetAttribute(self, attribute, address):
+        if attribute.name.endswith("DEVICE_POINTER"):
+            return (OK, address) if address in self.reachable else (real.CUresult.CUDA_ERROR_INVALID_VALUE, 0)
         return OK, self.devices[self._block_of(address)]
 
     def cuMemAlloc(self, size):

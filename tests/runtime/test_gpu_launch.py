@@ -98,6 +98,19 @@ def test_arrays_in_two_places_are_refused_by_name(fake_gpu, scale):
     assert fake_gpu.launches == []
 
 
+def test_pinned_and_peer_memory_may_stand_beside_local_arrays(fake_gpu, scale):
+    fake_gpu.runs_kernels = False
+    pinned, pageable = np.ones((2, 8), np.float32)
+    out, peer = fake_gpu.array(pinned), fake_gpu.array(pinned, device=1)
+    fake_gpu.reachable = {pinned.ctypes.data, peer.host.ctypes.data}
+    for x in (pinned, pinned, peer):
+        scale[(1,)](x, out, 8, 1.0)
+    assert [launch.parameters[0] for launch in fake_gpu.launches] == [pinned.ctypes.data] * 2 + [peer.host.ctypes.data]
+    assert {launch.context for launch in fake_gpu.launches} == {100}
+    with pytest.raises(tilec.LaunchError, match="'x' is on the host"):
+        scale[(1,)](pageable, out, 8, 1.0)
+
+
 def test_a_read_only_array_may_be_read_but_not_written(fake_gpu, scale):
     frozen, free = np.ones(8, np.float32), np.ones(8, np.float32)
     frozen.flags.writeable = False

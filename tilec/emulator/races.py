@@ -164,7 +164,7 @@ class ProgramOrder:
         if elements := self._elements(addresses, size):
             self._access(_Kind.ATOMIC_READ if ordering else _Kind.READ, where, elements)
             if ordering:
-                self._synchronize(elements, ordering, writes=False)
+                self._synchronize(elements, self._detector.declared.get(where, ordering), writes=False)
 
     @contextmanager
     def writing(

@@ -195,6 +195,8 @@ class Expressions:
             )
 
     def update_list(self, target: ast.expr, items: tuple[Any, ...]) -> None:
+        if not isinstance(target, ast.Name | ast.Subscript):
+            raise CompilationError("only a list that a variable holds can be changed")
         if isinstance(target, ast.Name):
             require_unshared(target.id, self.scope.function.tree)
         self.assign(target, items)

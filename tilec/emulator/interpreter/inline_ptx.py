@@ -1,6 +1,7 @@
 """Inline PTX, through the simulator's evaluator. Each pack of elements stands where a thread would."""
 
 import re
+import time
 from typing import Any, cast
 
 import numpy as np
@@ -14,6 +15,7 @@ from tilec.ir.ops import InlinePtx
 from tilec.ir.semantics import Array, Dtype, numpy_dtype
 from tilec.ir.types import named, shape_of, size_of
 
+_READS_CLOCK = re.compile(r"\s*mov\.[usb]64\s+\$0,\s*%globaltimer;\s*")
 _THREAD_REGISTER = re.compile(r"%n?(tid|laneid|warpid|ctaid|clusterid|smid|lanemask)")
 
 
@@ -37,6 +39,9 @@ def _from_registers(registers: list[Array], dtype: Dtype, pack: int, lanes: int)
 
 @meaning_of(InlinePtx)
 def _inline_ptx(op: InlinePtx) -> Meaning:
+    if _READS_CLOCK.fullmatch(op.text):
+        return lambda program, *tiles: [np.full(shape_of(op.outputs[0]), time.time_ns())]
+
     # Few kernels need the simulator, and it is slow to import.
     from tilec.emulator.simulator.builder import Builder
     from tilec.emulator.simulator.instructions.synchronisation import fence_programs

@@ -114,13 +114,13 @@ class MixedGpuLauncher(GpuLauncher):
 
 def require_reachable(named: Sequence[tuple[str, Array]], ordinal: int | None) -> None:
     filled = [(name, array) for name, array in named if array.low < array.high]
-    for name, array in filled:
-        if (at := array.kind.device) != ordinal and ordinal is not None and not driver.reaches(ordinal, array.low):
-            local = next(name for name, array in filled if array.kind.device == ordinal)
-            where = "the host, and not pinned" if at is None else f"GPU {at}, which GPU {ordinal} has no peer access to"
-            raise LaunchError(
-                f"a kernel's arrays must be on one device, but '{local}' is on GPU {ordinal} and '{name}' is on {where}"
-            )
+    if ordinal is not None:
+        filled = [(name, x) for name, x in filled if x.kind.device == ordinal or not driver.reaches(ordinal, x.low)]
+    first_on = {array.kind.device: name for name, array in reversed(filled)}
+    if len(first_on) > 1:
+        places = [(name, array.kind.device) for name, array in filled if name in first_on.values()]
+        listed = " and ".join(f"'{name}' is on {'the host' if at is None else f'GPU {at}'}" for name, at in places)
+        raise LaunchError(f"a kernel's arrays must be on one device, or else pinned or on a peer of it, but {listed}")
 
 
 class StagedGpuLauncher(GpuLauncher):
