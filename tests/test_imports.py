@@ -21,7 +21,7 @@ MAY_IMPORT = {
     "cli": {"compare", "explain", *BELOW_THE_TOP},
     "compare": {"compat", *BELOW_THE_TOP},
     "explain": BELOW_RUNTIME,
-    "inductor": BELOW_THE_TOP,
+    "inductor": {"compat", *BELOW_THE_TOP},
     "compat": BELOW_THE_TOP,
     "superopt": BELOW_THE_TOP,
     "ops": BELOW_THE_TOP - {"superopt"},

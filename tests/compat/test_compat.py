@@ -211,3 +211,39 @@ def test_tritons_variables_count_once_tilec_stands_in(python):
 )
 def test_other_languages_are_refused_by_name(python, statement, language):
     assert f"does not compile {language}" in python(statement, "-m", "tilec.compat").stderr
+
+
+def test_two_processes_train_together_on_one_cold_cache(python, tmp_path):
+    pytest.importorskip("torch")
+    script = """
+        import os, sys, torch, torch.distributed as dist, torch.multiprocessing as processes
+        sys.modules["triton"] = None  # PyTorch must not mistake the stand-in for Triton.
+        import tilec, triton, triton.language as tl
+
+        @triton.jit
+        def multiply(out, x, y):
+            i = tl.arange(0, 4)
+            tl.store(out + i, tl.load(x + i) * tl.load(y + i))
+
+        def product(x, y):
+            multiply[(1,)](out := torch.empty_like(x), x, y)
+            return out
+
+        class Square(torch.autograd.Function):
+            forward = staticmethod(lambda context, x: context.save_for_backward(x) or product(x, x))
+            backward = staticmethod(lambda context, g: 2 * product(g.contiguous(), *context.saved_tensors))
+
+        def train(rank):
+            dist.init_process_group("gloo", f"file://{os.getcwd()}/meeting", rank=rank, world_size=2)
+            model = torch.nn.parallel.DistributedDataParallel(layer := torch.nn.Linear(1, 4, bias=False))
+            torch.nn.init.ones_(layer.weight)
+            Square.apply(model(torch.tensor([rank + 1.0]))).sum().backward()
+            os.write(1, f"{layer.weight.grad.flatten().tolist()}\\n".encode())
+
+        if __name__ == "__main__":
+            processes.spawn(train, nprocs=2)
+    """
+    cache = tmp_path / "cache"
+    done = python(script, TILEC_COMPAT="__main__", TILEC_BACKEND="sim", TILEC_CACHE_DIR=str(cache), GLOO_SOCKET_IFNAME="lo")
+    assert done.stdout == "[5.0, 5.0, 5.0, 5.0]\n" * 2, done.stderr
+    assert any(cache.rglob("*"))

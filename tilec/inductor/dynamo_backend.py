@@ -1,16 +1,18 @@
 """What `torch.compile(model, backend="tilec")` calls: Inductor, with one more pass."""
 
+import warnings
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 
 from tilec.errors import Error
 from tilec.inductor import torch_private
+from tilec.inductor.generated import MODES, WHERE_TUNED
 from tilec.inductor.graph_pass import GemmPass
 from tilec.inductor.torch_private import PASS_OPTION, setting
 
-_TUNE = "tilec.tune"
+_TUNE, _KERNELS = "tilec.tune", "tilec.kernels"
 
 
 class Backend:
@@ -21,15 +23,25 @@ class Backend:
     ) -> Callable[..., Any]:
         """`mode`, and every option but our own, are Inductor's."""
         options = dict(options or {})
-        tunes = options.pop(_TUNE, True)
+        tunes, kernels = options.pop(_TUNE, True), options.pop(_KERNELS, False)
         if unknown := [name for name in options if name.startswith("tilec")]:
-            raise Error(f"the backend has no option {unknown[0]!r}; its only one is {_TUNE!r}")
+            raise Error(f"the backend has no option {unknown[0]!r}; it has {_TUNE!r} and {_KERNELS!r}")
         if not isinstance(tunes, bool):
             raise Error(f"the option {_TUNE!r} must be True or False, not {tunes!r}")
+        if (kernels := WHERE_TUNED if kernels is True else kernels) not in (False, *MODES):
+            raise Error(
+                f"the option {_KERNELS!r} must be False or one of {', '.join(map(repr, MODES))}, not {kernels!r}"
+            )
+        if torch.__version__ >= torch_private.FIRST_UNTESTED:
+            warnings.warn(
+                f"tilec is not tested with PyTorch {torch.__version__}, so this is plain Inductor", stacklevel=2
+            )
+            return cast(Callable[..., Any], torch_private.inductor(mode, options)(graph, inputs))
         theirs = options.pop(PASS_OPTION, None) or setting({}, PASS_OPTION) or []
         earlier = theirs if isinstance(theirs, list | tuple) else [theirs]
         inductor = torch_private.inductor(mode, options)
-        inductor.config[PASS_OPTION] = GemmPass(tunes, earlier, _refusal(inductor.config, tunes))
+        kernels = kernels if kernels and not setting(inductor.config, "cpp_wrapper") else ""
+        inductor.config[PASS_OPTION] = GemmPass(tunes, earlier, _refusal(inductor.config, tunes), kernels)
         compiled: Callable[..., Any] = inductor(graph, inputs)
         return compiled
 

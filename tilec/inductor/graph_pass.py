@@ -35,8 +35,10 @@ class _Site:
 
 
 class GemmPass(InferenceAwarePass):  # type: ignore[misc]
-    def __init__(self, tunes: bool = True, earlier: Sequence[Any] = (), refusal: str = "") -> None:
+    def __init__(self, tunes: bool = True, earlier: Sequence[Any] = (), refusal: str = "", kernels: str = "") -> None:
         """`earlier` are the user's own passes, whose place this one takes. A `refusal` is why it takes no GEMM."""
+        self.kernels = kernels
+        """Which of Inductor's generated kernels tilec compiles. It is kept here as this is part of the graph's key."""
         self._tunes, self._earlier, self._refusal = tunes, earlier, refusal
 
     def __call__(self, graph: Any, **context: Any) -> None:
@@ -58,7 +60,15 @@ class GemmPass(InferenceAwarePass):  # type: ignore[misc]
         earlier = [each.uuid() if isinstance(each, CustomGraphPass) else None for each in self._earlier]
         if config.cache_dir() is None or not all(earlier):
             return None
-        return compiler_fingerprint(), self._tunes, self._refusal, config.backend(), config.target(), *earlier
+        return (
+            compiler_fingerprint(),
+            self._tunes,
+            self._refusal,
+            self.kernels,
+            config.backend(),
+            config.target(),
+            *earlier,
+        )
 
 
 def _find_sites(graph: Any, refusal: str) -> list[_Site]:

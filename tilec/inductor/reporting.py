@@ -1,11 +1,13 @@
-"""The report: each GEMM that the backend met, who runs it, and why."""
+"""The report: each GEMM and generated kernel that the backend met, who runs it, and why."""
 
 import json
 from dataclasses import asdict, dataclass, field
 
-from tilec.inductor.torch_private import cached_counters
+from tilec.inductor.torch_private import GeneratedKernel, cached_counters
 
 _PREFIX = "tilec report 1 "
+_kernels: dict[int, GeneratedKernel] = {}
+"""One config of each, by its tuner."""
 
 
 @dataclass(frozen=True)
@@ -35,8 +37,19 @@ class Entry:
 
 
 @dataclass(frozen=True)
+class Kernel:
+    """One that Inductor generated."""
+
+    name: str
+    runner: str
+    """`"tilec"` or `"triton"`."""
+    reason: str = ""
+
+
+@dataclass(frozen=True)
 class Report:
     entries: list[Entry]
+    kernels: list[Kernel] = field(default_factory=list)
 
     @property
     def total(self) -> int:
@@ -54,7 +67,9 @@ class Report:
 
     def __str__(self) -> str:
         summary = f"tilec runs {self.taken} of {self.total} GEMMs, and won {self.won} by timing"
-        return "\n".join([summary, *map(str, self.entries)])
+        left = [f"    {kernel.name}: triton; {kernel.reason}" for kernel in self.kernels if kernel.runner != "tilec"]
+        generated = [f"tilec runs {len(self.kernels) - len(left)} of {len(self.kernels)} generated kernels", *left]
+        return "\n".join([summary, *map(str, self.entries), *generated * bool(self.kernels)])
 
 
 def report(clear: bool = False) -> Report:
@@ -64,7 +79,14 @@ def report(clear: bool = False) -> Report:
     entries = [Entry(**json.loads(key.removeprefix(_PREFIX)) | {"count": counters[key]}) for key in keys]
     for key in keys if clear else ():
         del counters[key]
-    return Report(entries)
+    settled = [(kernel.name, kernel.chosen.reason) for kernel in _kernels.values() if kernel.chosen]
+    if clear:
+        _kernels.clear()
+    return Report(entries, [Kernel(name, "triton" if reason else "tilec", reason) for name, reason in settled])
+
+
+def watch_kernel(kernel: GeneratedKernel) -> None:
+    _kernels[id(kernel.tuner)] = kernel
 
 
 def record(entry: Entry) -> None:

@@ -1,8 +1,10 @@
 """Every private name of PyTorch that the backend uses. They hold from 2.11 to 2.13."""
 
 import contextlib
+import math
+import sys
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,11 +14,13 @@ from torch._dynamo.comptime import comptime
 from torch._dynamo.types import FrameAction, FrameExecStrategy
 from torch._dynamo.utils import counters
 from torch._inductor import config, custom_graph_pass
+from torch._inductor.codegen.triton import TritonKernel
 from torch._inductor.cudagraph_trees import reset_cudagraph_trees
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch._inductor.fx_passes.post_grad import pass_patterns
 from torch._inductor.lowering import register_lowering
 from torch._inductor.pattern_matcher import CallFunctionVarArgs, register_graph_pattern
+from torch._inductor.runtime.triton_heuristics import CachingAutotuner, CompileResult
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils._python_dispatch import _disable_current_modes
 
@@ -25,6 +29,7 @@ __all__ = ["CustomGraphPass", "comptime", "register_backend"]
 InferenceAwarePass: Any = getattr(custom_graph_pass, "CustomInferenceAwareGraphPass", CustomGraphPass)
 """A pass that is also told whether its graph is for inference, in the versions that have such passes."""
 
+FIRST_UNTESTED = 2, 14
 PASS_OPTION = "post_grad_custom_post_pass"
 SCALED_MM, SCALED_MM_V2 = torch.ops.aten._scaled_mm, torch.ops.aten._scaled_mm_v2
 GROUPED_MM, SCALED_GROUPED_MM = torch.ops.aten._grouped_mm, torch.ops.aten._scaled_grouped_mm
@@ -113,3 +118,61 @@ def traced_object(context: Any, name: str) -> Any:
     """The object behind a local variable of the function that called `comptime`."""
     variable = context.get_local(name)._i_will_not_complain_if_bc_breaks_VariableTracker()
     return variable.realize().value
+
+
+class GeneratedKernel:
+    """One config of a Triton kernel that Inductor wrote."""
+
+    compile_plainly = staticmethod(CachingAutotuner._precompile_config)
+
+    def __init__(self, tuner: Any, config: Any) -> None:
+        self.tuner, self.config = tuner, config
+        self.name, self.mode = tuner.inductor_meta.get("kernel_name", tuner.fn.__name__), tuner.inductor_meta["tilec"]
+        self.keeps_cubin = bool(tuner.inductor_meta.get("store_cubin"))
+        self._meta = meta = tuner._create_compile_meta(config)
+        self.arch = meta["cc"] if meta["device_type"] != "cpu" else None
+        self.options = tuner._create_compile_options(config, meta)
+        self.constants = meta["constants"]
+        names = tuner.fn.arg_names
+        self.types = {name: "constexpr" if name in self.constants else meta["signature"][name] for name in names}
+        self.aligned = {names[at[0]] for at, facts in meta["configs"][0].items() if ["tt.divisibility", 16] in facts}
+
+    @property
+    def function(self) -> Any:
+        """A tuner that comes from a worker has lost its Python function."""
+        if self.tuner.fn.fn is None:
+            self.tuner.fn = self.tuner._reload_kernel().fn
+        return self.tuner.fn
+
+    def compile_with_triton(self) -> Any:
+        assert self.function
+        return self.compile_plainly(self.tuner, self.config)
+
+    def launcher(self, run: Callable[..., Any]) -> Any:
+        """Takes what Inductor passes, and gives `run` the grid, the stream and a value for each parameter."""
+        result, function = CompileResult(None, self.config, self._meta, self.tuner.inductor_meta), self.function
+        passed, taken, _ = result._get_arg_lists(function.arg_names, function.constexprs)
+        scope = {"runner": run, "math": math, "torch": torch, "triton": sys.modules["triton"]}
+        return result._gen_launcher_code(scope, taken, ["(grid_0, grid_1, grid_2)", "stream", *passed])
+
+    def milliseconds(self, launcher: Any, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> float:
+        """On copies of the arguments that the kernel updates."""
+        return float(self.tuner.bench(launcher, *arguments, **keywords))
+
+    @property
+    def chosen(self) -> Any:
+        """The launcher that Inductor has settled on, if it has."""
+        return self.tuner.launchers[0] if len(self.tuner.launchers) == 1 else None
+
+
+def take_generated_kernels(mark: Callable[[], Mapping[str, Any]], compile: Callable[[GeneratedKernel], Any]) -> None:
+    """What `mark` gives is written into each kernel's text. Those that have "tilec" there go to `compile`."""
+    describe = TritonKernel.inductor_meta_common.__func__
+
+    def precompile(tuner: Any, config: Any) -> Any:
+        if "tilec" in tuner.inductor_meta:
+            return compile(GeneratedKernel(tuner, config))
+        return GeneratedKernel.compile_plainly(tuner, config)
+
+    TritonKernel.inductor_meta_common = classmethod(lambda kind: describe(kind) | dict(mark()))
+    CachingAutotuner._precompile_config = precompile

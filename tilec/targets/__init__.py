@@ -55,6 +55,8 @@ class Target:
 
     mma_sync_operands: tuple[str, ...] = ("f16", "bf16", "f32", "f64", "i8")
     """The elements that have an `mma.sync` atom in `layout.atoms`. fp8 that is not here is multiplied as fp16."""
+    is_tuned: bool = False
+    """Whether kernels have been timed on such a GPU."""
     has_fp8_conversions: bool = False
     has_bf16_conversions: bool = False
     """From integers and f64. Every target converts from f32."""
@@ -133,6 +135,7 @@ _HOPPER = replace(
     multiprocessors=132,  # An H100 SXM.
     mma_sync_operands=_ADA.mma_sync_operands,
     has_fp8_conversions=True,
+    is_tuned=True,
     has_bf16_conversions=True,
     has_vector_atomics=True,
     has_stmatrix=True,
