@@ -9,7 +9,7 @@ from tilec.options import PLANNINGS
 from tilec.targets import TARGETS
 
 BACKENDS = ("cuda", "interp", "sim")
-CHECKS = ("races",)
+CHECKS = ("races", "nan")
 _MOST_DEFAULT_JOBS = 16
 
 stands_in = False
@@ -78,6 +78,20 @@ def jobs() -> int:
 def dump_dir() -> Path | None:
     """Where to write the IR after each pass, and each later stage."""
     return _path("TILEC_DUMP_DIR")
+
+
+def capture_dir() -> Path | None:
+    """Where to save the latest launch of each kernel."""
+    return _path("TILEC_CAPTURE")
+
+
+def captured_kernels() -> str:
+    """A pattern, as for file names."""
+    return os.environ.get("TILEC_CAPTURE_KERNEL") or "*"
+
+
+def capture_bytes() -> int:
+    return _integer("TILEC_CAPTURE_MEGABYTES", 256) << 20
 
 
 def verify_each() -> bool:

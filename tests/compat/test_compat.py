@@ -244,6 +244,8 @@ def test_two_processes_train_together_on_one_cold_cache(python, tmp_path):
             processes.spawn(train, nprocs=2)
     """
     cache = tmp_path / "cache"
-    done = python(script, TILEC_COMPAT="__main__", TILEC_BACKEND="sim", TILEC_CACHE_DIR=str(cache), GLOO_SOCKET_IFNAME="lo")
+    done = python(
+        script, TILEC_COMPAT="__main__", TILEC_BACKEND="sim", TILEC_CACHE_DIR=str(cache), GLOO_SOCKET_IFNAME="lo"
+    )
     assert done.stdout == "[5.0, 5.0, 5.0, 5.0]\n" * 2, done.stderr
     assert any(cache.rglob("*"))

@@ -1,11 +1,14 @@
 """`tilec explain` in the terminal."""
 
 import re
+import subprocess
+import sys
 from pathlib import Path
 from unittest import mock
 
 import pytest
 
+import tilec
 from tilec.analysis.occupancy import occupancy
 from tilec.cli.main import main
 from tilec.errors import Error
@@ -87,3 +90,22 @@ def test_occupancy_is_what_cudas_calculator_gives(threads, registers, shared_byt
 def test_bad_input(arguments, message, capsys):
     assert main(["explain", *arguments]) == 1
     assert message in capsys.readouterr().err
+
+
+def test_a_file_that_imports_triton_and_tunes(tmp_path):
+    (tmp_path / "tuned.py").write_text(
+        """
+import numpy as np, triton, triton.language as tl
+
+@triton.autotune([triton.Config({"BLOCK": 8}), triton.Config({"BLOCK": 64}, num_warps=2)], key=[])
+@triton.jit
+def fill(out, BLOCK: tl.constexpr):
+    tl.static_assert(BLOCK > 8)
+    tl.store(out + tl.arange(0, BLOCK), 1)
+
+fill[(1,)](np.zeros(64, np.int32))
+"""
+    )
+    command = [sys.executable, "-m", "tilec", "explain", f"{tmp_path / 'tuned.py'}:fill"]
+    done = subprocess.run(command, cwd=Path(tilec.__file__).parents[1], capture_output=True, text=True)
+    assert "BLOCK=64) num_warps=2" in done.stdout, done.stderr

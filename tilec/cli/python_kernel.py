@@ -8,9 +8,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from tilec import compat
 from tilec.cli.signature_text import Entry, mistake, read_signature
+from tilec.compat.translation import Translator
 from tilec.dtypes import DType
 from tilec.errors import CompilationError, Error, SourceLocation
+from tilec.frontend.from_triton import is_tritons
 from tilec.language.function import TileFunction
 from tilec.runtime.launch.arguments import Arguments, Rule, make_binder, rules_of
 from tilec.runtime.wrappers import KernelWrapper
@@ -48,6 +51,8 @@ def run_file(path: str, as_main: bool = False) -> dict[str, Any]:
     try:
         with errors_located(path, "running the file"):
             name = "__main__" if as_main else Path(path).stem.replace(".", "_") + "_kernels"
+            if b"triton" in Path(path).read_bytes():
+                compat.install([name])
             return runpy.run_path(path, run_name=name)
     finally:
         sys.path.pop(0)
@@ -57,6 +62,8 @@ def load_kernel(path: str, name: str) -> tuple[TileFunction, dict[str, Any]]:
     """Gives the kernel and the file's globals."""
     namespace = run_file(path)
     kernel = namespace.get(name)
+    if is_tritons(type(kernel)):  # The file has imported it from a package that uses the real Triton.
+        kernel = Translator()(kernel)
     while not isinstance(kernel, TileFunction) and hasattr(kernel, "fn"):  # Decorators such as a tuner wrap it.
         kernel = getattr(kernel, "fn", None)
     if not isinstance(kernel, TileFunction):

@@ -2,7 +2,7 @@
 
 import ast
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -71,6 +71,8 @@ class Emission:
         self.scalar_role = ""
         """What the scalar function being built is for, if one is."""
         self.assertions: list[Assertion] = []
+        self.mark: Callable[[Scope, ast.stmt], None] | None = None
+        """Called before each statement of a kernel that has a breakpoint."""
         self.keeping_loops: Collection[ast.stmt] = ()
         """Those whose own variables are read after them."""
         self._drafts: list[Draft] = []

@@ -22,6 +22,7 @@ from tilec.frontend.structure import settle, tensors_in
 from tilec.language.aggregates import Method
 from tilec.language.casts import truth
 from tilec.language.constants import unwrap
+from tilec.language.debug import as_printed, formatted
 from tilec.language.dependencies import MISSING
 from tilec.language.emitter import to_tensor
 from tilec.language.function import TileFunction
@@ -369,11 +370,17 @@ class Expressions:
         return self._call(function, *arguments, **keywords)
 
     def _JoinedStr(self, node: ast.JoinedStr) -> Any:
-        return "".join(self._each(node.values))
+        parts = self._each(node.values)
+        return formatted("".join(parts), *parts)
 
     def _FormattedValue(self, node: ast.FormattedValue) -> Any:
         value = self.evaluate(node.value)
         spec = self.evaluate(node.format_spec) if node.format_spec else ""
+        if any(each.known is None for each in tensors_in(value)):
+            with blame_user():
+                if isinstance(value, tensor):  # So that a wrong specification is refused here, at its line.
+                    format(0.0 if value.dtype.is_floating() else 0, spec)
+                return as_printed(value, spec)
         with blame_user():
             return self._reads.run(_formatted, value, node.conversion, spec)
 

@@ -13,6 +13,7 @@ from tilec.errors import CompilationError, Error, InternalError, SourceLocation,
 from tilec.frontend import folding
 from tilec.frontend.emission import ir_type
 from tilec.frontend.scope import Position, ReadAfterLoop, Scope
+from tilec.frontend.stepping import Steps, WantsSteps
 from tilec.frontend.translator import Translator, symbol_name
 from tilec.ir.module import Parameter, add_kernel, new_module
 from tilec.ir.traverse import body_of
@@ -121,14 +122,18 @@ def build_module(
     `dependencies`, which are of the function and its constant arguments, gain what it reads through objects.
     """
     keeping: set[ast.stmt] = set()
+    has_steps = False
     while True:
         position = Position(Scope(function, {}, None), function.tree)
         translator = Translator(new_module(options), options, position, dependencies or Dependencies())
         translator.keeping_loops = keeping
+        translator.mark = Steps(translator).mark if has_steps else None
         try:
             return _read(translator, arguments)
         except ReadAfterLoop as request:
             keeping.add(request.loop)
+        except WantsSteps:
+            has_steps = True
 
 
 def _read(translator: Translator, arguments: Mapping[str, Description]) -> ir.Module:
@@ -138,7 +143,7 @@ def _read(translator: Translator, arguments: Mapping[str, Description]) -> ir.Mo
         _translate(translator, translator.position.scope, arguments)
         translator.reads.finish()
         return translator.module
-    except ReadAfterLoop:
+    except (ReadAfterLoop, WantsSteps):
         raise
     except Error as error:
         message, location = error.message, error.location

@@ -15,6 +15,7 @@ from tilec.frontend.scope import suggestion
 from tilec.frontend.structure import map_tensors, tensors_in
 from tilec.language.arithmetic import logical_and, logical_or
 from tilec.language.constants import unwrap
+from tilec.language.debug import python_print
 from tilec.language.function import TileFunction
 from tilec.language.library import is_library
 from tilec.language.shapes import item
@@ -66,7 +67,7 @@ def _on_items(function: Callable[..., Any]) -> Callable[..., Any]:
 
 _BUILTINS: dict[Any, Callable[..., Any]] = {
     range: tl.range,
-    print: tl.device_print,
+    print: python_print,
     min: _extreme(min, tl.minimum),
     max: _extreme(max, tl.maximum),
     int: _conversion(int, tl.int32),

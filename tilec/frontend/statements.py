@@ -55,6 +55,8 @@ class Statements(Expressions):
             node = pending.popleft()
             emission.position = Position(self.scope, node)
             emission.count_step()
+            if emission.mark:
+                emission.mark(self.scope, node)
             if isinstance(node, ast.If):
                 self._if(node, pending)
             else:

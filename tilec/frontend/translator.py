@@ -15,6 +15,7 @@ from tilec.frontend.python_calls import bind, call_python
 from tilec.frontend.reads import Reads
 from tilec.frontend.scope import Position, Scope, Undefined
 from tilec.frontend.statements import Statements
+from tilec.frontend.stepping import WantsSteps
 from tilec.ir import builder, types
 from tilec.ir.locations import source_location
 from tilec.ir.module import add_function
@@ -54,6 +55,10 @@ class Translator(Emission):
         return Statements(self, scope, self.reads, self.call)
 
     def call(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if function is breakpoint:
+            if self.mark is None:
+                raise WantsSteps("breakpoint()")
+            return self.emit("tile.breakpoint", [], []) or None
         if isinstance(function, Method):
             function, args = function.function, (function.owner, *args)
         declared = function.signature.parameters if isinstance(function, TileFunction) else ()

@@ -435,15 +435,48 @@ class GridDependency(Op, effect=Effect.ORDERED):
 
 
 class Print(Op, effect=Effect.ORDERED):
-    """Prints each element on a line, after the program id and its index. `unsigned` lists such operands."""
+    """Prints each element on a line, after the program id and its index. `unsigned` lists such operands.
+
+    The interpreter fills in a `template`, a Python format string, instead: with these values, after those of the
+    `continued` prints just before.
+    """
 
     values: Operands
     prefix: str
     hex: bool = False
     unsigned: tuple[int, ...] = ()
+    template: str = ""
+    continued: bool = False
 
     def check(self) -> None:
         same_shape(*filter(is_tile, self.values))
+
+
+class Line(Op, effect=Effect.ORDERED):
+    """For the debugger: a statement of `function` starts, in the inlined call with that number and depth."""
+
+    function: str
+    first_line: int
+    call: int
+    depth: int
+    variables: str
+    """The names that have values, with spaces between."""
+
+
+class Watch(Op, effect=Effect.ORDERED):
+    """For the debugger: what a variable holds at the next `line`. That is a value, or else a constant's `text`.
+
+    `path` leads to a part of a tuple by its indices, or of a record by its fields, with dots between.
+    """
+
+    values: Operands
+    path: str
+    text: str = ""
+    unsigned: bool = False
+
+
+class Breakpoint(Op, effect=Effect.ORDERED):
+    """Opens Python's debugger. Only the interpreter runs it."""
 
 
 class Assert(Op, effect=Effect.ORDERED):

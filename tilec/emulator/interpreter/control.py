@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from mlir import ir
 
+from tilec.emulator.interpreter.nans import watching_for_nan
 from tilec.emulator.interpreter.program import Fault, Meaning, Program, meaning_for
 from tilec.emulator.spin_loops import Loop, deciding_arguments
 from tilec.errors import KernelFault
@@ -38,9 +39,9 @@ def _define(program: Program, slots: Sequence[int], contents: Sequence[Array]) -
 class Translator:
     """Of one function. If `vectorised`, whole arrays stand in for its scalars, and a branch takes both arms."""
 
-    def __init__(self, function: Op, vectorised: bool = False) -> None:
+    def __init__(self, function: Op, vectorised: bool = False, checks_nan: bool = False) -> None:
         self.slots = {value: slot for slot, value in enumerate(values_in(function))}
-        self._vectorised = vectorised
+        self._vectorised, self._checks_nan = vectorised, checks_nan
 
     def _slots_of(self, values: Sequence[ir.Value]) -> list[int]:
         return [self.slots[value] for value in values]
@@ -85,7 +86,7 @@ class Translator:
     def _meaning(self, op: Op) -> Meaning:
         if isinstance(op, Hint) and self._vectorised:
             return lambda program, source: (source,)
-        return meaning_for(op)
+        return watching_for_nan(op, meaning_for(op)) if self._checks_nan else meaning_for(op)
 
 
 def _for_loop(body: Block) -> Control:

@@ -1,6 +1,7 @@
 """Printing, assertions, and the check that the user's hints are true."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from mlir import ir
@@ -36,6 +37,23 @@ def _printed(value: Array, style: str) -> list[str]:
     return [str(int(number)) for number in (unsigned(row) if style == "unsigned" else row).tolist()]
 
 
+def as_users(value: Array, is_unsigned: bool) -> Any:
+    """A NumPy array or scalar with the sign that the kernel gave it. Integers in IR have none."""
+    return (unsigned(value) if is_unsigned and value.dtype.kind == "i" else value)[()]
+
+
+class _Shown:
+    """A format specification applies to each element."""
+
+    def __init__(self, value: Any) -> None:
+        self._value = value
+
+    def __format__(self, spec: str) -> str:
+        if not spec:
+            return str(self._value)
+        return np.array2string(np.asarray(self._value), formatter={"all": lambda x: format(np.asarray(x).item(), spec)})
+
+
 @meaning_of(Print)
 def _print(op: Print) -> Meaning:
     def style_of(position: int, value: ir.Value) -> str:
@@ -47,7 +65,15 @@ def _print(op: Print) -> Meaning:
     if prefix and styles:
         prefix = prefix.rstrip(": ") + ": "
 
+    template, is_continued = op.template, op.continued
+
     def run(program: Program, *values: Array) -> Sequence[Array]:
+        if template or is_continued:
+            program.printed += [_Shown(as_users(x, style == "unsigned")) for x, style in zip(values, styles)]
+            if template:
+                print(template.format(*program.printed), end="")
+                program.printed = []
+            return ()
         if not values:
             print(f"pid {program.id} {prefix}")
         for position, (value, style) in enumerate(zip(values, styles)):

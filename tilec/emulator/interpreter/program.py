@@ -33,6 +33,10 @@ class Program:
     producer: Iterable[None] = ()
     """What is left to run of the producer's role."""
     producer_is_blocked: bool = False
+    printed: list[Any] = field(default_factory=list)
+    """The values of a `print` that is not complete."""
+    debugger: Any = None
+    """Only in a kernel that has a breakpoint."""
 
 
 class Fault(Exception):

@@ -28,6 +28,7 @@ from tilec.ir.gpu_ops import (
 from tilec.ir.hardware import accessors, storage_of, tiling_of
 from tilec.ir.locations import source_location
 from tilec.ir.module import kernel_of, options_of, set_options
+from tilec.ir.ops import Breakpoint
 from tilec.ir.traverse import ops_in, producer, users, walk
 from tilec.ir.types import bytes_of, element_name, is_buffer, is_tile, shape_of, shared_layout_of
 from tilec.ir.verify import verify
@@ -42,6 +43,9 @@ from tilec.targets import WARP_SIZE, WARPGROUP_WARPS
 def check_schedule(module: ir.Module) -> None:
     """Check the explicit ops of a kernel, and keep the compiler from rearranging them."""
     kernel, options = kernel_of(module), options_of(module)
+    for stop in walk(kernel, Breakpoint):
+        message = "breakpoint() works only under TILEC_BACKEND=interp, and in a kernel without explicit control"
+        raise CompilationError(message, source_location(stop))
     if not (ops := walk(kernel, Trait.EXPLICIT)):
         return
     try:

@@ -22,6 +22,7 @@ from tilec.runtime.grid import checked_grid
 from tilec.runtime.launch import hooks, launchers
 from tilec.runtime.launch.arguments import Arguments, Binder, Rule
 from tilec.runtime.launch.call_forms import Unsupported, form_of, write_launch
+from tilec.runtime.launch.capture import capture
 from tilec.runtime.launch.gpu import Launch
 from tilec.runtime.launch.memo import remember
 from tilec.runtime.launch.route import STALE, write_route
@@ -108,7 +109,7 @@ class Launchable(KernelInterface):
             self.record_launch(grid, args, keywords)
             return None
         launcher, _, compiled = self._launch_generally(grid, args, keywords)
-        if type(launcher) is launchers.GpuLauncher and form not in self._written:
+        if type(launcher) is launchers.GpuLauncher and form not in self._written and not config.capture_dir():
             with contextlib.suppress(Unsupported):
                 callbacks = {"mismatch": self._find_form, "learn": self._learn}
                 written = write_launch(self._rules, self._binder, args, keywords, **callbacks)
@@ -147,6 +148,8 @@ class Launchable(KernelInterface):
         launcher = self._launchers.get(key)
         if launcher is None or launcher.is_stale():
             launcher = self._launchers[key] = self._make_launcher(values, others, keywords, arguments)
+        if (folder := config.capture_dir()) and 0 not in extents:
+            capture(folder, launcher, arguments, extents, stream, dict(zip(self._rules, values)))
         return launcher, arguments, None if 0 in extents else launcher.launch(arguments, extents, stream)
 
     def _bind(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:

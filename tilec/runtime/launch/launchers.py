@@ -167,7 +167,7 @@ class EmulatedLauncher(Launcher):
                 if ordinal is not None:
                     there = {name: array for name, array in arrays.items() if array.kind.device == ordinal}
                     written = [names[index] for index in self.specialization.written_arrays(arguments)]
-                    shifts |= stack.enter_context(_on_host(ordinal, there, there if follows_tables else written))
+                    shifts |= stack.enter_context(on_host(ordinal, there, there if follows_tables else written))
             views = {name: _as_numpy(array, array.address + shifts.get(name, 0)) for name, array in arrays.items()}
             return self.run(compiled, arguments.parameters, grid, GlobalMemory(views, shifts, follows_tables))
 
@@ -233,7 +233,7 @@ def _race_detector(
 
 
 @contextlib.contextmanager
-def _on_host(ordinal: int, arrays: Mapping[str, Array], written: Container[str]) -> Iterator[dict[str, int]]:
+def on_host(ordinal: int, arrays: Mapping[str, Array], written: Container[str]) -> Iterator[dict[str, int]]:
     """Copies one GPU's arrays out, gives the distance from each to its copy, and then copies back those written."""
     api, device, mirror = driver.cuda(), driver.device(ordinal), Mirror(list(arrays.values()))
     storage = np.empty(mirror.size + ALIGNMENT, np.uint8)
