@@ -98,3 +98,9 @@ def test_the_benchmarks_row_kernels(backend, rng):
     assert relative_error(out, np.exp(exact) / np.exp(exact).sum(1, keepdims=True)) < 4e-3
     kernels_under("tilec").rms_norm[(3,)](x, weight, out, 931, 1e-6, 1024)
     assert relative_error(out, exact / np.sqrt((exact**2).mean(1, keepdims=True)) * gain) < 4e-3
+
+
+def test_a_small_llama_learns_to_count():
+    pytest.importorskip("torch")
+    losses, text = runpy.run_path(str(EXAMPLES / "llama.py"))["main"]()
+    assert losses[-1] < losses[0] / 4 and text == [list(range(3, 10)), list(range(9, 16))]

@@ -9,7 +9,7 @@ from typing import Any
 
 
 class _Watcher:
-    def __init__(self, name: str, act: Callable[[ModuleType], None]) -> None:
+    def __init__(self, name: str, act: Callable[[ModuleType], object]) -> None:
         self._name, self._act = name, act
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
@@ -23,8 +23,8 @@ class _Watcher:
         return spec  # type: ignore[no-any-return]
 
 
-def when_imported(name: str, act: Callable[[ModuleType], None]) -> None:
-    if name in sys.modules:
+def when_imported(name: str, act: Callable[[ModuleType], object]) -> None:
+    if sys.modules.get(name):
         act(sys.modules[name])
     else:
         sys.meta_path.insert(0, _Watcher(name, act))

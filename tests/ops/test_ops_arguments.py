@@ -38,7 +38,7 @@ REFUSALS = {
     "'eps' must not be negative": lambda: ops.layer_norm(M, eps=-1),
     "'q' must hold fp16 or bf16": lambda: ops.attention(Q.astype(np.float32), Q, Q),
     "head size\\), but 'k' has shape": lambda: ops.attention(Q, Q[0], Q),
-    "64, 96 or 128, but 'q'": lambda: ops.attention(Q[..., :32], Q, Q),
+    "up to 256, but 'q'": lambda: ops.attention(Q[..., :36], Q, Q),
     "last axis of 'v' must be dense": lambda: ops.attention(Q, Q, Q[..., ::-1]),
     "'k' must have shape": lambda: ops.attention(Q, zeros(2, 4, 8, 64), Q),
     "'v' must have shape": lambda: ops.attention(Q, Q, Q[:, :, :4]),

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from tilec import ops
 from tilec.dtypes import DType
 from tilec.errors import LaunchError
 from tilec.inductor import launch_operator
@@ -18,7 +17,7 @@ from tilec.inductor.launch_operator import DESCRIPTOR, HELD, TUPLE, VALUE
 from tilec.inductor.torch_private import comptime, never_trace, traced_object
 from tilec.language.constants import constexpr
 from tilec.language.function import TileFunction
-from tilec.ops import fp8
+from tilec.ops.dispatch import run_plainly
 from tilec.runtime.arrays.descriptor import TensorDescriptor
 from tilec.runtime.jit import JITFunction
 from tilec.runtime.launch import generated
@@ -30,9 +29,7 @@ _RUN = os.urandom(8).hex()
 
 
 def install() -> None:
-    for module in (ops, fp8):  # They plan from addresses and exact sizes, which a graph does not have.
-        for name in module.__all__:
-            never_trace(getattr(module, name))
+    never_trace(run_plainly)
     # Dynamo would follow these into the launcher, and give it the addresses of tensors that it then frees.
     for launch in (JITFunction.run, JITFunction.warmup, Autotuner.run, Heuristics.run, Launchable._launch_any_form):
         never_trace(launch)

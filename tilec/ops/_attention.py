@@ -1,104 +1,191 @@
-"""`attention`: checks its arguments, and plans its launches."""
+"""`attention` and its gradient: checks their arguments, and plans their launches."""
 
 import functools
-import math
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from tilec import LaunchError, cdiv
+from tilec import JITFunction, LaunchError, cdiv, dtypes
 from tilec.ops import operands
-from tilec.ops.kernels.attention import AttentionConfig, attend, choose_config
+from tilec.ops.dispatch import op
+from tilec.ops.kernels.attention import LOG2_E, AttentionConfig, attend, choose_config
+from tilec.ops.kernels.attention_gradient import key_gradient, query_gradient
 from tilec.ops.launch import CACHED_PLANS, Launch
 from tilec.ops.operands import Operand, allocate, describe, describe_optional
 from tilec.runtime.machine import Machine, machine_for
 
-_HEAD_SIZES = (64, 96, 128)
+MOST_HEAD_SIZE = 256
 _MOST_ON_GRID_AXIS = 65_535
-_LOG2_E = math.log2(math.e)
+_FARTHEST = 2**30
+
+
+class Mask(NamedTuple):
+    """How many keys a query sees on each side of its own. None is all."""
+
+    behind: int | None = None
+    ahead: int | None = None
+
+    @staticmethod
+    def of(causal: bool, window: Any) -> "Mask":
+        if isinstance(window, tuple | list) and len(window) == 2:
+            sides = [None if side is None else operands.count("window", side, 0) for side in window]
+        else:
+            sides = [None if window is None else operands.count("window", window, 1) - 1] * 2
+        behind, ahead = (side and min(side, _FARTHEST) for side in sides)
+        return Mask(behind, 0 if causal else ahead)
 
 
 class Plan(NamedTuple):
     config: AttentionConfig
     out: Operand
+    lse: Operand
     launches: tuple[Launch, ...]
     """Each takes as much of the batch as a grid can."""
 
 
-def attention(q: Any, k: Any, v: Any, *, causal: bool = False, scale: float | None = None, out: Any = None) -> Any:
+@op
+def attention(
+    q: Any, k: Any, v: Any, *, causal: bool = False, scale: float | None = None, out: Any = None, window: Any = None,
+    softcap: float | None = None, cu_seqlens_q: Any = None, cu_seqlens_k: Any = None, return_lse: bool = False,
+) -> Any:  # fmt: skip
     """`softmax(q @ k.T * scale) @ v`, for shapes (batch, heads, length, head size).
 
-    `k` and `v` may have fewer heads, each of which serves a run of query heads. The causal mask lines the last query up
-    with the last key, and a query that sees no key gives zeros. `scale` defaults to 1 / sqrt(head size).
+    `k` and `v` may have fewer heads, each of which serves a run of query heads. Masks line the last query up with the
+    last key, and a query that sees no key gives zeros. With cumulative lengths, shapes are (tokens, heads, head size).
     """
-    return attention_with(None, q, k, v, causal, scale, out)
+    ends = cu_seqlens_q, cu_seqlens_q if cu_seqlens_k is None else cu_seqlens_k
+    return attention_with(None, q, k, v, causal, scale, out, window, softcap, ends, return_lse)
 
 
 def attention_with(
-    config: AttentionConfig | None,
-    q: Any,
-    k: Any,
-    v: Any,
-    causal: bool = False,
-    scale: float | None = None,
-    out: Any = None,
-) -> Any:
+    config: AttentionConfig | None, q: Any, k: Any, v: Any, causal: bool = False, scale: float | None = None,
+    out: Any = None, window: Any = None, softcap: float | None = None, ends: tuple[Any, Any] = (None, None),
+    return_lse: bool = False,
+) -> Any:  # fmt: skip
     """Takes a config in place of the heuristic's, for tuning and tests."""
-    queries, given = describe("q", q), describe_optional("out", out)
-    machine = machine_for(queries.device)
-    plan = make_plan(queries, describe("k", k), describe("v", v), given, bool(causal), machine, config)
-    scale = queries.shape[3] ** -0.5 if scale is None else operands.finite_number("scale", scale)
+    queries, given, mask = describe("q", q), describe_optional("out", out), Mask.of(causal, window)
+    described = queries, describe("k", k), describe("v", v), given
+    plan = make_plan(*described, *_describe_ends(ends), mask, machine_for(queries.device), config)
+    factors = score_factors(queries.shape[-1], scale, softcap)
     if out is None:
         out = allocate(plan.out, q)
     else:
         operands.check_writable(out, q=q, k=k, v=v)
+    lse = allocate(plan.lse, q) if return_lse else None
     for launch in plan.launches:
-        launch(q, k, v, out, abs(scale) * _LOG2_E or 1.0, (scale > 0) - (scale < 0))
-    return out
+        launch(q, k, v, out, lse, *ends, *factors)
+    return (out, lse) if return_lse else out
+
+
+def score_factors(head_size: int, scale: float | None, softcap: float | None) -> tuple[float, int, float | None]:
+    """The kernels' `log2_scale`, `SIGN` and `cap`."""
+    scale = head_size**-0.5 if scale is None else operands.finite_number("scale", scale)
+    sign = (scale > 0) - (scale < 0)
+    if softcap is None:
+        return abs(scale) * LOG2_E or 1.0, sign, None
+    if operands.finite_number("softcap", softcap) <= 0:
+        raise LaunchError(f"'softcap' must be positive, not {softcap}")
+    return softcap * LOG2_E, sign, abs(scale) / softcap
+
+
+def _describe_ends(ends: tuple[Any, Any]) -> tuple[Operand | None, Operand | None]:
+    return describe_optional("cu_seqlens_q", ends[0]), describe_optional("cu_seqlens_k", ends[1])
 
 
 @functools.lru_cache(CACHED_PLANS)
 def make_plan(
-    q: Operand,
-    k: Operand,
-    v: Operand,
-    out: Operand | None,
-    causal: bool,
-    machine: Machine,
-    config: AttentionConfig | None,
-) -> Plan:
+    q: Operand, k: Operand, v: Operand, out: Operand | None, query_ends: Operand | None, key_ends: Operand | None,
+    mask: Mask, machine: Machine, config: AttentionConfig | None,
+) -> Plan:  # fmt: skip
     out = out or operands.dense("out", q, q.dtype, q.shape)
-    _check(q, k, v, out)
-    (batch, heads, query_count, head_size), key_count = q.shape, k.shape[2]
+    sequences = _check(q, k, v, out, query_ends, key_ends)
+    arrays = [_batched(x) for x in (q, k, v, out)]
+    (batch, heads, query_count, head_size), key_count = arrays[0].shape, arrays[1].shape[2]
+    lse = operands.dense("lse", q, dtypes.float32, (batch, heads, query_count)[bool(query_ends) :])
     aligned = key_count > 0 and all(operands.is_aligned(x, -1) for x in (q, k, v))
     config = config or choose_config(batch * heads, query_count, head_size, aligned, machine)
-    if 0 in q.shape:
-        return Plan(config, out, ())
-    arguments = (heads // k.shape[1], query_count, key_count, *(step for x in (q, k, v, out) for step in x.strides[:3]))
-    keywords = {"CAUSAL": causal, "RAGGED": not causal and key_count % config.block_n > 0, "D": head_size}
-    keywords |= {"BM": config.block_m, "BN": config.block_n, "num_warps": config.warps, "num_stages": config.stages}
-    keywords |= config.options
-    tiles = cdiv(query_count, config.block_m)
-    launches = (
-        Launch(attend, (tiles, heads, min(batch - first, _MOST_ON_GRID_AXIS)), (first, *arguments), keywords)
-        for first in range(0, batch, _MOST_ON_GRID_AXIS)
-    )
-    return Plan(config, out, tuple(launches))
+    is_causal = mask.ahead is not None
+    keywords = {"CAUSAL": is_causal, "RAGGED": not is_causal and (bool(query_ends) or key_count % config.block_n > 0)}
+    launches = _launches(attend, arrays[0], arrays, sequences, Mask(mask.behind, mask.ahead or None), config, keywords)
+    return Plan(config, out, lse, tuple(launches))
 
 
-def _check(q: Operand, k: Operand, v: Operand, out: Operand) -> None:
+def _batched(x: Operand) -> Operand:
+    """A ragged batch is one long sequence."""
+    if len(x.shape) == 4:
+        return x
+    return x._replace(shape=(1, x.shape[1], x.shape[0], x.shape[2]), strides=(0, x.strides[1], x.strides[0], 1))
+
+
+def _launches(
+    kernel: JITFunction, tiled: Operand, arrays: list[Operand], sequences: int | None, mask: Mask,
+    config: AttentionConfig, keywords: dict[str, Any],
+) -> Iterator[Launch]:  # fmt: skip
+    """A program takes some rows of one head of `tiled`. `arrays` are q, k, v and out."""
+    (batch, heads, query_count, head_size), (_, key_heads, key_count, _) = arrays[0].shape, arrays[1].shape
+    if 0 in tiled.shape:
+        return
+    strides = *(x.strides[:3] for x in arrays), (heads * query_count, query_count, 1)
+    arguments = heads // key_heads, query_count, key_count, sequences, *mask, *strides
+    keywords = keywords | {"D": head_size, "BM": config.block_m, "BN": config.block_n, **config.options}
+    keywords |= {"num_warps": config.warps, "num_stages": config.stages}
+    rows = tiled.shape[2]
+    tiles = cdiv(rows, config.block_m) if sequences is None else rows // config.block_m + sequences + 2
+    for first in range(0, batch, _MOST_ON_GRID_AXIS):
+        grid = tiles, tiled.shape[1], min(batch - first, _MOST_ON_GRID_AXIS)
+        yield Launch(kernel, grid, (first, *arguments), keywords)
+
+
+def attention_gradients(
+    dout: Any, dlse: Any, q: Any, k: Any, v: Any, out: Any, lse: Any, ends: tuple[Any, Any], mask: Mask,
+    scale: float | None, softcap: float | None,
+) -> tuple[Any, Any, Any]:  # fmt: skip
+    """Of q, k and v. `out`, `lse` and their gradients are row-major."""
+    arrays = [_batched(describe("", x)) for x in (q, k, v, out)]
+    dtype, head_size = arrays[0].dtype, q.shape[-1]
+    dq, dk, dv = (operands.empty(q, dtype, *x.shape) for x in (q, k, v))
+    mean, sequences = operands.empty(q, dtypes.float32, *lse.shape), None if ends[0] is None else len(ends[0]) - 1
+    # Two fp32 gradients stay in registers, so wide heads take more warps and shorter steps.
+    config = AttentionConfig(64, 32, 8, 2) if head_size > 128 else AttentionConfig(64, 64, 4, 2)
+    if machine_for(arrays[0].device).gpu.has_wgmma and head_size <= 128:
+        config = AttentionConfig(128, 64, 8, 2)
+    common = *ends, *score_factors(head_size, scale, softcap)
+    for launch in _launches(query_gradient, arrays[0], arrays, sequences, mask, config, {}):
+        launch(q, k, v, out, dout, dq, lse, dlse, mean, *common)
+    for launch in _launches(key_gradient, arrays[1], arrays, sequences, mask, config, {}):
+        launch(q, k, v, dout, dk, dv, lse, mean, _batched(describe("", dk)).strides[:3], *common)
+    return dq, dk, dv
+
+
+def _check(
+    q: Operand, k: Operand, v: Operand, out: Operand, query_ends: Operand | None, key_ends: Operand | None
+) -> int | None:
+    """Gives the number of sequences in a ragged batch."""
     operands.check_together(operands.HALVES, q, k, v, out)
     operands.check_same_type(q, k, v, out)
+    if key_ends and not query_ends:
+        raise LaunchError("'cu_seqlens_k' needs 'cu_seqlens_q'")
+    rank, axes = (3, "tokens, heads") if query_ends else (4, "batch, heads, length")
     for x in (q, k, v, out):
-        if len(x.shape) != 4:
-            raise LaunchError(f"attention takes (batch, heads, length, head size), but {x}")
-        if x.strides[3] != 1 and 0 not in x.shape:
-            raise LaunchError(f"the last axis of '{x.name}' must be dense, but its stride is {x.strides[3]}")
-    batch, heads, _, head_size = q.shape
-    if head_size not in _HEAD_SIZES:
-        raise LaunchError(f"the head size must be 64, 96 or 128, but {q}")
-    operands.check_shape(k, (batch, *k.shape[1:3], head_size))
+        if len(x.shape) != rank:
+            raise LaunchError(f"attention takes ({axes}, head size), but {x}")
+        operands.check_axes(x, rank)
+    heads, head_size = q.shape[1], q.shape[-1]
+    check_head_size(q, head_size)
+    operands.check_shape(k, (*(k if query_ends else q).shape[:1], *k.shape[1:-1], head_size))
     operands.check_shape(v, k.shape)
     operands.check_output(out, q.shape)
     if heads and (k.shape[1] == 0 or heads % k.shape[1]):
         raise LaunchError(f"the heads of 'k' must divide those of 'q', but {k} and {q}")
     if heads > _MOST_ON_GRID_AXIS:
         raise LaunchError(f"there can be at most {_MOST_ON_GRID_AXIS} heads, but {q}")
+    if not query_ends or not key_ends:
+        return None
+    for ends in (query_ends, key_ends):
+        operands.check_indices(ends, 1, q)
+        operands.check_shape(ends, (max(query_ends.shape[0], 1),))
+    return query_ends.shape[0] - 1
+
+
+def check_head_size(q: Operand, size: int) -> None:
+    if size % 8 or not 0 < size <= MOST_HEAD_SIZE:
+        raise LaunchError(f"the head size must be a multiple of 8, up to {MOST_HEAD_SIZE}, but {q}")

@@ -9,6 +9,7 @@ import numpy as np
 from tilec import JITFunction, LaunchError, cdiv, dtypes
 from tilec.dtypes import DType
 from tilec.ops import operands
+from tilec.ops.dispatch import op
 from tilec.ops.kernels.gemm import GemmConfig
 from tilec.ops.kernels.leading_axes import flatten
 from tilec.ops.kernels.matmul import add_splits, choose_config, multiply
@@ -28,6 +29,7 @@ class Plan(NamedTuple):
     """If K is split: the array of partial sums, and what adds them."""
 
 
+@op
 def matmul(
     a: Any, b: Any, *, bias: Any = None, epilogue: JITFunction | None = None, out: Any = None, out_dtype: Any = None
 ) -> Any:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from tilec import JITFunction, LaunchError, cdiv
 from tilec.ops import operands
+from tilec.ops.dispatch import op
 from tilec.ops.kernels.leading_axes import flatten
 from tilec.ops.kernels.rows import choose_config, norm_in_chunks, norm_rows, softmax_in_chunks, softmax_rows
 from tilec.ops.launch import CACHED_PLANS, Launch
@@ -19,6 +20,7 @@ class Plan(NamedTuple):
     """None if the result is empty."""
 
 
+@op
 def softmax(x: Any) -> Any:
     """Along the last axis, computed in fp32."""
     rows = describe("x", x)
@@ -29,11 +31,13 @@ def softmax(x: Any) -> Any:
     return out
 
 
+@op
 def layer_norm(x: Any, weight: Any = None, bias: Any = None, *, eps: float = 1e-5) -> Any:
     """`(x - mean) / sqrt(variance + eps) * weight + bias` along the last axis, computed in fp32."""
     return _norm(x, weight, bias, eps, centered=True)
 
 
+@op
 def rms_norm(x: Any, weight: Any = None, *, eps: float = 1e-6) -> Any:
     """`x / sqrt(mean(x**2) + eps) * weight` along the last axis, computed in fp32."""
     return _norm(x, weight, None, eps, centered=False)

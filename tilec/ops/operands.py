@@ -18,6 +18,7 @@ from tilec.runtime.arrays.device_array import DeviceArray
 
 HALVES = (dtypes.float16, dtypes.bfloat16)
 FLOATS = (*HALVES, dtypes.float32)
+INDICES = (dtypes.int32, dtypes.int64)
 _TYPE_NAMES = {"numpy": "a NumPy array", "torch": "a PyTorch tensor", "cupy": "a CuPy array", "tilec": "a tilec array"}
 
 
@@ -99,6 +100,10 @@ def allocate(operand: Operand, like: Any) -> Any:
     return np.empty(operand.shape, operand.dtype.numpy)
 
 
+def empty(like: Any, dtype: DType, *shape: int) -> Any:
+    return allocate(dense("", describe("", like), dtype, shape), like)
+
+
 def allocate_transposed(operand: Operand, rows: int, like: Any) -> Any:
     """The first rows of a new array's transpose, which is column-major and padded."""
     if operand.framework != "tilec":
@@ -136,6 +141,12 @@ def finite_number(name: str, value: Any) -> float:
     return float(value)
 
 
+def count(name: str, value: Any, least: int) -> int:
+    if not isinstance(value, numbers.Integral) or isinstance(value, bool) or int(value) < least:
+        raise LaunchError(f"'{name}' must be an integer of at least {least}, not {value!r}")
+    return int(value)
+
+
 def check_together(allowed: Sequence[DType], first: Operand, *others: Operand | None) -> None:
     """All have allowed types, and are of one framework on one device."""
     for operand in (first, *filter(None, others)):
@@ -147,6 +158,23 @@ def check_together(allowed: Sequence[DType], first: Operand, *others: Operand | 
             raise LaunchError(f"the arrays must be on one device, but {' and '.join(places)}")
         if operand.dtype not in allowed:
             raise LaunchError(f"'{operand.name}' must hold {_listed(allowed)}, not {operand.dtype}")
+
+
+def check_indices(indices: Operand, axes: int, beside: Operand) -> None:
+    """Dense along the last axis. Kernels bound their values, which only the device reads."""
+    check_together((*INDICES, beside.dtype), beside, indices)
+    check_together(INDICES, indices)
+    check_axes(indices, axes)
+
+
+def check_axes(operand: Operand, axes: int) -> None:
+    """It has so many, and the last is dense."""
+    if len(operand.shape) != axes:
+        raise LaunchError(
+            f"'{operand.name}' must have {axes} {'axis' if axes == 1 else 'axes'}, not shape {operand.shape}"
+        )
+    if operand.strides[-1] != 1 and operand.shape[-1] > 1 and 0 not in operand.shape:
+        raise LaunchError(f"the last axis of '{operand.name}' must be dense, but its stride is {operand.strides[-1]}")
 
 
 def check_same_type(first: Operand, *others: Operand) -> None:
@@ -190,4 +218,4 @@ def _place(device: int | None) -> str:
 
 
 def _listed(types: Sequence[DType]) -> str:
-    return f"{', '.join(map(str, types[:-1]))} or {types[-1]}"
+    return f"{', '.join(map(str, types[:-1]))} or {types[-1]}" if types[1:] else str(types[0])

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import itertools
+import weakref
 from collections.abc import Callable, Collection, Hashable, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, Self, overload
 
@@ -29,6 +31,7 @@ if TYPE_CHECKING:
     from tilec.backend.compiler import CompiledKernel
 
 _compiling = forks.Lock()
+_numbers = itertools.count()
 _RECENT_STATES = 4
 
 
@@ -36,6 +39,7 @@ class JITFunction(TileFunction, Launchable):
     """A kernel to launch as `kernel[grid](...)`, or a helper to call from one."""
 
     make_plan_tuner: ClassVar[Callable[[JITFunction], Any]]
+    by_number: ClassVar[weakref.WeakValueDictionary[int, JITFunction]] = weakref.WeakValueDictionary()
 
     def __init__(
         self,
@@ -49,6 +53,9 @@ class JITFunction(TileFunction, Launchable):
         Launchable.__init__(self, rules_of(self, do_not_specialize or (), do_not_specialize_on_alignment or ()))
         self.do_not_specialize, self.debug, self.launch_metadata = list(do_not_specialize or ()), debug, launch_metadata
         self.do_not_specialize_on_alignment = list(do_not_specialize_on_alignment or ())
+        self.number = next(_numbers)
+        """Stands for it in a PyTorch graph, which holds only plain values."""
+        self.by_number[self.number] = self
         self._takes_keywords = len(self._rules) < len(self.signature.parameters)
         self.variants: dict[Hashable, CompiledKernel] = {}
         """All that has been compiled. Keys and values can be pickled, so another process may fill it."""

@@ -1,0 +1,50 @@
+"""`cross_entropy` and its gradient: checks their arguments, and launches them."""
+
+from typing import Any
+
+from tilec import LaunchError, cdiv, dtypes, next_power_of_2
+from tilec.ops import operands
+from tilec.ops.dispatch import op
+from tilec.ops.kernels.cross_entropy import logit_gradient, row_losses, total_loss
+from tilec.ops.launch import launch
+from tilec.ops.operands import describe, empty
+
+_CHUNK = 4096
+
+
+@op
+def cross_entropy(logits: Any, targets: Any, *, ignore_index: int = -100, reduction: str = "mean") -> Any:
+    """Of (rows, classes) against (rows,) class indices, in fp32. `reduction` is "mean", "sum" or "none"."""
+    return losses_and_sums(logits, targets, ignore_index, reduction)[0]
+
+
+def losses_and_sums(logits: Any, targets: Any, ignore_index: int, reduction: str) -> tuple[Any, Any, Any]:
+    """The loss, each row's log-sum-exp, and what a reduced loss was divided by."""
+    x, indices = describe("logits", logits), describe("targets", targets)
+    operands.check_together(operands.FLOATS, x)
+    operands.check_axes(x, 2)
+    operands.check_indices(indices, 1, x)
+    operands.check_shape(indices, x.shape[:1])
+    if reduction not in ("mean", "sum", "none"):
+        raise LaunchError(f"'reduction' must be 'mean', 'sum' or 'none', not {reduction!r}")
+    (rows, classes), ignored = x.shape, operands.count("ignore_index", ignore_index, -(2**63))
+    losses, lse, divisor = (empty(logits, dtypes.float32, n) for n in (rows, rows, int(reduction != "none")))
+    launch(row_losses, (rows,), logits, targets, losses, lse, ignored, classes, x.strides[0], **_tile(classes))
+    if reduction == "none":
+        return losses, lse, divisor
+    out = empty(logits, dtypes.float32)
+    launch(total_loss, (1,), losses, targets, out, divisor, ignored, rows, MEAN=reduction == "mean", BLOCK=1024)
+    return out, lse, divisor
+
+
+def cross_entropy_gradient(dloss: Any, logits: Any, targets: Any, lse: Any, divisor: Any, ignore_index: int) -> Any:
+    x = describe("logits", logits)
+    (rows, classes), out = x.shape, empty(logits, x.dtype, *x.shape)
+    arguments = logits, targets, lse, dloss, divisor if len(divisor) else None, out, ignore_index, classes, x.strides[0]
+    launch(logit_gradient, (rows, cdiv(classes, _CHUNK)), *arguments, **_tile(classes))
+    return out
+
+
+def _tile(classes: int) -> dict[str, int]:
+    block = min(next_power_of_2(max(classes, 1)), _CHUNK)
+    return {"BLOCK": block, "num_warps": max(block // 512, 1)}

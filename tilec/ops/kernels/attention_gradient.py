@@ -1,0 +1,136 @@
+"""Flash attention, backward. Queries and keys have a kernel each, so no sum needs atomics, and its order is fixed.
+
+The parameters are those of `attend`. `mean` is each row's mean of `dout · v` under its probabilities, which the
+derivative of a softmax subtracts. A gradient has the strides of `out`, or of `dk`.
+"""
+
+import tilec
+import tilec.language as tl
+from tilec.ops.kernels.annotations import Value, constexpr
+from tilec.ops.kernels.attention import LN_2, LOG2_E, capped, locate, start_of
+
+_UNSPECIALIZED = ["first_batch", "query_count", "key_count", "sequences", "behind", "ahead"]
+
+
+@tilec.jit
+def load_rows(matrix: Value, stride: Value, rows: Value, count: Value, D: constexpr) -> Value:
+    return tl.load(matrix + rows[:, None] * stride + tl.arange(0, D)[None, :], rows[:, None] < count, 0.0)
+
+
+@tilec.jit
+def store_rows(matrix: Value, stride: Value, rows: Value, count: Value, tile: Value) -> None:
+    tl.store(matrix + rows[:, None] * stride + tl.arange(0, tile.shape[1])[None, :], tile, rows[:, None] < count)
+
+
+@tilec.jit
+def load_lse(lse: Value, rows: Value, count: Value) -> Value:
+    """In base 2. A row that sees no key has -inf, and probabilities of zero whatever is subtracted."""
+    loaded = tl.load(lse + rows, rows < count, 0.0)
+    return tl.where(loaded == -float("inf"), 0.0, loaded * LOG2_E)
+
+
+@tilec.jit
+def weights_and_slopes(
+    products: Value, dweights: Value, lse: Value, mean: Value, gap: Value, is_key: Value, is_edge: Value,
+    log2_scale: Value, SIGN: constexpr, cap: Value, behind: Value, ahead: Value,
+) -> Value:  # fmt: skip
+    """The probabilities, and the gradient of the products up to a constant. `gap` is a key's index less its query's."""
+    scores = capped(products * SIGN, cap)
+    exponents = scores * log2_scale - lse
+    if is_edge:
+        is_seen = is_key & (True if behind is None else gap >= -behind) & (True if ahead is None else gap <= ahead)
+        exponents = tl.where(is_seen, exponents, -float("inf"))
+    weights = tl.exp2(exponents)
+    slopes = weights * (dweights - mean)
+    return weights, slopes if cap is None else slopes * (1 - scores * scores)
+
+
+@tilec.jit
+def touches_edge(least_gap: Value, most_gap: Value, behind: Value, ahead: Value) -> Value:
+    return (behind is not None and least_gap < -behind) or (ahead is not None and most_gap > ahead)
+
+
+@tilec.jit
+def slope_factor(log2_scale: Value, SIGN: constexpr, cap: Value) -> Value:
+    return log2_scale * (LN_2 * SIGN) * (1.0 if cap is None else cap)
+
+
+@tilec.jit(do_not_specialize=_UNSPECIALIZED)
+def query_gradient(
+    q: Value, k: Value, v: Value, out: Value, dout: Value, dq: Value, lse: Value, dlse: Value, mean: Value,
+    query_ends: Value, key_ends: Value, log2_scale: Value, SIGN: constexpr, cap: Value, first_batch: Value,
+    group: Value, query_count: Value, key_count: Value, sequences: Value, behind: Value, ahead: Value,
+    q_strides: Value, k_strides: Value, v_strides: Value, out_strides: Value, lse_strides: Value,
+    D: constexpr, BM: constexpr, BN: constexpr,
+) -> None:  # fmt: skip
+    """It also fills `mean`."""
+    head, batch = tl.program_id(1), first_batch + tl.program_id(2)
+    top, first, query_count, first_key, key_count = locate(query_ends, key_ends, sequences, query_count, key_count, BM)
+    rows, lead = top + tl.arange(0, BM), key_count - query_count
+    at, lse_at = start_of(0, out_strides, batch, head, first), start_of(0, lse_strides, batch, head, first)
+    queries = load_rows(start_of(q, q_strides, batch, head, first), q_strides[2], rows, query_count, D)
+    douts = load_rows(dout + at, out_strides[2], rows, query_count, D)
+    means = tl.sum(douts.to(tl.float32) * load_rows(out + at, out_strides[2], rows, query_count, D), 1)
+    means -= tl.load(dlse + lse_at + rows, rows < query_count, 0.0)
+    tl.store(mean + lse_at + rows, means, rows < query_count)
+    lses = load_lse(lse + lse_at, rows, query_count)
+    k, v = (
+        start_of(k, k_strides, batch, head // group, first_key),
+        start_of(v, v_strides, batch, head // group, first_key),
+    )
+
+    total = tl.zeros((BM, D), tl.float32)
+    begin = 0 if behind is None else tl.maximum(top + lead - behind, 0) // BN * BN
+    for start in range(begin, key_count if ahead is None else tl.minimum(top + BM + lead + ahead, key_count), BN):
+        columns, gap = start + tl.arange(0, BN), start - top - lead
+        keys, values = (
+            load_rows(k, k_strides[2], columns, key_count, D),
+            load_rows(v, v_strides[2], columns, key_count, D),
+        )
+        _, slopes = weights_and_slopes(
+            tl.dot(queries, keys.T), tl.dot(douts, values.T), lses[:, None], means[:, None],
+            columns[None, :] - (rows + lead)[:, None], columns[None, :] < key_count,
+            start + BN > key_count or touches_edge(gap - BM + 1, gap + BN - 1, behind, ahead),
+            log2_scale, SIGN, cap, behind, ahead,
+        )  # fmt: skip
+        total = tl.dot(slopes.to(keys.dtype), keys, total)
+    store_rows(dq + at, out_strides[2], rows, query_count, total * slope_factor(log2_scale, SIGN, cap))
+
+
+@tilec.jit(do_not_specialize=_UNSPECIALIZED)
+def key_gradient(
+    q: Value, k: Value, v: Value, dout: Value, dk: Value, dv: Value, lse: Value, mean: Value, dk_strides: Value,
+    query_ends: Value, key_ends: Value, log2_scale: Value, SIGN: constexpr, cap: Value, first_batch: Value,
+    group: Value, query_count: Value, key_count: Value, sequences: Value, behind: Value, ahead: Value,
+    q_strides: Value, k_strides: Value, v_strides: Value, out_strides: Value, lse_strides: Value,
+    D: constexpr, BM: constexpr, BN: constexpr,
+) -> None:  # fmt: skip
+    """Its scores are keys by queries, so that they are the left operand of both products."""
+    key_head, batch = tl.program_id(1), first_batch + tl.program_id(2)
+    top, first_key, key_count, first, query_count = locate(key_ends, query_ends, sequences, key_count, query_count, BM)
+    rows, lead = top + tl.arange(0, BM), key_count - query_count
+    keys = load_rows(start_of(k, k_strides, batch, key_head, first_key), k_strides[2], rows, key_count, D)
+    values = load_rows(start_of(v, v_strides, batch, key_head, first_key), v_strides[2], rows, key_count, D)
+
+    dkeys, dvalues = tl.zeros((BM, D), tl.float32), tl.zeros((BM, D), tl.float32)
+    begin = 0 if ahead is None else tl.maximum(top - lead - ahead, 0) // BN * BN
+    end = query_count if behind is None else tl.minimum(top + BM - lead + behind, query_count)
+    for member in range(group):
+        head = key_head * group + member
+        at, lse_at = start_of(0, out_strides, batch, head, first), start_of(0, lse_strides, batch, head, first)
+        for start in range(begin, end, BN):
+            columns, gap = start + tl.arange(0, BN), top - start - lead
+            queries = load_rows(start_of(q, q_strides, batch, head, first), q_strides[2], columns, query_count, D)
+            douts = load_rows(dout + at, out_strides[2], columns, query_count, D)  # Those past the end add nothing.
+            means = tl.load(mean + lse_at + columns, columns < query_count, 0.0)
+            weights, slopes = weights_and_slopes(
+                tl.dot(keys, queries.T), tl.dot(values, douts.T), load_lse(lse + lse_at, columns, query_count)[None, :],
+                means[None, :], rows[:, None] - (columns + lead)[None, :], rows[:, None] < key_count,
+                top + BM > key_count or touches_edge(gap - BN + 1, gap + BM - 1, behind, ahead),
+                log2_scale, SIGN, cap, behind, ahead,
+            )  # fmt: skip
+            dvalues = tl.dot(weights.to(douts.dtype), douts, dvalues)
+            dkeys = tl.dot(slopes.to(queries.dtype), queries, dkeys)
+    at = start_of(0, dk_strides, batch, key_head, first_key)
+    store_rows(dk + at, dk_strides[2], rows, key_count, dkeys * slope_factor(log2_scale, SIGN, cap))
+    store_rows(dv + at, dk_strides[2], rows, key_count, dvalues)

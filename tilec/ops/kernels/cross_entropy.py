@@ -1,0 +1,55 @@
+"""Cross entropy of logits against class indices. Each pass reads the logits once."""
+
+import tilec
+import tilec.language as tl
+from tilec.ops.kernels.annotations import Value, constexpr
+from tilec.ops.kernels.rows import LOWEST
+
+
+@tilec.jit(do_not_specialize=["ignored"])
+def row_losses(
+    logits: Value, targets: Value, losses: Value, lse: Value, ignored: Value, classes: Value, stride: Value,
+    BLOCK: constexpr,
+) -> None:  # fmt: skip
+    """A target that is no class, and is not ignored, gives NaN."""
+    row = tl.program_id(0)
+    logits += row * stride
+    peak, total = tl.cast(LOWEST, tl.float32), 0.0
+    for start in range(0, classes, BLOCK):
+        columns = start + tl.arange(0, BLOCK)
+        values = tl.load(logits + columns, columns < classes, -float("inf")).to(tl.float32)
+        new_peak = tl.maximum(peak, tl.max(values))
+        peak, total = new_peak, total * tl.exp(peak - new_peak) + tl.sum(tl.exp(values - new_peak))
+    target = tl.load(targets + row)
+    chosen = tl.load(logits + target, (target >= 0) & (target < classes), float("nan")).to(tl.float32)
+    tl.store(lse + row, peak + tl.log(total))
+    tl.store(losses + row, tl.where(target == ignored, 0.0, peak - chosen + tl.log(total)))
+
+
+@tilec.jit(do_not_specialize=["ignored", "rows"])
+def total_loss(
+    losses: Value, targets: Value, out: Value, divisor: Value, ignored: Value, rows: Value, MEAN: constexpr,
+    BLOCK: constexpr,
+) -> None:  # fmt: skip
+    sums, counted = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.int32)
+    for start in range(0, rows, BLOCK):
+        at = start + tl.arange(0, BLOCK)
+        sums += tl.load(losses + at, at < rows, 0.0)
+        counted += (at < rows) & (tl.load(targets + at, at < rows) != ignored)
+    count = tl.maximum(tl.sum(counted), 1) if MEAN else 1
+    tl.store(divisor, count)
+    tl.store(out, tl.sum(sums) / count)
+
+
+@tilec.jit(do_not_specialize=["ignored"])
+def logit_gradient(
+    logits: Value, targets: Value, lse: Value, dloss: Value, divisor: Value, out: Value, ignored: Value,
+    classes: Value, stride: Value, BLOCK: constexpr,
+) -> None:  # fmt: skip
+    """With a `divisor`, the loss was one number. Else each row has its own."""
+    row, columns = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    factor = tl.load(dloss + row) if divisor is None else tl.load(dloss) / tl.load(divisor)
+    target = tl.load(targets + row)
+    values = tl.load(logits + row * stride + columns, (columns < classes) & (target != ignored), 0.0).to(tl.float32)
+    slopes = (tl.exp(values - tl.load(lse + row)) - (columns == target)) * factor
+    tl.store(out + row * classes + columns, tl.where(target == ignored, 0.0, slopes), columns < classes)
