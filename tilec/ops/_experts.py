@@ -51,7 +51,13 @@ def mixture_of_experts(x: Any, gate_up: Any, down: Any, experts: Any, shares: An
         num_warps=8,
     )
 
-    tile = {"EXPERTS": count, "BM": block_m, "BK": SCALE_SPAN if is_fp8 else 64, "num_warps": max(block_m // 16, 4)}
+    tile = {
+        "EXPERTS": count,
+        "BM": block_m,
+        "BK": SCALE_SPAN if is_fp8 else 64,
+        "num_warps": max(block_m // 16, 4),
+        "num_stages": 4,
+    }
     block_n = 64 if is_fp8 else 128  # fp8 needs one more accumulator.
     hidden, results = empty(x, rows.dtype, tiles * block_m, inner), empty(x, rows.dtype, choices, width)
     arguments = (
@@ -66,7 +72,7 @@ def mixture_of_experts(x: Any, gate_up: Any, down: Any, experts: Any, shares: An
     )
     inputs = _with_strides(cast_to_fp8(hidden, True) if is_fp8 else (hidden, None))
     arguments = inputs, _with_strides(second), counts, order, results
-    launch(kernels.down, (cdiv(width, 128), tiles), *arguments, N=width, K=inner, BN=128, **tile)
+    launch(kernels.down, (cdiv(width, block_n), tiles), *arguments, N=width, K=inner, BN=block_n, **tile)
     out = empty(x, rows.dtype, tokens, width)
     launch(
         kernels.mix,
