@@ -134,8 +134,9 @@ def _attention_case(causal: bool) -> Case:
         return torch.stack([torch.softmax(q @ k.T * head_size**-0.5 + bias, 1) @ v for q, k, v in each_head])
 
     def candidate(config: AttentionConfig | None) -> Library:
-        plan = _attention.make_plan(*(_operand(*item) for item in shapes.items()), causal, typical_machine(), config)
-        launches = tuple(_ahead(planned, *shapes, 1.0, 1) for planned in plan.launches)
+        arrays, mask = (_operand(*item) for item in shapes.items()), _attention.Mask.of(causal, None)
+        plan = _attention.make_plan(*arrays, None, None, mask, typical_machine(), config)
+        launches = tuple(_ahead(planned, *shapes, None, None, None, 1.0, 1, None) for planned in plan.launches)
         call = functools.partial(_attention.attention_with, config, causal=causal)
         return Library(_label(plan.config), lambda t: call(t["q"], t["k"], t["v"], out=t["out"]), launches=launches)
 

@@ -53,7 +53,7 @@ def verify_every_pass(monkeypatch):
 @pytest.fixture(autouse=True)
 def pin_warps_and_stages(request, monkeypatch):
     """These tests aim at one pass or one kind of launch, which the model might not choose for their small kernels."""
-    if request.path.parent.name in ("end_to_end", "runtime", "replay"):
+    if request.path.parent.name in ("end_to_end", "runtime", "replay", "tuning"):
         monkeypatch.setenv("TILEC_PLANNING", "given")
 
 

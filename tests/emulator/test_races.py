@@ -215,9 +215,10 @@ def matmul(a, b, c, K, tiles):
     tl.store(c + (tl.program_id(0) % tiles * 64 + i)[:, None] * 64 + i[None, :], total)  # store
 
 
-def test_two_programs_that_one_block_would_run(emulator, rng):
+def test_two_programs_that_one_block_would_run(emulator, rng, monkeypatch):
     a, b = (rng.integers(-2, 3, shape).astype(np.float16) for shape in ((320, 64), (64, 64)))
     c = np.zeros((320, 64), np.float32)
+    monkeypatch.setenv("TILEC_PLANNING", "given")
     compiled = matmul[(5,)](a, b, c, 64, 5)
     assert compiled.plan.persistent and "cp.async.bulk.tensor.global" in compiled.asm["nvvm"]
     np.testing.assert_array_equal(c, a @ b)

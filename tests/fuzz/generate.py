@@ -25,12 +25,13 @@ def generate(choices, family=None, target=None, audit=False, crowded=False):
     for feature in FEATURES:
         if (setting := choices.weighted({None: 2, False: 1, True: 2})) is not None:
             options[feature] = setting
+    is_given, rank = choices.chance(0.5), choices.pick(0, 0, 1, 2)
     writer = Writer(choices, audit, crowded)
     grid = write(writer)
     options |= writer.options | {"num_warps": writer.num_warps} | ({"debug": True} if audit else {})
-    if choices.chance(0.5):
+    if is_given:
         options["planning"] = "given"
     else:  # A feature that is turned on would pin the plan.
         options = {name: value for name, value in options.items() if value is not True or name not in FEATURES}
-        options |= writer.options | {"plan_rank": choices.pick(0, 0, 1, 2)}
+        options |= writer.options | {"plan_rank": rank}
     return Case(write.__name__, writer.source(), Launch(grid, target or drawn_target, writer.arguments, options))

@@ -66,7 +66,7 @@ def test_the_gpu_agrees_on_crowded_grids(family):
 
 
 def test_crowding_changes_only_sizes_and_fills_a_gpu():
-    pairs = [(generate(Choices(seed)), generate(Choices(seed), crowded=True)) for seed in range(300)]
+    pairs = [(generate(Choices(seed)), generate(Choices(seed), crowded=True)) for seed in range(600)]
     assert all(few.launch.options == many.launch.options and math.prod(few.launch.grid) < 40 for few, many in pairs)
     crowded = {many.family for _, many in pairs if math.prod(many.launch.grid) > 2 * 132}
     assert crowded >= {"dot_loops", "locks", "matmul", "rows"}

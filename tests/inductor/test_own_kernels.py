@@ -151,13 +151,13 @@ def test_a_launch_that_breaks_the_graph_is_an_ordinary_one(function):
     assert len(graphs) <= 3 and not any("launch_operator" in graph.code for graph in graphs)
 
 
-def test_a_ready_kernel_runs_between_two_graphs():
+def test_a_ready_kernel_breaks_no_graph():
     def function(x, y):
         return tilec.ops.matmul(x.view(4, 4) + 1, y.view(4, 4)) * 2
 
     graphs = []
     assert_same_effects(torch.compile(function, backend=lambda graph, _: graphs.append(graph) or graph), function, 16)
-    assert len(graphs) == 2
+    assert len(graphs) == 1
 
 
 def test_a_mistake_in_a_kernel_is_reported_at_its_line():

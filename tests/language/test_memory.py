@@ -135,6 +135,6 @@ def test_printing_and_asserting(monkeypatch, capfd):
     monkeypatch.setenv("TILEC_BACKEND", "interp")
     noisy[(1,)](70)
     printed = capfd.readouterr().out
-    assert "compiling int32[2] int32" in printed and printed.count("value") == 2 and "71" in printed
+    assert "compiling int32[2] int32" in printed and "value [70 71]" in printed
     with pytest.raises(tilec.Error, match="n is too large"):
         noisy[(1,)](70, debug=True)

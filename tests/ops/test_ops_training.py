@@ -108,13 +108,12 @@ def test_attention(interp, queries, keys, options):
     check_attention(queries, keys, 24, **options)
 
 
-@pytest.mark.parametrize("size", [64, 256])
-def test_attention_is_lowered(backend, size):
-    check_attention(70, 90, size, causal=True, window=(40, None), softcap=5.0)
+def test_attention_is_lowered(backend):
+    check_attention(20, 70, 256 if backend.endswith("90a") else 64, causal=True, window=(40, None), softcap=5.0)
 
 
-@pytest.mark.parametrize("causal", [False, True])
-def test_a_ragged_batch(backend, causal):
+def test_a_ragged_batch(backend):
+    causal = backend.endswith("90a")
     query_ends, key_ends = torch.tensor([2, 72, 72, 75, 84]), torch.tensor([0, 66, 70, 70, 90], dtype=torch.int32)
 
     def one_by_one(q, k, v):

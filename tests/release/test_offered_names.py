@@ -90,7 +90,7 @@ def test_every_environment_variable_is_read(offered, release, cache_dir):
 
 
 def test_tritons_names(release):
-    run_python("-m", "tilec.compat", release / "as_triton.py")
+    run_python("-m", "tilec.compat", release / "as_triton.py", TILEC_COMPAT_VERSION="3.6.0")
 
 
 def test_launch_options(programs, backend):
