@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import functools
 import importlib
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
@@ -44,6 +45,9 @@ class DType:
     STANDARD_FP_TYPES: ClassVar = [name for name in FP_TYPES if not name.startswith("fp8")]
     OTHER_TYPES: ClassVar = ["void"]
 
+    KIND = enum.Enum("KIND", ["BOOLEAN", "INTEGRAL", "FLOATING"], start=0)
+    SIGNEDNESS = enum.Enum("SIGNEDNESS", ["SIGNED", "UNSIGNED"], start=0)
+
     def __init__(self, name: str) -> None:
         if name not in _FORMATS:
             raise ValueError(f"there is no type {name!r}")
@@ -78,6 +82,13 @@ class DType:
     @staticmethod
     def is_dtype(type_str: str) -> bool:
         return type_str in _FORMATS
+
+    def kind(self) -> Any:
+        return self.KIND(2 if self.is_floating() else 0 if self.is_bool() else 1)
+
+    @property
+    def int_signedness(self) -> Any:
+        return self.SIGNEDNESS(int(self.is_int_unsigned()))
 
     def with_element_ty(self, element_ty: DType) -> DType:
         return element_ty

@@ -105,6 +105,14 @@ BODIES = {
             result = n
         result += n if n > 2 else n * 0.25
     """,
+    "a negative number meets an unsigned one": """
+        result = -1
+        for i in range(n):
+            result = tl.cast(i, tl.uint32)
+    """,
+    "neither half holds the other": """
+        result = tl.cast(n * 2.0**40, tl.bfloat16) if n > 1 else tl.cast(n + 2.0**-10, tl.float16)
+    """,
     "a list by index": """
         sums = [0, 0.0, [1, 2]]
         for i in range(n):
@@ -132,6 +140,7 @@ def test_a_kernel_gives_what_python_gives(define, monkeypatch, name, where):
     text = f"def body(out, n):{textwrap.indent(textwrap.dedent(BODIES[name]), '    ')}    tl.store(out, result)"
     kernel = tilec.jit(do_not_specialize=["n"])(define(text)["body"])
     numpy = SimpleNamespace(arange=np.arange, sum=np.sum, static_range=range, store=np.ndarray.fill)
+    vars(numpy).update(cast=lambda x, _: x, uint32=None, bfloat16=None, float16=None)
     for n in (0, 1, 2, 5):
         got, wanted = np.zeros(1), np.zeros(1)
         kernel[(1,)](got, n)
@@ -148,7 +157,7 @@ def test_a_kernel_gives_what_python_gives(define, monkeypatch, name, where):
         ("for i in range(3):\n    y = x\n    x = i\ntl.store(p, x)", "`x` is read before it is assigned"),
         ("x = tl.arange(0, 2)\nfor i in range(3):\n    x = tl.cat(x, x)", "must keep its shape"),
         ("a = [n, n]\nb = a\nb[0] = 1", "the list `b` may have another name"),
-        ("a = [n, n]\na[n] = 1", "an index into a list must be known at compile time"),
+        ("a = [n, n]\na[n] = 1", "loop with tl.static_range"),
         ("a = [n, n]\na[2] = 1", "out of range"),
         ("a = [n]\nfor i in range(n):\n    a.append(i)", "a tuple of 1 before the loop"),
         ("change([n, n])", "the list `items` may have another name"),

@@ -27,6 +27,10 @@ class Cursor:
     def starting_at(pointer):
         return Cursor(pointer)
 
+    @tilec.jit
+    def __getitem__(self, index):
+        return tl.load(self.at + index)
+
     def half(self):
         return self.WIDTH // 2
 
@@ -43,6 +47,7 @@ class ScaledCursor(Cursor):
 def sum_rows(out, x, rows, SCALED: tl.constexpr):
     cursor = ScaledCursor(rows, x) if SCALED else Cursor.starting_at(x)
     total = tl.zeros((cursor.half() * 2,), tl.int32)
+    total += cursor[0]
     for row in range(rows):
         total += cursor.read() * (cursor.scale if SCALED else 1)
         if row != 1:

@@ -60,3 +60,11 @@ def test_a_wrapped_constant_acts_like_its_value_on_the_host():
 def test_every_public_function_is_documented():
     public = [getattr(module, name) for module in (tl, tl.extra.libdevice, tl.extra.cuda) for name in module.__all__]
     assert [each for each in public if callable(each) and not each.__doc__] == []
+
+
+def test_what_a_type_says_of_itself(type_of):
+    facts = (
+        "x.dtype.kind() == tl.dtype.KIND.INTEGRAL, x.dtype.int_signedness == tl.dtype.SIGNEDNESS.UNSIGNED, "
+        "(x, N).type.types == (x.type, tl.constexpr_type(3)), x.type.with_element_ty(tl.int64).nbytes == 32"
+    )
+    assert type_of(f"tl.zeros((sum(({facts})),), tl.int8)", x=np.zeros(4, np.uint8), N=3)[1] == (4,)

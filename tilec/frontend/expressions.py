@@ -27,7 +27,7 @@ from tilec.language.dependencies import MISSING
 from tilec.language.emitter import to_tensor
 from tilec.language.function import TileFunction
 from tilec.language.library import is_library
-from tilec.language.values import Aggregate, constant_of, describe, tensor
+from tilec.language.values import Aggregate, constant_of, describe, tensor, tuple_type
 
 
 def _is_same_object(a: Any, b: Any) -> bool:
@@ -91,6 +91,15 @@ def apply(op: ast.AST, *operands: Any) -> Any:
 _APPLIERS = {kind: functools.partial(apply, kind()) for kind in _OPERATORS}
 
 
+def _constant_index(key: Any, items: Any) -> Any:
+    if isinstance(key, tensor) and key.known is None:
+        raise CompilationError(
+            f"an index into {describe(items)} must be known at compile time; loop with tl.static_range, or "
+            "declare the parameters that it comes from as tl.constexpr"
+        )
+    return constant_of(key, "an index")
+
+
 def _subscript(value: Any, key: Any) -> Any:
     return unwrap(value[key])
 
@@ -136,7 +145,9 @@ def attribute_of(value: Any, name: str) -> Any:
         return value  # In Triton every constant is a constexpr, which has this.
     if name == "type" and not isinstance(value, ModuleType):
         return (
-            tuple(attribute_of(item, name) for item in value) if isinstance(value, tuple) else tl.constexpr_type(value)
+            tuple_type(attribute_of(item, name) for item in value)
+            if isinstance(value, tuple)
+            else tl.constexpr_type(value)
         )
     if isinstance(value, int | float):
         return attribute_of(to_tensor(value), name)
@@ -185,7 +196,7 @@ class Expressions:
             self._unpack(target.elts, self.items_of(value))
         elif isinstance(target, ast.Subscript) and type(items := self.evaluate(target.value)) is tuple:
             self.emission.position = Position(self.scope, target)
-            key, updated = constant_of(self.evaluate(target.slice), "an index into a list"), list(items)
+            key, updated = _constant_index(self.evaluate(target.slice), items), list(items)
             with blame_user():
                 updated[key] = self.items_of(value) if isinstance(key, slice) else value
             self.update_list(target.value, tuple(updated))
@@ -276,10 +287,12 @@ class Expressions:
 
     def _Subscript(self, node: ast.Subscript) -> Any:
         value, key = self.evaluate(node.value), self.evaluate(node.slice)
+        if isinstance(value, Aggregate) and isinstance(method := getattr(value, "__getitem__", None), TileFunction):
+            return self._call(method, value, key)
         if isinstance(value, int | float):
             value = to_tensor(value)
         if not isinstance(value, tensor):
-            key = constant_of(key, f"an index into {describe(value)}")
+            key = _constant_index(key, value)
         with blame_user():
             is_plain = _is_plain_tuple(value) and not self._reads.is_live(key)
             return _subscript(value, key) if is_plain else self._reads.run(_subscript, value, key)

@@ -165,9 +165,9 @@ class Loop:
             if misfits := [pair for pair in pairs if not can_become(pair[1], pair[0])]:
                 if self._surely_runs and not any(self._is_read(inside) for inside, _ in pairs):
                     raise Mismatch(*misfits[0])
-                models = [a if can_become(b, a) else promoted(a, b) for a, b in pairs]
+                initial = [self._slot_of[id(inside)].initial for inside, _ in pairs]
+                models = [a if can_become(b, a) else promoted(first, b) for first, (a, b) in zip(initial, pairs)]
                 if any(model.type != inside.type for model, (inside, _) in zip(models, pairs)):
-                    initial = [self._slot_of[id(inside)].initial for inside, _ in pairs]
                     return with_tensors(self.carried[name], map(cast_like, initial, models))
         except Mismatch as mismatch:
             line = self.node.lineno

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, cast
 
+from tilec import dtypes
 from tilec.language.casts import convert
 from tilec.language.emitter import emitter, to_tensor
 from tilec.language.promotion import common_type, kind
@@ -94,7 +95,12 @@ def promoted(first: tensor, second: tensor) -> tensor:
     has_one_type = first.dtype == second.dtype or not (first.dtype.is_ptr() or second.dtype.is_ptr())
     if not has_one_type or (first.shape and second.shape and first.shape != second.shape):
         raise Mismatch(first, second)
-    return tensor(None, common_type(first.dtype, second.dtype), first.shape or second.shape)
+    dtype = common_type(first.dtype, second.dtype)
+    if {first.dtype, second.dtype} == {dtypes.float16, dtypes.bfloat16}:
+        dtype = dtypes.float32  # Neither holds the other's values.
+    if dtype == dtypes.uint32 and any((each.known or 0) < 0 for each in (first, second)):
+        dtype = dtypes.int64
+    return tensor(None, dtype, first.shape or second.shape)
 
 
 def meeting_type(first: tensor, second: tensor) -> tensor:

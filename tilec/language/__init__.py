@@ -152,6 +152,7 @@ TRITON_MAX_TENSOR_NUMEL = values.MAX_TILE_ELEMENTS
 core = standard = sys.modules[__name__]
 CONSTEXPR_0 = constexpr(0)
 _aggregate, item = aggregates.aggregate, shapes.item
+tuple_type = values.tuple_type
 builtin = extern = TileFunction
 """Triton runs such a function as Python, on tiles. Here it is inlined as a helper is."""
 

@@ -53,6 +53,14 @@ class block_type:
         return False
 
 
+class tuple_type(tuple[Any, ...]):
+    """The types of a tuple's items, as `items.type` gives them."""
+
+    @property
+    def types(self) -> tuple[Any, ...]:
+        return tuple(self)
+
+
 class tensor:
     """A tile, or a scalar when `shape` is empty. It has Python's operators, and most `tl` functions as methods.
 
