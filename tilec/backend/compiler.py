@@ -291,8 +291,12 @@ class CompiledKernel:
             self.products.written = written_parameters(module)
 
     def _assemble(self, ptx: str) -> None:
+        architecture, fuses = self.options.gpu.architecture, self.options.enable_fp_fusion
         try:
-            cubin = toolkit.assemble(ptx, self.options.gpu.architecture, fp_fusion=self.options.enable_fp_fusion)
+            cubin = toolkit.assemble(ptx, architecture, fp_fusion=fuses)
+            while cubin.spill_bytes and self.plan.may_lose_blocks and (roomier := toolkit.with_fewer_blocks(ptx)):
+                self._keep("ptx", ptx := roomier)
+                cubin = toolkit.assemble(ptx, architecture, fp_fusion=fuses)
         except toolkit.Rejected as error:
             if "tile.inline_ptx" in self.asm["tile"]:
                 raise CompilationError(f"{self.name} does not assemble; check its inline PTX. {error}") from None

@@ -68,6 +68,14 @@ def assemble(ptx: str, architecture: str, *, fp_fusion: bool = True) -> Cubin:
     raise Rejected(f"ptxas failed with status {done.returncode}:\n{log.strip()}")
 
 
+def with_fewer_blocks(ptx: str) -> str | None:
+    """The same PTX, leaving room for a third fewer blocks on a multiprocessor. None if it asks for only one."""
+    found = re.search(r"^\.minnctapersm (\d+)$", ptx, re.MULTILINE)
+    if not found or int(found[1]) == 1:
+        return None
+    return f"{ptx[: found.start(1)]}{int(found[1]) * 2 // 3}{ptx[found.end(1) :]}"
+
+
 def check_target(target: Target) -> None:
     """Assembles a kernel that does nothing."""
     header = ".version {}.{}\n.target {}".format(*divmod(target.ptx_version, 10), target.architecture)

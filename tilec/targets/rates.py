@@ -29,6 +29,7 @@ class PerCycle:
     step_overhead: float
     tile_overhead: float
     launch: float
+    # The rest are for the model of plans. They are estimates; `python -m benchmarks.rates` measures them.
     block_interval: float = 140
     """Between the starts of two blocks on one multiprocessor, when all of them are starting blocks."""
     block_latency: float = 600
@@ -106,5 +107,5 @@ INSTRUCTIONS = {
 }
 """For one element of the operators that do not take one, read from the disassembly. Many adds fuse with a multiply."""
 LIBRARY_INSTRUCTIONS = 24
-MODEL_ERROR = 0.12
-"""About how far off the model of plans is, when it compares two of them."""
+MODEL_ERROR = 0.25
+"""How far off the model of plans is taken to be, when it compares two. Not measured, and so set high."""

@@ -23,7 +23,7 @@ from tilec.targets.rates import BARRIER_CYCLES
 _OTHER_REGISTERS, _WORKING_SHARE = 20, 1.2
 """A thread needs these beside its tiles, and this many times their registers to work on them."""
 _PRODUCER_REGISTERS = 40
-_HEADROOM = 1.4
+_HEADROOM = 1.1
 _PROGRAMS_PER_MULTIPROCESSOR = 1, 4, 32, 256
 """The plan must not depend on the grid, so it is priced for each of these."""
 
@@ -103,7 +103,7 @@ class Model:
         return any(each.is_prefetched for stretch in self._work.stretches for each in stretch.transfers)
 
     def blocks_with_headroom(self, plan: Plan) -> int:
-        """How many blocks `ptxas` can be told to leave room for, with no risk of spills if the estimate is low."""
+        """How many blocks `ptxas` can be told to leave room for, with a little to spare over the estimate."""
         registers = min(round(self.registers(plan.warps) * _HEADROOM), THREAD_REGISTERS)
         return max(self._resident_blocks(plan, registers), 1)
 

@@ -90,8 +90,8 @@ def _candidates(model: Model, hinted: Plan, has_grid: bool) -> list[Plan]:
 
 
 def _distance(plan: Plan, hinted: Plan) -> float:
-    """In multiples of the model's error: how much a plan must gain to be trusted."""
-    steps = abs(math.log2(plan.warps / hinted.warps)), plan.has_producer != hinted.has_producer
+    """In multiples of the model's error: how much a plan must gain to be trusted. No hint asks for a producer."""
+    steps = abs(math.log2(plan.warps / hinted.warps)), plan.has_producer > hinted.has_producer
     return (plan != hinted) / 2 + sum(steps) / 2 + (abs(plan.stages - hinted.stages) + plan.programs_per_block / 4) / 8
 
 

@@ -12,7 +12,7 @@ from mlir import ir
 
 from tilec.ir.declare import attribute, set_attribute
 from tilec.ir.gpu_ops import AnyMma, FromShared
-from tilec.ir.hardware import PLANNED_BLOCKS, RESIDENT_BLOCKS, is_wgmma
+from tilec.ir.hardware import MAY_LOSE_BLOCKS, PLANNED_BLOCKS, RESIDENT_BLOCKS, is_wgmma
 from tilec.ir.module import kernel_of, options_of
 from tilec.ir.ops import Load
 from tilec.ir.traverse import walk
@@ -32,4 +32,8 @@ def spend_registers(module: ir.Module) -> None:
     # A dot's loads are prefetched, but an operand that is converted first is read back, and waited for likewise.
     kind, loops = FromShared if dots else Load, walk(kernel, Loop)
     if any(is_tile(load.result) for loop in loops for load in walk(loop, kind)):
-        set_attribute(module.operation, RESIDENT_BLOCKS, attribute(module.operation, PLANNED_BLOCKS, 1))
+        # The model does not count the operand fragments of `mma.sync`, so it would leave such a loop too few.
+        blocks = 1 if dots else attribute(module.operation, PLANNED_BLOCKS, 1)
+        set_attribute(module.operation, RESIDENT_BLOCKS, blocks)
+        if blocks > 1:
+            set_attribute(module.operation, MAY_LOSE_BLOCKS, True)
