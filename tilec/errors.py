@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import linecache
 from dataclasses import dataclass
+from typing import TypeVar
 
 from tilec.text import printable, underlined
 
@@ -81,3 +82,12 @@ class KernelFault(LaunchError):
 
 class LayoutError(Error, ValueError):
     """A layout is malformed, or outside the domain of an operation."""
+
+
+_Kept = TypeVar("_Kept", bound=BaseException)
+
+
+def detached(error: _Kept) -> _Kept:
+    """For an error that is kept. Its frames would hold a launch's tensors until the garbage collector ran."""
+    error.__traceback__ = error.__context__ = error.__cause__ = None
+    return error

@@ -1,5 +1,7 @@
 """Arrays from each source, and their copies on the other side of the bus."""
 
+from types import SimpleNamespace
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -115,3 +117,11 @@ def test_a_mirror_keeps_contents_overlaps_and_alignment(pieces):
         low = mirror.offset(index) - (array.address - array.low)
         assert mirror.offset(index) % 256 == array.address % 256
         assert np.array_equal(origins[low : low + array.high - array.low], np.arange(array.low, array.high))
+
+
+def test_device_arrays_have_the_cuda_array_interface(fake_gpu, monkeypatch):
+    monkeypatch.setenv("TILEC_BACKEND", "cuda")
+    array = tilec.to_device(np.arange(6, dtype=np.int16).reshape(2, 3))
+    shared = np.asarray(SimpleNamespace(__array_interface__=array.__cuda_array_interface__))
+    assert shared.tolist() == [[0, 1, 2], [3, 4, 5]] and shared.ctypes.data == array.address and fake_gpu.synchronized
+    assert not hasattr(tilec.empty(2, tl.bfloat16), "__cuda_array_interface__")

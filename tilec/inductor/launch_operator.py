@@ -1,5 +1,6 @@
 """`torch.ops.tilec.launch`: a launch of a user's kernel, as an operator that says which tensors it writes."""
 
+import functools
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -111,10 +112,7 @@ def _run(number: int, *groups: Sequence[Any]) -> None:
     if (call := _calls.get(number)) is None:
         raise LaunchError("this graph was exported by another process; to save one, put its launches in a triton_op")
 
-    def filled(value: Any) -> Any:
-        if type(value) is _Cut:
-            return cut_from(*_unpacked(value.parts, filled))
-        return groups[value.group][value.place] if type(value) is _Slot else value
+    filled = functools.partial(_filled, groups)
 
     def grid_for(named: dict[str, Any]) -> Any:
         for config, grid in call.grids:
@@ -124,6 +122,13 @@ def _run(number: int, *groups: Sequence[Any]) -> None:
 
     grid = grid_for if len(call.grids) > 1 else _unpacked(call.grids[0][1], filled)
     call.kernel[grid](*_unpacked(call.args, filled), **{name: _unpacked(each, filled) for name, each in call.keywords})
+
+
+def _filled(groups: Sequence[Sequence[Any]], value: Any) -> Any:
+    """Not a closure, whose recursion would be a cycle: CUDA graphs need the tensors freed without the collector."""
+    if type(value) is _Cut:
+        return cut_from(*_unpacked(value.parts, functools.partial(_filled, groups)))
+    return groups[value.group][value.place] if type(value) is _Slot else value
 
 
 def _written(kernel: Any, args: Packed, keywords: Sequence[Any], completions: Sequence[Any]) -> list[Any]:

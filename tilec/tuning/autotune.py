@@ -14,7 +14,7 @@ from typing import Any
 
 from tilec import config as settings
 from tilec.backend.compiler import CompiledKernel
-from tilec.errors import LaunchError, OutOfResources, StaticAssertionError
+from tilec.errors import LaunchError, OutOfResources, StaticAssertionError, detached
 from tilec.language.constants import constexpr
 from tilec.options import LAUNCH_OPTIONS, TIMED_PLANS
 from tilec.runtime import driver
@@ -274,6 +274,7 @@ class Autotuner(KernelWrapper):
         finally:
             if self.post_hook:
                 self.post_hook(named, exception=failure)
+            del failure  # Its traceback holds this frame.
 
     def _run_pre_hook(self, named: dict[str, Any], place: Place, **flags: bool) -> None:
         """A hook works on its framework's current stream, which `stream=` may not be."""
@@ -295,7 +296,7 @@ class Autotuner(KernelWrapper):
             try:
                 found[config] = self._attempt(attempt, config, args, keywords)
             except _UNFIT as refusal:
-                refusals.append(refusal)
+                refusals.append(detached(refusal))
             if found and only_first:
                 break
         if not found:

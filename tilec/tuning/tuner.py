@@ -10,7 +10,7 @@ from typing import Any
 
 from tilec import forks
 from tilec.backend.compiler import CompiledKernel
-from tilec.errors import OutOfResources
+from tilec.errors import OutOfResources, detached
 from tilec.tuning.progress import progress
 from tilec.tuning.timer import Call, Key, time_side_by_side
 from tilec.tuning.workers import compile_all
@@ -48,7 +48,7 @@ def measure(
                 try:
                     tried[key] = trial(key)
                 except unfit as fault:
-                    faults[key] = fault
+                    faults[key] = detached(fault)
                 advance()
         if timer or not tried:
             return tried, faults

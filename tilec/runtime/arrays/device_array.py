@@ -52,6 +52,16 @@ class DeviceArray:
                 check(driver.cuda().cuMemcpyDtoH(host.ctypes.data, self.address, self.nbytes), "copying to the host")
         return host if dtype is None else host.astype(dtype, copy=False)
 
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        """It names no stream, so the array is finished first."""
+        if self.dtype.isbuiltin != 1:
+            raise AttributeError(f"the CUDA array interface has no name for {self.dtype}; use DLPack")
+        with self._device.current():
+            self._wait()
+        data = self.address if self.size else 0, False
+        return {"version": 3, "shape": self.shape, "typestr": self.dtype.str, "data": data, "strides": self.strides}
+
     def __dlpack_device__(self) -> tuple[int, int]:
         return dlpack.CUDA_DEVICE, self._device.ordinal
 
