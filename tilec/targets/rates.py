@@ -29,7 +29,8 @@ class PerCycle:
     step_overhead: float
     tile_overhead: float
     launch: float
-    # The rest are for the model of plans. They are estimates; `python -m benchmarks.rates` measures them.
+    # The rest are for the model of plans. `python -m benchmarks.rates` on an H200 bears out `block_interval`,
+    # `shuffle_latency` and `barrier_latency`. The others are estimates.
     block_interval: float = 140
     """Between the starts of two blocks on one multiprocessor, when all of them are starting blocks."""
     block_latency: float = 600
@@ -107,5 +108,5 @@ INSTRUCTIONS = {
 }
 """For one element of the operators that do not take one, read from the disassembly. Many adds fuse with a multiply."""
 LIBRARY_INSTRUCTIONS = 24
-MODEL_ERROR = 0.25
-"""How far off the model of plans is taken to be, when it compares two. Not measured, and so set high."""
+MODEL_ERROR = 0.15
+"""How far off the model of plans is taken to be, when it compares two. The mean error on an H200 was 0.12."""

@@ -20,10 +20,12 @@ from tilec.options import Options
 from tilec.targets import PARTITIONS, REGISTER_GRAIN, REGISTERS_PER_BLOCK, THREAD_REGISTERS, WARP_SIZE, WARPGROUP_WARPS
 from tilec.targets.rates import BARRIER_CYCLES
 
-_OTHER_REGISTERS, _WORKING_SHARE = 20, 1.2
+# Fitted to what `ptxas` gives, which they miss by a fifth on average.
+_OTHER_REGISTERS, _WORKING_SHARE = 13, 1.25
 """A thread needs these beside its tiles, and this many times their registers to work on them."""
+_ACCESS_REGISTERS, _FRAGMENT_REGISTERS = 4, 24
+"""For the address and mask of each access in a loop, and for the operands of dots that are not `wgmma`."""
 _PRODUCER_REGISTERS = 40
-_HEADROOM = 1.1
 _PROGRAMS_PER_MULTIPROCESSOR = 1, 4, 32, 256
 """The plan must not depend on the grid, so it is priced for each of these."""
 
@@ -102,10 +104,9 @@ class Model:
     def has_rings(self) -> bool:
         return any(each.is_prefetched for stretch in self._work.stretches for each in stretch.transfers)
 
-    def blocks_with_headroom(self, plan: Plan) -> int:
-        """How many blocks `ptxas` can be told to leave room for, with a little to spare over the estimate."""
-        registers = min(round(self.registers(plan.warps) * _HEADROOM), THREAD_REGISTERS)
-        return max(self._resident_blocks(plan, registers), 1)
+    @property
+    def most_trips(self) -> float:
+        return max(stretch.trips for stretch in self._work.stretches)
 
     def _resident_blocks(self, plan: Plan, registers: int) -> int:
         threads, shared = (
@@ -157,7 +158,12 @@ class Model:
         return plan.warps == WARPGROUP_WARPS and self._is_persistent
 
     def _registers(self, warps: int) -> int:
-        return _OTHER_REGISTERS + max((self.registers_at(moment, warps) for moment in self._work.moments), default=0)
+        stretches = self._work.stretches
+        tiles = max((self.registers_at(moment, warps) for moment in self._work.moments), default=0)
+        accesses = max((sum(stretch.transfers.values()) for stretch in stretches if stretch.is_loop), default=0)
+        units = {tile_over(dot.form, warps, self._gpu)[0].unit for stretch in stretches for dot in stretch.dots}
+        fragments = _FRAGMENT_REGISTERS * bool(units - {WGMMA})
+        return _OTHER_REGISTERS + tiles + round(accesses * _ACCESS_REGISTERS) + fragments
 
     def registers_at(self, moment: Moment, warps: int) -> int:
         words = sum(elements_held(place, warps, self._gpu) * width / 4 for place, width in moment.held.items())

@@ -74,6 +74,8 @@ def _mma(lower: Context, op: AnyMma) -> None:
                 _sync_step(lower, tiling, left, _remainders(lower, right), corrections)
                 _sync_step(lower, tiling, _remainders(lower, left), right, corrections)
             (_fma_step if tiling.unit == FMA else _sync_step)(lower, tiling, left, right, sums)
+        if tiling.unit == FMA:  # Or LLVM sinks the arithmetic to its first use, and every operand waits in a register.
+            sums = dict(zip(sums, _in_place(lower, "", list(sums.values())), strict=True))
         for point, correction in corrections.items():
             # An infinite operand has the remainder NaN, which must not spoil an infinite result.
             is_number = lower.emit.pure("arith.cmpf", [correction] * 2, lower.emit.i1, predicate=_ORDERED)

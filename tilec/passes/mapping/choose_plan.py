@@ -53,7 +53,8 @@ def choose_plan(module: ir.Module) -> None:
     if unit is None:
         return  # `fit-rings` knows the sizes exactly, and may still find room.
     times = {plan: price.relative_to(unit) for plan, price in prices.items()}
-    ranked = sorted(times, key=lambda plan: times[plan] * (1 + MODEL_ERROR) ** _distance(plan, hinted))
+    fills_rings = model.most_trips >= hinted.stages
+    ranked = sorted(times, key=lambda plan: times[plan] * (1 + MODEL_ERROR) ** _distance(plan, hinted, fills_rings))
     # A launch may turn features off for its grid or its strides, which must not change the warps.
     warps = _distinct(ranked, options.plan_rank).warps
     allowed = [plan for plan in ranked if plan.warps == warps and _is_allowed(plan, options)]
@@ -64,7 +65,8 @@ def choose_plan(module: ir.Module) -> None:
     if chosen != hinted:
         remark(module, kernel, f"plan: {chosen}, in place of {hinted}, which {_fault(prices[hinted])}")
     _apply(module, options, chosen, hinted)
-    set_fact(module, hardware.PLANNED_BLOCKS, model.blocks_with_headroom(chosen))
+    set_fact(module, hardware.PLANNED_BLOCKS, max(prices[chosen].resident_blocks, 1))
+    set_fact(module, hardware.PLANNED_PRODUCER, chosen.has_producer)
     set_fact(module, hardware.SPARE_REGISTERS, prices[chosen].spare_registers)
 
 
@@ -89,10 +91,14 @@ def _candidates(model: Model, hinted: Plan, has_grid: bool) -> list[Plan]:
     return plans
 
 
-def _distance(plan: Plan, hinted: Plan) -> float:
-    """In multiples of the model's error: how much a plan must gain to be trusted. No hint asks for a producer."""
-    steps = abs(math.log2(plan.warps / hinted.warps)), plan.has_producer > hinted.has_producer
-    return (plan != hinted) / 2 + sum(steps) / 2 + (abs(plan.stages - hinted.stages) + plan.programs_per_block / 4) / 8
+def _distance(plan: Plan, hinted: Plan, fills_rings: bool) -> float:
+    """In multiples of the model's error: how much a plan must gain to be trusted.
+
+    No hint asks for a producer, but the model underrates one in a loop that is long enough to fill its rings.
+    """
+    differs = (plan if fills_rings else plan._replace(has_producer=hinted.has_producer)) != hinted
+    small_steps = abs(plan.stages - hinted.stages) + plan.programs_per_block / 4
+    return (differs + abs(math.log2(plan.warps / hinted.warps))) / 2 + small_steps / 8
 
 
 def _distinct(ranked: list[Plan], rank: int) -> Plan:

@@ -28,14 +28,15 @@ from tilec.analysis.host import on_host
 from tilec.analysis.memory import Memory, parameters_behind
 from tilec.ir import builder
 from tilec.ir.cache import cached
+from tilec.ir.declare import Op, attribute
 from tilec.ir.gpu_ops import AnyMma, Fetch, TmaStore
-from tilec.ir.hardware import View, add_view, is_wgmma
+from tilec.ir.hardware import PLANNED_PRODUCER, View, add_view, is_wgmma
 from tilec.ir.module import kernel_of, options_of, remark
 from tilec.ir.ops import AddPtr, Concat, PtrCast, Slice, Store
 from tilec.ir.rewrite import erase, replace, sweep
-from tilec.ir.traverse import constant_of, is_elementwise, is_zero, owner_of, producer, sources_of, walk
+from tilec.ir.traverse import ancestors, constant_of, is_elementwise, is_zero, owner_of, producer, sources_of, walk
 from tilec.ir.types import bytes_of, is_pointer, named, pointee_of, shape_of, shared_layout_of
-from tilec.ir.upstream import For
+from tilec.ir.upstream import For, Loop
 from tilec.launch_plan import Formula
 from tilec.layout.registers import power_of_two_part
 from tilec.layout.shared import CHUNK_BYTES
@@ -69,6 +70,10 @@ def recognize_views(module: ir.Module) -> None:
         try:
             if memory.clobberers(op, kernel):
                 raise NotAffine("another store or an atomic may touch the same memory")
+            if mma and _would_stall(module, op):
+                raise NotAffine(
+                    "every trip would wait for its staging buffer, and the plan has no producer to hide that"
+                )
             found.append(Window(module, facts, op, mma, partial(_is_unused_past, op)))
         except NotAffine as reason:
             remark(module, op, f"{'store' if mma else 'load'}: no TMA, as {reason}")
@@ -76,6 +81,15 @@ def recognize_views(module: ir.Module) -> None:
         with builder.before(window.op):
             window.store() if isinstance(window.op, Store) else window.fetch()
     sweep(kernel)
+
+
+def _would_stall(module: ir.Module, store: Op) -> bool:
+    """Whether it is in an innermost loop, of a kernel whose other blocks need the shared memory that it would take."""
+    options = options_of(module)
+    if options.tma or options.warp_specialize or attribute(module.operation, PLANNED_PRODUCER, True):
+        return False
+    innermost = (outer for outer in ancestors(store) if isinstance(outer, Loop) and not walk(outer, Loop))
+    return any(not isinstance(loop, For) or constant_of(loop.stop) != 1 for loop in innermost)
 
 
 def _is_unused_past(op: Fetch | Store, bound: Bound) -> bool:

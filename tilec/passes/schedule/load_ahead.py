@@ -61,9 +61,9 @@ def _loads_of(module: ir.Module, memory: Memory, loop: For, addressing: set[Op])
     loads = [load for load in plain if not reasons[load]]
     most = _MOST_BESIDE_DOTS if walk(loop, AnyMma) else _MOST_REGISTERS
     most = min(most, REGISTERS_PER_BLOCK // threads_of(module, loop) // _PARTS_OF_REGISTERS)
-    if sum(_registers(op.result) for op in loads) > max(
-        most, min(attribute(module.operation, SPARE_REGISTERS, 0), _MOST_REGISTERS)
-    ):
+    # Half, since the loads' addresses and masks come with them, and the spare registers are an estimate.
+    most = max(most, min(attribute(module.operation, SPARE_REGISTERS, 0) // 2, _MOST_REGISTERS))
+    if sum(_registers(op.result) for op in loads) > most:
         reasons |= dict.fromkeys(loads, "the registers cannot hold a second trip's loads")
     for load in filter(reasons.get, plain):
         remark(module, load, f"load: not started early, as {reasons[load]}")
