@@ -39,8 +39,9 @@ def _from_registers(registers: list[Array], dtype: Dtype, pack: int, lanes: int)
 
 @meaning_of(InlinePtx)
 def _inline_ptx(op: InlinePtx) -> Meaning:
-    if _READS_CLOCK.fullmatch(op.text):
-        return lambda program, *tiles: [np.full(shape_of(op.outputs[0]), time.time_ns())]
+    text, pack, shape = op.text, op.pack, shape_of(op.outputs[0])
+    if _READS_CLOCK.fullmatch(text):
+        return lambda program, *tiles: [np.full(shape, time.time_ns())]
 
     # Few kernels need the simulator, and it is slow to import.
     from tilec.emulator.simulator.builder import Builder
@@ -49,7 +50,6 @@ def _inline_ptx(op: InlinePtx) -> Meaning:
     from tilec.emulator.simulator.ptx import translate_inline_asm
     from tilec.emulator.simulator.values import Unsupported, parse_type
 
-    text, pack, shape = op.text, op.pack, shape_of(op.outputs[0])
     size, dtypes = size_of(op.outputs[0]), [numpy_dtype(result) for result in op.outputs]
     lanes, builder = -(-size // pack), Builder()
     inputs = [builder.launch_input(word) for x in op.inputs for word in _registers_for(numpy_dtype(x), pack)]
