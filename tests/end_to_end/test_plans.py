@@ -6,6 +6,7 @@ import pytest
 import tilec
 import tilec.language as tl
 from tests.end_to_end.support import assert_equal, on_hopper, product, small_integers
+from tilec.analysis.plan.pricing import Model
 
 
 @pytest.fixture(autouse=True)
@@ -130,3 +131,59 @@ def test_timed_planning_gives_the_results_of_one_launch(backend):
         bump[lambda meta: (10,)](x, planning="timed")
     assert_equal(x, np.full(2560, 2))
     assert not backend.startswith("cuda") or len(bump._plan_tuner.configs_timings) == 3
+
+
+@tilec.jit
+def running_products(a, b, out, trips):
+    at = tl.arange(0, 64)[:, None] * 64 + tl.arange(0, 64)[None, :]
+    total = tl.zeros((64, 64), tl.float32)
+    for trip in range(trips):
+        total = tl.dot(tl.load(a + trip * 4096 + at), tl.load(b + trip * 4096 + at), total)
+        tl.store(out + trip * 4096 + at, total)
+
+
+@on_hopper
+@pytest.mark.parametrize("has_producer", [False, True])
+def test_a_loop_stores_by_tma_only_beside_a_producer(backend, rng, has_producer):
+    a, b = (small_integers(rng, (3, 64, 64), np.float16) for _ in range(2))
+    compiled = running_products[(1,)](a, b, out := np.zeros((3, 64, 64), np.float32), 3, warp_specialize=has_producer)
+    assert_equal(out, np.cumsum([product(x, y) for x, y in zip(a, b)], axis=0))
+    assert any("store: TMA" in remark for remark in compiled.remarks) == has_producer
+    assert any("load: TMA" in remark for remark in compiled.remarks)
+
+
+@tilec.jit
+def exact_then_fast(a, b, halves, out, trips):
+    rows, columns = tl.arange(0, 64), tl.arange(0, 16)
+    tall = rows[:, None] * 16 + columns[None, :]
+    total = tl.dot(tl.load(a + rows[:, None] * 64 + rows[None, :]), tl.load(b + tall), input_precision="ieee")
+    for trip in range(trips):
+        square = tl.load(halves + trip * 1024 + columns[:, None] * 16 + columns[None, :])
+        total = tl.dot(tl.load(halves + trip * 1024 + tall), square, total)
+    tl.store(out + tall, total)
+
+
+@on_hopper
+def test_an_fma_dot_ends_before_the_loop_that_follows_it(backend, rng):
+    a, b = small_integers(rng, (64, 64), np.float32), small_integers(rng, (64, 16), np.float32)
+    halves, out = small_integers(rng, (2, 64, 16), np.float16), np.zeros((64, 16), np.float32)
+    compiled = exact_then_fast[(1,)](a, b, halves, out, 2, planning="given", tma=False)
+    assert_equal(out, product(a, b) + sum(product(each, each[:16]) for each in halves))
+    ptx = compiled.asm["ptx"]
+    assert "bra" not in ptx[ptx.index("ld.shared") : ptx.rindex("fma.rn")] and compiled.spill_bytes == 0
+
+
+@on_hopper
+def test_blocks_give_way_when_the_estimate_of_registers_is_low(backend, rng, monkeypatch):
+    @tilec.jit
+    def column_sums(x, out, rows):
+        at, total = tl.arange(0, 8192), tl.zeros((8192,), tl.float32)
+        for row in range(rows):
+            total += tl.load(x + row * 8192 + at)
+        tl.store(out + at, total)
+
+    monkeypatch.setattr(Model, "_registers", lambda self, warps: 24)
+    x = small_integers(rng, (3, 8192), np.float32)
+    compiled = column_sums[(1,)](x, out := np.zeros(8192, np.float32), 3)
+    assert_equal(out, x.sum(0))
+    assert compiled.plan.may_lose_blocks and compiled.spill_bytes == 0 and compiled.registers > 32

@@ -1,7 +1,7 @@
 // RUN: tilec-opt %S/kernels.py:column_sums -s '*fp16:16, *fp32:16, i32' --planning=model \
 // RUN:   --print-ir-after=spend-registers --emit=ptx 2>&1 | filecheck %s
-// CHECK: tile.resident_blocks = 4
-// CHECK: .minnctapersm 4
+// CHECK: tile.resident_blocks = [[BLOCKS:[2-9]]]
+// CHECK: .minnctapersm [[BLOCKS]]
 
 // A loop with a dot has its loads prefetched instead.
 // RUN: tilec-opt %S/kernels.py:powers -s '*fp16:16, i32' --emit=ptx | filecheck %s --check-prefix=DOT

@@ -105,6 +105,12 @@ class Model:
         return any(each.is_prefetched for stretch in self._work.stretches for each in stretch.transfers)
 
     @property
+    def is_tiny(self) -> bool:
+        """Whether one warp could run it straight through, in so few registers that they never limit the blocks."""
+        body, *loops = self._work.stretches
+        return not loops and not body.dots and self.registers(1) * self._gpu.resident_threads <= REGISTERS_PER_BLOCK
+
+    @property
     def most_trips(self) -> float:
         return max(stretch.trips for stretch in self._work.stretches)
 

@@ -53,8 +53,7 @@ def choose_plan(module: ir.Module) -> None:
     if unit is None:
         return  # `fit-rings` knows the sizes exactly, and may still find room.
     times = {plan: price.relative_to(unit) for plan, price in prices.items()}
-    fills_rings = model.most_trips >= hinted.stages
-    ranked = sorted(times, key=lambda plan: times[plan] * (1 + MODEL_ERROR) ** _distance(plan, hinted, fills_rings))
+    ranked = sorted(times, key=lambda plan: times[plan] * (1 + MODEL_ERROR) ** _distance(plan, hinted, model))
     # A launch may turn features off for its grid or its strides, which must not change the warps.
     warps = _distinct(ranked, options.plan_rank).warps
     allowed = [plan for plan in ranked if plan.warps == warps and _is_allowed(plan, options)]
@@ -91,14 +90,13 @@ def _candidates(model: Model, hinted: Plan, has_grid: bool) -> list[Plan]:
     return plans
 
 
-def _distance(plan: Plan, hinted: Plan, fills_rings: bool) -> float:
-    """In multiples of the model's error: how much a plan must gain to be trusted.
-
-    No hint asks for a producer, but the model underrates one in a loop that is long enough to fill its rings.
-    """
-    differs = (plan if fills_rings else plan._replace(has_producer=hinted.has_producer)) != hinted
+def _distance(plan: Plan, hinted: Plan, model: Model) -> float:
+    """In multiples of the model's error: how much a plan must gain to be trusted."""
+    if model.most_trips < hinted.stages:  # The model underrates a producer only in a loop that fills its rings.
+        hinted = hinted._replace(has_producer=plan.has_producer)
+    doublings = 0 if model.is_tiny else abs(math.log2(plan.warps / hinted.warps))
     small_steps = abs(plan.stages - hinted.stages) + plan.programs_per_block / 4
-    return (differs + abs(math.log2(plan.warps / hinted.warps))) / 2 + small_steps / 8
+    return ((plan != hinted) + doublings) / 2 + small_steps / 8
 
 
 def _distinct(ranked: list[Plan], rank: int) -> Plan:
