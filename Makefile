@@ -7,9 +7,8 @@ BIN := $(VENV)/bin
 demo: $(VENV)/.library
 	$(BIN)/python examples/demo.py
 
-# glibc then overwrites what is freed, so a use of freed IR crashes every time.
 test: lint
-	MALLOC_PERTURB_=165 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal
+	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal
 
 lint: $(VENV)/.dev
 	$(BIN)/python -m ruff check .

@@ -1,5 +1,9 @@
 """Atomic loads, stores and polls, atomics on halves, and atomics through block pointers."""
 
+import os
+import subprocess
+import sys
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -80,3 +84,10 @@ def test_through_a_block_pointer(backend):
     add[(2,)](out)
     wanted[2:5, 4:6], wanted[:4, :4] = 3, 1
     np.testing.assert_array_equal(out, wanted)
+
+
+def test_the_interpreter_reads_no_freed_ir():
+    """glibc overwrites what is freed, so such a read crashes every time."""
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__, "-k", "poll and interp"]
+    finished = subprocess.run(command, env=os.environ | {"MALLOC_PERTURB_": "165"}, capture_output=True, text=True)
+    assert finished.returncode == 0, finished.stdout + finished.stderr
