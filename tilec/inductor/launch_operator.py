@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from tilec.errors import LaunchError, OutOfResources, StaticAssertionError
+from tilec.errors import LaunchError, OutOfResources, StaticAssertionError, detached
 from tilec.inductor.aliases import byte_offset, carrier_of, cut_from, keep_reads_alive
 from tilec.inductor.gemm_operator import library
 from tilec.inductor.torch_private import after_each_call, example_of
@@ -161,7 +161,7 @@ def _written(kernel: Any, args: Packed, keywords: Sequence[Any], completions: Se
         try:
             found = kernel.written_arrays(*map(unpacked, names, args[1]), warmup=True, **named)
         except (OutOfResources, StaticAssertionError) as refusal:  # Tuning skips such a config too.
-            refusals.append(refusal)
+            refusals.append(detached(refusal))
         else:
             written += [tensors[id(array.owner)] for array in found]
     if len(refusals) == len(completions):

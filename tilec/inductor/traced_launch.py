@@ -17,7 +17,6 @@ from tilec.inductor.launch_operator import DESCRIPTOR, HELD, TUPLE, VALUE
 from tilec.inductor.torch_private import comptime, never_trace, traced_object
 from tilec.language.constants import constexpr
 from tilec.language.function import TileFunction
-from tilec.ops.dispatch import run_plainly
 from tilec.runtime.arrays.descriptor import TensorDescriptor
 from tilec.runtime.jit import JITFunction
 from tilec.runtime.launch import generated
@@ -29,7 +28,6 @@ _RUN = os.urandom(8).hex()
 
 
 def install() -> None:
-    never_trace(run_plainly)
     # Dynamo would follow these into the launcher, and give it the addresses of tensors that it then frees.
     for launch in (JITFunction.run, JITFunction.warmup, Autotuner.run, Heuristics.run, Launchable._launch_any_form):
         never_trace(launch)

@@ -15,7 +15,8 @@ from tilec.runtime.machine import Machine, machine_for
 
 MOST_HEAD_SIZE = 256
 _MOST_ON_GRID_AXIS = 65_535
-_FARTHEST = 2**30
+FARTHEST = 2**30
+"""Counts of keys are cut to this, so that the kernels' sums of them fit 32 bits."""
 
 
 class Mask(NamedTuple):
@@ -30,7 +31,7 @@ class Mask(NamedTuple):
             sides = [None if side is None else operands.count("window", side, 0) for side in window]
         else:
             sides = [None if window is None else operands.count("window", window, 1) - 1] * 2
-        behind, ahead = (side and min(side, _FARTHEST) for side in sides)
+        behind, ahead = (side and min(side, FARTHEST) for side in sides)
         return Mask(behind, 0 if causal else ahead)
 
 

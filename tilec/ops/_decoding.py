@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from tilec import LaunchError, cdiv, dtypes, next_power_of_2
 from tilec.ops import operands
-from tilec.ops._attention import check_head_size, score_factors
+from tilec.ops._attention import FARTHEST, check_head_size, score_factors
 from tilec.ops.dispatch import op
 from tilec.ops.kernels.decoding import attend_to_pages, merge_splits
 from tilec.ops.launch import CACHED_PLANS, Launch
@@ -52,7 +52,7 @@ def _decode(
 ) -> Any:  # fmt: skip
     queries, indices = describe("q", q), (describe("page_table", table), describe("lengths", lengths))
     plan = make_plan(queries, *caches, *indices, latent, machine_for(queries.device))
-    window = None if window is None else min(operands.count("window", window, 1), 2**30)
+    window = None if window is None else min(operands.count("window", window, 1), FARTHEST)
     factors, out = score_factors(queries.shape[-1], scale, softcap), allocate(plan.out, q)
     parts = [allocate(each, q) for each in plan.split[:2]] if plan.split else [out, None]
     plan.attend(q, k, v, table, lengths, *parts, *factors, window)
@@ -67,7 +67,7 @@ def make_plan(
 ) -> Plan:
     _check(q, k, v, table, lengths, latent)
     (batch, heads, size), (pages, page_size) = q.shape, k.shape[:2]
-    key_heads, width, capacity = k.shape[2] if v else 1, latent or size, min(table.shape[1] * page_size, 2**30)
+    key_heads, width, capacity = k.shape[2] if v else 1, latent or size, min(table.shape[1] * page_size, FARTHEST)
     group = heads // key_heads
     rows = 64 if group >= 64 and machine.gpu.has_wgmma else 16
     tiles, step = key_heads * cdiv(group, rows), 64 if width <= 128 or rows == 64 else 32

@@ -12,9 +12,10 @@ from tilec.ops.kernels.rows import LOWEST
 from tilec.runtime.machine import Machine
 
 LOG2_E, LN_2 = math.log2(math.e), math.log(2)
+UNSPECIALIZED = ["first_batch", "query_count", "key_count", "sequences", "behind", "ahead"]
 
 
-@tilec.jit(do_not_specialize=["first_batch", "query_count", "key_count", "sequences", "behind", "ahead"])
+@tilec.jit(do_not_specialize=UNSPECIALIZED)
 def attend(
     q: Value, k: Value, v: Value, out: Value, lse: Value, query_ends: Value, key_ends: Value, log2_scale: Value,
     SIGN: constexpr, cap: Value, first_batch: Value, group: Value, query_count: Value, key_count: Value,

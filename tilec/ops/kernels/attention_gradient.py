@@ -7,9 +7,7 @@ derivative of a softmax subtracts. A gradient has the strides of `out`, or of `d
 import tilec
 import tilec.language as tl
 from tilec.ops.kernels.annotations import Value, constexpr
-from tilec.ops.kernels.attention import LN_2, LOG2_E, capped, locate, start_of
-
-_UNSPECIALIZED = ["first_batch", "query_count", "key_count", "sequences", "behind", "ahead"]
+from tilec.ops.kernels.attention import LN_2, LOG2_E, UNSPECIALIZED, capped, locate, start_of
 
 
 @tilec.jit
@@ -55,7 +53,7 @@ def slope_factor(log2_scale: Value, SIGN: constexpr, cap: Value) -> Value:
     return log2_scale * (LN_2 * SIGN) * (1.0 if cap is None else cap)
 
 
-@tilec.jit(do_not_specialize=_UNSPECIALIZED)
+@tilec.jit(do_not_specialize=UNSPECIALIZED)
 def query_gradient(
     q: Value, k: Value, v: Value, out: Value, dout: Value, dq: Value, lse: Value, dlse: Value, mean: Value,
     query_ends: Value, key_ends: Value, log2_scale: Value, SIGN: constexpr, cap: Value, first_batch: Value,
@@ -97,7 +95,7 @@ def query_gradient(
     store_rows(dq + at, out_strides[2], rows, query_count, total * slope_factor(log2_scale, SIGN, cap))
 
 
-@tilec.jit(do_not_specialize=_UNSPECIALIZED)
+@tilec.jit(do_not_specialize=UNSPECIALIZED)
 def key_gradient(
     q: Value, k: Value, v: Value, dout: Value, dk: Value, dv: Value, lse: Value, mean: Value, dk_strides: Value,
     query_ends: Value, key_ends: Value, log2_scale: Value, SIGN: constexpr, cap: Value, first_batch: Value,

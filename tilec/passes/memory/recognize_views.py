@@ -84,7 +84,7 @@ def recognize_views(module: ir.Module) -> None:
 
 
 def _would_stall(module: ir.Module, store: Op) -> bool:
-    """Whether it is in an innermost loop, of a kernel whose other blocks need the shared memory that it would take."""
+    """Whether an innermost loop repeats it, under a plan with no producer. A launch that asks for TMA gets it."""
     options = options_of(module)
     if options.tma or options.warp_specialize or attribute(module.operation, PLANNED_PRODUCER, True):
         return False

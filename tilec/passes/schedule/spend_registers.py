@@ -32,7 +32,7 @@ def spend_registers(module: ir.Module) -> None:
     # A dot's loads are prefetched, but an operand that is converted first is read back, and waited for likewise.
     kind, loops = FromShared if dots else Load, walk(kernel, Loop)
     if any(is_tile(load.result) for loop in loops for load in walk(loop, kind)):
-        # The model does not count the operand fragments of `mma.sync`, so it would leave such a loop too few.
+        # The model's count of the operand fragments of `mma.sync` is rough, and might leave such a loop too few.
         blocks = 1 if dots else attribute(module.operation, PLANNED_BLOCKS, 1)
         set_attribute(module.operation, RESIDENT_BLOCKS, blocks)
         if blocks > 1:
