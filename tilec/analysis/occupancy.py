@@ -1,8 +1,8 @@
 """How many blocks of a kernel one multiprocessor holds, worked out with no GPU."""
 
+import math
 from dataclasses import dataclass
 
-from tilec.analysis.shared_memory import aligned
 from tilec.options import Options
 from tilec.targets import (
     PARTITIONS,
@@ -33,11 +33,11 @@ class Occupancy:
         return [resource for resource, blocks in self.limits.items() if blocks == self.blocks]
 
 
-def occupancy(options: Options, *, threads: int, registers: int, shared_bytes: int, barriers: int) -> Occupancy:
+def occupancy(options: Options, *, threads: int, registers: int, shared_bytes: int, barriers: int = 0) -> Occupancy:
     gpu, warps = options.gpu, threads // WARP_SIZE
-    per_warp = aligned(max(registers, 1), REGISTER_GRAIN) * WARP_SIZE
+    per_warp = math.ceil(max(registers, 1) / REGISTER_GRAIN) * REGISTER_GRAIN * WARP_SIZE
     warps_by_registers = REGISTERS_PER_BLOCK // PARTITIONS // per_warp * PARTITIONS
-    per_block = aligned(shared_bytes + RESERVED_SHARED_BYTES, SHARED_GRAIN)
+    per_block = math.ceil((shared_bytes + RESERVED_SHARED_BYTES) / SHARED_GRAIN) * SHARED_GRAIN
     limits = {
         "registers": warps_by_registers // warps,
         "shared memory": (options.shared_bytes + RESERVED_SHARED_BYTES) // per_block,
@@ -47,3 +47,9 @@ def occupancy(options: Options, *, threads: int, registers: int, shared_bytes: i
     if barriers and gpu.resident_barriers:
         limits["barriers"] = gpu.resident_barriers // barriers
     return Occupancy(warps, limits)
+
+
+def registers_for(blocks: int, threads: int) -> int:
+    """The most that a thread can have, if a multiprocessor is to hold this many blocks."""
+    warps_of_a_partition = math.ceil(blocks * threads / WARP_SIZE / PARTITIONS)
+    return REGISTERS_PER_BLOCK // PARTITIONS // WARP_SIZE // warps_of_a_partition // REGISTER_GRAIN * REGISTER_GRAIN

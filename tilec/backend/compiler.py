@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from tilec import config, forks
 from tilec.backend import toolkit
 from tilec.backend.faults import our_fault
+from tilec.backend.register_budget import assemble_in_budget
 from tilec.errors import CompilationError, Error, InternalError, LaunchError, OutOfResources
 from tilec.language.target_info import GPUTarget
 from tilec.launch_plan import LaunchPlan
@@ -291,16 +292,18 @@ class CompiledKernel:
             self.products.written = written_parameters(module)
 
     def _assemble(self, ptx: str) -> None:
-        architecture, fuses = self.options.gpu.architecture, self.options.enable_fp_fusion
+        options = self.options
+        run = functools.partial(
+            toolkit.assemble, architecture=options.gpu.architecture, fp_fusion=options.enable_fp_fusion
+        )
         try:
-            cubin = toolkit.assemble(ptx, architecture, fp_fusion=fuses)
-            while cubin.spill_bytes and self.plan.may_lose_blocks and (roomier := toolkit.with_fewer_blocks(ptx)):
-                self._keep("ptx", ptx := roomier)
-                cubin = toolkit.assemble(ptx, architecture, fp_fusion=fuses)
+            budgeted, cubin = assemble_in_budget(ptx, self.plan, options, run)
         except toolkit.Rejected as error:
             if "tile.inline_ptx" in self.asm["tile"]:
                 raise CompilationError(f"{self.name} does not assemble; check its inline PTX. {error}") from None
             raise InternalError(error.message) from None
+        if budgeted != ptx:
+            self._keep("ptx", budgeted)
         self.products.ptxas_log = cubin.log
         self._keep("cubin", cubin.image)
         self._dump("ptxas.log", cubin.log)

@@ -36,6 +36,10 @@ class Cubin:
     def spill_bytes(self) -> int:
         return self._figure(r"(\d+) bytes spill stores")
 
+    @property
+    def serializes_wgmma(self) -> bool:
+        return "wgmma.mma_async instructions are serialized" in self.log
+
     def _figure(self, pattern: str) -> int:
         return max(map(int, re.findall(pattern, self.log)), default=0)
 
@@ -66,14 +70,6 @@ def assemble(ptx: str, architecture: str, *, fp_fusion: bool = True) -> Cubin:
         message = f"the kernel needs more registers than a thread can have; {advice}\n{log.strip()}"
         raise OutOfResources(message, _blamed_source(ptx, log))
     raise Rejected(f"ptxas failed with status {done.returncode}:\n{log.strip()}")
-
-
-def with_fewer_blocks(ptx: str) -> str | None:
-    """The same PTX, leaving room for a third fewer blocks on a multiprocessor. None if it asks for only one."""
-    found = re.search(r"^\.minnctapersm (\d+)$", ptx, re.MULTILINE)
-    if not found or int(found[1]) == 1:
-        return None
-    return f"{ptx[: found.start(1)]}{int(found[1]) * 2 // 3}{ptx[found.end(1) :]}"
 
 
 def check_target(target: Target) -> None:

@@ -110,3 +110,6 @@ INSTRUCTIONS = {
 LIBRARY_INSTRUCTIONS = 24
 MODEL_ERROR = 0.15
 """How far off the model of plans is taken to be, when it compares two. The mean error on an H200 was 0.12."""
+LEAST_REGISTER_SHARE, HARMLESS_SPILL_BYTES = 0.7, 8
+"""Of the registers that `ptxas` takes when it is free to, the least share that it has made do with; and what it may
+spill before that costs more than the added blocks gain. From 52 kernels, each timed under two budgets on Hopper."""

@@ -118,7 +118,7 @@ class Model:
         threads, shared = (
             size * plan.programs_per_block for size in (plan.warps * WARP_SIZE, self._shared_bytes(plan))
         )
-        return occupancy(self._options, threads=threads, registers=registers, shared_bytes=shared, barriers=0).blocks
+        return occupancy(self._options, threads=threads, registers=registers, shared_bytes=shared).blocks
 
     def price(self, plan: Plan) -> Price:
         rates, threads = self._rates, plan.warps * WARP_SIZE * plan.programs_per_block

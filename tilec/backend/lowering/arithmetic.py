@@ -23,7 +23,7 @@ from tilec.backend.lowering.packing import register_type, vector_of, width_of
 from tilec.errors import CompilationError
 from tilec.ir.declare import Op, attribute, from_attribute
 from tilec.ir.gpu_ops import AnyMma
-from tilec.ir.hardware import REMATERIALIZED
+from tilec.ir.hardware import OPERAND_NOT_NEGATIVE, REMATERIALIZED
 from tilec.ir.locations import source_location
 from tilec.ir.module import options_of
 from tilec.ir.ops import AddPtr, Extern, Hint, PtrCast
@@ -158,6 +158,8 @@ def _arithmetic(lower: Context, op: Arithmetic, may_fuse: bool) -> Operator:
     if operator in ("divsi", "divui", "remsi", "remui") and not constant_of(op.rhs):
         # LLVM may assume that a divisor is not zero, even in a lane whose result is thrown away.
         return lambda a, b: emit.pure(name, [a, emit.select(emit.compare("eq", b, 0), 1, b)], type_)
+    if operator in ("divsi", "remsi") and OPERAND_NOT_NEGATIVE in op.attributes and (constant_of(op.rhs) or 0) > 0:
+        return lambda a, b: emit.pure(name.replace("si", "ui"), [a, b], type_)
     if operator in ("shli", "shrsi", "shrui") and result == "i64" and constant_of(op.rhs) is None:
         # The instruction clamps its count, but sees only the low half of it.
         return lambda a, b: emit.pure(name, [a, emit.arith("minui", b, 2**32 - 1)], type_)

@@ -7,12 +7,14 @@ from typing import Any, TypeAlias
 from mlir import ir
 from mlir.dialects import nvvm
 
+from tilec.analysis.contiguity import Contiguity
 from tilec.analysis.memory import Memory
 from tilec.analysis.ranges import Ranges
 from tilec.backend.lowering.emitter import Condition, Emitter, Index, parsed
 from tilec.backend.lowering.packing import SHARED_POINTER, Packer
 from tilec.errors import CompilationError
 from tilec.ir import hardware
+from tilec.ir.cache import cached
 from tilec.ir.declare import Op, attribute
 from tilec.ir.locations import source_location
 from tilec.ir.module import kernel_of, options_of
@@ -114,7 +116,7 @@ class Context:
         self.module = module
         self.options = options_of(module)
         self.gpu = self.options.gpu
-        self.ranges, self.memory = Ranges(module), Memory(module)
+        self.ranges, self.memory, self.contiguity = Ranges(module), Memory(module), cached(Contiguity, module)
         self.emit = Emitter(entry)
         self.pack = Packer(self.emit)
         self.values: dict[ir.Value, Any] = {}

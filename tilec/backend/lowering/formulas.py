@@ -5,7 +5,7 @@ one address and one mask, and what a loop does not change is computed before the
 """
 
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from mlir import ir
 
@@ -18,10 +18,25 @@ from tilec.ir.ops import Arange, Broadcast, Permute, Rearrangement, Slice, Splat
 from tilec.ir.traverse import applies, is_elementwise
 from tilec.ir.types import bits_of, is_tile, shape_of
 from tilec.ir.upstream import CompareIntegers, Constant, For
-from tilec.layout.registers import RegisterLayout, row_major_strides
+from tilec.ir.upstream import Operator as OperatorName
+from tilec.layout.registers import RegisterLayout, power_of_two_part, row_major_strides
 
-Position: TypeAlias = tuple[tuple[Index, int], ...]
-"""Along each axis, what the thread's index adds, and a constant."""
+_REPEATING: tuple[OperatorName, ...] = ("divsi", "divui", "shrsi", "shrui", "cmpi")
+"""These can give runs of equal elements from operands that have none."""
+
+
+class Coordinate(NamedTuple):
+    origin: Index
+    """What the thread's index adds."""
+    offset: int
+    aligned: int = 1
+    """A power of two, below which `origin` and `offset` have no bit in common."""
+
+    def first_of_run(self, run: int) -> "Coordinate":
+        return self._replace(offset=self.offset - self.offset % min(run, self.aligned))
+
+
+Position: TypeAlias = tuple[Coordinate, ...]
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,17 +45,21 @@ class Formula:
     depth: int
     inputs: list["Formula"]
     operator: Operator | None
+    runs: list[int]
+    """Along each axis, how many neighbours are equal. Only a thread's first of them is computed."""
 
 
 def define_formula(lower: Context, op: Op) -> None:
     inputs = [lower[operand] for operand in op.operands if is_tile(operand)]
     operator = operator_for(lower, op) if is_elementwise(op) else None
-    lower.values[op.result] = Formula(op, lower.emit.depth, inputs, operator)
+    runs = [axis.constant for axis in lower.contiguity[op.result].axes] if applies(op, *_REPEATING) else []
+    lower.values[op.result] = Formula(op, lower.emit.depth, inputs, operator, runs)
 
 
 def distribute(lower: Context, formula: Formula, layout: RegisterLayout) -> Tile:
     origin = lower.thread_origin(layout)
-    return Tile(layout.values, lambda point: _evaluate(lower, formula, tuple(zip(origin, point, strict=True))))
+    aligned = [n if n.bit_count() == 1 else power_of_two_part(layout.run(axis)) for axis, n in enumerate(layout.shape)]
+    return Tile(layout.values, lambda point: _evaluate(lower, formula, tuple(map(Coordinate, origin, point, aligned))))
 
 
 def _evaluate(lower: Context, root: Formula, position: Position) -> ir.Value:
@@ -53,6 +72,7 @@ def _evaluate(lower: Context, root: Formula, position: Position) -> ir.Value:
         formula, at = key = work[-1]
         if (value := emit.recall(key)) is None:
             inner = at if formula.operator else _source_position(lower, formula.op, at)
+            inner = tuple(map(Coordinate.first_of_run, inner, formula.runs)) or inner
             inputs = [emit.recall((source, inner)) for source in formula.inputs]
             if missing := [(source, inner) for source, known in zip(formula.inputs, inputs) if known is None]:
                 work += missing
@@ -74,7 +94,7 @@ def _apply(lower: Context, formula: Formula, at: Position, inputs: list[ir.Value
     if formula.operator:
         return formula.operator(*inputs)
     if isinstance(op, Arange):
-        return _displaced(lower, at[0][0], at[0][1] + op.start)
+        return _displaced(lower, at[0].origin, at[0].offset + op.start)
     if isinstance(op, Constant):
         return constant_element(lower, op)
     return lower.scalar(op.scalar) if isinstance(op, Splat) else inputs[0]
@@ -107,19 +127,22 @@ def _source_position(lower: Context, op: Op, at: Position) -> Position:
         raise no_rule_for(op)
     emit, before, after = lower.emit, shape_of(op.source), shape_of(op.result)
     if isinstance(op, Broadcast):
-        return tuple(place if extent > 1 else (0, 0) for place, extent in zip(at, before, strict=True))
+        return tuple(place if extent > 1 else Coordinate(0, 0) for place, extent in zip(at, before, strict=True))
     if isinstance(op, Permute):
         return tuple(at[op.order.index(axis)] for axis in range(len(at)))
     with emit.outside(lower.team.depth):
         if isinstance(op, Slice):
             axis, step = op.axis, op.step
-            place = (emit.mul(at[axis][0], step), at[axis][1] * step + op.start)
+            place = Coordinate(emit.mul(at[axis].origin, step), at[axis].offset * step + op.start)
             return (*at[:axis], place, *at[axis + 1 :])
         if [extent for extent in before if extent > 1] == [extent for extent in after if extent > 1]:
             places = iter(place for place, extent in zip(at, after, strict=True) if extent > 1)
-            return tuple(next(places) if extent > 1 else (0, 0) for extent in before)
+            return tuple(next(places) if extent > 1 else Coordinate(0, 0) for extent in before)
         strides = row_major_strides(after)
-        flat = emit.add(*(emit.mul(part, stride) for place, stride in zip(at, strides, strict=True) for part in place))
+        flat = emit.add(
+            *(emit.mul(part, stride) for place, stride in zip(at, strides, strict=True) for part in place[:2])
+        )
         return tuple(
-            (emit.rem(emit.div(flat, s), n), 0) for s, n in zip(row_major_strides(before), before, strict=True)
+            Coordinate(emit.rem(emit.div(flat, s), n), 0)
+            for s, n in zip(row_major_strides(before), before, strict=True)
         )

@@ -5,14 +5,15 @@
 
 Left alone, `ptxas` aims for many blocks on a multiprocessor, and saves registers by starting each load only just before
 its use. A trip then waits for memory once for each load. Told how many blocks the plan expects, it starts them
-together, as far as that many leave it the registers.
+together, as far as that many leave it the registers. The plan only estimates registers, so the budget of such a loop,
+and of a kernel with dots, is left open for `backend/register_budget.py` to settle.
 """
 
 from mlir import ir
 
 from tilec.ir.declare import attribute, set_attribute
 from tilec.ir.gpu_ops import AnyMma, FromShared
-from tilec.ir.hardware import MAY_LOSE_BLOCKS, PLANNED_BLOCKS, RESIDENT_BLOCKS, is_wgmma
+from tilec.ir.hardware import OPEN_BUDGET, PLANNED_BLOCKS, RESIDENT_BLOCKS, consumer_role, is_wgmma
 from tilec.ir.module import kernel_of, options_of
 from tilec.ir.ops import Load
 from tilec.ir.traverse import walk
@@ -26,14 +27,13 @@ def spend_registers(module: ir.Module) -> None:
     """Have ptxas start the loads of a trip together."""
     kernel = kernel_of(module)
     is_settled = options_of(module).maxnreg is not None or attribute(module.operation, RESIDENT_BLOCKS, 0)
-    dots = walk(kernel, AnyMma)
-    if is_settled or any(map(is_wgmma, dots)):
+    if is_settled or consumer_role(kernel):
         return
     # A dot's loads are prefetched, but an operand that is converted first is read back, and waited for likewise.
-    kind, loops = FromShared if dots else Load, walk(kernel, Loop)
-    if any(is_tile(load.result) for loop in loops for load in walk(loop, kind)):
+    dots = walk(kernel, AnyMma)
+    kind, loops = FromShared if dots else Load, [] if any(map(is_wgmma, dots)) else walk(kernel, Loop)
+    if waits := any(is_tile(load.result) for loop in loops for load in walk(loop, kind)):
         # The model's count of the operand fragments of `mma.sync` is rough, and might leave such a loop too few.
-        blocks = 1 if dots else attribute(module.operation, PLANNED_BLOCKS, 1)
-        set_attribute(module.operation, RESIDENT_BLOCKS, blocks)
-        if blocks > 1:
-            set_attribute(module.operation, MAY_LOSE_BLOCKS, True)
+        set_attribute(module.operation, RESIDENT_BLOCKS, 1 if dots else attribute(module.operation, PLANNED_BLOCKS, 1))
+    if (waits or dots) and PLANNED_BLOCKS in module.operation.attributes:
+        set_attribute(module.operation, OPEN_BUDGET, True)

@@ -1,0 +1,52 @@
+"""Settles how many registers a thread gets, by asking `ptxas`, which alone knows what a budget will spill.
+
+A budget is a number of blocks that a multiprocessor must hold (`.minnctapersm`). It changes no result.
+"""
+
+import re
+from collections.abc import Callable
+
+from tilec.analysis.occupancy import occupancy, registers_for
+from tilec.backend.toolkit import Cubin
+from tilec.launch_plan import LaunchPlan
+from tilec.options import Options
+from tilec.targets.rates import HARMLESS_SPILL_BYTES, LEAST_REGISTER_SHARE
+
+_BUDGET = re.compile(r"^(\.reqntid .*\n)(?:\.minnctapersm (\d+)\n)?", re.MULTILINE)
+
+
+def assemble_in_budget(
+    ptx: str, plan: LaunchPlan, options: Options, assemble: Callable[[str], Cubin]
+) -> tuple[str, Cubin]:
+    """After a spill it tries looser budgets. Otherwise it tries a tighter one, if that would add resident blocks."""
+    best, found = (ptx, assemble(ptx)), _BUDGET.search(ptx)
+    if not plan.is_budget_open or not found:
+        return best
+
+    def attempt(blocks: int) -> tuple[str, Cubin]:
+        text = ptx[: found.end(1)] + f".minnctapersm {blocks}\n" * bool(blocks) + ptx[found.end() :]
+        return text, assemble(text)
+
+    asked = int(found[2] or 0)
+    if best[1].spill_bytes > HARMLESS_SPILL_BYTES:
+        # With no budget, `ptxas` picks a number of blocks itself, and may spill to reach it.
+        for blocks in [0] * (asked > 1) + [1] * (asked != 1):
+            best = min(best, attempt(blocks), key=lambda each: each[1].spill_bytes)
+            if best[1].spill_bytes <= HARMLESS_SPILL_BYTES:
+                break
+    elif blocks := _more_blocks(best[1].registers, plan, options):
+        tighter = attempt(blocks)
+        if tighter[1].spill_bytes <= HARMLESS_SPILL_BYTES and not tighter[1].serializes_wgmma:
+            best = tighter
+    return best
+
+
+def _more_blocks(registers: int, plan: LaunchPlan, options: Options) -> int | None:
+    """The most that could be resident, if `ptxas` made do with fewer registers. None if that is no more than now."""
+
+    def resident(count: int) -> int:
+        return occupancy(options, threads=plan.threads, registers=count, shared_bytes=plan.shared_bytes).blocks
+
+    fewest = registers * LEAST_REGISTER_SHARE
+    steps = range(resident(registers) + 1, resident(1) + 1)
+    return max((blocks for blocks in steps if registers_for(blocks, plan.threads) >= fewest), default=None)
