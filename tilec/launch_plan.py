@@ -124,6 +124,8 @@ class TensorMap:
     strides: tuple[int, ...]
     box: tuple[int, ...]
     swizzle: int
+    summed: str = ""
+    """The type of its elements, if TMA adds to them. Otherwise only their width matters."""
 
     @property
     def is_encodable(self) -> bool:
@@ -145,12 +147,13 @@ class TensorMapPlan:
     strides: Sequence[Formula]
     box: Sequence[int]
     swizzle: int
+    summed: str = ""
 
     def bind(self, arguments: Sequence[Any]) -> TensorMap:
         extents = tuple(min(evaluate(extent, arguments), MAX_MAP_EXTENT) for extent in self.extents)
         strides = tuple(evaluate(stride, arguments) for stride in self.strides)
         address = evaluate(self.address, arguments)
-        return TensorMap(address, self.element_bytes, extents, strides, tuple(self.box), self.swizzle)
+        return TensorMap(address, self.element_bytes, extents, strides, tuple(self.box), self.swizzle, self.summed)
 
 
 @dataclass(frozen=True)

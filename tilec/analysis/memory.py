@@ -46,6 +46,13 @@ def parameters_behind(pointer: ir.Value) -> frozenset[int] | None:
     return frozenset(found)
 
 
+def is_float_sum(op: Op) -> bool:
+    """Whether it adds a tile of floats to memory, and nothing reads what was there."""
+    if isinstance(op, Atomic):
+        return op.kind == "fadd" and is_tile(op.result) and not is_used(op.result)
+    return isinstance(op, TmaStore) and op.adds
+
+
 def _is_opaque(op: Op) -> bool:
     """A volatile load, or inline PTX with side effects. Kernels build their own synchronisation from these."""
     return isinstance(op, Load | InlinePtx) and effect_of(op) is Effect.WRITE
@@ -74,15 +81,24 @@ class Memory:
         """A relaxed atomic orders too, if a loop spins on it or on its memory.
 
         A tile of atomics that only accumulates into memory is `acq_rel` just because that is the default. Unless the
-        program also observes that memory it learns nothing from them, so they are not treated as acquiring.
+        program also observes that memory it learns nothing from them, so they are not treated as acquiring. If they
+        add floats, and no other kind of write can come first, they have nothing to release either.
         """
         order, plain = op.order, MemoryEffect(parameters_behind(op.pointer), True)
         near = {other: is_spin for other, (seen, is_spin) in self._observers.items() if self.overlap(plain, seen)}
         is_spin, is_awaited, is_unobserved = near.get(op, False), any(near.values()), is_tile(op.result) and not near
+        if order == "acq_rel" and is_unobserved and is_float_sum(op) and op.scope != "sys":
+            order = "relaxed" if all(_always_precedes(op, other) for other in self._other_writes) else order
         return plain._replace(
             acquires=is_spin or order == "acquire" or (order == "acq_rel" and not is_unobserved),
             releases=order in ("release", "acq_rel") or (order == "relaxed" and is_awaited and not is_spin),
         )
+
+    @functools.cached_property
+    def _other_writes(self) -> list[Op]:
+        """Those that are not sums of floats."""
+        writes = (op for op in walk(kernel_of(self._module)) if effect_of(op) is Effect.WRITE)
+        return [op for op in writes if not is_float_sum(op)]
 
     @functools.cached_property
     def _observers(self) -> dict[Op, tuple[MemoryEffect, bool]]:

@@ -10,18 +10,18 @@ from tilec.analysis.run_ahead import fillers_of, why_not_ahead
 from tilec.ir.cache import cached
 from tilec.ir.declare import Op
 from tilec.ir.gpu_ops import AnyMma, Copy, FromShared, IsProducer, Ring, Role, ToShared
-from tilec.ir.hardware import PROGRAMS, is_wgmma, role_of, threads_of, tiling_of
+from tilec.ir.hardware import PROGRAMS, is_wgmma, tiling_of
 from tilec.ir.module import kernel_of, options_of
 from tilec.ir.ops import AnyAtomic, InlinePtx, Load, Print
 from tilec.ir.rewrite import BackwardSlice
 from tilec.ir.traverse import ancestors, ops_in, walk
-from tilec.ir.types import bytes_of, is_tile, shared_layout_of, size_of
+from tilec.ir.types import is_tile, shared_layout_of, size_of
 from tilec.ir.upstream import Control, For, While
 from tilec.layout.tiling import REGISTERS_BESIDE_WGMMA
-from tilec.targets import REGISTERS_PER_BLOCK, WARP_SIZE, WARPGROUP_WARPS
+from tilec.targets import REGISTER_GRAIN, REGISTERS_PER_BLOCK, THREAD_REGISTERS, WARP_SIZE, WARPGROUP_WARPS
 
 MOST_CONSUMER_WARPS = 16
-_REGISTERS_PER_THREAD = 256
+PRODUCER_REGISTERS = 40
 _SHARE_FOR_TILES = 3 / 4
 _PLACE_IN_BLOCK = re.compile(r"%(n?tid|n?warpid|n?ctaid|n?clusterid|cluster_\w+)\b|\bbar(rier)?\.(?!warp)")
 
@@ -54,13 +54,10 @@ def has_room_for_producer(module: ir.Module, consumers: int = 1) -> bool:
     return max(widths, default=0) // 2 + REGISTERS_BESIDE_WGMMA <= registers
 
 
-def fits_in_registers(module: ir.Module, loop: Op, tiles: Iterable[ir.Value]) -> bool:
-    """Whether a loop can hold these beside what it carries, and still have registers for addresses and the like."""
-    role = role_of(loop)
-    consumers = role.copies if role else 1
-    registers = min(REGISTERS_PER_BLOCK // consumers, threads_of(module, loop) * _REGISTERS_PER_THREAD)
-    words = sum(size_of(tile) * bytes_of(tile) // 4 for tile in (*tiles, *filter(is_tile, loop.results)))
-    return bool(words <= registers * _SHARE_FOR_TILES)
+def consumer_registers(role: Role) -> int:
+    """For each thread, once a producer that handles no tiles has given up its own."""
+    pool = REGISTERS_PER_BLOCK - PRODUCER_REGISTERS * WARPGROUP_WARPS * WARP_SIZE
+    return min(pool // (role.warps * role.copies * WARP_SIZE) // REGISTER_GRAIN * REGISTER_GRAIN, THREAD_REGISTERS)
 
 
 def has_own_schedule(kernel: Op) -> bool:

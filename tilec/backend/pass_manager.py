@@ -18,7 +18,7 @@ from tilec.ir.declare import set_attribute
 from tilec.ir.locations import source_location
 from tilec.ir.module import HISTORY, history_of, kernel_of, options_of, remark, set_options
 from tilec.ir.verify import is_lowered, verify
-from tilec.passes.registry import PASSES, Pass, find_pass
+from tilec.passes.registry import PASSES, Pass, find_pass, with_successors
 
 AfterPass = Callable[[str, ir.Module, float], None]
 """Gets a pass's name, the module that it left, and the seconds that it took."""
@@ -27,7 +27,7 @@ AfterPass = Callable[[str, ir.Module, float], None]
 def remaining_passes(module: ir.Module) -> list[str]:
     """The pipeline from where the module left it; all of it, if its passes were not the pipeline's first."""
     names = pipeline(options_of(module))
-    done = [name for name in history_of(module) if name in names or _is_own(name)]
+    done = [name for name in with_successors(history_of(module)) if name in names or _is_own(name)]
     places = [index for index, name in enumerate(names) if name not in ANYWHERE]
     places = [index for index in places if names[index] in done or names[index] not in SINCE_RELEASE]
     done = [name for name in done if name not in ANYWHERE]
@@ -103,6 +103,7 @@ def run_passes(
 
     `text` is the module as it is now, if the caller has printed it already; a fault's reproducer starts from it.
     """
+    names = with_successors(names)
     runners = [runner_of(name) for name in names]
     text = text or print_module(module)
     options, done = options_of(module), history_of(module)

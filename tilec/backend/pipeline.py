@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Sequence
 
 from tilec.options import Options
-from tilec.passes.registry import PASSES, find_pass
+from tilec.passes.registry import PASSES, find_pass, with_successors
 
 STAGES = {
     "canonical": "check-schedule widen-offsets simplify prove-signs normalize-loops split-batched-dots pad-tiles "
@@ -13,7 +13,7 @@ STAGES = {
     "mapping": "compact-loads split-wide-tiles trim-rows swap-operands choose-plan map-tensor-cores "
     "promote-to-shared defer-scales skip-masks",
     "memory": "demand-tma recognize-views fetch-small-loads simplify assign-rings",
-    "schedule": "make-persistent assign-roles specialize-warps multicast overlap-dots interleave-dots spend-registers "
+    "schedule": "make-persistent assign-roles specialize-warps multicast overlap-dots spend-registers "
     "assign-layouts fit-rings load-ahead schedule-mma pipeline",
     "finalize": "allocate-shared insert-barriers stagger-warpgroups",
 }
@@ -42,13 +42,13 @@ def for_target(names: Sequence[str], options: Options) -> list[str]:
 
 
 def pipeline(options: Options) -> list[str]:
-    return for_target(options.passes or default_pipeline(), options)
+    return for_target(with_successors(options.passes) or default_pipeline(), options)
 
 
 def departures(done: Sequence[str], options: Options) -> str:
     """How these passes differ from the start of the default pipeline, such as "leaves out pad-tiles and adds cse"."""
     order = [name for name in for_target(default_pipeline(), options) if name not in ANYWHERE]
-    done = [name.partition("@")[0] for name in done if name not in ANYWHERE]
+    done = [name.partition("@")[0] for name in with_successors(done) if name not in ANYWHERE]
     places = [order.index(name) for name in done if name in order]
     changes = {
         "leaves out": [name for name in order[: max(places, default=0)] if name not in (*done, *SINCE_RELEASE)],

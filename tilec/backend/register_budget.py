@@ -34,8 +34,8 @@ def assemble_in_budget(
             best = min(best, attempt(blocks), key=lambda each: each[1].spill_bytes)
             if best[1].spill_bytes <= HARMLESS_SPILL_BYTES:
                 break
-    elif blocks := _more_blocks(best[1].registers, plan, options):
-        tighter = attempt(blocks)
+    elif more := _more_blocks(best[1].registers, plan, options):
+        tighter = attempt(more)
         if tighter[1].spill_bytes <= HARMLESS_SPILL_BYTES and not tighter[1].serializes_wgmma:
             best = tighter
     return best

@@ -134,7 +134,7 @@ def _tensor_map(number: int, plan: TensorMapPlan, names: Sequence[str]) -> Itera
     def listed(formulas: Sequence[Formula]) -> str:
         return f"{{{', '.join(_expression(formula, names) for formula in formulas) or 0}}}"
 
-    element, swizzle = tensor_maps.ELEMENT_TYPES[plan.element_bytes], tensor_maps.SWIZZLES[plan.swizzle]
+    element, swizzle = tensor_maps.ELEMENT_TYPES[plan.summed or plan.element_bytes], tensor_maps.SWIZZLES[plan.swizzle]
     yield f"const struct layout layout_{number} = {{"
     yield f"    {_expression(plan.address, names)}, {listed(plan.extents)},"
     yield f"    {listed(plan.strides)},"

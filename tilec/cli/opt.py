@@ -27,7 +27,7 @@ from tilec.ir.module import options_of, remarks_of, set_options
 from tilec.ir.printer import readable
 from tilec.ir.verify import is_lowered, parse_module, verify
 from tilec.options import Options
-from tilec.passes.registry import PASSES, find_pass
+from tilec.passes.registry import PASSES, RETIRED, find_pass
 from tilec.targets import DEFAULT_TARGET
 
 _SEPARATOR = "// -----\n"
@@ -96,7 +96,7 @@ class _Job:
             module = self._lowered(module)
         ran = {name.partition("{")[0] for name, _ in self._times}
         for name in flags.print_ir_after:
-            if name not in ran:
+            if RETIRED.get(name, name) not in ran:
                 print(f"tilec-opt: warning: --print-ir-after: no pass named {name} ran", file=sys.stderr)
         if self._trial:
             print(self._trial.summary(), file=sys.stderr)
@@ -153,7 +153,7 @@ class _Job:
 
 
 def _passes_before(module: ir.Module, name: str | None) -> list[str]:
-    names = remaining_passes(module) if name else []
+    names, name = (remaining_passes(module), RETIRED.get(name, name)) if name else ([], None)
     if name and name not in names:
         raise Error(f"--up-to: {name} is not among the passes still to run, which are {', '.join(names)}")
     return names[: names.index(name)] if name else []

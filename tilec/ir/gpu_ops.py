@@ -30,6 +30,8 @@ from tilec.ir.ops import Access, Product, ThreadAccess, same_element, same_shape
 from tilec.ir.types import element_name, element_of, is_buffer, is_tile, pointee_of, shape_of, shared_layout_of
 from tilec.ir.upstream import Function, If, Yield
 
+TMA_SUMS = "f32", "f16", "bf16"
+
 
 class BlockId(Op):
     """In a persistent kernel, this block's index."""
@@ -263,16 +265,23 @@ class TmaLoad(Op, effect=Effect.ORDERED, traits=[Trait.FILLS_BUFFER]):
 
 
 class TmaStore(Op, effect=Effect.WRITE):
-    """Each warp of a `grid` of warpgroups stores its rows through a tensor map, staged in `buffers` boxes in turn."""
+    """Each warp of a `grid` of warpgroups stores its rows through a tensor map, staged in `buffers` boxes in turn.
+
+    One that `adds` is a relaxed atomic for each element. Those that are `apart` touch different elements from one
+    another, and from themselves on other trips.
+    """
 
     value: TileOperand
     coordinates: IndexOperands
     map: int
     grid: tuple[int, ...]
     buffers: int = 1
+    adds: bool = False
+    apart: bool = False
 
     def check(self) -> None:
         require(len(shape_of(self.value)) == 2 and element_name(self.value) != "ptr", "it stores a matrix of numbers")
+        require(not self.adds or element_name(self.value) in TMA_SUMS, f"it adds only {', '.join(TMA_SUMS)}")
 
 
 class TmaStoreWait(Op, effect=Effect.ORDERED):

@@ -46,6 +46,7 @@ class Pass:
 
 
 PASSES: dict[str, Pass] = {}
+RETIRED = {"interleave-dots": "overlap-dots"}
 _REVISIONS: dict[str, Pass] = {}
 """Users' passes as `name@number`, so that two definitions of one name never share compiled code."""
 
@@ -85,4 +86,9 @@ def revision_of(run: Run) -> str:
 
 def find_pass(name: str) -> Pass | None:
     """IR from another process names revisions that this one lacks, and gets the latest."""
-    return _REVISIONS.get(name) or PASSES.get(name.partition("@")[0])
+    return _REVISIONS.get(name) or PASSES.get(RETIRED.get(name, name.partition("@")[0]))
+
+
+def with_successors(names: Sequence[str]) -> list[str]:
+    """A retired pass becomes the one that does its work now, unless that is there already."""
+    return [RETIRED.get(name, name) for name in names if RETIRED.get(name) not in names]

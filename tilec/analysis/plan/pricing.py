@@ -6,26 +6,24 @@ are resident together hide one another's waits, until a unit is full.
 
 import functools
 import math
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from tilec.analysis.dot_tiling import tile_over
 from tilec.analysis.occupancy import occupancy
 from tilec.analysis.plan.pressure import Moment
-from tilec.analysis.plan.tiles import elements_held, layout_in
-from tilec.analysis.plan.workload import Folding, Multiplication, Stretch, Workload
-from tilec.analysis.strategy import MOST_CONSUMER_WARPS
-from tilec.layout.tiling import FMA, WGMMA
+from tilec.analysis.plan.tiles import elements_held
+from tilec.analysis.plan.units import Cost, cost_of_barrier, cost_of_dot, cost_of_fold, cycles_alone, slowest
+from tilec.analysis.plan.workload import Stretch, Workload
+from tilec.analysis.strategy import MOST_CONSUMER_WARPS, PRODUCER_REGISTERS
+from tilec.layout.tiling import WGMMA
 from tilec.options import Options
 from tilec.targets import PARTITIONS, REGISTER_GRAIN, REGISTERS_PER_BLOCK, THREAD_REGISTERS, WARP_SIZE, WARPGROUP_WARPS
-from tilec.targets.rates import BARRIER_CYCLES
 
 # Fitted to what `ptxas` gives, which they miss by a fifth on average.
 _OTHER_REGISTERS, _WORKING_SHARE = 13, 1.25
 """A thread needs these beside its tiles, and this many times their registers to work on them."""
 _ACCESS_REGISTERS, _FRAGMENT_REGISTERS = 4, 24
 """For the address and mask of each access in a loop, and for the operands of dots that are not `wgmma`."""
-_PRODUCER_REGISTERS = 40
 _PROGRAMS_PER_MULTIPROCESSOR = 1, 4, 32, 256
 """The plan must not depend on the grid, so it is priced for each of these."""
 
@@ -57,29 +55,6 @@ class Price(NamedTuple):
         """The mean ratio, and again any loss on one grid, so that a plan which suits only some grids is not taken."""
         ratios = [mine / theirs for mine, theirs in zip(self.cycles, other.cycles, strict=True)]
         return float(math.prod(ratios) ** (1 / len(ratios)) * max(*ratios, 1))
-
-
-@dataclass
-class _Cost:
-    """Of one trip or one program, in cycles of a multiprocessor."""
-
-    instructions: float = 0
-    """Of each warp. Not cycles."""
-    tensor: float = 0
-    shared: float = 0
-    dram: float = 0
-    l2: float = 0
-    waits: float = 0
-    """When a warp has nothing to issue, loads aside."""
-
-    def add(self, other: "_Cost", times: float) -> None:
-        for name, value in vars(other).items():
-            setattr(self, name, getattr(self, name) + times * value)
-
-
-def _slowest(*cycles: float) -> float:
-    """Things that overlap take as long as the slowest, and longer when others come near it."""
-    return float(sum(part**4 for part in cycles) ** (1 / 4))
 
 
 class Model:
@@ -123,7 +98,7 @@ class Model:
     def price(self, plan: Plan) -> Price:
         rates, threads = self._rates, plan.warps * WARP_SIZE * plan.programs_per_block
         consumers = 2 if plan.has_producer and self._takes_turns(plan) else 1
-        pool = REGISTERS_PER_BLOCK - plan.has_producer * _PRODUCER_REGISTERS * WARPGROUP_WARPS * WARP_SIZE
+        pool = REGISTERS_PER_BLOCK - plan.has_producer * PRODUCER_REGISTERS * WARPGROUP_WARPS * WARP_SIZE
         most = min(pool // (threads * consumers) // REGISTER_GRAIN * REGISTER_GRAIN, THREAD_REGISTERS)
         wanted, shared = self.registers(plan.warps), self._shared_bytes(plan) * plan.programs_per_block
         registers, spilled = min(wanted, most), max(wanted - most, 0)
@@ -151,7 +126,7 @@ class Model:
             # On a small grid, full blocks leave some multiprocessors idle and give the others more to do.
             most = max(programs, plan.programs_per_block)
             busy = (programs * total.dram, most * total.l2, *(most * cycles for cycles in units.values()))
-            times.append(rates.launch + _slowest(alone + (waves - 1) * steady, *busy))
+            times.append(rates.launch + slowest(alone + (waves - 1) * steady, *busy))
         units["memory"] = max(total.dram, total.l2)
         units["latency"] = steady / (resident * plan.programs_per_block)
         return Price(times, registers, spilled, shared, resident, max(units, key=units.__getitem__), spare)
@@ -193,26 +168,22 @@ class Model:
             max([in_rings, *(moment.shared_bytes + extra.get(moment.op.parent, 0) for moment in self._work.moments)])
         )
 
-    def _cost_of_program(self, plan: Plan, spilled: int) -> tuple[_Cost, float, float]:
+    def _cost_of_program(self, plan: Plan, spilled: int) -> tuple[Cost, float, float]:
         """Its needs, how long it takes alone, and how much of that is in loops with dots."""
-        rates, total, alone, in_loops = self._rates, _Cost(), 0.0, 0.0
+        rates, total, alone, in_loops = self._rates, Cost(), 0.0, 0.0
         for index, stretch in enumerate(self._work.stretches):
-            trip = _Cost()
+            trip = Cost()
             trip.add(self._trip(index, plan.warps, plan.has_producer), 1)
             if stretch.dots or stretch.folds or stretch.is_loop:
-                trip.add(_Cost(instructions=2, shared=2 * plan.warps, waits=rates.spill_latency), spilled)
-            # A partition has one issue port, and consumers that are not in step hide one another's waits.
-            sharing = plan.warps / PARTITIONS
-            busy = trip.instructions * max(sharing, rates.issue_interval)
-            streams = max(sharing, 1) if plan.has_producer else 1
-            time = _slowest((busy + trip.waits + trip.tensor) / streams, busy, trip.tensor, trip.shared)
+                trip.add(Cost(instructions=2, shared=2 * plan.warps, waits=rates.spill_latency), spilled)
+            time = cycles_alone(trip, plan.warps, self._gpu, in_step=not plan.has_producer)
             streamed = sum(each.bytes * count for each, count in stretch.transfers.items() if each.is_prefetched)
             other = sum(each.bytes * count for each, count in stretch.transfers.items()) - streamed
             time += stretch.load_rounds * rates.load_latency + other / rates.l2_bytes
             supply = (rates.load_latency + streamed / rates.l2_bytes) * bool(streamed)
             if (slots := self._slots(stretch, plan)) > 1:
                 ahead = 4 if plan.has_producer and self._is_persistent else slots - 1
-                whole = supply + stretch.trips * _slowest(time, supply / max(ahead, slots - 1))
+                whole = supply + stretch.trips * slowest(time, supply / max(ahead, slots - 1))
             else:
                 whole = stretch.trips * (time + supply)
             total.add(trip, stretch.entries * stretch.trips)
@@ -220,9 +191,9 @@ class Model:
             in_loops += stretch.entries * (whole - supply) * (stretch.is_loop and bool(stretch.dots))
         return total, alone, in_loops
 
-    def _cost_of_trip(self, index: int, warps: int, has_producer: bool) -> _Cost:
+    def _cost_of_trip(self, index: int, warps: int, has_producer: bool) -> Cost:
         stretch, gpu, rates = self._work.stretches[index], self._gpu, self._rates
-        cost = _Cost(instructions=rates.loop_instructions)
+        cost = Cost(instructions=rates.loop_instructions)
         for place, count in stretch.arithmetic.items():
             elements = elements_held(place, warps, gpu)
             cost.instructions += count * elements
@@ -230,61 +201,16 @@ class Model:
         for transfer, count in stretch.transfers.items():
             by_tma = transfer.is_fetch and gpu.has_tma and not transfer.is_gathered and warps >= WARPGROUP_WARPS
             accesses = max(elements_held(transfer.place, warps, gpu) / transfer.vector, 1) * (not by_tma)
-            moved = _Cost(instructions=2 * accesses, shared=max(accesses * warps, transfer.bytes / rates.shared_bytes))
+            moved = Cost(instructions=2 * accesses, shared=max(accesses * warps, transfer.bytes / rates.shared_bytes))
             moved.l2, moved.dram = (
                 transfer.bytes / rates.l2_bytes,
                 transfer.bytes / rates.dram_bytes * (not transfer.is_reused),
             )
             cost.add(moved, count)
         if any(transfer.is_fetch for transfer in stretch.transfers) and not has_producer:
-            cost.add(self._barrier(warps), 2)
+            cost.add(cost_of_barrier(warps, gpu), 2)
         for fold, count in stretch.folds.items():
-            cost.add(self._fold(fold, warps), count)
+            cost.add(cost_of_fold(fold, warps, gpu), count)
         for dot, count in stretch.dots.items():
-            cost.add(self._dot(dot, warps), count)
-        return cost
-
-    def _barrier(self, warps: int) -> _Cost:
-        return _Cost(instructions=BARRIER_CYCLES, waits=self._rates.barrier_latency) if warps > 1 else _Cost()
-
-    def _fold(self, fold: Folding, warps: int) -> _Cost:
-        layout, rates = layout_in(fold.place.frame, warps, self._gpu), self._rates
-        elements = elements_held(fold.place, warps, self._gpu)
-        results = max(elements // len(layout.offsets_along(fold.axis)), 1) * fold.operands
-        lanes, parts = (
-            math.prod(d.mode.extent for d in layout.digits if d.mode.axis == fold.axis and d.is_lane == is_lane)
-            for is_lane in (True, False)
-        )
-        steps, reads = math.log2(lanes), min(parts, 2 + math.log2(parts)) * (parts > 1)
-        exchanged = results * (steps + reads) * (2 if fold.is_scan else 1)
-        cost = _Cost(elements * fold.operands + 2 * exchanged, shared=exchanged * warps)
-        cost.waits = (steps + 2 * (parts > 1)) * rates.shuffle_latency
-        cost.add(self._barrier(parts), 2)
-        return cost
-
-    def _dot(self, dot: Multiplication, warps: int) -> _Cost:
-        form, rates = dot.form, self._rates
-        tiling = tile_over(form, warps, self._gpu)[0]
-        (down, across), products = tiling.grid, form.m * form.n * form.k * (3 if form.precision == "tf32x3" else 1)
-        a_bytes, b_bytes = form.m * form.k * form.width, form.k * form.n * form.width
-        in_registers = dot.a_in_registers and across == 1 and tiling.unit != FMA
-        staged = dot.staged_bytes + a_bytes * (dot.a_in_registers and not in_registers)
-        if tiling.unit == FMA:
-            reads = (form.m / down + form.n / across) * form.k / 4
-            cost = _Cost(products / (down * across) + reads, shared=2 * reads * warps)
-        elif tiling.unit == WGMMA:
-            repeats = warps / WARPGROUP_WARPS / (down * across)
-            read = repeats * (a_bytes * across * (not in_registers) + b_bytes * form.m / tiling.atom.shape[0])
-            cost = _Cost(form.k * form.width / 8, shared=read / rates.shared_bytes, waits=rates.wgmma_latency)
-            cost.tensor = max(repeats * products * form.width / 2 / rates.wgmma_products, cost.shared)
-        else:
-            repeats = warps / (down * across)
-            read = repeats * (a_bytes * across * (not in_registers) + b_bytes * down)
-            tensor = repeats * products * form.width / 2 / rates.mma_products
-            instructions = products / (down * across) / math.prod(tiling.atom.shape) + read / warps / 256
-            cost = _Cost(instructions, tensor, read / rates.shared_bytes)
-            cost.waits = 2 * rates.shuffle_latency + tensor * max(PARTITIONS / warps - 1, 0)
-        if staged:
-            cost.add(_Cost(staged / warps / 256, shared=staged / rates.shared_bytes, waits=rates.shuffle_latency), 1)
-            cost.add(self._barrier(warps), 2)
+            cost.add(cost_of_dot(dot, warps, gpu), count)
         return cost

@@ -55,6 +55,14 @@ class Multiplication(NamedTuple):
     """Of operands that threads must first store to shared memory."""
 
 
+def instructions_of(op: Op) -> float:
+    """For one element of an elementwise op."""
+    count: float = LIBRARY_INSTRUCTIONS if isinstance(op, Extern) else 1
+    if isinstance(op, Arithmetic):
+        count = INSTRUCTIONS.get(op.operator, 1) if constant_of(op.operands[-1]) is None else 1
+    return count * (2 if bits_of(op.results[0]) == 64 else 1)
+
+
 def _counts() -> dict[Any, float]:
     return defaultdict(float)
 
@@ -148,10 +156,7 @@ class Workload:
             self._block(block, stretch, 1)
 
     def _instructions(self, op: Op, result: ir.Value) -> float:
-        count: float = LIBRARY_INSTRUCTIONS if isinstance(op, Extern) else 1
-        if isinstance(op, Arithmetic):
-            count = INSTRUCTIONS.get(op.operator, 1) if constant_of(op.operands[-1]) is None else 1
-        count *= 2 if bits_of(result) == 64 else 1
+        count = instructions_of(op)
         return count / 8 if result in self._tiles.addresses and is_tile(result) else count
 
     def _transfer(self, op: Access) -> Transfer:

@@ -8,7 +8,7 @@ from mlir.dialects import nvvm
 
 from tilec.analysis.shared_memory import store_box
 from tilec.backend.lowering.context import Buffer, Context, lowers
-from tilec.backend.lowering.emitter import Index
+from tilec.backend.lowering.emitter import Index, parsed
 from tilec.backend.lowering.mbarriers import CLUSTER_POINTER
 from tilec.backend.lowering.packing import register_type
 from tilec.backend.lowering.rings import PAIR, RingState
@@ -16,7 +16,7 @@ from tilec.backend.lowering.shared import SharedTile
 from tilec.ir.gpu_ops import ProxyFence, TmaLoad, TmaStore, TmaStoreWait
 from tilec.ir.hardware import storage_of, view_of
 from tilec.ir.traverse import constant_of
-from tilec.ir.types import layout_of, named, shared_layout_of
+from tilec.ir.types import element_name, layout_of, named, shared_layout_of
 from tilec.launch_plan import TensorMapPlan
 from tilec.layout.registers import Point, RegisterLayout
 from tilec.layout.shared import CHUNK_BYTES, LONGEST_BOX, SWIZZLE_ROWS, SharedLayout
@@ -42,7 +42,8 @@ def plan_tensor_map(module: ir.Module, op: TmaLoad | TmaStore) -> TensorMapPlan:
         rows = layout.rows
     box = [layout.panel_width, rows] + [1] * (len(view.extents) - 2)
     swizzle = 0 if layout.swizzle_bytes == CHUNK_BYTES else layout.swizzle_bytes
-    return TensorMapPlan(view.address, layout.element_bytes, view.extents, view.strides, box, swizzle)
+    summed = element_name(op.value) if isinstance(op, TmaStore) and op.adds else ""
+    return TensorMapPlan(view.address, layout.element_bytes, view.extents, view.strides, box, swizzle, summed)
 
 
 def _shifted(lower: Context, coordinates: Sequence[ir.Value], along: Index, across: Index) -> list[ir.Value]:
@@ -108,8 +109,11 @@ def _tma_store(lower: Context, op: TmaStore) -> None:
             corner = [emit.add(origin[0], top), emit.add(origin[1], left)]
             at = _shifted(lower, coordinates, corner[box.contiguous_axis], corner[1 - box.contiguous_axis])
             with emit.when(lower.elected()):
-                tensor_map = lower.tensor_maps[op.map]
-                emit.build(nvvm.cp_async_bulk_tensor_global_shared_cta, tensor_map, lower.shared(offset), at)
+                ends = lower.tensor_maps[op.map], lower.shared(offset)
+                if op.adds:
+                    emit.build(nvvm.cp_async_bulk_tensor_reduce, *ends, parsed("#nvvm.tma_redux_kind<add>"), at)
+                else:
+                    emit.build(nvvm.cp_async_bulk_tensor_global_shared_cta, *ends, at)
                 emit.build(nvvm.cp_async_bulk_commit_group)
 
 

@@ -16,6 +16,7 @@ from tilec.emulator.interpreter.access import masked_load, note_read, noting_wri
 from tilec.emulator.interpreter.folds import product
 from tilec.emulator.interpreter.program import Fault, Meaning, Program, function_of, meaning_of
 from tilec.emulator.memory import BadAccess
+from tilec.emulator.races import Ordering
 from tilec.ir.declare import Op
 from tilec.ir.gpu_ops import (
     AnyMma,
@@ -254,13 +255,14 @@ def _tma_load(op: TmaLoad) -> Meaning:
 
 @meaning_of(TmaStore)
 def _tma_store(op: TmaStore) -> Meaning:
-    view, where = _view(op), source_location(op)
+    view, where, adds = _view(op), source_location(op), op.adds
 
     def store(program: Program, tile: Array, *at: Array) -> Sequence[Array]:
         inside, addresses = _box(program, view, tile.shape, at, tile.itemsize)
         try:
-            with noting_write(program, where, addresses, tile.itemsize):
-                program.memory.write(addresses, tile[inside])
+            with noting_write(program, where, addresses, tile.itemsize, Ordering() if adds else None):
+                total = program.memory.read(addresses, tile.dtype) + tile[inside] if adds else tile[inside]
+                program.memory.write(addresses, total)
         except BadAccess as bad:
             raise Fault(f"TMA: {bad}") from None
         return ()

@@ -56,6 +56,7 @@ class _Global(NamedTuple):
     address: tuple[ir.Value, ir.Type] | None
     """Pointers and their layout. Two accesses that share these, with distinct pointers, use the same threads."""
     is_tma_store: bool = False
+    is_apart: bool = False
 
 
 Pending = frozenset[_Shared | _Global]
@@ -125,6 +126,10 @@ def _address(op: Op) -> tuple[ir.Value, ir.Type] | None:
         return None
     conversion = producer(pointer, ConvertLayout)
     return conversion.source if conversion else pointer, pointer.type
+
+
+def _is_apart(op: Op) -> bool:
+    return isinstance(op, TmaStore) and op.apart
 
 
 class _Hazards:
@@ -216,7 +221,7 @@ class _Hazards:
             return [*acquired], isinstance(op, RingWait) and by_groups, [*released]
         events: list[_Shared | _Global] = []
         if access := self._memory.access(op):
-            events.append(_Global(access, _address(op), isinstance(op, TmaStore)))
+            events.append(_Global(access, _address(op), isinstance(op, TmaStore), _is_apart(op)))
         if scratch_bytes(op):
             assert not (self._is_cluster and shares_result(op))
             return [*events, _Shared(op, True)], not self._is_cluster, [_Shared(op, False)]
@@ -233,7 +238,9 @@ class _Hazards:
             if old.access.acquires or new.access.releases:
                 return True
             same_thread = old.address and old.address == new.address and are_distinct(old.address[0])
-            return not same_thread and self._memory.overlap(old.access, new.access)
+            return (
+                not same_thread and not (old.is_apart and new.is_apart) and self._memory.overlap(old.access, new.access)
+            )
         if isinstance(old, _Global) or isinstance(new, _Global) or not (old.writes or new.writes):
             return False
         if old.owner == new.owner:

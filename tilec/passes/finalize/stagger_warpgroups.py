@@ -13,7 +13,7 @@ from mlir import ir
 
 from tilec.ir import builder
 from tilec.ir.declare import Op
-from tilec.ir.gpu_ops import AnyMma, OrderArrive, OrderWait, RingBuffer, RingWait, Transposed
+from tilec.ir.gpu_ops import AnyMma, FromShared, OrderArrive, OrderWait, RingBuffer, RingWait, Transposed
 from tilec.ir.hardware import consumer_role, is_wgmma
 from tilec.ir.module import kernel_of, options_of, remark
 from tilec.ir.ops import Broadcast, InlinePtx, Reshape, Splat
@@ -49,5 +49,5 @@ def _needs_no_other_warpgroup(op: Op) -> bool:
     """Whether a warpgroup can finish it while the others wait for their turn."""
     if isinstance(op, RingWait):  # Without mbarriers, it ends in a barrier of all the warpgroups.
         return op.ring.signal == "mbarriers"
-    is_local = isinstance(op, AnyMma | RingBuffer | Transposed | Splat | Broadcast | Reshape | Constant)
+    is_local = isinstance(op, AnyMma | FromShared | RingBuffer | Transposed | Splat | Broadcast | Reshape | Constant)
     return is_local or (is_elementwise(op) and not isinstance(op, InlinePtx))

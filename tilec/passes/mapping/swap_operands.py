@@ -1,74 +1,75 @@
-"""Computes a loop's A·B as (Bᵀ·Aᵀ)ᵀ where only B passes through registers, since a dot takes only its A from there.
+"""Computes A·B as (Bᵀ·Aᵀ)ᵀ where the model finds that cheaper, and transposes the arithmetic on its result too.
 
-    %c = tile.dot %a, %b, %z  ->  %ct = tile.dot %bt, %at, %zt
-                                  %c = tile.permute %ct {order = array<i64: 1, 0>}
+    %s = tile.dot %q, %kt, %zero       %st = tile.dot %k, %qt, %zero
+    %p = math.exp2 %s              ->  %pt = math.exp2 %st
+    %pt = tile.permute %p              %dv = tile.dot %pt, %do, %acc
+    %dv = tile.dot %pt, %do, %acc
 
-Such a B is converted or scaled, as quantised weights are, or is tf32 that wgmma cannot transpose. Unswapped, it goes
-back to shared memory on every trip, which takes two barriers. Transposing the accumulator moves no data.
+So a converted weight, or another dot's result, becomes the operand that stays in registers, and a tile of 16 rows can
+reach wgmma. `analysis/plan/orientation.py` chooses. The transposes end at addresses and at shared memory, for free.
 """
 
 from mlir import ir
 
-from tilec.analysis.contiguity import Contiguity
-from tilec.analysis.operands import (
-    FEWEST_WGMMA_COLUMNS,
-    comes_from_dot,
-    is_computed_in_loop,
-    is_loaded_in_loop,
-    is_small,
-    memory_axis,
-)
+from tilec.analysis.plan.orientation import Group, groups_to_transpose
 from tilec.ir import builder
-from tilec.ir.cache import cached
-from tilec.ir.module import kernel_of, options_of, remark
-from tilec.ir.ops import Dot, Permute
-from tilec.ir.rewrite import replace, sweep
-from tilec.ir.traverse import producer, walk
-from tilec.ir.types import bytes_of, element_name, shape_of
-from tilec.layout.tiling import wgmma_width
-from tilec.options import Options
+from tilec.ir.declare import Op, Trait
+from tilec.ir.module import kernel_of, remark
+from tilec.ir.ops import Atomic, Broadcast, Dot, Hint, Load, Reduce, Scan, Store
+from tilec.ir.rewrite import set_type
+from tilec.ir.traverse import is_elementwise, is_used, owner_of, targets_of, uses, walk
+from tilec.ir.types import element_of, shape_of, tile_type
+from tilec.ir.upstream import Control
+from tilec.passes.canonical.simplify import simplify
 from tilec.passes.registry import tile_pass
-from tilec.targets import WARPGROUP_WARPS
-
-_ROWS_OF_A_WARP = 16
 
 
 @tile_pass(needs=["split-batched-dots"])
 def swap_operands(module: ir.Module) -> None:
-    """Swap a dot's operands, so that the one computed in registers is A."""
-    kernel, warps = kernel_of(module), options_of(module).num_warps
-    dots = walk(kernel, Dot)
-    if any(comes_from_dot(operand, dot.block) for dot in dots for operand in (dot.a, dot.b)):
-        return  # In chained dots, each warp must keep the same rows from one dot to the next.
-    if not (dots := [dot for dot in dots if _suits_tensor_cores_when_swapped(dot, warps)]):
+    """Choose which operand of each dot is A."""
+    kernel = kernel_of(module)
+    if not walk(kernel, Dot) or walk(kernel, Trait.EXPLICIT) or not (groups := groups_to_transpose(module)):
         return
-    facts = cached(Contiguity, module)
-    for dot in [dot for dot in dots if _only_b_needs_registers(dot, facts, options_of(module))]:
-        with builder.before(dot):
-            a, b, accumulator = map(_transposed, dot.operands)
-            replace(dot, [_transposed(Dot(b, a, accumulator, accumulator.type, dot.precision).result)])
-        remark(module, dot, "dot: operands swapped, so that B need not go back to shared memory")
-    sweep(kernel)
+    tiles = frozenset().union(*groups)
+    for dot in walk(kernel, Dot):
+        if dot.result in tiles:
+            remark(module, dot, "dot: operands swapped, as the transposed product is cheaper")
+    _transpose(kernel, tiles)
+    simplify(module)
 
 
 def _transposed(tile: ir.Value) -> ir.Value:
-    permute = producer(tile, Permute)
-    return permute.source if permute else builder.permute(tile, (1, 0))
+    shape = shape_of(tile)
+    return builder.reshape(tile, shape[::-1]) if 1 in shape else builder.permute(tile, (1, 0))
 
 
-def _suits_tensor_cores_when_swapped(dot: Dot, warps: int) -> bool:
-    (m, n), b = shape_of(dot.result), dot.b
-    if element_name(b) == "f64" or (element_name(b) == "f32" and dot.precision != "tf32"):
-        return False
-    return n % (_ROWS_OF_A_WARP * warps) == 0 and wgmma_width(m) is not None and is_small(b, warps)
+def _is_symmetric(op: Op, tiles: Group) -> bool:
+    """Whether it belongs with these tiles, and does the same work on the transposes of its matrices."""
+    if isinstance(op, Store | Atomic):
+        return op.value in tiles and not any(map(is_used, op.results))
+    if isinstance(op, Reduce):
+        return op.tiles[0] in tiles
+    takes_any = isinstance(op, Dot | Load | Broadcast | Scan) or (is_elementwise(op) and not isinstance(op, Hint))
+    return takes_any and not tiles.isdisjoint(op.results)
 
 
-def _only_b_needs_registers(dot: Dot, facts: Contiguity, options: Options) -> bool:
-    a, b = dot.a, dot.b
-    if not is_loaded_in_loop(dot, a) or (bytes_of(a) != 2 and memory_axis(a, facts) != 1):
-        return False
-    if is_computed_in_loop(dot, b):  # A register holds neighbours along k, which must be read together.
-        return memory_axis(b, facts) == 0
-    has_wgmma = options.gpu.has_wgmma and options.num_warps % WARPGROUP_WARPS == 0
-    is_transposed = is_loaded_in_loop(dot, b) and bytes_of(b) == 4 and memory_axis(b, facts) == 1
-    return is_transposed and has_wgmma and shape_of(a)[0] >= FEWEST_WGMMA_COLUMNS
+def _transpose(kernel: Op, tiles: Group) -> None:
+    turned = [op for op in walk(kernel) if _is_symmetric(op, tiles)]
+    retyped = {result for op in turned for result in op.results if len(shape_of(result)) == 2}
+    retyped |= {tile for tile in tiles if isinstance(owner_of(tile), Control)}
+    takes_transpose = {(op, index) for op in turned for index in range(len(op.operands))}
+    for op in walk(kernel):
+        takes_transpose |= {(op, at) for at in range(len(op.operands)) if not retyped.isdisjoint(targets_of(op, at))}
+    given_transpose = {use for tile in retyped for use in uses(tile)}
+    for tile in retyped:
+        set_type(tile, tile_type(shape_of(tile)[::-1], element_of(tile)))
+    for op in walk(kernel):
+        for index, operand in enumerate(op.operands):
+            if ((op, index) in takes_transpose) != ((op, index) in given_transpose):
+                with builder.before(op):
+                    op.set_operand(index, _transposed(operand))
+    for op in turned:
+        if isinstance(op, Dot):
+            op.a, op.b = op.b, op.a
+        elif isinstance(op, Reduce | Scan):
+            op.axis = 1 - op.axis

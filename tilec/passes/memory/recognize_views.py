@@ -1,4 +1,4 @@
-"""Finds the fetches and stores that access a rectangle of a strided array (a *view*), and gives them tensor maps.
+"""Gives a tensor map to each fetch, store and atomic sum that accesses a rectangle of a strided array (a *view*).
 
     %a = tile.fetch %at, %mask, %zero, %false  ->  %a = tile.fetch %at, %mask, %zero, %true, %x, %y, ... {map = 0}
     tile.store %to, %inside, %c                    tile.tma_store %c, %x_1, %y_1, ... {map = 1}
@@ -25,17 +25,18 @@ from tilec.analysis.contiguity import Contiguity
 from tilec.analysis.corner import Corner
 from tilec.analysis.demand import has_bound, is_dead_past
 from tilec.analysis.host import on_host
-from tilec.analysis.memory import Memory, parameters_behind
+from tilec.analysis.memory import Memory, is_float_sum, parameters_behind
+from tilec.analysis.windows import room_to_be_apart
 from tilec.ir import builder
 from tilec.ir.cache import cached
 from tilec.ir.declare import Op, attribute
-from tilec.ir.gpu_ops import AnyMma, Fetch, TmaStore
-from tilec.ir.hardware import PLANNED_PRODUCER, View, add_view, is_wgmma
-from tilec.ir.module import kernel_of, options_of, remark
-from tilec.ir.ops import AddPtr, Concat, PtrCast, Slice, Store
+from tilec.ir.gpu_ops import TMA_SUMS, AnyMma, Fetch, TmaStore
+from tilec.ir.hardware import NOT_NEGATIVE, PLANNED_PRODUCER, View, add_view, is_wgmma
+from tilec.ir.module import kernel_of, options_of, record, remark
+from tilec.ir.ops import Access, AddPtr, Atomic, Concat, PtrCast, Slice, Store
 from tilec.ir.rewrite import erase, replace, sweep
 from tilec.ir.traverse import ancestors, constant_of, is_elementwise, is_zero, owner_of, producer, sources_of, walk
-from tilec.ir.types import bytes_of, is_pointer, named, pointee_of, shape_of, shared_layout_of
+from tilec.ir.types import bytes_of, element_name, is_pointer, named, pointee_of, shape_of, shared_layout_of
 from tilec.ir.upstream import For, Loop
 from tilec.launch_plan import Formula
 from tilec.layout.registers import power_of_two_part
@@ -62,25 +63,38 @@ def recognize_views(module: ir.Module) -> None:
             remark(module, fetch, "load: no TMA, as that pays only where a loop feeds wgmma")
         return
     facts, memory = cached(Contiguity, module), cached(Memory, module)
-    stores = {store: mma for store in walk(kernel, Store) if (mma := wgmma_behind(store.value))}
-    accesses: list[Fetch | Store] = [*fetches, *stores]
+    writes = [op for op in walk(kernel, Store, Atomic) if isinstance(op, Store) or _is_plain_sum(memory, op)]
+    products = {op: mma for op in writes if (mma := wgmma_behind(op.value))}
     found = []
-    for op in accesses:
-        mma = stores[op] if isinstance(op, Store) else None
+    for op in (*fetches, *products):
+        mma = None if isinstance(op, Fetch) else products[op]
         try:
-            if memory.clobberers(op, kernel):
-                raise NotAffine("another store or an atomic may touch the same memory")
             if mma and _would_stall(module, op):
                 raise NotAffine(
                     "every trip would wait for its staging buffer, and the plan has no producer to hide that"
                 )
-            found.append(Window(module, facts, op, mma, partial(_is_unused_past, op)))
+            window, others = Window(module, facts, op, mma, partial(_is_unused_past, op)), memory.clobberers(op, kernel)
+            is_apart = bool(mma) and products.keys() >= set(others) and window.is_apart_from(others)
+            if others and not is_apart and not all(map(is_float_sum, (op, *others))):
+                raise NotAffine("another store or an atomic may touch the same memory")
+            found.append((window, is_apart))
         except NotAffine as reason:
-            remark(module, op, f"{'store' if mma else 'load'}: no TMA, as {reason}")
-    for window in found:
+            remark(module, op, f"{_name_of(op)}: no TMA, as {reason}")
+    for window, is_apart in found:
         with builder.before(window.op):
-            window.store() if isinstance(window.op, Store) else window.fetch()
+            window.fetch() if isinstance(window.op, Fetch) else window.store(is_apart)
     sweep(kernel)
+
+
+def _name_of(op: Op) -> str:
+    return "load" if isinstance(op, Fetch) else "store" if isinstance(op, Store) else "atomic"
+
+
+def _is_plain_sum(memory: Memory, op: Atomic) -> bool:
+    """Whether TMA could do it, which adds as a relaxed atomic does, within one GPU."""
+    access = memory.access(op)
+    is_relaxed = access is not None and not access.acquires and not access.releases and op.scope != "sys"
+    return is_float_sum(op) and element_name(op.result) in TMA_SUMS and is_relaxed
 
 
 def _would_stall(module: ir.Module, store: Op) -> bool:
@@ -92,7 +106,7 @@ def _would_stall(module: ir.Module, store: Op) -> bool:
     return any(not isinstance(loop, For) or constant_of(loop.stop) != 1 for loop in innermost)
 
 
-def _is_unused_past(op: Fetch | Store, bound: Bound) -> bool:
+def _is_unused_past(op: Op, bound: Bound) -> bool:
     return isinstance(op, Fetch) and is_dead_past(op.result, bound)
 
 
@@ -130,7 +144,7 @@ class Window:
         self,
         module: ir.Module,
         facts: Contiguity,
-        op: Fetch | Store,
+        op: Fetch | Store | Atomic,
         mma: AnyMma | None = None,
         is_unused_past: Callable[[Bound], bool] = lambda bound: False,
     ) -> None:
@@ -229,11 +243,23 @@ class Window:
         back = builder.arith("muli", builder.resize(skipped, here.type), self._width)
         return builder.arith("subi", builder.arith("subi", here, origin), back), CHUNK_BYTES.bit_length() - 1
 
-    def store(self) -> None:
-        assert isinstance(self.op, Store) and self._mma
+    def is_apart_from(self, others: list[Op]) -> bool:
+        """Whether it meets neither these writes nor its own other trips. The launch may have to check the stride."""
+        accesses = [op for op in (self.op, *others) if isinstance(op, Access)]
+        if (room := room_to_be_apart(accesses, self._inner)) is None:
+            return False
+        if self._stride.number is not None:
+            return self._stride.number >= room
+        is_needed = others or any(isinstance(outer, Loop) for outer in ancestors(self.op))
+        if may_check := bool(is_needed) and options_of(self._module).natural_arguments:
+            record(self._module, NOT_NEGATIVE, ("sub", _formula(self._stride), room))
+        return may_check
+
+    def store(self, is_apart: bool = False) -> None:
+        assert not isinstance(self.op, Fetch) and self._mma
         number = add_view(self._module, self._view)
-        remark(self._module, self.op, "store: TMA")
-        TmaStore(self.op.value, self._coordinates(Corner()), number, self._mma.grid)
+        remark(self._module, self.op, f"{_name_of(self.op)}: TMA")
+        TmaStore(self.op.value, self._coordinates(Corner()), number, self._mma.grid, 1, is_float_sum(self.op), is_apart)
         erase(self.op)
 
     def fetch(self) -> Fetch:

@@ -78,6 +78,9 @@ def _released_slots(block: ir.Block) -> dict[RingRelease, ir.Value]:
     for ring in {op.handle for op in ops if isinstance(op, RingWait)}:
         taken = [op for op in ops if isinstance(op, RingWait) and op.handle == ring]
         given = [op for op in ops if isinstance(op, RingRelease) and op.handle == ring]
+        views = (op for op in ops if isinstance(op, RingBuffer) and op.handle == ring)
+        if any(producer(view.slot) not in taken for view in views):  # It still holds a slot of the trip before.
+            continue
         if len(taken) == len(given) and all(a.is_before_in_block(b) for a, b in zip(taken, given, strict=True)):
             found.update(zip(given, (wait.result for wait in taken), strict=True))
     return found

@@ -9,8 +9,8 @@ from tilec.launch_plan import TensorMap, is_mappable
 from tilec.runtime import driver
 
 MAP_BYTES = 128
-# From cuda.h. Elements are only moved, and the fill is zero, so their width is all that matters.
-ELEMENT_TYPES = {1: 0, 2: 1, 4: 2, 8: 4}
+# From cuda.h. Elements that are only moved go by their width.
+ELEMENT_TYPES: dict[int | str, int] = {1: 0, 2: 1, 4: 2, 8: 4, "f16": 6, "f32": 7, "bf16": 9}
 SWIZZLES = {0: 0, 16: 0, 32: 1, 64: 2, 128: 3}
 _NO_INTERLEAVE, _L2_PROMOTION_256B, _ZERO_FILL = 0, 3, 0
 _MOST_KEPT = 2048
@@ -36,7 +36,7 @@ class MapsByAddress(dict[int, bytes]):
 
     def __init__(self, model: TensorMap) -> None:
         self._model, rank = model, len(model.extents)
-        self._element, self._rank = ELEMENT_TYPES[model.element_bytes], rank
+        self._element, self._rank = ELEMENT_TYPES[model.summed or model.element_bytes], rank
         self._rest = (
             ctypes.byref((ctypes.c_uint64 * rank)(*model.extents)),
             ctypes.byref((ctypes.c_uint64 * rank)(*model.strides)),

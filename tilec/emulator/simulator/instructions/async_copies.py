@@ -9,9 +9,11 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from functools import partial
 
+import ml_dtypes
 import numpy as np
 
 from tilec.emulator.memory import BadAccess, GlobalMemory
+from tilec.emulator.races import Ordering
 from tilec.emulator.simulator.block import Block, Completion, Transfer
 from tilec.emulator.simulator.builder import Builder
 from tilec.emulator.simulator.hardware.addresses import GLOBAL, RANK_SHIFT, SHARED
@@ -26,6 +28,8 @@ from tilec.emulator.simulator.op import Op, Rule, ignore
 from tilec.emulator.simulator.program import Registers
 from tilec.emulator.simulator.values import I32, RAW, Array, Fault, Slot, Unsupported, Value
 from tilec.emulator.simulator.warp_batch import WarpBatch
+
+_SUMMED = {"f32": np.float32, "f16": np.float16, "bf16": ml_dtypes.bfloat16}
 
 
 def _fetch_padded(memory: GlobalMemory, addresses: Array, lengths: Array, size: int) -> Array:
@@ -192,7 +196,7 @@ def tensor_load(
 
 
 def _checking_races(
-    batch: WarpBatch, warp: int, addresses: Array, size: int, move: Callable[[], None]
+    batch: WarpBatch, warp: int, addresses: Array, size: int, move: Callable[[], None], ordering: Ordering | None
 ) -> Callable[[], None]:
     """A TMA store counts from when its data moves, so a release before its wait does not cover it."""
     if not (order := batch.block.order):
@@ -201,7 +205,7 @@ def _checking_races(
 
     def checked() -> None:
         try:
-            with order.writing(where, addresses, size):
+            with order.writing(where, addresses, size, ordering):
                 move()
         except BadAccess as race:
             raise Fault(str(race), warp, pc) from None
@@ -209,9 +213,13 @@ def _checking_races(
     return checked
 
 
-def tensor_store(b: Builder, tensor_map: Slot, source: Slot, coordinates: Sequence[Slot]) -> None:
+def _add_to(memory: GlobalMemory, addresses: Array, values: Array) -> None:
+    memory.write(addresses, memory.read(addresses, values.dtype) + values)
+
+
+def tensor_store(b: Builder, tensor_map: Slot, source: Slot, coordinates: Sequence[Slot], adds: bool = False) -> None:
     operands = (tensor_map, source, *coordinates)
-    b.note_global_access(tensor_map, "write")
+    b.note_global_access(tensor_map, "atomic" if adds else "write")
 
     def step(batch: WarpBatch, r: Registers) -> None:
         block, memory = batch.block, batch.block.launch.memory
@@ -228,10 +236,12 @@ def tensor_store(b: Builder, tensor_map: Slot, source: Slot, coordinates: Sequen
                 raise Fault(f"TMA store: {bad}", warp) from None
             values = box.view(RAW[copier.map.element_bytes])[inside]
             if writes := block.launch.global_writes:
-                changed = addresses[memory.read(addresses, values.dtype) != values]
+                changed = addresses[(memory.read(addresses, values.dtype) != values) | adds]
                 writes.require_fence(block.cluster, warp, changed, values.itemsize, "TMA store")
             move = partial(memory.write, addresses, values)
-            checked = _checking_races(batch, warp, addresses, copier.map.element_bytes, move)
+            if adds:
+                move = partial(_add_to, memory, addresses, values.view(_SUMMED[copier.map.summed]))
+            checked = _checking_races(batch, warp, addresses, values.itemsize, move, Ordering() if adds else None)
             block.transfers.append(Transfer(actor, block.clocks.current[actor], checked))
 
     b.emit(step)
@@ -288,6 +298,14 @@ def _tensor_store(b: Builder, op: Op) -> None:
         tensor_store(b, tensor_map, source, coordinates)
 
 
+def _tensor_reduce(b: Builder, op: Op) -> None:
+    _require_tile_mode(op)
+    if op.keyword("redKind") != "add":
+        raise Unsupported(f"a TMA reduction by {op.keyword('redKind')}")
+    (tensor_map,), (source,), coordinates, _ = op.segments()
+    tensor_store(b, tensor_map, source, coordinates, adds=True)
+
+
 RULES: dict[str, Rule] = {
     "nvvm.cp.async.shared.global": _copy_async,
     "nvvm.cp.async.commit.group": lambda b, op: commit_group(b, COPY),
@@ -297,6 +315,7 @@ RULES: dict[str, Rule] = {
     ),
     "nvvm.cp.async.bulk.tensor.shared.cluster.global": _tensor_load,
     "nvvm.cp.async.bulk.tensor.global.shared.cta": _tensor_store,
+    "nvvm.cp.async.bulk.tensor.reduce": _tensor_reduce,
     "nvvm.cp.async.bulk.commit.group": lambda b, op: commit_group(b, BULK_STORE),
     "nvvm.cp.async.bulk.wait_group": lambda b, op: wait_for_stores(b, op.get("group"), reads_only=op.has("read")),
     "nvvm.cp.async.bulk.tensor.prefetch": ignore,

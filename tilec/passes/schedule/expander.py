@@ -1,0 +1,127 @@
+"""Rewrites a block to follow a schedule: in place, unrolled, or with some ops a trip behind the others."""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+from mlir import ir
+
+from tilec.analysis.dependence import Dependences
+from tilec.analysis.plan.schedule import Step
+from tilec.ir import builder
+from tilec.ir.declare import Op
+from tilec.ir.rewrite import ValueMap, clone, erase, inputs_of, replace
+from tilec.ir.traverse import constant_of, terminator
+from tilec.ir.upstream import For
+
+
+def expand(graph: Dependences, steps: Sequence[Step]) -> None:
+    """It may erase the loop, and leaves dead ops for `sweep`."""
+    trips = {step.trip for step in steps}
+    if trips == {0}:
+        _reorder(graph, [step.op for step in steps])
+        return
+    assert graph.loop is not None
+    with builder.before(graph.loop):
+        _delay(graph, graph.loop, steps) if -1 in trips else _unroll(graph, graph.loop, steps, len(trips))
+
+
+def _free_ops_behind(graph: Dependences, values: Iterable[ir.Value], known: Mapping[ir.Value, object]) -> list[Op]:
+    """Those that are not known yet, in the order of the source."""
+    found, work = set(), list(values)
+    while work:
+        if (value := work.pop()) in graph.free and value not in known and value not in found:
+            found.add(value)
+            work += graph.free[value].operands
+    return [op for value, op in graph.free.items() if value in found] if found else []
+
+
+def _reorder(graph: Dependences, order: list[Op]) -> None:
+    end, placed = terminator(order[0].block), dict[ir.Value, None]()
+    for node in [*order, end]:
+        for op in _free_ops_behind(graph, inputs_of(node), placed):
+            op.move_before(end)
+            placed[op.result] = None
+        if node != end:
+            node.move_before(end)
+
+
+class _Trip:
+    """Copies of one trip's ops, made at the insertion point. Carried values that it is not given come from `before`."""
+
+    def __init__(self, graph: Dependences, values: ValueMap, before: "_Trip | None" = None) -> None:
+        self._graph, self._values, self._before = graph, values, before
+
+    def run(self, op: Op) -> None:
+        self.get(inputs_of(op))
+        clone(op, self._values)
+
+    def get(self, values: Sequence[ir.Value]) -> list[ir.Value]:
+        graph, known = self._graph, self._values
+        if self._before:
+            wanted = graph.behind(*values)
+            missing = [value for value in graph.following if value in wanted and value not in known]
+            known.update(zip(missing, self._before.next_of(missing), strict=True))
+        for op in _free_ops_behind(graph, values, known):
+            clone(op, known)
+        return [known.get(value, value) for value in values]
+
+    def next_of(self, carried: Iterable[ir.Value]) -> list[ir.Value]:
+        values = [self._graph.following[value] for value in carried]
+        return self.get(values) if values else []
+
+
+def _unroll(graph: Dependences, loop: For, steps: Sequence[Step], count: int) -> None:
+    """Puts an unrolled loop before this one, which keeps the trips that are left over."""
+
+    def unrolled(index: ir.Value, *state: ir.Value) -> list[ir.Value]:
+        first = builder.arith("muli", index, count)
+        trips = [_Trip(graph, {loop.index: first, **dict(zip(loop.carried, state, strict=True))})]
+        for later in range(1, count):
+            trips.append(_Trip(graph, {loop.index: builder.arith("addi", first, later)}, trips[-1]))
+        for op, trip in steps:
+            trips[trip].run(op)
+        return trips[-1].next_of(loop.carried)
+
+    rounds = builder.arith("divsi", builder.arith("maxsi", loop.stop, 0), count)
+    results = builder.for_loop(loop.start, rounds, loop.step, loop.initial, unrolled).results
+    if (trips := constant_of(loop.stop)) is not None and trips % count == 0:
+        replace(loop, results)
+        erase(loop)
+        return
+    loop.start = builder.arith("muli", rounds, count)
+    for index, result in enumerate(results):
+        loop.set_initial(index, result)
+
+
+def _delay(graph: Dependences, loop: For, steps: Sequence[Step]) -> None:
+    """The first trip's early ops come before the new loop, and the last trip's late ones after it."""
+    late = {op for op, trip in steps if trip < 0}
+    lagging = [value for value in loop.carried if any(op in late for op, _ in graph.makers(value))]
+    leading = [value for value in loop.carried if value not in lagging]
+    needed = graph.behind(*(graph.following[value] for value in lagging)).union(*(graph.inputs[op] for op in late))
+    early_results = (result for result, op in graph.maker.items() if op not in late)
+    crossing = [value for value in (loop.index, *leading, *early_results) if value in needed]
+    """What the late ops take from the early ones, which the new loop carries too."""
+
+    def stage(index: ir.Value | None, state: ValueMap, passed: Sequence[ir.Value] | None) -> list[ir.Value]:
+        """Runs the early ops of the trip `index`, and the late ones of the trip that `passed` comes from."""
+        now = None if index is None else _Trip(graph, {loop.index: index} | {x: state[x] for x in leading})
+        earlier = {value: state[value] for value in lagging} | dict(zip(crossing, passed or (), strict=False))
+        before = None if passed is None else _Trip(graph, earlier)
+        for op, offset in steps:
+            if trip := before if offset else now:
+                trip.run(op)
+        for trip, values in ((now, leading), (before, lagging)):
+            state = state | dict(zip(values, trip.next_of(values), strict=True)) if trip else state
+        return [*(state[value] for value in loop.carried), *(now.get(crossing) if now else ())]
+
+    def resume(index: ir.Value | None, *values: ir.Value) -> list[ir.Value]:
+        return stage(index, dict(zip(loop.carried, values, strict=False)), values[len(loop.carried) :])
+
+    def at_least_once() -> list[ir.Value]:
+        state = stage(loop.start, dict(zip(loop.carried, loop.initial, strict=True)), None)
+        second = builder.arith("addi", loop.start, loop.step)
+        return resume(None, *builder.for_loop(second, loop.stop, loop.step, state, resume).results)
+
+    runs, types = builder.compare("slt", loop.start, loop.stop), [value.type for value in loop.initial]
+    replace(loop, builder.if_else(runs, at_least_once, lambda: loop.initial, types).results)
+    erase(loop)
