@@ -6,8 +6,8 @@ from mlir import ir
 
 from tilec.analysis.affine import Bound, Conditions, NotAffine, Reader, source_axes
 from tilec.ir.declare import Op
-from tilec.ir.gpu_ops import AnyMma, FromShared, ToShared, Transposed
-from tilec.ir.ops import InlinePtx, Rearrangement, Store
+from tilec.ir.gpu_ops import FromShared, ToShared, Transposed
+from tilec.ir.ops import InlinePtx, Product, Rearrangement, Store
 from tilec.ir.traverse import is_defined_in, is_elementwise, targets_of, uses
 from tilec.ir.types import shape_of
 from tilec.ir.upstream import Control
@@ -38,7 +38,7 @@ def is_dead_past(tile: ir.Value, bound: Bound) -> bool:
                 if not axes or (moved := axes[axis]) is None:
                     return False
                 work.append((op.result, moved))
-            elif (isinstance(op, AnyMma) and index in (axis, 2)) or _keeps_places(op):
+            elif (isinstance(op, Product) and index in (axis, 2)) or _keeps_places(op):
                 work.append((op.result, axis))
             else:
                 return False

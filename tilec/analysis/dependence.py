@@ -17,7 +17,7 @@ from tilec.ir.declare import Op, typed
 from tilec.ir.gpu_ops import Ring, RingBuffer, RingRelease, RingUse, RingWait
 from tilec.ir.hardware import is_specialized, storage_of
 from tilec.ir.module import kernel_of
-from tilec.ir.ops import Broadcast, Permute, Reshape
+from tilec.ir.ops import Broadcast, Permute, Reshape, Splat
 from tilec.ir.rewrite import has_effect, inputs_of
 from tilec.ir.traverse import applies, is_pure, ops_in, producer, walk
 from tilec.ir.types import is_buffer, is_tile
@@ -71,7 +71,7 @@ class Dependences:
             return False
         if op.result in self._formulas or isinstance(op, Broadcast | Reshape | Permute | RingBuffer):
             return True
-        if applies(op, "mulf") and all(producer(factor, Broadcast) for factor in op.operands):
+        if applies(op, "mulf") and all(producer(factor, Broadcast, Splat) for factor in op.operands):
             return True  # An outer product, which is made an element at a time.
         return not any(map(is_tile, (*op.operands, op.result)))
 

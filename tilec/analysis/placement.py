@@ -1,6 +1,7 @@
 """When each buffer in shared memory is live, and offsets at which those that are never live together share bytes."""
 
-from dataclasses import dataclass
+import itertools
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from mlir import ir
@@ -8,12 +9,12 @@ from mlir import ir
 from tilec.analysis.shared_memory import BUFFER_ALIGNMENT, MBARRIER_BYTES, TURN_BYTES, aligned, owned_bytes
 from tilec.ir import hardware
 from tilec.ir.declare import Op, attribute
-from tilec.ir.gpu_ops import Ring, RingPublish, TakeTurn, TmaStore, ToShared
+from tilec.ir.gpu_ops import Ring, RingPublish, RingWait, TakeTurn, TmaStore, ToShared
 from tilec.ir.hardware import accessors, blocks_per_program, is_specialized, role_of
 from tilec.ir.module import kernel_of
 from tilec.ir.ops import Reduce
 from tilec.ir.traverse import ancestor_in, ancestors, users, walk
-from tilec.ir.upstream import Loop
+from tilec.ir.upstream import If, Loop
 from tilec.layout.shared import CHUNK_BYTES
 
 _TOO_SMALL_TO_SHARE = 128
@@ -31,14 +32,46 @@ class Buffer:
     first: int
     last: int
     copies: int
+    arms: dict[Op, ir.Block] = field(default_factory=dict)
+    """The arm that it is read in, of each branch that the block takes only once."""
 
     def is_live_with(self, other: "Buffer") -> bool:
+        if any(other.arms.get(branch, arm) != arm for branch, arm in self.arms.items()):
+            return False
         return other.first <= self.last and self.first <= other.last
 
 
 def buffers_of(module: ir.Module) -> list[Buffer]:
     position = {op: index for index, op in enumerate(walk(kernel_of(module)))}
-    return [_lifetime(module, op, position) for op in position if owned_bytes(module, op)]
+    buffers = [_lifetime(module, op, position) for op in position if owned_bytes(module, op)]
+    for buffer in buffers:
+        is_ring = isinstance(buffer.op, Ring) and not buffer.op.explicit
+        readers = [op for op in users(buffer.op.result) if isinstance(op, RingWait)] if is_ring else [buffer.op]
+        first, *others = list(map(_arms_around, readers)) or [{}]
+        buffer.arms = dict(set(first.items()).intersection(*(each.items() for each in others)))
+    for earlier, later in itertools.combinations(buffers, 2):
+        if stage_alike(module, earlier.op, later.op):
+            earlier.arms, later.arms, later.first = {}, {}, earlier.first
+    return buffers
+
+
+def stage_alike(module: ir.Module, first: Op, second: Op) -> bool:
+    """Whether they are TMA stores that can use the same bytes, as each warp waits for its own part to be read."""
+    are_stores = (
+        isinstance(first, TmaStore) and isinstance(second, TmaStore) and len({role_of(first), role_of(second)}) == 1
+    )
+    return are_stores and owned_bytes(module, first) == owned_bytes(module, second)
+
+
+def _arms_around(op: Op) -> dict[Op, ir.Block]:
+    """A producer takes the same arms as its consumer, so its rings are confined to them too."""
+    nest, arms = [op, *ancestors(op)][::-1], dict[Op, ir.Block]()
+    for outer, inner in itertools.pairwise(nest):
+        if isinstance(outer, Loop):
+            break
+        if isinstance(outer, If):
+            arms[outer] = inner.block
+    return arms
 
 
 def _lifetime(module: ir.Module, op: Op, position: dict[Op, int]) -> Buffer:
@@ -82,6 +115,8 @@ def place(module: ir.Module, buffers: list[Buffer]) -> Placement:
         for start, end, other in sorted(placed, key=lambda entry: entry[0]):
             if buffer.is_live_with(other) and start < offset + size and offset < end:
                 offset = aligned(end, alignment)
+        alike = (start for start, _, other in placed if stage_alike(module, buffer.op, other.op))
+        offset = next(alike, offset)
         placed.append((offset, offset + size, buffer))
         attributes.append((buffer.op, hardware.OFFSET, offset))
         if buffer.copies > 1:

@@ -6,22 +6,24 @@ from collections.abc import Iterable
 from mlir import ir
 
 from tilec.analysis.memory import Memory
+from tilec.analysis.occupancy import registers_for
 from tilec.analysis.run_ahead import fillers_of, why_not_ahead
 from tilec.ir.cache import cached
 from tilec.ir.declare import Op
 from tilec.ir.gpu_ops import AnyMma, Copy, FromShared, IsProducer, Ring, Role, ToShared
-from tilec.ir.hardware import PROGRAMS, is_wgmma, tiling_of
+from tilec.ir.hardware import PROGRAMS, is_wgmma, producer_role, tiling_of
 from tilec.ir.module import kernel_of, options_of
 from tilec.ir.ops import AnyAtomic, InlinePtx, Load, Print
 from tilec.ir.rewrite import BackwardSlice
-from tilec.ir.traverse import ancestors, ops_in, walk
+from tilec.ir.traverse import ancestors, ops_in, values_in, walk
 from tilec.ir.types import is_tile, shared_layout_of, size_of
 from tilec.ir.upstream import Control, For, While
 from tilec.layout.tiling import REGISTERS_BESIDE_WGMMA
 from tilec.targets import REGISTER_GRAIN, REGISTERS_PER_BLOCK, THREAD_REGISTERS, WARP_SIZE, WARPGROUP_WARPS
 
 MOST_CONSUMER_WARPS = 16
-PRODUCER_REGISTERS = 40
+PRODUCER_REGISTERS, COPYING_PRODUCER_REGISTERS = 40, 72
+"""For a producer that only starts TMA loads, and for one whose threads copy or address tiles."""
 _SHARE_FOR_TILES = 3 / 4
 _PLACE_IN_BLOCK = re.compile(r"%(n?tid|n?warpid|n?ctaid|n?clusterid|cluster_\w+)\b|\bbar(rier)?\.(?!warp)")
 
@@ -54,10 +56,17 @@ def has_room_for_producer(module: ir.Module, consumers: int = 1) -> bool:
     return max(widths, default=0) // 2 + REGISTERS_BESIDE_WGMMA <= registers
 
 
-def consumer_registers(role: Role) -> int:
-    """For each thread, once a producer that handles no tiles has given up its own."""
-    pool = REGISTERS_PER_BLOCK - PRODUCER_REGISTERS * WARPGROUP_WARPS * WARP_SIZE
-    return min(pool // (role.warps * role.copies * WARP_SIZE) // REGISTER_GRAIN * REGISTER_GRAIN, THREAD_REGISTERS)
+def handles_tiles(producer: Role | None) -> bool:
+    """If not, one thread does all of its work."""
+    return producer is not None and any(map(is_tile, values_in(producer.branch)))
+
+
+def consumer_registers(kernel: Op, consumer: Role) -> int:
+    """The most that each thread can have, once the producer has given up what it can."""
+    threads, producers = consumer.warps * consumer.copies * WARP_SIZE, WARPGROUP_WARPS * WARP_SIZE
+    kept = COPYING_PRODUCER_REGISTERS if handles_tiles(producer_role(kernel)) else PRODUCER_REGISTERS
+    pool = registers_for(1, threads + producers) * (threads + producers) - kept * producers
+    return min(pool // threads // REGISTER_GRAIN * REGISTER_GRAIN, THREAD_REGISTERS)
 
 
 def has_own_schedule(kernel: Op) -> bool:

@@ -48,7 +48,8 @@ def groups_to_transpose(module: ir.Module) -> list[Group]:
     choices = [(), *(chosen for count in counts for chosen in itertools.combinations(groups, count))]
     if len(choices) == 1:
         return []
-    return list(min(choices, key=lambda chosen: pricing.cycles(set(chosen)) * (1 + MODEL_ERROR * bool(chosen))))
+    margin = 1 + MODEL_ERROR / 3  # Both sides do the same products, so most of the model's error cancels.
+    return list(min(choices, key=lambda chosen: pricing.cycles(set(chosen)) * margin ** len(chosen)))
 
 
 def _groups(kernel: Op) -> dict[ir.Value, Group]:

@@ -9,6 +9,7 @@ from tilec.backend.lowering.context import Context, lowers, no_rule_for, paired_
 from tilec.backend.lowering.emitter import ROLLED, parsed
 from tilec.backend.lowering.formulas import define_formula
 from tilec.backend.lowering.packing import register_type
+from tilec.backend.lowering.scaling import lower_twice_scaled
 from tilec.ir.declare import Op
 from tilec.ir.gpu_ops import AnyMma, MmaWait, TmaStore
 from tilec.ir.ops import Fold, Store
@@ -36,10 +37,10 @@ def lower_block(lower: Context, block: ir.Block, may_fuse: bool = True) -> list[
                 define_formula(lower, op)
             elif rule := rule_for(op):
                 rule(lower, op)
-            elif is_elementwise(op):
-                lower_elementwise(lower, op, may_fuse, op in streamed)
-            else:
+            elif not is_elementwise(op):
                 raise no_rule_for(op)
+            elif op in streamed or not lower_twice_scaled(lower, op):
+                lower_elementwise(lower, op, may_fuse, op in streamed)
     return _flatten(lower, end.operands)
 
 

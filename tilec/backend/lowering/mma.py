@@ -51,6 +51,11 @@ def _in_place(lower: Context, text: str, tied: Sequence[ir.Value], inputs: Seque
     return lower.emit.ptx(text, constraints, [*inputs, *tied], [value.type for value in tied])
 
 
+def pinned(lower: Context, values: Sequence[ir.Value]) -> list[ir.Value]:
+    """The same values, which must have been computed by this point."""
+    return _in_place(lower, "", values)
+
+
 @lowers(AnyMma)
 def _mma(lower: Context, op: AnyMma) -> None:
     tiling, tile = tiling_of(op, lower.team.threads), lower[op.accumulator]
@@ -75,7 +80,7 @@ def _mma(lower: Context, op: AnyMma) -> None:
                 _sync_step(lower, tiling, _remainders(lower, left), right, corrections)
             (_fma_step if tiling.unit == FMA else _sync_step)(lower, tiling, left, right, sums)
         if tiling.unit == FMA:  # Or LLVM sinks the arithmetic to its first use, and every operand waits in a register.
-            sums = dict(zip(sums, _in_place(lower, "", list(sums.values())), strict=True))
+            sums = dict(zip(sums, pinned(lower, list(sums.values())), strict=True))
         for point, correction in corrections.items():
             # An infinite operand has the remainder NaN, which must not spoil an infinite result.
             is_number = lower.emit.pure("arith.cmpf", [correction] * 2, lower.emit.i1, predicate=_ORDERED)
@@ -200,12 +205,12 @@ def _wgmma(lower: Context, op: AnyMma, tiling: Tiling, sums: dict[Point, ir.Valu
     if is_tile(a):
         keys = [(row, k) for row in sorted({row for row, _ in corners}) for k in steps]
         words = {key: lower.pack.words([lower[a][point] for point in _fragment(atom.a, rows, key)]) for key in keys}
-        fragments = {key: _in_place(lower, "", registers) for key, registers in words.items()}
+        fragments = {key: pinned(lower, registers) for key, registers in words.items()}
     else:
         a_at = _descriptors(lower, lower[a], 1, top)
     starts_at_zero, earlier = is_zero(accumulator), producer(accumulator)
     if not starts_at_zero and earlier and not isinstance(earlier, MmaStart):
-        sums.update(zip(sums, _in_place(lower, "", list(sums.values())), strict=True))
+        sums.update(zip(sums, pinned(lower, list(sums.values())), strict=True))
 
     kinds = ".".join(PTX_OPERANDS[element_name(operand)] for operand in (a, b))
     instruction = f"{atom.instruction.rsplit('.', 2)[0]}.{kinds}"

@@ -144,12 +144,12 @@ def _acquire(lower: Context, op: RingAcquire) -> None:
     if ring.fences_refills and not ring.is_multicast:
         with lower.emit.when(lower.leads()):
             lower.fence_shared_proxy()
-    lower.values[op.result] = ring.filling
+    lower.define(op.result, [lower.emit.value(ring.filling)])
 
 
 @lowers(RingBuffer)
 def _buffer(lower: Context, op: RingBuffer) -> None:
-    ring, slot, emit = op.ring, lower[op.slot], lower.emit
+    ring, slot, emit = op.ring, lower.scalar(op.slot) if op.ring.slots > 1 else 0, lower.emit
     offset = emit.add(emit.mul(slot, ring.slot_bytes), attribute(ring, hardware.OFFSET), op.offset)
     lower.values[op.result] = Buffer(offset, shared_layout_of(op.result), slot)
 
@@ -184,7 +184,7 @@ def _wait(lower: Context, op: RingWait) -> None:
         lower.fence_shared_proxy()
     if not ring.has_mbarriers:
         lower.sync()
-    lower.values[op.result] = slot
+    lower.define(op.result, [lower.emit.value(slot)])
 
 
 @lowers(RingRelease)

@@ -3,6 +3,7 @@
 from mlir import ir
 from mlir.dialects import nvvm
 
+from tilec.analysis.strategy import COPYING_PRODUCER_REGISTERS, PRODUCER_REGISTERS, handles_tiles
 from tilec.backend.lowering.context import Context, Team, lowers
 from tilec.backend.lowering.control import lower_block, lower_control
 from tilec.backend.lowering.ordering import ordering_barrier
@@ -11,8 +12,8 @@ from tilec.backend.lowering.tma import keep_staging_until_read
 from tilec.ir.declare import Op
 from tilec.ir.gpu_ops import AnyMma, Role, TmaStore
 from tilec.ir.hardware import role_entering
-from tilec.ir.traverse import is_used, values_in, walk
-from tilec.ir.types import is_tile, size_of
+from tilec.ir.traverse import is_used, walk
+from tilec.ir.types import size_of
 from tilec.ir.upstream import If
 from tilec.targets import REGISTERS_PER_BLOCK, WARP_SIZE, WARPGROUP_WARPS
 
@@ -42,7 +43,7 @@ def _scalar_producer_registers(kernel: Op, warps: int, copies: int) -> int:
     dots = walk(kernel, AnyMma)
     accumulators = sum(size_of(dot.result) for dot in dots) // (warps * WARP_SIZE)
     are_carried = all(isinstance(dot.accumulator, ir.BlockArgument) for dot in dots)
-    return 56 if accumulators <= 128 and are_carried else 40
+    return 56 if accumulators <= 128 and are_carried else PRODUCER_REGISTERS
 
 
 @lowers(Role)
@@ -63,8 +64,9 @@ def _specialize(lower: Context, kernel: Op) -> None:
     emit, block = lower.emit, lower.team
     producer, consumer = map(roles_of(kernel).get, ("producer", "consumer"))
     warps, copies = (consumer.warps, consumer.copies) if consumer else (lower.options.num_warps, 1)
-    has_tiles = producer is not None and any(map(is_tile, values_in(producer.branch)))
-    registers = _registers(block.threads, 72 if has_tiles else _scalar_producer_registers(kernel, warps, copies))
+    has_tiles = handles_tiles(producer)
+    needs = COPYING_PRODUCER_REGISTERS if has_tiles else _scalar_producer_registers(kernel, warps, copies)
+    registers = _registers(block.threads, needs)
     branch = emit.op("scf.if", [emit.compare("uge", block.warp, warps * copies)], regions=2)
     with emit.inside(branch, 0):
         if registers:

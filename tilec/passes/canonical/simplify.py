@@ -16,7 +16,20 @@ from tilec.ir import builder
 from tilec.ir.declare import Op, Trait
 from tilec.ir.hardware import PROGRAMS
 from tilec.ir.module import kernel_of
-from tilec.ir.ops import AddPtr, Broadcast, Dot, Hint, InlinePtx, Item, Permute, Rearrangement, Reshape, Slice, Splat
+from tilec.ir.ops import (
+    AddPtr,
+    Arange,
+    Broadcast,
+    Dot,
+    Hint,
+    InlinePtx,
+    Item,
+    Permute,
+    Rearrangement,
+    Reshape,
+    Slice,
+    Splat,
+)
 from tilec.ir.rewrite import erase, replace, replace_uses, sweep
 from tilec.ir.semantics import numpy_dtype, operator_of
 from tilec.ir.traverse import (
@@ -32,7 +45,7 @@ from tilec.ir.traverse import (
     uses,
     walk,
 )
-from tilec.ir.types import element_name, element_of, is_tile
+from tilec.ir.types import element_name, element_of, is_tile, size_of
 from tilec.ir.upstream import Arithmetic, Constant, For, If, Loop, Operator, Select
 from tilec.passes.registry import tile_pass
 
@@ -119,6 +132,8 @@ class _Simplifier:
         type_ = op.result.type
         if isinstance(op, Constant):
             return self._constant(op.attributes["value"].get_splat_value().value, type_) if is_tile(type_) else None
+        if isinstance(op, Arange) and size_of(op.result) == 1:
+            return self._constant(op.start, type_)
         if isinstance(op, Rearrangement | Item):
             return self._fold_rearrangement(op)
         if not is_elementwise(op) or isinstance(op, InlinePtx | Hint):

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from mlir import ir
 
-from tilec.analysis.placement import Buffer, buffers_of, place
+from tilec.analysis.placement import Buffer, buffers_of, place, stage_alike
 from tilec.analysis.run_ahead import fillers_of
 from tilec.analysis.shared_memory import (
     VECTOR_ALIGNMENT,
@@ -35,7 +35,9 @@ def _misplaced(module: ir.Module) -> Op | None:
     for buffer in buffers_of(module):
         start = attribute(buffer.op, hardware.OFFSET, -1)
         end = start + owned_bytes(module, buffer.op) + attribute(buffer.op, hardware.COPY_STRIDE, 0)
-        if start < 0 or any(buffer.is_live_with(other) and low < end and start < high for low, high, other in placed):
+        overlapping = [(low, other) for low, high, other in placed if low < end and start < high]
+        others = (other for low, other in overlapping if low != start or not stage_alike(module, buffer.op, other.op))
+        if start < 0 or any(map(buffer.is_live_with, others)):
             return buffer.op
         placed.append((start, end, buffer))
     return None if hardware.SHARED_BYTES in module.operation.attributes else kernel_of(module)

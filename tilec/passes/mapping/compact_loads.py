@@ -12,13 +12,15 @@ from collections.abc import Sequence
 
 from mlir import ir
 
+from tilec.analysis.affine import Conditions, NotAffine, Reader
 from tilec.analysis.contiguity import Contiguity
+from tilec.analysis.demand import is_dead_past
 from tilec.ir import builder
 from tilec.ir.cache import cached
 from tilec.ir.declare import Op
 from tilec.ir.hardware import OPERAND_NOT_NEGATIVE
 from tilec.ir.module import kernel_of, remark
-from tilec.ir.ops import Arange, Broadcast, Dot, Hint, InlinePtx, Load, Permute, Reshape, Splat
+from tilec.ir.ops import Arange, Broadcast, Dot, Hint, InlinePtx, Item, Load, Permute, Reshape, Splat
 from tilec.ir.rewrite import replace
 from tilec.ir.traverse import applies, constant_of, is_elementwise, producer, walk
 from tilec.ir.types import element_of, is_tile, shape_of, tile_type
@@ -59,8 +61,20 @@ def _runs(load: Load, facts: Contiguity) -> list[int]:
     """Along each axis, how many neighbours are sure to be the same element."""
     if load.volatile or not producer(load.other, Splat):
         return [1]
-    pairs = zip(facts[load.pointer].axes, facts[load.mask].axes, strict=True)
-    return [min(pointer.constant, mask.constant) for pointer, mask in pairs]
+    runs = [axis.constant for axis in facts[load.pointer].axes]
+    alike = [min(run, axis.constant) for run, axis in zip(runs, facts[load.mask].axes, strict=True)]
+    return runs if runs != alike and _masks_only_dead_tails(load) else alike
+
+
+def _masks_only_dead_tails(load: Load) -> bool:
+    """Whether its mask only cuts off last elements that are never stored. Then a run can go by its first element."""
+    reader = Reader()
+    try:
+        found = reader.mask(load.mask, Conditions(), tuple(range(len(shape_of(load.mask))))).by_axis()
+    except NotAffine:
+        return False
+    is_plain = not found.lower and reader.assumed == Conditions()
+    return is_plain and all(is_dead_past(load.result, bound) for bound in found.bounds)
 
 
 def _compacted(load: Load, runs: Sequence[int], facts: Contiguity) -> ir.Value:
@@ -98,6 +112,11 @@ def _compacted(load: Load, runs: Sequence[int], facts: Contiguity) -> ir.Value:
         # The mask's index no longer counts by one, so no analysis would see that it is the same over a vector.
         lengths = tuple(known // run for known, run in zip(alike, runs, strict=True))
         operands[1] = Hint(operands[1], operands[1].type, "constant", lengths).result
+    if tuple(runs) == shape:
+        scalars = [Item(operand, element_of(operand)).result for operand in operands]
+        return builder.splat(
+            builder.value(load.name, scalars, scalars[-1].type, **dict(load.attributes.items())), shape
+        )
     once = _like(load, operands, shape_of(operands[0]))
     if all(run in (1, extent) for run, extent in zip(runs, shape, strict=True)):
         return builder.broadcast(once, shape)

@@ -3,15 +3,20 @@
     %scaled = arith.mulf %scores, %scale           ->  %raw = tile.reduce %scores {combiner = @max}
     %peak = tile.reduce %scaled {combiner = @max}      %peak = arith.mulf %raw, %scale
 
-A positive, finite factor commutes exactly with a maximum, and with a `where` that fills in minus infinity. The kernel
-tests a factor that is not constant, and applies any other kind before the maximum.
+The scores may pass through any number of scalar factors and masks, in any order. A positive, finite factor commutes
+with a maximum, and with the last masks if they fill in minus infinity. The kernel tests the factors, and that each
+other mask leaves this tile alone. Where a test fails, it does what the source says.
 """
 
 import math
+from functools import partial, reduce
+from typing import NamedTuple
 
+import numpy as np
 from mlir import ir
 
 from tilec.analysis.combiners import combiner_of, identity_of
+from tilec.analysis.masks import Mask, leaves_alone, mask_of
 from tilec.analysis.operands import comes_from_dot
 from tilec.ir import builder
 from tilec.ir.declare import Op
@@ -19,10 +24,21 @@ from tilec.ir.gpu_ops import AnyMma
 from tilec.ir.module import kernel_of, options_of, remark
 from tilec.ir.ops import Reduce, Splat
 from tilec.ir.rewrite import clone, replace, sweep
-from tilec.ir.traverse import applies, arithmetic_of, constant_of, ops_in, producer, uses, walk
+from tilec.ir.traverse import applies, constant_of, ops_in, producer, uses, walk
 from tilec.ir.types import element_name
 from tilec.ir.upstream import Select
 from tilec.passes.registry import tile_pass
+
+_LEAST_NORMAL = float(np.finfo(np.float32).tiny)
+
+
+class _Scale(NamedTuple):
+    op: Op
+    kept: ir.Value
+    factor: ir.Value
+
+    def applied_to(self, tile: ir.Value) -> ir.Value:
+        return builder.arith("mulf", tile, self.factor)
 
 
 @tile_pass
@@ -31,13 +47,14 @@ def defer_scales(module: ir.Module) -> None:
     kernel = kernel_of(module)
     if not options_of(module).enable_fp_fusion or not walk(kernel, AnyMma):
         return
-    maxima = [op for op in walk(kernel, Reduce) if _is_maximum(module, op)]
+    maxima = [op for op in walk(kernel, Reduce) if _is_maximum(module, op) and comes_from_dot(op.tiles[0], op.block)]
     for maximum in maxima:
-        if chain := _chain(maximum.tiles[0]):
-            remark(module, chain[0], "multiply: applied after the maximum, where it can fuse with a subtraction")
-            _defer(chain, maximum)
-        elif not producer(tile := maximum.tiles[0], AnyMma) and comes_from_dot(tile, maximum.block):
-            remark(module, maximum, "max: taken after any scaling, as its operand is not `where(m, dot * s, -inf)`")
+        links, tests = _chain(maximum.tiles[0])
+        if scales := [link.op for link in links if isinstance(link, _Scale)]:
+            remark(module, scales[0], "multiply: applied after the maximum, where it can fuse with a subtraction")
+            _defer(links, tests, maximum)
+        elif not producer(maximum.tiles[0], AnyMma):
+            remark(module, maximum, "max: taken after any scaling, as more than masks on indices come between")
     if maxima:
         sweep(kernel)
 
@@ -48,43 +65,54 @@ def _is_maximum(module: ir.Module, reduction: Reduce) -> bool:
     return is_plain and applies(ops_in(combiner)[0], "maxnumf", "maximumf")
 
 
-def _factors(multiply: Op) -> tuple[ir.Value, ir.Value] | None:
-    """The operands of a multiplication, as a dot's result and a scalar."""
-    for tile, other in (list(multiply.operands), list(multiply.operands)[::-1]):
-        if producer(tile, AnyMma) and (splat := producer(other, Splat)):
-            return tile, splat.scalar
-    return None
+def _link(op: Op | None) -> _Scale | Mask | None:
+    for tile, other in ((op.lhs, op.rhs), (op.rhs, op.lhs)) if applies(op, "mulf") else ():
+        if op and (splat := producer(other, Splat)):
+            return _Scale(op, tile, splat.scalar)
+    return mask_of(op, may_drop_zero=True)
 
 
-def _chain(tile: ir.Value) -> list[Op]:
-    """The ops of `where(..., dot * scalar, -inf)` that make a tile, multiplication first. Empty for other tiles."""
-    masks: list[Op] = []
-    while (where := producer(tile, Select)) and constant_of(where.if_false) == -math.inf:
-        masks.insert(0, where)
-        if len(uses(tile := where.if_true)) != 1:
-            return []
-    multiply = arithmetic_of(tile, "mulf")
-    return [multiply, *masks] if multiply and _factors(multiply) else []
+def _commutes(link: _Scale | Mask) -> bool:
+    """Whether it is a mask that gives the same before a positive factor as after."""
+    op = link.op
+    return isinstance(op, Select) and constant_of(op.if_false if link.kept == op.if_true else op.if_true) == -math.inf
 
 
-def _defer(chain: list[Op], maximum: Reduce) -> None:
-    multiply, *masks = chain
-    factors = _factors(multiply)
-    assert factors is not None
-    product, factor = factors
-    with builder.before(multiply):
-        tile = product
-        if not 0 < (constant_of(factor) or 0) < math.inf:
-            commutes = builder.arith(
-                "andi", builder.compare("ogt", factor, 0), builder.compare("olt", factor, math.inf)
-            )
-            arms = (lambda: [product]), (lambda: [builder.arith("mulf", product, factor)])
-            tile = builder.if_else(commutes, *arms, [product.type]).result
-            factor = builder.select(commutes, factor, 1)
-    for where in (op for op in masks if isinstance(op, Select)):
-        with builder.before(where):
-            tile = builder.select(where.condition, tile, where.if_false)
+def _chain(tile: ir.Value) -> tuple[list[_Scale | Mask], list[ir.Value]]:
+    """The factors and masks that make a tile, from the first factor on, and a test for each mask that has one."""
+    links, tests, last = list[_Scale | Mask](), dict[Op, ir.Value](), producer(tile)
+    while last and (link := _link(producer(tile))) and (not links or len(uses(tile)) == 1):
+        if isinstance(link, Mask) and not all(map(_commutes, (link, *links))):
+            with builder.before(last):
+                if (is_idle := leaves_alone(link)) is None:
+                    break
+            tests[link.op] = is_idle
+        links.insert(0, link)
+        tile = link.kept
+    while links and not isinstance(links[0], _Scale):
+        tests.pop(links.pop(0).op, None)
+    return links, list(tests.values())
+
+
+def _apply(links: list[_Scale | Mask], tile: ir.Value) -> ir.Value:
+    return reduce(lambda tile, link: link.applied_to(tile), links, tile)
+
+
+def _defer(links: list[_Scale | Mask], tests: list[ir.Value], maximum: Reduce) -> None:
+    first, last, factors = links[0].kept, links[-1].op, [link.factor for link in links if isinstance(link, _Scale)]
+    # The last masks, if they commute, are applied whichever way the tests go. Any others must leave the tile alone.
+    cut = max(place for place, link in enumerate(links) if not _commutes(link)) + 1
+    before, after = links[:cut], links[cut:]
+    with builder.before(last):
+        tile, factor = first, reduce(partial(builder.arith, "mulf"), factors)
+        if not _LEAST_NORMAL <= (constant_of(factor) or 0) < math.inf:
+            tests += [builder.compare("oge", factor, _LEAST_NORMAL), builder.compare("olt", factor, math.inf)]
+        if tests:
+            holds = reduce(partial(builder.arith, "andi"), tests)
+            tile = builder.if_else(holds, lambda: [first], lambda: [_apply(before, first)], [first.type]).result
+            factor = builder.select(holds, factor, 1)
+        tile = _apply(after, tile)
+        scaled = builder.arith("mulf", tile, factor)
     with builder.before(maximum):
         replace(maximum, [builder.arith("mulf", clone(maximum, {maximum.tiles[0]: tile}).result, factor)])
-    with builder.before(chain[-1]):
-        replace(chain[-1], [builder.arith("mulf", tile, factor)])
+    replace(last, [scaled])

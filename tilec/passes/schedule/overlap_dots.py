@@ -61,7 +61,7 @@ def _registers(module: ir.Module, dot: Op, scheduler: Scheduler) -> float:
         if op != owner and place[op] < place[owner] and value not in formulas and not isinstance(op, Broadcast)
         if not (op in outer and value in op.results) and any(place[user] > place[owner] for user in users(value))
     ]
-    return consumer_registers(role) - REGISTERS_BESIDE_TILES - sum(map(scheduler.words, live_throughout))
+    return consumer_registers(kernel, role) - REGISTERS_BESIDE_TILES - sum(map(scheduler.words, live_throughout))
 
 
 def _describe(module: ir.Module, last: Op, scheduler: Scheduler, schedule: Schedule) -> None:

@@ -9,6 +9,8 @@ An accumulator that only passes from one trip's wgmma to the next stays in fligh
 slots that it reads are released one trip later.
 """
 
+import itertools
+
 from mlir import ir
 
 from tilec.ir import builder
@@ -25,7 +27,7 @@ from tilec.ir.gpu_ops import (
     RingRelease,
     RingWait,
 )
-from tilec.ir.hardware import is_wgmma, storage_of
+from tilec.ir.hardware import is_specialized, is_wgmma, storage_of
 from tilec.ir.module import kernel_of
 from tilec.ir.rewrite import erase, inputs_of, replace
 from tilec.ir.traverse import (
@@ -133,10 +135,19 @@ class _Schedule:
         inputs = set(inputs_of(op))
         needed = [mma for mma in self._in_flight if mma.result in inputs and not _continues(op, mma.result)]
         if isinstance(op, RingAcquire | RingWait):
-            needed += [m for r in self._releases if r.handle == op.handle for m in self._readers(r)]
+            owed = [release for release in self._releases if release.handle == op.handle]
+            needed += [mma for release in owed if not self._may_lag(release, op) for mma in self._readers(release)]
         needed += [mma for mma in self._in_flight if self._replaces_operand(op, mma)]
         overflow = len(self._in_flight) + is_wgmma(op) - self._MOST_IN_FLIGHT
         return max([overflow, 0, *(self._in_flight.index(mma) + 1 for mma in needed)])
+
+    def _may_lag(self, release: RingRelease, wait: Op) -> bool:
+        """Whether it gives back the slot just before the one that is waited for, in a ring where a producer has two."""
+        ring, slots = release.ring, list(self._slots.items())
+        if not is_specialized(ring) or ring.explicit or ring.slots < 2:
+            return False
+        in_ring = [(given, slot) for given, slot in slots if given.handle == release.handle]
+        return any(a == release and slot == wait.result for (a, _), (_, slot) in itertools.pairwise(in_ring))
 
     def _replaces_operand(self, op: Op, mma: AnyMma) -> bool:
         """Whether an op makes the next trip's A, which would otherwise need a second set of registers."""
