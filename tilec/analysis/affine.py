@@ -222,6 +222,13 @@ class Reader:
         def read(operand: ir.Value) -> Sum:
             return self._sum(operand, axes, depth)
 
+        if (
+            isinstance(op, Hint)
+            and op.kind == "multiple_of"
+            and not is_tile(value)
+            and applies(producer(op.source), "divsi")
+        ):
+            return Sum.of(1, None, value)  # Its source would be a factor too, and one of which less is known.
         if op and (inner := source_axes(op, axes)) is not None:
             source = self._sum(op.operands[0], inner, depth)
             if applies(op, "extsi") and is_tile(value):

@@ -13,7 +13,7 @@ STAGES = {
     "mapping": "compact-loads split-wide-tiles trim-rows swap-operands choose-plan map-tensor-cores "
     "promote-to-shared defer-scales skip-masks",
     "memory": "demand-tma recognize-views fetch-small-loads simplify assign-rings",
-    "schedule": "make-persistent assign-roles specialize-warps multicast overlap-dots spend-registers "
+    "schedule": "make-persistent assign-roles specialize-warps multicast overlap-dots batch-loads spend-registers "
     "assign-layouts fit-rings load-ahead schedule-mma pipeline",
     "finalize": "allocate-shared insert-barriers stagger-warpgroups",
 }
@@ -22,7 +22,7 @@ STAGES = {
 ANYWHERE = ("simplify", "prove-signs")
 """These may run at any point, or not at all."""
 
-SINCE_RELEASE = ("compact-loads", "choose-plan", "fit-rings")
+SINCE_RELEASE = ("compact-loads", "choose-plan", "batch-loads", "fit-rings")
 """IR and pipelines from the first release lack these, and are whole without them."""
 
 for _stage, _names in STAGES.items():

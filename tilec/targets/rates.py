@@ -35,6 +35,8 @@ class PerCycle:
     """Between the starts of two blocks on one multiprocessor, when all of them are starting blocks."""
     block_latency: float = 600
     """From the last instruction of a block to the first of the one that takes its place."""
+    tma_start: float = 700
+    """For a block to set up its mbarriers and fetch its tensor maps."""
     issue_interval: float = 1.5
     """Between independent instructions of one warp."""
     dependent_latency: float = 5

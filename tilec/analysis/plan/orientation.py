@@ -5,6 +5,7 @@ elementwise ops or in control flow share a layout, so such a *group* is transpos
 """
 
 import itertools
+import math
 from collections.abc import Set
 from typing import NamedTuple
 
@@ -117,6 +118,8 @@ class _Pricing:
             forms[self._groups[dot.result]] = form = form._replace(is_decoded=is_decoded, keeps_rows=keeps_rows)
             needs_work = is_decoded or (bytes_of(a.tile) == 4 and self._is_crossways(dot, form, a))
             in_registers = is_chained(dot) or (needs_work and is_small(a.tile, self._warps))
+            if not is_decoded and self._is_wgmma(self._forms[dot]) and not self._is_wgmma(form):
+                return math.inf  # It would lose TMA and a producer too, which are not priced here.
             tiles = {each.tile for each in (a, b)[in_registers:] if self._is_staged(dot, form, each)} - staged
             staged |= tiles
             size = sum(size_of(tile) * bytes_of(tile) for tile in tiles)
@@ -131,10 +134,13 @@ class _Pricing:
                 total.add(cost_of_staging(2 * size_of(tile) * bytes_of(tile), self._warps, self._gpu), self._times[op])
         return cycles_alone(total, self._warps, self._gpu)
 
+    def _is_wgmma(self, form: DotForm) -> bool:
+        return tile_over(form, self._warps, self._gpu)[0].unit == WGMMA
+
     def _is_crossways(self, dot: Dot, form: DotForm, operand: _Operand) -> bool:
         """wgmma can transpose only 16-bit elements on their way out of shared memory."""
-        is_wgmma = tile_over(form, self._warps, self._gpu)[0].unit == WGMMA
-        return is_wgmma and form.width != 2 and not operand.follows_k and is_loaded_in_loop(dot, operand.tile)
+        is_loaded = is_loaded_in_loop(dot, operand.tile)
+        return self._is_wgmma(form) and form.width != 2 and not operand.follows_k and is_loaded
 
     def _is_staged(self, dot: Dot, form: DotForm, operand: _Operand) -> bool:
         """Whether threads store it to shared memory each time the dot runs."""

@@ -33,10 +33,12 @@ class Plan(NamedTuple):
     stages: int
     has_producer: bool = False
     programs_per_block: int = 1
+    avoids_tma: bool = False
+    """Threads copy what TMA could."""
 
     def __str__(self) -> str:
         words = [f"{self.warps} warp{'s' * (self.warps > 1)}", f"{self.stages} stage{'s' * (self.stages > 1)}"]
-        words += ["a producer"] * self.has_producer
+        words += ["a producer"] * self.has_producer + ["no TMA"] * self.avoids_tma
         return ", ".join(words + [f"{self.programs_per_block} programs to a block"] * (self.programs_per_block > 1))
 
 
@@ -64,12 +66,15 @@ class Model:
         self.registers = functools.cache(self._registers)
 
     def may_have_producer(self, warps: int) -> bool:
-        """Whether TMA can feed wgmma in a loop."""
         is_chained = any(dot.form.keeps_rows for stretch in self._work.stretches for dot in stretch.dots)
         # One warpgroup leaves the tensor cores idle between its chained dots; it needs other blocks beside it instead.
         if not self._gpu.has_warp_roles or warps > MOST_CONSUMER_WARPS or (is_chained and warps == WARPGROUP_WARPS):
             return False
-        return any(
+        return self.may_use_tma(warps)
+
+    def may_use_tma(self, warps: int) -> bool:
+        """Whether it can feed wgmma in a loop."""
+        return self._gpu.has_tma and any(
             any(each.is_prefetched and not each.is_gathered for each in stretch.transfers)
             and any(tile_over(dot.form, warps, self._gpu)[0].unit == WGMMA for dot in stretch.dots)
             for stretch in self._work.stretches
@@ -152,6 +157,8 @@ class Model:
 
     def _slots(self, stretch: Stretch, plan: Plan) -> int:
         stages = stretch.stages or plan.stages
+        if not plan.has_producer and any(each.needs_producer for each in stretch.transfers):
+            return 1
         return max(stages if plan.has_producer else min(stages, int(stretch.trips)), 1)
 
     def _shared_bytes(self, plan: Plan) -> int:
@@ -170,10 +177,11 @@ class Model:
 
     def _cost_of_program(self, plan: Plan, spilled: int) -> tuple[Cost, float, float]:
         """Its needs, how long it takes alone, and how much of that is in loops with dots."""
-        rates, total, alone, in_loops = self._rates, Cost(), 0.0, 0.0
+        rates, uses_tma = self._rates, not plan.avoids_tma and self.may_use_tma(plan.warps)
+        total, alone, in_loops = Cost(), rates.tma_start * (uses_tma and not plan.has_producer), 0.0
         for index, stretch in enumerate(self._work.stretches):
             trip = Cost()
-            trip.add(self._trip(index, plan.warps, plan.has_producer), 1)
+            trip.add(self._trip(index, plan.warps, plan.has_producer, uses_tma), 1)
             if stretch.dots or stretch.folds or stretch.is_loop:
                 trip.add(Cost(instructions=2, shared=2 * plan.warps, waits=rates.spill_latency), spilled)
             time = cycles_alone(trip, plan.warps, self._gpu, in_step=not plan.has_producer)
@@ -191,7 +199,7 @@ class Model:
             in_loops += stretch.entries * (whole - supply) * (stretch.is_loop and bool(stretch.dots))
         return total, alone, in_loops
 
-    def _cost_of_trip(self, index: int, warps: int, has_producer: bool) -> Cost:
+    def _cost_of_trip(self, index: int, warps: int, has_producer: bool, uses_tma: bool) -> Cost:
         stretch, gpu, rates = self._work.stretches[index], self._gpu, self._rates
         cost = Cost(instructions=rates.loop_instructions)
         for place, count in stretch.arithmetic.items():
@@ -199,7 +207,7 @@ class Model:
             cost.instructions += count * elements
             cost.waits += count * max(rates.dependent_latency - elements * rates.issue_interval, 0) / 2
         for transfer, count in stretch.transfers.items():
-            by_tma = transfer.is_fetch and gpu.has_tma and not transfer.is_gathered and warps >= WARPGROUP_WARPS
+            by_tma = transfer.is_fetch and uses_tma and not transfer.is_gathered
             accesses = max(elements_held(transfer.place, warps, gpu) / transfer.vector, 1) * (not by_tma)
             moved = Cost(instructions=2 * accesses, shared=max(accesses * warps, transfer.bytes / rates.shared_bytes))
             moved.l2, moved.dram = (

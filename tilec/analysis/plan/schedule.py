@@ -88,8 +88,9 @@ class Scheduler:
             return
         if (trips := constant_of(graph.loop.stop)) is not None and trips < UNROLLED_TRIPS:
             return
-        for late in dict.fromkeys(map(self._delayed_with, dots[1:])):
-            if late and not late.issuperset(dots):
+        follow_work = [dot for dot in dots if dot != dots[0] or is_tile(dot.operands[0])]
+        for late in dict.fromkeys(map(self._delayed_with, follow_work)):
+            if late and any(self.issue[op] or op in dots for op in graph.nodes if op not in late):
                 early = [op for op in graph.nodes if op not in late]
                 # What only the next trip reads is made last, once the registers that it replaces are free.
                 needed = {before for op in early for before, distance in graph.after[op] if not distance}

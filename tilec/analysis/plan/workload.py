@@ -17,7 +17,7 @@ from tilec.ir.declare import Op, attribute
 from tilec.ir.hardware import NUM_STAGES
 from tilec.ir.module import kernel_of
 from tilec.ir.ops import Access, Dot, Extern, Fold, Load, Permute, ProgramId, Scan
-from tilec.ir.traverse import blocks_of, constant_of, is_elementwise, ops_in, producer, walk
+from tilec.ir.traverse import ancestors, blocks_of, constant_of, is_elementwise, ops_in, producer, walk
 from tilec.ir.types import bits_of, bytes_of, is_tile, pointee_of, size_of
 from tilec.ir.upstream import Arithmetic, Control, For, If, Loop
 from tilec.targets.rates import INSTRUCTIONS, LIBRARY_INSTRUCTIONS
@@ -35,6 +35,8 @@ class Transfer(NamedTuple):
     is_load: bool
     is_fetch: bool
     is_prefetched: bool
+    needs_producer: bool
+    """It is prefetched only by a producer, as it stands under an `if` or in a `while`."""
     is_gathered: bool
     """Its addresses come from memory, so TMA cannot move it."""
     is_reused: bool
@@ -163,6 +165,9 @@ class Workload:
         tiles, pointer = self._tiles, op.pointer
         is_fetch = op in tiles.fetches
         is_prefetched = is_fetch and isinstance(op.parent, For) and not why_not_ahead(self._memory, [op], op.parent)
+        *outer, kernel, _ = ancestors(op)
+        is_irregular = not isinstance(op.parent, For) and any(isinstance(each, Loop) for each in outer)
+        needs_producer = is_fetch and is_irregular and not why_not_ahead(self._memory, [op], kernel)
         facts = tiles.facts[pointer].axes
         distinct = size_of(pointer) // max(axis.constant for axis in facts)
         return Transfer(
@@ -171,7 +176,8 @@ class Workload:
             distinct * bytes_of(pointee_of(pointer)),
             isinstance(op, Load),
             is_fetch,
-            is_prefetched,
+            is_prefetched or needs_producer,
+            needs_producer,
             is_tile(pointer) and pointer not in tiles.formulas,
             is_fetch or pointer not in self._of_program,
         )

@@ -22,13 +22,13 @@ from tilec.backend.lowering.emitter import parsed
 from tilec.backend.lowering.packing import register_type, vector_of, width_of
 from tilec.errors import CompilationError
 from tilec.ir.declare import Op, attribute, from_attribute
-from tilec.ir.gpu_ops import AnyMma
+from tilec.ir.gpu_ops import AnyMma, FromShared
 from tilec.ir.hardware import OPERAND_NOT_NEGATIVE, REMATERIALIZED
 from tilec.ir.locations import source_location
 from tilec.ir.module import options_of
-from tilec.ir.ops import AddPtr, Extern, Hint, PtrCast
+from tilec.ir.ops import AddPtr, Extern, Hint, Load, PtrCast
 from tilec.ir.semantics import numpy_dtype
-from tilec.ir.traverse import applies, constant_of, users
+from tilec.ir.traverse import applies, constant_of, producer, users
 from tilec.ir.types import bits_of, bytes_of, element_name, is_pointer, named, pointee_of
 from tilec.ir.upstream import FLOAT_PREDICATES, Arithmetic, Constant
 
@@ -96,6 +96,8 @@ def _pair_operator(lower: Context, op: Op, may_fuse: bool) -> Callable[..., list
         least, most = found.least, found.most
         if least < 0 and op.operator == "uitofp":
             least, most = 0, 2 ** bits_of(op.lhs) - 1
+        if least >= 0 and most < 128 and not producer(op.lhs, Load, FromShared):
+            return lambda pair: _fields_to_halves(lower, op.result, pair)
         if (least >= -128 and most < 128) or (least >= 0 and most < 256):
             return lambda pair: _bytes_to_halves(lower, op.result, pair, is_signed=most < 128)
     is_from_bf16 = applies(op, "extf") and (element_name(op.lhs), element_name(op.result)) == ("bf16", "f32")
@@ -258,6 +260,15 @@ def _widen_pair(lower: Context, pair: Sequence[ir.Value]) -> list[ir.Value]:
         return [_to_f32(lower, value) for value in pair]
     (word,) = pack.words(pair)
     return [pack.bitcast(bits, emit.f32) for bits in (emit.arith("shli", word, 16), emit.arith("andi", word, -(2**16)))]
+
+
+def _fields_to_halves(lower: Context, result: ir.Value, pair: Sequence[ir.Value]) -> list[ir.Value]:
+    """Of integers below 128, such as nibbles. In plain shifts, which LLVM merges with those that took them out."""
+    emit, pack, halves = lower.emit, lower.pack, vector_of(register_type(result), 2)
+    low, high = (pack.full_words(value)[0] for value in pair)
+    magic = emit.constant(_HALF_MAGIC[element_name(result)] * 0x10001, emit.i32)
+    word = emit.arith("ori", emit.arith("ori", low, magic), emit.arith("shli", high, 16))
+    return pack.elements(emit.pure("arith.subf", [pack.bitcast(word, halves), pack.bitcast(magic, halves)], halves))
 
 
 def _bytes_to_halves(lower: Context, result: ir.Value, pair: Sequence[ir.Value], is_signed: bool) -> list[ir.Value]:

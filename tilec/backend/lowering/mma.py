@@ -12,12 +12,13 @@ from tilec.backend.lowering.emitter import ROLLED, Index, parsed
 from tilec.backend.lowering.packing import constraint_of
 from tilec.backend.lowering.shapes import buffer_tile
 from tilec.backend.lowering.shared import SharedTile
+from tilec.ir.declare import Op
 from tilec.ir.gpu_ops import AnyMma, MmaStart, MmaWait
 from tilec.ir.hardware import tiling_of
 from tilec.ir.ops import TF32_BITS
-from tilec.ir.traverse import is_zero, producer
+from tilec.ir.traverse import ancestor_in, is_zero, ops_in, producer, users, uses
 from tilec.ir.types import bytes_of, element_name, is_buffer, is_tile
-from tilec.ir.upstream import FLOAT_PREDICATES
+from tilec.ir.upstream import FLOAT_PREDICATES, For
 from tilec.layout.core import Layout
 from tilec.layout.registers import Digit, Mode, Point, moved
 from tilec.layout.shared import SWIZZLE_ROWS, SharedLayout
@@ -229,13 +230,33 @@ def _wgmma(lower: Context, op: AnyMma, tiling: Tiling, sums: dict[Point, ir.Valu
             lines.append(f"{instruction} {', '.join(map(str, operands))};")
     text, accumulators = "\n\t".join(lines), [sums[point] for point in points]
     emit.build(nvvm.wgmma_fence_aligned)
-    if starts_at_zero:
+    if starts_at_zero and (spent := _spent_result(op)) is not None:
+        results = _in_place(lower, text, [lower[spent][point] for point in points], inputs)
+    elif starts_at_zero:
         constraints = [f"={constraint_of(x.type)}" for x in accumulators] + [constraint_of(x.type) for x in inputs]
         results = emit.ptx(text, constraints, inputs, [x.type for x in accumulators])
     else:
         results = _in_place(lower, text, accumulators, inputs)
     sums.update(zip(points, results, strict=True))
     emit.build(nvvm.wgmma_commit_group_sync_aligned)
+
+
+def _spent_result(op: AnyMma) -> ir.Value | None:
+    """In an unrolled loop, the result of this dot two trips ago, if nothing needs it any more.
+
+    Writing over it keeps `ptxas` to two sets of registers. Left to choose, it sometimes takes a third, and spills.
+    """
+    copies: list[Op] = [
+        other for other in ops_in(op.block) if isinstance(other, MmaStart) and other.location == op.location
+    ]
+    if op not in copies[2:] or not isinstance(op.parent, For):
+        return None
+    for wait, index in uses(copies[copies.index(op) - 2].result):
+        result = wait.results[index] if isinstance(wait, MmaWait) and wait.block == op.block else None
+        if result is not None and result.type == op.result.type:
+            readers = (ancestor_in(op.block, user) for user in users(result))
+            return result if all(reader and reader.is_before_in_block(op) for reader in readers) else None
+    return None
 
 
 def _wait(lower: Context, pending: int, accumulators: Sequence[ir.Value]) -> list[ir.Value]:

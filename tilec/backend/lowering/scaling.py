@@ -61,6 +61,8 @@ def lower_twice_scaled(lower: Context, op: Op) -> bool:
     are_normal = emit.value(emit.both(*tests), emit.i1)
     (is_safe,) = emit.ptx(f"vote.sync.all.pred $0, $1, {FULL_MASK};", ["=b", "b"], [are_normal], [emit.i1])
     values = emit.either(is_safe, lambda: [*elements, *products], as_written, [emit.f32] * len(elements + products))
+    if len(uses(inner[0])) == 1:  # These are its registers now, for a later dot to write over.
+        lower.define(inner[0], values[: len(pairs)])
     factors = dict(zip(distinct, values[len(pairs) :], strict=True))
     operands = zip(values, map(factors.__getitem__, pairs), lower[total].elements, strict=False)
     # Pinned, or LLVM sinks the sums past the next branch, and the dot's result keeps its registers until then.

@@ -86,6 +86,7 @@ def _candidates(model: Model, hinted: Plan, has_grid: bool) -> list[Plan]:
     plans = [hinted]
     for count, depth in itertools.product(sorted(warps), sorted(stages)):
         plans += [Plan(count, depth)] + [Plan(count, depth, True)] * (depth > 1 and model.may_have_producer(count))
+        plans += [Plan(count, depth, avoids_tma=True)] * model.may_use_tma(count)
         plans += [Plan(count, depth, False, programs) for programs in (4, 8) if count == 1 and has_grid]
     return plans
 
@@ -130,6 +131,8 @@ def _apply(module: ir.Module, options: Options, plan: Plan, hinted: Plan) -> Non
     options = dataclasses.replace(options, num_warps=plan.warps, num_stages=plan.stages)
     if not plan.has_producer:
         options = dataclasses.replace(options, warp_specialize=False)
+    if plan.avoids_tma:
+        options = dataclasses.replace(options, tma=False)
     if plan.programs_per_block > 1:  # One thread sets up a block's mbarriers, so such programs do without them.
         options = dataclasses.replace(options, tma=False)
         set_fact(module, hardware.PROGRAMS_PER_BLOCK, plan.programs_per_block)

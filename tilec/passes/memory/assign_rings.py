@@ -23,6 +23,7 @@ from tilec.ir import builder
 from tilec.ir.cache import cached
 from tilec.ir.declare import Op, attribute
 from tilec.ir.gpu_ops import (
+    AnyMma,
     Copy,
     CopyScalar,
     Fetch,
@@ -35,9 +36,9 @@ from tilec.ir.gpu_ops import (
     TmaLoad,
     Transposed,
 )
-from tilec.ir.hardware import NUM_STAGES, accessors, is_wgmma
+from tilec.ir.hardware import NUM_STAGES, PLANNED_PRODUCER, accessors, is_wgmma
 from tilec.ir.module import kernel_of, options_of, remark
-from tilec.ir.rewrite import has_effect, replace, sweep
+from tilec.ir.rewrite import BackwardSlice, has_effect, replace, sweep
 from tilec.ir.traverse import (
     ancestor_in,
     ancestors,
@@ -45,12 +46,14 @@ from tilec.ir.traverse import (
     counts_trips,
     following,
     in_order,
+    is_pure,
+    ops_in,
     scalar_behind,
     users,
     walk,
 )
 from tilec.ir.types import shared_layout_of, size_of
-from tilec.ir.upstream import For, Function, If, Loop, While
+from tilec.ir.upstream import For, Function, If, Loop
 from tilec.passes.invariants import none_left
 from tilec.passes.registry import tile_pass
 
@@ -64,6 +67,7 @@ def assign_rings(module: ir.Module) -> None:
     groups: dict[tuple[Op, int], list[Fetch]] = {}
     for fetch in fetches:
         groups.setdefault((_deadline(fetch), slots[fetch]), []).append(fetch)
+    _merge_copies(module, groups)
     for (deadline, count), group in groups.items():
         with group[0].location:
             offsets = _offsets(group)
@@ -72,15 +76,44 @@ def assign_rings(module: ir.Module) -> None:
         sweep(kernel)
 
 
+def _merge_copies(module: ir.Module, groups: dict[tuple[Op, int], list[Fetch]]) -> None:
+    """Threads wait for each ring at a barrier, so what they prefetch in one trip shares a slot where it can.
+
+    Under a producer, a later dot's operands keep their own ring, so that the dots can hold their slots apart.
+    """
+    has_views = any(fetch.map >= 0 for group in groups.values() for fetch in group)
+    may_have_producer = options_of(module).warp_specialize or (
+        has_views and attribute(module.operation, PLANNED_PRODUCER, True)
+    )
+    copied = [key for key, group in groups.items() if key[1] > 1 and any(fetch.map < 0 for fetch in group)]
+    copied = [key for key in copied if isinstance(key[0].parent, For)]
+    order, firsts = walk(kernel_of(module)), dict[ir.Block, tuple[Op, int]]()
+    for key in sorted(copied, key=lambda key: order.index(key[0])):
+        first, ops = firsts.setdefault(key[0].block, key), ops_in(key[0].block)
+        between = ops[ops.index(first[0]) : ops.index(key[0])]
+        needed = BackwardSlice(groups[key]).ops
+        late = [op for op in between if op in needed]
+        is_apart = may_have_producer and any(isinstance(op, AnyMma) for op in between)
+        if first == key or is_apart or not all(is_pure(op) or op in groups[key] for op in late):
+            firsts[key[0].block] = key
+            continue
+        for op in late:
+            op.move_before(first[0])
+        groups[first] = in_order([*groups[first], *groups.pop(key)])
+
+
 def _slots(module: ir.Module, memory: Memory, fetch: Fetch) -> int:
     loop = fetch.parent
-    if isinstance(loop, While):
-        remark(module, fetch, "load: not prefetched, as a `while`, or a loop with `break`, has no known count of trips")
-    if isinstance(loop, If) and any(isinstance(outer, Loop) for outer in ancestors(loop)):
-        remark(module, fetch, "load: not prefetched, as it stands under an `if`; a mask would allow it")
-    if not isinstance(loop, For):
+    outer = next((outer for outer in ancestors(fetch) if isinstance(outer, Loop)), None)
+    if outer is None:
         return 1
-    stages: int = attribute(loop, NUM_STAGES, options_of(module).num_stages)
+    stages: int = attribute(outer, NUM_STAGES, options_of(module).num_stages)
+    if not isinstance(loop, For):  # A producer follows any control flow, where a pipeline must count trips.
+        has_producer = options_of(module).warp_specialize or attribute(module.operation, PLANNED_PRODUCER, False)
+        if reason := why_not_ahead(memory, [fetch], kernel_of(module)) if has_producer else "the plan has no producer":
+            place = "under an `if`" if isinstance(loop, If) else "in a `while`, or a loop with `break`"
+            remark(module, fetch, f"load: not prefetched, as it stands {place}, and {reason}")
+        return 1 if reason else max(stages, 1)
     if stages > 1 and (reason := why_not_ahead(memory, [fetch], loop)):
         remark(module, fetch, f"load: not prefetched, as {reason}")
         return 1

@@ -1,11 +1,12 @@
-"""Prefetches the vectors and scalars that a loop loads beside its dots, such as scales, in the ring of its TMA loads.
+"""Prefetches the vectors and scalars that a loop loads beside its dots, such as scales, in the ring of their operands.
 
     %scale = tile.load %at, ...  ->  %row = tile.fetch %at, ... : memref<1x64xf32, #shared1>
     %c = tile.mma %a, %b, %z         %c = tile.mma %a, %b, %z
                                      %scale = tile.from_shared %row
 
-Loaded into registers, they would stall every trip for the latency of memory. A vector gets a tensor map, and a scalar
-is copied by the thread that starts the TMA loads. Both are read back once the trip's first wgmma has been started.
+Loaded into registers, they would stall every trip for the latency of memory. Where TMA fills the ring, a vector gets
+a tensor map, and a scalar is copied by the thread that starts the TMA loads. Both are read back once the trip's first
+wgmma has been started. Where threads fill the ring they copy vectors too, at any stride and from gathered addresses.
 """
 
 import dataclasses
@@ -20,10 +21,10 @@ from tilec.analysis.run_ahead import why_not_ahead
 from tilec.analysis.shared_memory import SMALLEST_ASYNC_BYTES
 from tilec.ir import builder
 from tilec.ir.cache import cached
-from tilec.ir.declare import Op
+from tilec.ir.declare import Op, attribute
 from tilec.ir.gpu_ops import Fetch, FromShared
-from tilec.ir.hardware import accessors, is_wgmma
-from tilec.ir.module import kernel_of, remark
+from tilec.ir.hardware import NUM_STAGES, accessors, is_wgmma
+from tilec.ir.module import kernel_of, options_of, remark
 from tilec.ir.ops import Item, Load
 from tilec.ir.rewrite import BackwardSlice, inputs_of, replace, sweep
 from tilec.ir.traverse import ancestors, constant_of, following, is_pure, is_zero, ops_in, scalar_behind, walk
@@ -34,9 +35,40 @@ from tilec.passes.memory.recognize_views import Window
 from tilec.passes.registry import tile_pass
 
 
-@tile_pass(only_if=lambda gpu: gpu.has_tma)
+@tile_pass
 def fetch_small_loads(module: ir.Module) -> None:
-    """Prefetch a loop's vectors and scalars together with the operands of its wgmma."""
+    """Prefetch a loop's vectors and scalars together with the operands of its dots."""
+    _fetch_by_threads(module)
+    _fetch_by_tma(module)
+
+
+def _fetch_by_threads(module: ir.Module) -> None:
+    kernel, memory, stages = kernel_of(module), cached(Memory, module), options_of(module).num_stages
+    copied = [fetch for fetch in walk(kernel, Fetch) if constant_of(fetch.is_view) == 0]
+    loops = dict.fromkeys(loop for fetch in copied if isinstance(loop := fetch.parent, For))
+    loops = {loop: None for loop in loops if attribute(loop, NUM_STAGES, stages) > 1 and constant_of(loop.stop) != 1}
+    loads = [op for loop in loops for op in ops_in(loop.body) if isinstance(op, Load) and _is_small_load(op)]
+    if not loads or not options_of(module).extra_fetches:
+        return
+    addressing, facts = BackwardSlice(walk(kernel, Fetch)).ops, cached(Contiguity, module)
+
+    def is_async(load: Load) -> bool:
+        axis = facts.memory_axis(load.pointer)
+        vector = 1 if axis is None else facts.vector(load.pointer, load.mask, axis)
+        return vector * bytes_of(load.result) >= SMALLEST_ASYNC_BYTES and (
+            constant_of(load.mask) == 1 or is_zero(load.other)
+        )
+
+    loads = [load for load in loads if is_tile(load.result) and load not in addressing and is_async(load)]
+    for load in [load for load in loads if not _why_not_ahead(memory, addressing, load)]:
+        fetch = _fetch_beside(load)
+        with builder.before(load):
+            row = FromShared(fetch.result, tile_type(shape_of(fetch.result), element_of(load.result))).result
+            replace(load, [builder.reshape(row, shape_of(load.result))])
+    sweep(kernel)
+
+
+def _fetch_by_tma(module: ir.Module) -> None:
     kernel, memory = kernel_of(module), cached(Memory, module)
     dots = [dot for loop in walk(kernel, For) if (dot := _first_streamed_dot(loop))]
     loads = {load: dot for dot in dots for load in ops_in(dot.block) if _is_small_load(load)}
@@ -84,14 +116,18 @@ def _address_ops(op: Op) -> list[Op]:
     return [other for other in ops_in(op.block) if other in needed]
 
 
-def _why_not_fetched(memory: Memory, addressing: set[Op], dot: Op, load: Op) -> str | None:
-    # Unless the producer loads it already, an address that is loaded on each trip would only move the stall there.
+def _why_not_ahead(memory: Memory, addressing: set[Op], load: Op) -> str | None:
+    # Unless the ring's filler loads it already, an address that is loaded on each trip would only move the stall there.
     if not all(is_pure(op) or op in addressing for op in _address_ops(load)):
         return "its address is loaded in each trip"
+    return why_not_ahead(memory, [load], load.parent)
+
+
+def _why_not_fetched(memory: Memory, addressing: set[Op], dot: Op, load: Op) -> str | None:
     if not all(map(is_pure, _early_users(dot, load))):
         return "the trip needs it before its first dot"
     *_, kernel, _ = ancestors(load)
-    return why_not_ahead(memory, [load], load.parent) or why_not_ahead(memory, [load], kernel)
+    return _why_not_ahead(memory, addressing, load) or why_not_ahead(memory, [load], kernel)
 
 
 def _early_users(dot: Op, load: Op) -> list[Op]:
@@ -115,6 +151,7 @@ def _fetch_beside(load: Op) -> Fetch:
 
     with builder.before(load):
         pointer, mask, other = map(as_row, load.operands)
+        other = builder.constant(0, other.type) if constant_of(mask) == 1 else other
         return Fetch(pointer, mask, other, builder.constant(0, "i1"), [], type_)
 
 

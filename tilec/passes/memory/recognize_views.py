@@ -55,7 +55,7 @@ def recognize_views(module: ir.Module) -> None:
     kernel, options = kernel_of(module), options_of(module)
     fetches = walk(kernel, Fetch)
     # Elsewhere a tensor map costs more, at launch and on first use, than it saves.
-    streams = any(isinstance(fetch.parent, For) for fetch in fetches) and any(map(is_wgmma, walk(kernel)))
+    streams = any(walk(loop, Fetch) for loop in walk(kernel, Loop)) and any(map(is_wgmma, walk(kernel)))
     if options.tma is False:
         return
     if not (options.tma or streams):

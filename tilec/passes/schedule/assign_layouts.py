@@ -58,7 +58,7 @@ from tilec.ir.types import (
     tile_type,
 )
 from tilec.ir.upstream import Control
-from tilec.layout.registers import RegisterLayout, placed, power_of_two_part
+from tilec.layout.registers import Mode, RegisterLayout, placed, power_of_two_part
 from tilec.layout.shared import CHUNK_BYTES, MAX_SWIZZLE_BYTES
 from tilec.passes.registry import Invariant, tile_pass
 from tilec.targets import SECTOR_BYTES, WARP_SIZE
@@ -229,10 +229,22 @@ class _Assignment:
             if isinstance(op, AnyMma | TmaStore) and is_tile(op.operands[0]):
                 wishes.append((1, op.operands[0], self._wanted(op, 0)))
             if isinstance(op, Copy):
-                wishes.append((2, op, self._coalescing(op.pointer, [self._accesses[op]], MAX_SWIZZLE_BYTES)))
+                wishes.append((2, op, self._for_copy(op)))
         for _, node, layout in sorted(wishes, key=lambda wish: wish[0]):
             self._layouts.setdefault(self._root(node), layout)
         return list(self._layouts)
+
+    def _for_copy(self, copy: Copy) -> RegisterLayout:
+        """A short vector is left to a few threads, since `cp.async` cannot move the slivers that all would get."""
+        access, shape, threads = self._accesses[copy], shape_of(copy.pointer), threads_of(self._module, copy)
+        if (
+            shape[0] == 1
+            and (run := access.vectors[1]) > 1
+            and (runs := shape[1] // run).bit_count() == 1
+            and threads % runs == 0
+        ):
+            return RegisterLayout(shape, [Mode(runs, 1, run), Mode(threads // runs)])
+        return self._coalescing(copy.pointer, [access], MAX_SWIZZLE_BYTES)
 
     def _propagate(self, roots: list[Node]) -> None:
         queue = deque(roots)

@@ -16,7 +16,7 @@ from tilec.analysis.plan.schedule import Schedule, Scheduler
 from tilec.analysis.strategy import consumer_registers
 from tilec.ir.declare import Op, attribute, typed
 from tilec.ir.gpu_ops import Mma
-from tilec.ir.hardware import SPARE_REGISTERS, is_wgmma, role_of, threads_of
+from tilec.ir.hardware import RESIDENT_BLOCKS, SPARE_REGISTERS, is_wgmma, role_of, threads_of
 from tilec.ir.module import kernel_of, options_of, remark
 from tilec.ir.ops import Broadcast
 from tilec.ir.rewrite import sweep
@@ -51,7 +51,9 @@ def overlap_dots(module: ir.Module) -> None:
 def _registers(module: ir.Module, dot: Op, scheduler: Scheduler) -> float:
     """How many the block's own tiles may take."""
     if not (role := role_of(dot)):
-        return float(scheduler.as_given.registers + attribute(module.operation, SPARE_REGISTERS, 0))
+        # Half, since they are an estimate. A kernel that must leave room for a second block has none.
+        spare = attribute(module.operation, SPARE_REGISTERS, 0) / 2
+        return float(scheduler.as_given.registers + spare * (RESIDENT_BLOCKS not in module.operation.attributes))
     kernel, owner = kernel_of(module), typed(dot.block.owner)
     place = {op: index for index, op in enumerate(walk(kernel))}
     formulas, outer = formulas_in(kernel), [owner, *ancestors(owner)]
