@@ -21,4 +21,4 @@
 // SHALLOW:      math.exp2
 // SHALLOW:      tile.mma {{.*}} : tensor
 // SHALLOW-NOT:  tile.mma
-// SHALLOW: dot: not overlapped with arithmetic
+// SHALLOW: dot: left in its place

@@ -297,7 +297,7 @@ class CompiledKernel:
             toolkit.assemble, architecture=options.gpu.architecture, fp_fusion=options.enable_fp_fusion
         )
         try:
-            budgeted, cubin = assemble_in_budget(ptx, self.plan, options, run)
+            budgeted, cubin = assemble_in_budget(ptx, self.products.plan, options, run)
         except toolkit.Rejected as error:
             if "tile.inline_ptx" in self.asm["tile"]:
                 raise CompilationError(f"{self.name} does not assemble; check its inline PTX. {error}") from None

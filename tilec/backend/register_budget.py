@@ -3,11 +3,13 @@
 A budget is a number of blocks that a multiprocessor must hold (`.minnctapersm`). It changes no result.
 """
 
+import contextlib
 import re
 from collections.abc import Callable
 
 from tilec.analysis.occupancy import occupancy, registers_for
 from tilec.backend.toolkit import Cubin
+from tilec.errors import OutOfResources
 from tilec.launch_plan import LaunchPlan
 from tilec.options import Options
 from tilec.targets.rates import HARMLESS_SPILL_BYTES, LEAST_REGISTER_SHARE
@@ -16,11 +18,11 @@ _BUDGET = re.compile(r"^(\.reqntid .*\n)(?:\.minnctapersm (\d+)\n)?", re.MULTILI
 
 
 def assemble_in_budget(
-    ptx: str, plan: LaunchPlan, options: Options, assemble: Callable[[str], Cubin]
+    ptx: str, plan: LaunchPlan | None, options: Options, assemble: Callable[[str], Cubin]
 ) -> tuple[str, Cubin]:
     """After a spill it tries looser budgets. Otherwise it tries a tighter one, if that would add resident blocks."""
     best, found = (ptx, assemble(ptx)), _BUDGET.search(ptx)
-    if not plan.is_budget_open or not found:
+    if not plan or not plan.is_budget_open or not found:
         return best
 
     def attempt(blocks: int) -> tuple[str, Cubin]:
@@ -35,9 +37,10 @@ def assemble_in_budget(
             if best[1].spill_bytes <= HARMLESS_SPILL_BYTES:
                 break
     elif more := _more_blocks(best[1].registers, plan, options):
-        tighter = attempt(more)
-        if tighter[1].spill_bytes <= HARMLESS_SPILL_BYTES and not tighter[1].serializes_wgmma:
-            best = tighter
+        with contextlib.suppress(OutOfResources):  # One instruction may need more than that.
+            tighter = attempt(more)
+            if tighter[1].spill_bytes <= HARMLESS_SPILL_BYTES and not tighter[1].serializes_wgmma:
+                best = tighter
     return best
 
 

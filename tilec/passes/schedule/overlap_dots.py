@@ -79,7 +79,7 @@ def _describe(module: ir.Module, last: Op, scheduler: Scheduler, schedule: Sched
         remark(module, last, "dot: not started as early as it could be, as the registers cannot hold more results")
     elif len(scheduler.tensor) > 1 and schedule is scheduler.as_given:
         reason = "no other order is quicker" if scheduler.graph.may_mix_trips else "no producer runs two trips ahead"
-        remark(module, last, f"dot: not overlapped with arithmetic, as {reason}")
+        remark(module, last, f"dot: left in its place, as {reason}")
     if isinstance(loop := last.parent, Loop):
         busy = f"{schedule.tensor:,.0f} on the tensor cores and {schedule.arithmetic:,.0f} issuing arithmetic"
         remark(module, loop, f"loop: a warpgroup alone needs about {schedule.cycles:,.0f} cycles a trip, {busy}")
