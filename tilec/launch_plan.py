@@ -174,8 +174,8 @@ class LaunchPlan:
     """What the compiler assumed to be so, in every program."""
     programs_per_block: int = 1
     """If more than one, each warp runs a program. The kernel takes the grid as a persistent one does."""
-    is_budget_open: bool = False
-    """The resident blocks that its PTX asks for rest on an estimate of its registers, which `ptxas` may correct."""
+    budget: str = "fixed"
+    """How the registers that its PTX asks for may be corrected after `ptxas` has run: "looser", or in "any" way."""
 
     def has_mappable_addresses(self, arguments: Sequence[Any]) -> bool:
         try:

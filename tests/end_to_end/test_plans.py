@@ -186,4 +186,4 @@ def test_blocks_give_way_when_the_estimate_of_registers_is_low(backend, rng, mon
     x = small_integers(rng, (3, 8192), np.float32)
     compiled = column_sums[(1,)](x, out := np.zeros(8192, np.float32), 3)
     assert_equal(out, x.sum(0))
-    assert compiled.plan.is_budget_open and compiled.spill_bytes == 0 and compiled.registers > 32
+    assert compiled.plan.budget != "fixed" and compiled.spill_bytes == 0 and compiled.registers > 32

@@ -16,14 +16,14 @@ from tilec.ir.module import kernel_of, options_of
 from tilec.ir.ops import AnyAtomic, InlinePtx, Load, Print
 from tilec.ir.rewrite import BackwardSlice
 from tilec.ir.traverse import ancestors, ops_in, values_in, walk
-from tilec.ir.types import is_tile, shared_layout_of, size_of
+from tilec.ir.types import is_tile, shape_of, shared_layout_of, size_of
 from tilec.ir.upstream import Control, For, While
 from tilec.layout.tiling import REGISTERS_BESIDE_WGMMA
 from tilec.targets import REGISTER_GRAIN, REGISTERS_PER_BLOCK, THREAD_REGISTERS, WARP_SIZE, WARPGROUP_WARPS
 
 MOST_CONSUMER_WARPS = 16
 PRODUCER_REGISTERS, COPYING_PRODUCER_REGISTERS = 40, 72
-"""For a producer that only starts TMA loads, and for one whose threads copy or address tiles."""
+"""For a producer that starts TMA loads and copies vectors, and for one whose threads copy matrices."""
 _SHARE_FOR_TILES = 3 / 4
 _PLACE_IN_BLOCK = re.compile(r"%(n?tid|n?warpid|n?ctaid|n?clusterid|cluster_\w+)\b|\bbar(rier)?\.(?!warp)")
 
@@ -61,10 +61,15 @@ def handles_tiles(producer: Role | None) -> bool:
     return producer is not None and any(map(is_tile, values_in(producer.branch)))
 
 
+def copies_matrices(producer: Role | None) -> bool:
+    tiles = filter(is_tile, values_in(producer.branch)) if producer else ()
+    return any(size_of(tile) > max(shape_of(tile)) for tile in tiles)
+
+
 def consumer_registers(kernel: Op, consumer: Role) -> int:
     """The most that each thread can have, once the producer has given up what it can."""
     threads, producers = consumer.warps * consumer.copies * WARP_SIZE, WARPGROUP_WARPS * WARP_SIZE
-    kept = COPYING_PRODUCER_REGISTERS if handles_tiles(producer_role(kernel)) else PRODUCER_REGISTERS
+    kept = COPYING_PRODUCER_REGISTERS if copies_matrices(producer_role(kernel)) else PRODUCER_REGISTERS
     pool = registers_for(1, threads + producers) * (threads + producers) - kept * producers
     return min(pool // threads // REGISTER_GRAIN * REGISTER_GRAIN, THREAD_REGISTERS)
 

@@ -22,7 +22,7 @@ def assemble_in_budget(
 ) -> tuple[str, Cubin]:
     """After a spill it tries looser budgets. Otherwise it tries a tighter one, if that would add resident blocks."""
     best, found = (ptx, assemble(ptx)), _BUDGET.search(ptx)
-    if not plan or not plan.is_budget_open or not found:
+    if not plan or plan.budget == "fixed" or not found:
         return best
 
     def attempt(blocks: int) -> tuple[str, Cubin]:
@@ -36,7 +36,7 @@ def assemble_in_budget(
             best = min(best, attempt(blocks), key=lambda each: each[1].spill_bytes)
             if best[1].spill_bytes <= HARMLESS_SPILL_BYTES:
                 break
-    elif more := _more_blocks(best[1].registers, plan, options):
+    elif plan.budget == "any" and (more := _more_blocks(best[1].registers, plan, options)):
         with contextlib.suppress(OutOfResources):  # One instruction may need more than that.
             tighter = attempt(more)
             if tighter[1].spill_bytes <= HARMLESS_SPILL_BYTES and not tighter[1].serializes_wgmma:

@@ -27,7 +27,7 @@ from tilec.ir.declare import (
     typed,
 )
 from tilec.ir.ops import Access, Product, ThreadAccess, same_element, same_shape
-from tilec.ir.types import element_name, element_of, is_buffer, is_tile, pointee_of, shape_of, shared_layout_of
+from tilec.ir.types import bits_of, element_name, element_of, is_buffer, is_tile, pointee_of, shape_of, shared_layout_of
 from tilec.ir.upstream import Function, If, Yield
 
 TMA_SUMS = "f32", "f16", "bf16"
@@ -144,15 +144,23 @@ class AnyMma(Product, abstract=True, effect=Effect.READ):
     unit: Literal["wgmma", "mma.sync", "fma"]
     grid: tuple[int, ...]
     tf32x3: bool = False
+    k_run: int = 0
 
     def check(self) -> None:
         super().check()
         require(not self.tf32x3 or (self.unit, element_name(self.a)) == ("mma.sync", "f32"), "tf32x3 needs mma.sync")
+        takes_runs = (
+            self.unit == "mma.sync" and bits_of(self.b) == 16 and shape_of(self.a)[1] % (4 * self.k_run or 1) == 0
+        )
+        require(not self.k_run or (takes_runs and self.k_run == 4), "k_run must be 0, or 4 on 16-bit mma.sync")
         require(len(self.grid) == 2 and min(self.grid) > 0, "the grid must be two positive counts")
 
 
 class Mma(AnyMma, traits=[Trait.EXPLICIT]):
-    """A dot on a `grid` of units. A is a buffer or a tile."""
+    """A dot on a `grid` of units. A is a buffer or a tile.
+
+    With a `k_run`, a thread holds that many neighbours along k in both operands, where `mma.sync` would give it two.
+    """
 
 
 class MmaStart(AnyMma):

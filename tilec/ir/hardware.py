@@ -24,7 +24,7 @@ BLOCKS_PER_PROGRAM = "tile.blocks_per_program"
 PROGRAMS_PER_BLOCK = "tile.programs_per_block"
 PLANS, PLANNED_BLOCKS, SPARE_REGISTERS = "tile.plans", "tile.planned_blocks", "tile.spare_registers"
 PLANNED_PRODUCER = "tile.planned_producer"
-RESIDENT_BLOCKS, OPEN_BUDGET = "tile.resident_blocks", "tile.open_budget"
+RESIDENT_BLOCKS, BUDGET = "tile.resident_blocks", "tile.budget"
 SHARED_BYTES = "tile.shared_bytes"
 NOT_NEGATIVE = "tile.not_negative"
 VIEWS = "tile.views"
@@ -85,7 +85,7 @@ def tiling_of(op: AnyMma | TmaStore, threads: int) -> Tiling:
         rows, columns = shape_of(op.value)
         return Tiling(WGMMA, "f16", (rows, columns, 16), (down, across), threads)
     rows, depth = shape_of(op.a)
-    return Tiling(op.unit, element_name(op.a), (rows, shape_of(op.result)[1], depth), (down, across), threads)
+    return Tiling(op.unit, element_name(op.a), (rows, shape_of(op.result)[1], depth), (down, across), threads, op.k_run)
 
 
 def storage_of(buffer: ir.Value) -> Op:

@@ -54,6 +54,8 @@ class Tiling:
     shape: tuple[int, int, int]
     grid: tuple[int, int]
     threads: int
+    k_run: int = 0
+    """If not zero, k is reordered alike in both operands, so that each thread holds runs of this many elements."""
 
     @cached_property
     def atom(self) -> MmaAtom:
@@ -64,7 +66,10 @@ class Tiling:
     @property
     def depth(self) -> int:
         """How much of k one step takes."""
-        return FMA_RUN if self.unit == FMA else self.atom.shape[2]
+        return FMA_RUN if self.unit == FMA else 4 * self.k_run or self.atom.shape[2]
+
+    def _along_k(self, modes: list[Mode], k_axis: int) -> list[Mode]:
+        return [mode._replace(stride=self.k_run) if self.k_run and mode.axis == k_axis else mode for mode in modes]
 
     def _layout(self, shape: tuple[int, int], inner: list[Mode], kept_axes: tuple[int, ...]) -> RegisterLayout:
         (m, n, _), (down, across) = self.shape, self.grid
@@ -86,8 +91,8 @@ class Tiling:
     def a(self, depth: int) -> RegisterLayout:
         """Of the first `depth` columns of A, in registers."""
         inner = [] if self.unit == FMA or self.atom.a is None else _thread_modes(self.atom.a, self.atom.shape[0])
-        return self._layout((self.shape[0], depth), inner, (0,))
+        return self._layout((self.shape[0], depth), self._along_k(inner, 1), (0,))
 
     def b(self, depth: int) -> RegisterLayout:
         inner = [] if self.unit == FMA or self.atom.b is None else _thread_modes(self.atom.b, self.atom.shape[1], 1)
-        return self._layout((depth, self.shape[1]), inner, (1,))
+        return self._layout((depth, self.shape[1]), self._along_k(inner, 0), (1,))

@@ -110,8 +110,8 @@ INSTRUCTIONS = {
 }
 """For one element of the operators that do not take one, read from the disassembly. Many adds fuse with a multiply."""
 LIBRARY_INSTRUCTIONS = 24
-REGISTERS_BESIDE_TILES = 24
-"""What a consumer needs for descriptors, counters and addresses, read from the disassembly."""
+REGISTERS_BESIDE_TILES, REGISTERS_OF_AN_ACCESS = 24, 12
+"""What a consumer needs for descriptors and counters, and for the addresses and masks of each access by its threads."""
 MODEL_ERROR = 0.15
 """How far off the model of plans is taken to be, when it compares two. The mean error on an H200 was 0.12."""
 LEAST_REGISTER_SHARE, HARMLESS_SPILL_BYTES = 0.7, 8

@@ -113,7 +113,7 @@ class Model:
         resident = 1 if plan.has_producer else resident
         spare = min(most, REGISTERS_PER_BLOCK // (resident * threads) // REGISTER_GRAIN * REGISTER_GRAIN) - registers
         total, alone, in_loops = self._cost_of_program(plan, spilled)
-        if consumers > 1:  # One consumer is in its loops while the other is in its epilogue.
+        if consumers > 1 and self._has_one_stream:  # One consumer is in its loops while the other is in its epilogue.
             steady = max(in_loops, (alone - rates.load_latency) / 2)
         elif plan.has_producer and self._is_persistent:
             steady = alone - rates.load_latency
@@ -139,6 +139,11 @@ class Model:
     @functools.cached_property
     def _is_persistent(self) -> bool:
         return self._work.has_even_programs
+
+    @functools.cached_property
+    def _has_one_stream(self) -> bool:
+        """A consumer keeps its turn from its first ring to its last, so only what follows them all overlaps."""
+        return sum(any(each.is_fetch for each in stretch.transfers) for stretch in self._work.stretches) == 1
 
     def _takes_turns(self, plan: Plan) -> bool:
         return plan.warps == WARPGROUP_WARPS and self._is_persistent

@@ -6,6 +6,7 @@ stage, or unroll, and then order one trip of the new loop. Each order is timed o
 the registers wins.
 """
 
+import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -73,9 +74,9 @@ class Scheduler:
 
     def best(self, registers: float) -> Schedule:
         """More code must win by more: the gain has to stand clear of the model's error."""
-        if len(self.tensor) > _MOST_DOTS:
+        self.lacks_registers = self.as_given.registers > registers and len(self.tensor) > 1
+        if len(self.tensor) > _MOST_DOTS or self.as_given.registers > registers:
             return self.as_given
-        registers = max(registers, self.as_given.registers)
         found = [(1.0, self.as_given), (1 + MODEL_ERROR / 8, self._as_given.improved(registers))]
         found += [(1 + MODEL_ERROR / 2, _Body(self, steps).improved(registers)) for steps in self._stagings()]
         fitting = [(margin * each.cycles, each) for margin, each in found if each.registers <= registers]
@@ -88,9 +89,8 @@ class Scheduler:
             return
         if (trips := constant_of(graph.loop.stop)) is not None and trips < UNROLLED_TRIPS:
             return
-        follow_work = [dot for dot in dots if dot != dots[0] or is_tile(dot.operands[0])]
-        for late in dict.fromkeys(map(self._delayed_with, follow_work)):
-            if late and any(self.issue[op] or op in dots for op in graph.nodes if op not in late):
+        for late in dict.fromkeys(map(self._delayed_with, dots[1:])):
+            if late and not late.issuperset(dots):
                 early = [op for op in graph.nodes if op not in late]
                 # What only the next trip reads is made last, once the registers that it replaces are free.
                 needed = {before for op in early for before, distance in graph.after[op] if not distance}
@@ -166,7 +166,6 @@ class _Body:
         """What the next trip reads."""
         self._words = {held: scheduler.words(held[0]) for each in (*self._reads, *self._writes) for held in each}
         self._awaits = [self._awaited(place) for place in range(len(steps))]
-        self._needs_whole_tiles = [not is_elementwise(op) and not walk(op) for op, _ in steps]
 
     def _held(self, value: ir.Value, trip: int) -> list[tuple[ir.Value, int]]:
         """The tiles of the block that a value stands for, each with the trip that made it."""
@@ -203,7 +202,6 @@ class _Body:
         return _Timing(max([now, *lands.values()]) / self._trips, self._most_registers(order, waited_at), stalls)
 
     def _most_registers(self, order: list[int], waited_at: dict[int, int]) -> float:
-        """Between dots, loads and reductions, `ptxas` takes elementwise work a few elements at a time."""
         end = len(order)
         born, dies = dict.fromkeys(self._words, 0), dict.fromkeys(self._words, 0)
         for place, step in enumerate(order):
@@ -217,11 +215,7 @@ class _Body:
         for held, words in self._words.items():
             changes[born[held]] += words
             changes[max(dies[held], born[held])] -= words
-        live = most = 0.0
-        for step, change in zip(order, changes, strict=False):
-            live += change
-            most = max(most, live) if self._needs_whole_tiles[step] else most
-        return most
+        return max(itertools.accumulate(changes))
 
     def _hoisted(self, order: list[int], step: int, place: int) -> list[int]:
         """With a step, and what it needs, moved up to a place."""

@@ -18,7 +18,7 @@ from tilec.ir.hardware import NUM_STAGES
 from tilec.ir.module import kernel_of
 from tilec.ir.ops import Access, Dot, Extern, Fold, Load, Permute, ProgramId, Scan
 from tilec.ir.traverse import ancestors, blocks_of, constant_of, is_elementwise, ops_in, producer, walk
-from tilec.ir.types import bits_of, bytes_of, is_tile, pointee_of, size_of
+from tilec.ir.types import bits_of, bytes_of, is_tile, pointee_of, shape_of, size_of
 from tilec.ir.upstream import Arithmetic, Control, For, If, Loop
 from tilec.targets.rates import INSTRUCTIONS, LIBRARY_INSTRUCTIONS
 
@@ -118,7 +118,7 @@ class Workload:
             elif isinstance(op, Access):
                 transfer = self._transfer(op)
                 stretch.transfers[transfer] += share
-                if transfer.is_load and not transfer.is_prefetched:
+                if transfer.is_load and not transfer.is_prefetched and not self._comes_early(op):
                     # Loads start together, unless one needs another, or a barrier or a store comes between.
                     rounds += not is_open or depth == rounds
                     depth, is_open = rounds, True
@@ -160,6 +160,16 @@ class Workload:
     def _instructions(self, op: Op, result: ir.Value) -> float:
         count = instructions_of(op)
         return count / 8 if result in self._tiles.addresses and is_tile(result) else count
+
+    def _comes_early(self, load: Access) -> bool:
+        """Whether it is a vector or a scalar that is fetched with the operands of its loop's dots."""
+        loop, is_vector = load.parent, size_of(load.pointer) == max(shape_of(load.pointer), default=1)
+        return (
+            is_vector
+            and isinstance(loop, For)
+            and bool(walk(loop, Dot))
+            and not why_not_ahead(self._memory, [load], loop)
+        )
 
     def _transfer(self, op: Access) -> Transfer:
         tiles, pointer = self._tiles, op.pointer

@@ -87,7 +87,7 @@ def _plan(module: ir.Module, kernel: Function, copies: list[TmaLoad | TmaStore])
         tensor_maps=[plan_tensor_map(module, op) for op in copies],
         not_negative=recorded(module, hardware.NOT_NEGATIVE),
         programs_per_block=programs,
-        is_budget_open=attribute(module.operation, hardware.OPEN_BUDGET, False),
+        budget=attribute(module.operation, hardware.BUDGET, "fixed"),
     )
 
 

@@ -1,7 +1,7 @@
 """Matrix products: wgmma from descriptors, `mma.sync` from fragments, and plain multiply-adds."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
 
 from mlir import ir
@@ -79,7 +79,8 @@ def _mma(lower: Context, op: AnyMma) -> None:
             if op.tf32x3:  # The instruction ignores the low bits, so the operands stand for their own tf32 parts.
                 _sync_step(lower, tiling, left, _remainders(lower, right), corrections)
                 _sync_step(lower, tiling, _remainders(lower, left), right, corrections)
-            (_fma_step if tiling.unit == FMA else _sync_step)(lower, tiling, left, right, sums)
+            for operands in _by_instruction(tiling, left, right):
+                (_fma_step if tiling.unit == FMA else _sync_step)(lower, tiling, *operands, sums)
         if tiling.unit == FMA:  # Or LLVM sinks the arithmetic to its first use, and every operand waits in a register.
             sums = dict(zip(sums, pinned(lower, list(sums.values())), strict=True))
         for point, correction in corrections.items():
@@ -87,6 +88,21 @@ def _mma(lower: Context, op: AnyMma) -> None:
             is_number = lower.emit.pure("arith.cmpf", [correction] * 2, lower.emit.i1, predicate=_ORDERED)
             sums[point] = lower.emit.select(is_number, lower.emit.arith("addf", sums[point], correction), sums[point])
     lower.define_by(op.result, sums.__getitem__)
+
+
+def _by_instruction(
+    tiling: Tiling, a: dict[Point, ir.Value], b: dict[Point, ir.Value]
+) -> Iterator[tuple[dict[Point, ir.Value], dict[Point, ir.Value]]]:
+    """Each four elements of a run along k are what one instruction takes at these offsets."""
+    offsets = 0, 1, 8, 9
+    if not tiling.k_run:
+        yield a, b
+    for first in range(0, tiling.k_run, len(offsets)):
+        places = dict(enumerate(offsets, first))
+        yield (
+            {(row, places[k]): value for (row, k), value in a.items() if k in places},
+            {(places[k], column): value for (k, column), value in b.items() if k in places},
+        )
 
 
 def _rolled_depth(lower: Context, op: AnyMma, tiling: Tiling) -> int | None:

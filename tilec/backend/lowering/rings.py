@@ -27,7 +27,7 @@ from tilec.ir.gpu_ops import (
 from tilec.ir.hardware import accessors, is_wgmma, threads_of
 from tilec.ir.module import kernel_of
 from tilec.ir.ops import Load
-from tilec.ir.traverse import constant_of, walk
+from tilec.ir.traverse import constant_of, users, walk
 from tilec.ir.types import shared_layout_of
 from tilec.targets import WARP_SIZE
 
@@ -68,6 +68,17 @@ def _reads_what_changes(lower: Context) -> bool:
     return role is not None and any(lower.memory.clobberers(op, kernel) for op in walk(role.branch, Load, Copy))
 
 
+def _is_read_where_tma_writes(ring: Ring) -> bool:
+    """By threads, and in the same bytes of a slot."""
+    read, written = set[range](), set[range]()
+    for view in (user for user in users(ring.result) if isinstance(user, RingBuffer)):
+        span = range(view.offset, view.offset + shared_layout_of(view.result).bytes)
+        for op in accessors(view.result):
+            read.update([span] * (isinstance(op, AnyMma | FromShared) and not is_wgmma(op)))
+            written.update([span] * isinstance(op, TmaLoad))
+    return any(a.start < b.stop and b.start < a.stop for a in read for b in written)
+
+
 class RingState:
     def __init__(self, lower: Context, op: Ring) -> None:
         self._lower, self.op, self.slots = lower, op, op.slots
@@ -79,7 +90,7 @@ class RingState:
         self.is_read_by_threads = any(
             isinstance(user, AnyMma | FromShared) and not is_wgmma(user) for user in self._accessors
         )
-        self.fences_refills = self.is_read_by_threads and any(isinstance(user, TmaLoad) for user in self._accessors)
+        self.fences_refills = _is_read_where_tma_writes(op)
         """TMA could overtake the threads' reads of a slot. One fence by the thread that starts it is the cheapest cure.
         Under multicast that fence would span the cluster, which is slow, so each reader fences instead."""
         self.orders_memory = not self.has_copies and hardware.is_specialized(op) and _reads_what_changes(lower)

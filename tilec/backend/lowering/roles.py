@@ -3,7 +3,7 @@
 from mlir import ir
 from mlir.dialects import nvvm
 
-from tilec.analysis.strategy import COPYING_PRODUCER_REGISTERS, PRODUCER_REGISTERS, handles_tiles
+from tilec.analysis.strategy import COPYING_PRODUCER_REGISTERS, PRODUCER_REGISTERS, copies_matrices, handles_tiles
 from tilec.backend.lowering.context import Context, Team, lowers
 from tilec.backend.lowering.control import lower_block, lower_control
 from tilec.backend.lowering.ordering import ordering_barrier
@@ -36,7 +36,7 @@ def _registers(threads: int, producer_needs: int) -> tuple[int, int] | None:
     return (producer_needs, each + spare) if spare else None
 
 
-def _scalar_producer_registers(kernel: Op, warps: int, copies: int) -> int:
+def _light_producer_registers(kernel: Op, warps: int, copies: int) -> int:
     """As many as the consumers can spare."""
     if warps * copies > 8:
         return 32
@@ -65,7 +65,9 @@ def _specialize(lower: Context, kernel: Op) -> None:
     producer, consumer = map(roles_of(kernel).get, ("producer", "consumer"))
     warps, copies = (consumer.warps, consumer.copies) if consumer else (lower.options.num_warps, 1)
     has_tiles = handles_tiles(producer)
-    needs = COPYING_PRODUCER_REGISTERS if has_tiles else _scalar_producer_registers(kernel, warps, copies)
+    needs = (
+        COPYING_PRODUCER_REGISTERS if copies_matrices(producer) else _light_producer_registers(kernel, warps, copies)
+    )
     registers = _registers(block.threads, needs)
     branch = emit.op("scf.if", [emit.compare("uge", block.warp, warps * copies)], regions=2)
     with emit.inside(branch, 0):

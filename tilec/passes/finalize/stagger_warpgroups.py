@@ -16,7 +16,7 @@ from tilec.ir.declare import Op
 from tilec.ir.gpu_ops import AnyMma, FromShared, OrderArrive, OrderWait, RingBuffer, RingWait, Transposed
 from tilec.ir.hardware import consumer_role, is_wgmma
 from tilec.ir.module import kernel_of, options_of, remark
-from tilec.ir.ops import Broadcast, InlinePtx, Reshape, Splat
+from tilec.ir.ops import Barrier, Broadcast, InlinePtx, Reshape, Splat
 from tilec.ir.traverse import is_elementwise, ops_in, walk
 from tilec.ir.types import is_tile
 from tilec.ir.upstream import Constant, For, Loop
@@ -35,6 +35,9 @@ def stagger_warpgroups(module: ir.Module) -> None:
     for loop in walk(consumer.branch, For):
         ops = ops_in(loop.body)
         if walk(loop, Loop) or not any(is_wgmma(op) and is_tile(op.a) for op in ops):
+            continue
+        if walk(loop, Barrier):
+            remark(module, loop, "loop: warpgroups do not take turns, as a barrier keeps them in step")
             continue
         opening = takewhile(_needs_no_other_warpgroup, dropwhile(lambda op: not is_wgmma(op), ops))
         if dots := list(filter(is_wgmma, opening)):

@@ -25,10 +25,10 @@ from tilec.ir import builder
 from tilec.ir.cache import cached
 from tilec.ir.gpu_ops import Mma, ToShared, Transposed
 from tilec.ir.module import kernel_of, options_of, remark
-from tilec.ir.ops import TF32_BITS, Dot, Permute
-from tilec.ir.rewrite import after_definition, erase, replace, sweep
+from tilec.ir.ops import TF32_BITS, Dot, Load, Permute
+from tilec.ir.rewrite import BackwardSlice, after_definition, erase, replace, sweep
 from tilec.ir.traverse import constant_of, producer, walk
-from tilec.ir.types import buffer_type, bytes_of, element_name, element_of, named, shape_of, with_element
+from tilec.ir.types import buffer_type, bytes_of, element_name, element_of, named, shape_of, size_of, with_element
 from tilec.layout.shared import SharedLayout
 from tilec.layout.tiling import FMA, MMA_SYNC, WGMMA
 from tilec.options import Options
@@ -85,6 +85,13 @@ def _to_shared(tile: ir.Value, axis: int) -> ir.Value:
         return ToShared(tile, buffer_type(element_of(tile), layout)).result
 
 
+def _k_run(decoded: ir.Value) -> int:
+    """Four if it comes from a matrix of bytes, so that a thread can read whole words. Nibbles gain nothing by it."""
+    loads = [op for op in BackwardSlice(values=[decoded]).ops if isinstance(op, Load)]
+    has_bytes = any(bytes_of(load.result) == 1 and size_of(load.result) == size_of(decoded) for load in loads)
+    return 4 * (has_bytes and shape_of(decoded)[1] % 16 == 0)
+
+
 def _map(
     module: ir.Module, options: Options, dot: Dot, axes: list[int | None], is_chained: bool, keep_rows: bool
 ) -> None:
@@ -106,7 +113,9 @@ def _map(
     if is_half := element_name(accumulator) == "f16":
         zero = builder.constant(0, with_element(accumulator, named("f32")))
         accumulator = zero if constant_of(accumulator) == 0 else builder.cast_to("extf", accumulator, named("f32"))
-    product = Mma(left, right, accumulator, accumulator.type, unit, grid, dot.precision == "tf32x3").result
+    is_reordered = in_registers and not is_chained and unit == MMA_SYNC and bytes_of(a) == 2 and axes == [1, 0]
+    k_run = _k_run(a) if is_reordered else 0
+    product = Mma(left, right, accumulator, accumulator.type, unit, grid, dot.precision == "tf32x3", k_run).result
     replace(dot, [builder.cast_to("truncf", product, named("f16")) if is_half else product])
 
     tiling = dataclasses.replace(tiling, element=element_name(a))

@@ -6,7 +6,7 @@
 
 Loaded into registers, they would stall every trip for the latency of memory. Where TMA fills the ring, a vector gets
 a tensor map, and a scalar is copied by the thread that starts the TMA loads. Both are read back once the trip's first
-wgmma has been started. Where threads fill the ring they copy vectors too, at any stride and from gathered addresses.
+wgmma has been started. Threads copy a vector that is strided or gathered, and any vector where they fill the ring.
 """
 
 import dataclasses
@@ -52,20 +52,20 @@ def _fetch_by_threads(module: ir.Module) -> None:
         return
     addressing, facts = BackwardSlice(walk(kernel, Fetch)).ops, cached(Contiguity, module)
 
-    def is_async(load: Load) -> bool:
-        axis = facts.memory_axis(load.pointer)
-        vector = 1 if axis is None else facts.vector(load.pointer, load.mask, axis)
-        return vector * bytes_of(load.result) >= SMALLEST_ASYNC_BYTES and (
-            constant_of(load.mask) == 1 or is_zero(load.other)
-        )
-
-    loads = [load for load in loads if is_tile(load.result) and load not in addressing and is_async(load)]
+    loads = [load for load in loads if is_tile(load.result) and load not in addressing and _is_async(load, facts)]
     for load in [load for load in loads if not _why_not_ahead(memory, addressing, load)]:
         fetch = _fetch_beside(load)
         with builder.before(load):
             row = FromShared(fetch.result, tile_type(shape_of(fetch.result), element_of(load.result))).result
             replace(load, [builder.reshape(row, shape_of(load.result))])
     sweep(kernel)
+
+
+def _is_async(load: Load, facts: Contiguity) -> bool:
+    """Whether `cp.async` can do it."""
+    axis = facts.memory_axis(load.pointer)
+    size = bytes_of(load.result) * (1 if axis is None else facts.vector(load.pointer, load.mask, axis))
+    return size >= SMALLEST_ASYNC_BYTES and (constant_of(load.mask) == 1 or is_zero(load.other))
 
 
 def _fetch_by_tma(module: ir.Module) -> None:
@@ -87,18 +87,24 @@ def _fetch_by_tma(module: ir.Module) -> None:
             with builder.before(fetch):
                 _read_after(loads[load], load, _as_view(module, facts, fetch, load) if is_tile(load.result) else fetch)
         except NotAffine as reason:
-            remark(module, load, f"load: not prefetched, as {reason}")
+            if is_async := isinstance(load, Load) and _is_async(load, facts):
+                with builder.before(fetch):
+                    _read_after(loads[load], load, fetch)
+            remark(module, load, f"load: {'no TMA' if is_async else 'not prefetched'}, as {reason}")
     sweep(kernel)
 
 
 def _first_streamed_dot(loop: For) -> Op | None:
-    """The first wgmma to read what the loop fetches, provided that TMA alone fetches it all."""
+    """The first op to read what a loop of wgmmas fetches, provided that TMA alone fetches it all."""
     ops = ops_in(loop.body)
     fetches = [op for op in ops if isinstance(op, Fetch)]
     if any(constant_of(fetch.is_view) != 1 for fetch in fetches):
         return None
     readers = {reader for fetch in fetches for reader in accessors(fetch.result)}
-    return next((op for op in ops if is_wgmma(op) and op in readers), None)
+    dot = next((op for op in ops if is_wgmma(op) and op in readers), None)
+    # A vector that is needed to decode the dot's operand comes with that operand.
+    decoding = BackwardSlice(values=[dot.operands[0]]).ops if dot else ()
+    return next((op for op in ops if op in readers and op in decoding and isinstance(op, FromShared)), dot)
 
 
 def _is_small_load(op: Op) -> bool:

@@ -12,13 +12,14 @@ from mlir import ir
 from tilec.analysis.dependence import Dependences
 from tilec.analysis.occupancy import registers_for
 from tilec.analysis.plan.schedule import Step
+from tilec.analysis.plan.workload import instructions_of
 from tilec.ir.declare import Op, attribute
 from tilec.ir.gpu_ops import AnyMma
-from tilec.ir.hardware import PLANNED_BLOCKS, PROGRAMS, SPARE_REGISTERS, programs_per_block, threads_of
+from tilec.ir.hardware import BUDGET, PLANNED_BLOCKS, PROGRAMS, SPARE_REGISTERS, programs_per_block, threads_of
 from tilec.ir.module import kernel_of, options_of, remark, set_fact
 from tilec.ir.ops import Load
 from tilec.ir.rewrite import sweep
-from tilec.ir.traverse import constant_of, counts_trips, walk
+from tilec.ir.traverse import constant_of, counts_trips, is_elementwise, walk
 from tilec.ir.types import bytes_of, size_of
 from tilec.ir.upstream import For, Loop
 from tilec.passes.registry import tile_pass
@@ -34,7 +35,8 @@ _MOST_OPS = 256
 def batch_loads(module: ir.Module) -> None:
     """Start the loads of several trips together."""
     kernel, has_changed = kernel_of(module), False
-    if options_of(module).overlap is False or SPARE_REGISTERS not in module.operation.attributes:
+    options = options_of(module)
+    if options.overlap is False or options.maxnreg or SPARE_REGISTERS not in module.operation.attributes:
         return
     for loop in [loop for loop in walk(kernel, For) if walk(loop, Load) and not walk(loop, Loop, AnyMma)]:
         if PROGRAMS in loop.attributes or not counts_trips(loop):
@@ -45,6 +47,7 @@ def batch_loads(module: ir.Module) -> None:
             remark(module, loop, f"loop: the loads of {count} trips start together")
             others = [op for op in graph.nodes if op not in loads]
             expand(graph, [Step(op, trip) for ops in (loads, others) for trip in range(count) for op in ops])
+            set_fact(module, BUDGET, "looser")  # With fewer registers, `ptxas` would start the loads one by one again.
             has_changed = True
     if has_changed:
         sweep(kernel)
@@ -72,14 +75,17 @@ def _trips_at_once(module: ir.Module, loop: For, graph: Dependences, loads: list
     gained = min(registers_for(fewer := math.ceil(blocks * 3 / 4), block), THREAD_REGISTERS) - registers_for(
         blocks, block
     )
+    arithmetic = (op for op in graph.nodes if is_elementwise(op))
+    instructions = sum(instructions_of(op) * size_of(op.results[0]) / threads for op in arithmetic)
     limits = [
         rates.load_latency * rates.dram_bytes / sum(sizes),
         1 + (spare / 2 + max(gained, 0)) / each_trip,
+        rates.load_latency / max(instructions * rates.issue_interval, 1),
         _MOST_OPS / len(graph.nodes),
         constant_of(loop.stop) or _UNROLLINGS[0],
     ]
     count = next((count for count in _UNROLLINGS if count <= min(limits)), 1)
-    if count == 1 and limits[0] >= 2 > limits[1]:
+    if count == 1 and min(limits[0], limits[2]) >= 2 > limits[1]:
         remark(module, loop, "loop: each trip waits for its loads, as the registers cannot hold a second trip's")
     if (count - 1) * each_trip > spare / 2:
         set_fact(module, PLANNED_BLOCKS, fewer)

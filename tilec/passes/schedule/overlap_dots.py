@@ -16,15 +16,23 @@ from tilec.analysis.plan.schedule import Schedule, Scheduler
 from tilec.analysis.strategy import consumer_registers
 from tilec.ir.declare import Op, attribute, typed
 from tilec.ir.gpu_ops import Mma
-from tilec.ir.hardware import RESIDENT_BLOCKS, SPARE_REGISTERS, is_wgmma, role_of, threads_of
+from tilec.ir.hardware import (
+    PLANNED_BLOCKS,
+    RESIDENT_BLOCKS,
+    SPARE_REGISTERS,
+    consumer_role,
+    is_wgmma,
+    role_of,
+    threads_of,
+)
 from tilec.ir.module import kernel_of, options_of, remark
-from tilec.ir.ops import Broadcast
+from tilec.ir.ops import Broadcast, ThreadAccess
 from tilec.ir.rewrite import sweep
 from tilec.ir.traverse import ancestors, owners_in, users, walk
 from tilec.ir.upstream import Loop
 from tilec.passes.registry import tile_pass
 from tilec.passes.schedule.expander import expand
-from tilec.targets.rates import REGISTERS_BESIDE_TILES
+from tilec.targets.rates import REGISTERS_BESIDE_TILES, REGISTERS_OF_AN_ACCESS
 
 
 @tile_pass(only_if=lambda gpu: gpu.has_wgmma)
@@ -34,7 +42,10 @@ def overlap_dots(module: ir.Module) -> None:
     if options.overlap is False:
         return
     # The last dot of each block, inner blocks first, since a loop that is expanded is copied.
-    dots = {dot.block: dot for dot in walk(kernel, Mma) if is_wgmma(dot)}.values()
+    dots = list({dot.block: dot for dot in walk(kernel, Mma) if is_wgmma(dot)}.values())
+    # Otherwise other blocks fill the tensor cores' idle time, and need the registers.
+    if not consumer_role(kernel):
+        dots = [dot for dot in dots if _is_alone_with_room(module, dot)]
     has_changed = False
     for dot in sorted(dots, key=lambda dot: -len(list(ancestors(dot)))):
         graph = Dependences(module, dot.block)
@@ -48,12 +59,20 @@ def overlap_dots(module: ir.Module) -> None:
         sweep(kernel)
 
 
+def _is_alone_with_room(module: ir.Module, dot: Op) -> bool:
+    root = module.operation
+    is_alone = attribute(root, RESIDENT_BLOCKS, attribute(root, PLANNED_BLOCKS, 1)) == 1
+    has_room = is_alone and attribute(root, SPARE_REGISTERS, 0) > 0
+    if not has_room and isinstance(dot.parent, Loop) and len(walk(dot.parent, Mma)) > 1:
+        remark(module, dot, "dot: left in its place, as the plan has no producer, and no registers to spare")
+    return bool(has_room)
+
+
 def _registers(module: ir.Module, dot: Op, scheduler: Scheduler) -> float:
     """How many the block's own tiles may take."""
     if not (role := role_of(dot)):
-        # Half, since they are an estimate. A kernel that must leave room for a second block has none.
-        spare = attribute(module.operation, SPARE_REGISTERS, 0) / 2
-        return float(scheduler.as_given.registers + spare * (RESIDENT_BLOCKS not in module.operation.attributes))
+        spare = attribute(module.operation, SPARE_REGISTERS) / 2  # Half, since they are an estimate.
+        return float(scheduler.as_given.registers + spare)
     kernel, owner = kernel_of(module), typed(dot.block.owner)
     place = {op: index for index, op in enumerate(walk(kernel))}
     formulas, outer = formulas_in(kernel), [owner, *ancestors(owner)]
@@ -63,7 +82,8 @@ def _registers(module: ir.Module, dot: Op, scheduler: Scheduler) -> float:
         if op != owner and place[op] < place[owner] and value not in formulas and not isinstance(op, Broadcast)
         if not (op in outer and value in op.results) and any(place[user] > place[owner] for user in users(value))
     ]
-    return consumer_registers(kernel, role) - REGISTERS_BESIDE_TILES - sum(map(scheduler.words, live_throughout))
+    others = REGISTERS_BESIDE_TILES + REGISTERS_OF_AN_ACCESS * len(walk(owner, ThreadAccess))
+    return consumer_registers(kernel, role) - others - sum(map(scheduler.words, live_throughout))
 
 
 def _describe(module: ir.Module, last: Op, scheduler: Scheduler, schedule: Schedule) -> None:

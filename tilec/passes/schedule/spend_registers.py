@@ -13,7 +13,7 @@ from mlir import ir
 
 from tilec.ir.declare import attribute, set_attribute
 from tilec.ir.gpu_ops import AnyMma, FromShared
-from tilec.ir.hardware import OPEN_BUDGET, PLANNED_BLOCKS, RESIDENT_BLOCKS, consumer_role, is_wgmma
+from tilec.ir.hardware import BUDGET, PLANNED_BLOCKS, RESIDENT_BLOCKS, consumer_role, is_wgmma
 from tilec.ir.module import kernel_of, options_of
 from tilec.ir.ops import Load
 from tilec.ir.traverse import walk
@@ -36,4 +36,4 @@ def spend_registers(module: ir.Module) -> None:
         # The model's count of the operand fragments of `mma.sync` is rough, and might leave such a loop too few.
         set_attribute(module.operation, RESIDENT_BLOCKS, 1 if dots else attribute(module.operation, PLANNED_BLOCKS, 1))
     if (waits or dots) and PLANNED_BLOCKS in module.operation.attributes:
-        set_attribute(module.operation, OPEN_BUDGET, True)
+        set_attribute(module.operation, BUDGET, attribute(module.operation, BUDGET, "any"))
