@@ -14,7 +14,6 @@ MATMUL_CONFIGS = [  # BM, BN, BK, warps, stages
     (256, 128, 64, 8, 4),
     (128, 128, 64, 8, 4),
     (128, 128, 64, 4, 3),
-    (256, 160, 64, 8, 4),  # Triton refuses it. It covers the last shape in three full waves.
 ]
 
 ATTENTION_LENGTH, ATTENTION_BATCH, ATTENTION_WIDTH = 4096, 4, 2048

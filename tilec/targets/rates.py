@@ -30,13 +30,16 @@ class PerCycle:
     tile_overhead: float
     launch: float
     # The rest are for the model of plans. `python -m benchmarks.rates` on an H200 bears out `block_interval`,
-    # `shuffle_latency` and `barrier_latency`. The others are estimates.
+    # `shuffle_latency` and `barrier_latency`. `tma_start` and `program_overhead` are fitted to timed plans of kernels
+    # from other packages. The others are estimates.
     block_interval: float = 140
     """Between the starts of two blocks on one multiprocessor, when all of them are starting blocks."""
     block_latency: float = 600
     """From the last instruction of a block to the first of the one that takes its place."""
-    tma_start: float = 700
+    tma_start: float = 1400
     """For a block to set up its mbarriers and fetch its tensor maps."""
+    program_overhead: float = 4000
+    """What a persistent block leaves exposed in a program of several loops, with no other block to hide it."""
     issue_interval: float = 1.5
     """Between independent instructions of one warp."""
     dependent_latency: float = 5

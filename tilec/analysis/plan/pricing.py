@@ -24,7 +24,7 @@ _OTHER_REGISTERS, _WORKING_SHARE = 13, 1.25
 """A thread needs these beside its tiles, and this many times their registers to work on them."""
 _ACCESS_REGISTERS, _FRAGMENT_REGISTERS = 4, 24
 """For the address and mask of each access in a loop, and for the operands of dots that are not `wgmma`."""
-_PROGRAMS_PER_MULTIPROCESSOR = 1, 4, 32, 256
+_PROGRAMS_PER_MULTIPROCESSOR = 1, 8, 64, 512
 """The plan must not depend on the grid, so it is priced for each of these."""
 
 
@@ -116,7 +116,7 @@ class Model:
         if consumers > 1 and self._has_one_stream:  # One consumer is in its loops while the other is in its epilogue.
             steady = max(in_loops, (alone - rates.load_latency) / 2)
         elif plan.has_producer and self._is_persistent:
-            steady = alone - rates.load_latency
+            steady = alone - rates.load_latency + rates.program_overhead * (not self._has_one_stream)
         else:
             steady = alone + rates.block_latency
         units = {

@@ -166,6 +166,7 @@ class _Body:
         """What the next trip reads."""
         self._words = {held: scheduler.words(held[0]) for each in (*self._reads, *self._writes) for held in each}
         self._awaits = [self._awaited(place) for place in range(len(steps))]
+        self._needs_whole_tiles = [not is_elementwise(op) and not walk(op) for op, _ in steps]
 
     def _held(self, value: ir.Value, trip: int) -> list[tuple[ir.Value, int]]:
         """The tiles of the block that a value stands for, each with the trip that made it."""
@@ -202,6 +203,7 @@ class _Body:
         return _Timing(max([now, *lands.values()]) / self._trips, self._most_registers(order, waited_at), stalls)
 
     def _most_registers(self, order: list[int], waited_at: dict[int, int]) -> float:
+        """Between dots, loads and reductions, `ptxas` takes elementwise work a few elements at a time."""
         end = len(order)
         born, dies = dict.fromkeys(self._words, 0), dict.fromkeys(self._words, 0)
         for place, step in enumerate(order):
@@ -215,7 +217,8 @@ class _Body:
         for held, words in self._words.items():
             changes[born[held]] += words
             changes[max(dies[held], born[held])] -= words
-        return max(itertools.accumulate(changes))
+        live = zip(order, itertools.accumulate(changes), strict=False)
+        return max((words for step, words in live if self._needs_whole_tiles[step]), default=0)
 
     def _hoisted(self, order: list[int], step: int, place: int) -> list[int]:
         """With a step, and what it needs, moved up to a place."""

@@ -1,5 +1,7 @@
 """Rings: the one place that knows slots, phases and arrivals."""
 
+from collections.abc import Callable
+
 from mlir import ir
 from mlir.dialects import nvvm
 
@@ -68,14 +70,18 @@ def _reads_what_changes(lower: Context) -> bool:
     return role is not None and any(lower.memory.clobberers(op, kernel) for op in walk(role.branch, Load, Copy))
 
 
-def _is_read_where_tma_writes(ring: Ring) -> bool:
-    """By threads, and in the same bytes of a slot."""
+def _is_thread_read(op: Op) -> bool:
+    return isinstance(op, AnyMma | FromShared) and not is_wgmma(op)
+
+
+def _reads_what_is_written(ring: Ring, is_read: Callable[[Op], bool], write: type[Op]) -> bool:
+    """Whether two such ops touch the same bytes of a slot."""
     read, written = set[range](), set[range]()
     for view in (user for user in users(ring.result) if isinstance(user, RingBuffer)):
         span = range(view.offset, view.offset + shared_layout_of(view.result).bytes)
         for op in accessors(view.result):
-            read.update([span] * (isinstance(op, AnyMma | FromShared) and not is_wgmma(op)))
-            written.update([span] * isinstance(op, TmaLoad))
+            read.update([span] * is_read(op))
+            written.update([span] * isinstance(op, write))
     return any(a.start < b.stop and b.start < a.stop for a in read for b in written)
 
 
@@ -86,11 +92,9 @@ class RingState:
         self._accessors = accessors(op.result)
         self.has_copies = any(isinstance(user, Copy) for user in self._accessors)
         self.has_scalars = any(isinstance(user, CopyScalar) for user in self._accessors)
-        self.needs_fence = self.has_copies and any(map(is_wgmma, self._accessors))
-        self.is_read_by_threads = any(
-            isinstance(user, AnyMma | FromShared) and not is_wgmma(user) for user in self._accessors
-        )
-        self.fences_refills = _is_read_where_tma_writes(op)
+        self.needs_fence = _reads_what_is_written(op, is_wgmma, Copy)
+        self.is_read_by_threads = any(map(_is_thread_read, self._accessors))
+        self.fences_refills = _reads_what_is_written(op, _is_thread_read, TmaLoad)
         """TMA could overtake the threads' reads of a slot. One fence by the thread that starts it is the cheapest cure.
         Under multicast that fence would span the cluster, which is slow, so each reader fences instead."""
         self.orders_memory = not self.has_copies and hardware.is_specialized(op) and _reads_what_changes(lower)

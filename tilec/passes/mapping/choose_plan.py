@@ -95,9 +95,8 @@ def _distance(plan: Plan, hinted: Plan, model: Model) -> float:
     """In multiples of the model's error: how much a plan must gain to be trusted."""
     if model.most_trips < hinted.stages:  # The model underrates a producer only in a loop that fills its rings.
         hinted = hinted._replace(has_producer=plan.has_producer)
-    doublings = 0 if model.is_tiny else abs(math.log2(plan.warps / hinted.warps))
-    small_steps = abs(plan.stages - hinted.stages) + plan.programs_per_block / 4
-    return ((plan != hinted) + doublings) / 2 + small_steps / 8
+    leaps = 0 if model.is_tiny else (plan != hinted) + abs(math.log2(plan.warps / hinted.warps))
+    return leaps / 2 + abs(plan.stages - hinted.stages) / 4 + plan.programs_per_block / 32
 
 
 def _distinct(ranked: list[Plan], rank: int) -> Plan:

@@ -47,8 +47,9 @@ def batch_loads(module: ir.Module) -> None:
             remark(module, loop, f"loop: the loads of {count} trips start together")
             others = [op for op in graph.nodes if op not in loads]
             expand(graph, [Step(op, trip) for ops in (loads, others) for trip in range(count) for op in ops])
-            set_fact(module, BUDGET, "looser")  # With fewer registers, `ptxas` would start the loads one by one again.
             has_changed = True
+    if has_changed and not walk(kernel, AnyMma):
+        set_fact(module, BUDGET, "looser")  # With fewer registers, `ptxas` would start the loads one by one again.
     if has_changed:
         sweep(kernel)
 
