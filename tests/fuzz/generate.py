@@ -2,6 +2,7 @@
 
 from tests.fuzz.case import Case
 from tests.fuzz.families.attention import attention
+from tests.fuzz.families.dot_graphs import dot_graphs
 from tests.fuzz.families.dot_loops import dot_loops
 from tests.fuzz.families.free_form import free_form
 from tests.fuzz.families.locks import locks
@@ -12,7 +13,7 @@ from tests.fuzz.harness import Launch
 from tests.fuzz.writer import Writer
 from tilec.options import FEATURES
 
-FAMILIES = {free_form: 23, matmul: 9, scaled_matmul: 2, attention: 3, rows: 3, dot_loops: 5, locks: 5}
+FAMILIES = {free_form: 20, dot_graphs: 3, matmul: 9, scaled_matmul: 2, attention: 3, rows: 3, dot_loops: 5, locks: 5}
 TARGETS = {"sm_90a": 3, "sm_80": 1}
 
 
