@@ -109,7 +109,7 @@ def test_each_of_the_best_plans_is_right(backend, rng, depth, rank):
 @on_hopper
 def test_a_ring_has_no_more_slots_than_trips_and_lends_its_bytes(backend, rng):
     compiled = launch_products(rng, 256, 128, 64, num_stages=5, maxnreg=255)
-    assert 2 * 32768 <= compiled.shared_bytes <= 2 * 32768 + 16384 + 256
+    assert 2 * 32768 <= compiled.shared_bytes <= 2 * 32768 + 2 * 16384 + 256  # The other ring, and the store's staging.
 
 
 @on_hopper

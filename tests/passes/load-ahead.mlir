@@ -1,5 +1,5 @@
 // The first row is loaded before the loop, and each trip loads the next, if there is one, before it reduces its own.
-// RUN: tilec-opt %S/kernels.py:centre_rows -s '*fp32:16, *fp32:16, i32' \
+// RUN: tilec-opt %S/kernels.py:centre_rows -s '*fp32:16, *fp32:16, i32' --no-overlap \
 // RUN:   --print-ir-after=load-ahead --emit=nvvm -o /dev/null 2>&1 | filecheck %s
 // CHECK:      scf.if
 // CHECK:        tile.load
@@ -18,5 +18,5 @@
 // WRITTEN:       tile.load
 
 // A sum within each thread holds up no load, and ptxas batches them.
-// RUN: tilec-opt %S/kernels.py:sum_pairs -s '*fp32:16, *fp32:16, i32' \
+// RUN: tilec-opt %S/kernels.py:sum_pairs -s '*fp32:16, *fp32:16, i32' --no-overlap \
 // RUN:   --print-ir-after=load-ahead --emit=nvvm -o /dev/null 2>&1 | filecheck %s --check-prefix=WRITTEN

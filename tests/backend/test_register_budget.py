@@ -1,0 +1,39 @@
+"""The budget that is kept, for each thing that `ptxas` might report."""
+
+import re
+
+import pytest
+
+from tilec.backend.register_budget import assemble_in_budget
+from tilec.backend.toolkit import Cubin
+from tilec.errors import OutOfResources
+from tilec.launch_plan import LaunchPlan
+from tilec.options import Options
+
+PTX = ".entry kernel()\n.reqntid 256\n.minnctapersm 3\n{\n}\n"
+
+
+@pytest.mark.parametrize(
+    ("budget", "outcomes", "kept"),
+    [
+        ("any", {3: (80, 0), 4: (64, 0)}, 4),
+        ("any", {3: (80, 0), 4: (64, 40)}, 3),
+        ("any", {3: (80, 0), 4: None}, 3),
+        ("looser", {3: (80, 0)}, 3),
+        ("looser", {3: (80, 96), 0: (128, 0)}, 0),
+        ("any", {3: (80, 96), 0: (128, 64), 1: (200, 0)}, 1),
+        ("any", {3: (80, 96), 0: (255, 64), 1: (255, 80)}, 0),
+        ("fixed", {3: (80, 96)}, 3),
+    ],
+)
+def test_the_budget_that_is_kept(budget, outcomes, kept):
+    def blocks_of(ptx):
+        return int(found[1]) if (found := re.search(r"minnctapersm (\d+)", ptx)) else 0
+
+    def assemble(ptx):
+        if (outcome := outcomes[blocks_of(ptx)]) is None:
+            raise OutOfResources("too few registers")
+        return Cubin(b"", "Used {} registers, {} bytes spill stores".format(*outcome))
+
+    ptx, cubin = assemble_in_budget(PTX, LaunchPlan("kernel", 256, budget=budget), Options(), assemble)
+    assert (blocks_of(ptx), cubin.registers) == (kept, outcomes[kept][0])
