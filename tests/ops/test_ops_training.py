@@ -1,5 +1,6 @@
 """The ops as PyTorch operators: results and gradients against float64, `opcheck`, compilation and autocast."""
 
+import functools
 import itertools
 
 import pytest
@@ -106,6 +107,13 @@ def check_attention(queries, keys, size, **options):
 )
 def test_attention(interp, queries, keys, options):
     check_attention(queries, keys, 24, **options)
+
+
+@pytest.mark.parametrize("options", [{}, {"causal": True}])
+def test_the_deterministic_backward(interp, options):
+    inputs = leaf(1, 4, 150, 32), leaf(1, 2, 150, 32), leaf(1, 2, 150, 32)
+    ours = functools.partial(ops.attention, deterministic=True, **options)
+    assert_like_float64(ours, lambda *x: exact_attention(*x, **options)[0], *inputs)
 
 
 def test_attention_is_lowered(backend):

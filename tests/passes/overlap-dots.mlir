@@ -31,9 +31,7 @@
 // SCALED-NOT:  arith.addf
 // SCALED:      %[[SECOND:.*]] = tile.mma{{ }}
 // SCALED:      arith.mulf %[[FIRST]],
-// SCALED:      tile.mma{{ }}
 // SCALED:      arith.mulf %[[SECOND]],
-// SCALED:      tile.mma{{ }}
 // SCALED:      scf.yield
 // SCALED:      scf.for
 // SCALED:      tile.mma{{ }}

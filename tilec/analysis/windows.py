@@ -16,17 +16,18 @@ from tilec.ir.upstream import For, Loop
 def room_to_be_apart(accesses: Sequence[Access], inner: int) -> int | None:
     """The least stride between rows at which no two of the accesses touch one element. None if no stride will do.
 
-    They must be matrices of one shape and stride, contiguous along `inner`. Only a lone access may stand in a loop.
+    They must be matrices of one shape and stride, contiguous along `inner`. Only a lone access may stand in a loop,
+    and only the trips of its innermost one count.
     """
     shape = shape_of(accesses[0].pointer)
     loops = [
         op for each in accesses for op in ancestors(each) if isinstance(op, Loop) and PROGRAMS not in op.attributes
     ]
-    if any(shape_of(each.pointer) != shape for each in accesses) or len(loops) > (len(accesses) == 1):
+    if any(shape_of(each.pointer) != shape for each in accesses) or (loops and len(accesses) > 1):
         return None
     try:
         reader = Reader()
-        bases, offsets = zip(*(reader.address(each.pointer, *loops) for each in accesses), strict=True)
+        bases, offsets = zip(*(reader.address(each.pointer, *loops[:1]) for each in accesses), strict=True)
     except NotAffine:
         return None
     stride, starts = offsets[0].along(1 - inner), [offset.along(None) for offset in offsets]

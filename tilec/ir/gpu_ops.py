@@ -276,7 +276,7 @@ class TmaStore(Op, effect=Effect.WRITE):
     """Each warp of a `grid` of warpgroups stores its rows through a tensor map, staged in `buffers` boxes in turn.
 
     One that `adds` is a relaxed atomic for each element. Those that are `apart` touch different elements from one
-    another, and from themselves on other trips.
+    another, and from themselves on other trips of their innermost loop.
     """
 
     value: TileOperand

@@ -1,6 +1,7 @@
 """`attention` and its gradient: checks their arguments, and plans their launches."""
 
 import functools
+import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -8,13 +9,13 @@ from tilec import JITFunction, LaunchError, cdiv, dtypes
 from tilec.ops import operands
 from tilec.ops.dispatch import op
 from tilec.ops.kernels.attention import LOG2_E, AttentionConfig, attend, choose_config
-from tilec.ops.kernels.attention_gradient import key_gradient, query_gradient
-from tilec.ops.launch import CACHED_PLANS, Launch
+from tilec.ops.kernels.attention_gradient import finish_queries, key_gradient, query_gradient
+from tilec.ops.launch import CACHED_PLANS, Launch, launch
 from tilec.ops.operands import Operand, allocate, describe, describe_optional
 from tilec.runtime.machine import Machine, machine_for
 
 MOST_HEAD_SIZE = 256
-_MOST_ON_GRID_AXIS = 65_535
+_MOST_ON_GRID_AXIS, _FINISHED = 65_535, 2048
 FARTHEST = 2**30
 """Counts of keys are cut to this, so that the kernels' sums of them fit 32 bits."""
 
@@ -47,11 +48,13 @@ class Plan(NamedTuple):
 def attention(
     q: Any, k: Any, v: Any, *, causal: bool = False, scale: float | None = None, out: Any = None, window: Any = None,
     softcap: float | None = None, cu_seqlens_q: Any = None, cu_seqlens_k: Any = None, return_lse: bool = False,
+    deterministic: bool = False,
 ) -> Any:  # fmt: skip
     """`softmax(q @ k.T * scale) @ v`, for shapes (batch, heads, length, head size).
 
     `k` and `v` may have fewer heads, each of which serves a run of query heads. Masks line the last query up with the
     last key, and a query that sees no key gives zeros. With cumulative lengths, shapes are (tokens, heads, head size).
+    `deterministic` fixes the order of the sums in the gradient of `q`.
     """
     ends = cu_seqlens_q, cu_seqlens_q if cu_seqlens_k is None else cu_seqlens_k
     return attention_with(None, q, k, v, causal, scale, out, window, softcap, ends, return_lse)
@@ -72,8 +75,8 @@ def attention_with(
     else:
         operands.check_writable(out, q=q, k=k, v=v)
     lse = allocate(plan.lse, q) if return_lse else None
-    for launch in plan.launches:
-        launch(q, k, v, out, lse, *ends, *factors)
+    for each in plan.launches:
+        each(q, k, v, out, lse, *ends, *factors)
     return (out, lse) if return_lse else out
 
 
@@ -138,7 +141,7 @@ def _launches(
 
 def attention_gradients(
     dout: Any, dlse: Any, q: Any, k: Any, v: Any, out: Any, lse: Any, ends: tuple[Any, Any], mask: Mask,
-    scale: float | None, softcap: float | None,
+    scale: float | None, softcap: float | None, deterministic: bool,
 ) -> tuple[Any, Any, Any]:  # fmt: skip
     """Of q, k and v. `out`, `lse` and their gradients are row-major."""
     arrays = [_batched(describe("", x)) for x in (q, k, v, out)]
@@ -149,11 +152,15 @@ def attention_gradients(
     config = AttentionConfig(64, 32, 8, 2) if head_size > 128 else AttentionConfig(64, 64, 4, 2)
     if machine_for(arrays[0].device).gpu.has_wgmma and head_size <= 128:
         config = AttentionConfig(128, 64, 8, 2)
-    common = *ends, *score_factors(head_size, scale, softcap)
-    for launch in _launches(query_gradient, arrays[0], arrays, sequences, mask, config, {}):
-        launch(q, k, v, out, dout, dq, lse, dlse, mean, *common)
-    for launch in _launches(key_gradient, arrays[1], arrays, sequences, mask, config, {}):
-        launch(q, k, v, dout, dk, dv, lse, mean, _batched(describe("", dk)).strides[:3], *common)
+    factors, count = score_factors(head_size, scale, softcap), math.prod(q.shape)
+    dq_sums = None if deterministic else operands.empty(q, dtypes.float32, *q.shape)
+    first = (k, v, out, dout, dq) if deterministic else (None, None, out, dout, dq_sums)
+    for each in _launches(query_gradient, arrays[0], arrays, sequences, mask, config, {}):
+        each(q, *first, lse, dlse, mean, *ends, *factors)
+    for each in _launches(key_gradient, arrays[1], arrays, sequences, mask, config, {}):
+        each(q, k, v, dout, dk, dv, dq_sums, lse, mean, _batched(describe("", dk)).strides[:3], *ends, *factors)
+    if not deterministic:
+        launch(finish_queries, (cdiv(count, _FINISHED),), dq_sums, dq, count, *factors, BLOCK=_FINISHED)
     return dq, dk, dv
 
 

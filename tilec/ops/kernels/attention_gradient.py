@@ -1,4 +1,5 @@
-"""Flash attention, backward. Queries and keys have a kernel each, so no sum needs atomics, and its order is fixed.
+"""Flash attention, backward. The kernel for keys adds to the queries' gradient as it goes, which takes five dots.
+For a fixed order of sums, the queries have a kernel of their own, and the two take seven.
 
 The parameters are those of `attend`. `mean` is each row's mean of `dout · v` under its probabilities, which the
 derivative of a softmax subtracts. A gradient has the strides of `out`, or of `dk`.
@@ -61,7 +62,7 @@ def query_gradient(
     q_strides: Value, k_strides: Value, v_strides: Value, out_strides: Value, lse_strides: Value,
     D: constexpr, BM: constexpr, BN: constexpr,
 ) -> None:  # fmt: skip
-    """It also fills `mean`."""
+    """It also fills `mean`. With no `k`, it leaves `dq` zero."""
     head, batch = tl.program_id(1), first_batch + tl.program_id(2)
     top, first, query_count, first_key, key_count = locate(query_ends, key_ends, sequences, query_count, key_count, BM)
     rows, lead = top + tl.arange(0, BM), key_count - query_count
@@ -72,6 +73,9 @@ def query_gradient(
     means -= tl.load(dlse + lse_at + rows, rows < query_count, 0.0)
     tl.store(mean + lse_at + rows, means, rows < query_count)
     lses = load_lse(lse + lse_at, rows, query_count)
+    if k is None:
+        store_rows(dq + at, out_strides[2], rows, query_count, tl.zeros((BM, D), tl.float32))
+        return
     k, v = (
         start_of(k, k_strides, batch, head // group, first_key),
         start_of(v, v_strides, batch, head // group, first_key),
@@ -97,10 +101,10 @@ def query_gradient(
 
 @tilec.jit(do_not_specialize=UNSPECIALIZED)
 def key_gradient(
-    q: Value, k: Value, v: Value, dout: Value, dk: Value, dv: Value, lse: Value, mean: Value, dk_strides: Value,
-    query_ends: Value, key_ends: Value, log2_scale: Value, SIGN: constexpr, cap: Value, first_batch: Value,
-    group: Value, query_count: Value, key_count: Value, sequences: Value, behind: Value, ahead: Value,
-    q_strides: Value, k_strides: Value, v_strides: Value, out_strides: Value, lse_strides: Value,
+    q: Value, k: Value, v: Value, dout: Value, dk: Value, dv: Value, dq_sums: Value, lse: Value, mean: Value,
+    dk_strides: Value, query_ends: Value, key_ends: Value, log2_scale: Value, SIGN: constexpr, cap: Value,
+    first_batch: Value, group: Value, query_count: Value, key_count: Value, sequences: Value, behind: Value,
+    ahead: Value, q_strides: Value, k_strides: Value, v_strides: Value, out_strides: Value, lse_strides: Value,
     D: constexpr, BM: constexpr, BN: constexpr,
 ) -> None:  # fmt: skip
     """Its scores are keys by queries, so that they are the left operand of both products."""
@@ -128,7 +132,18 @@ def key_gradient(
                 log2_scale, SIGN, cap, behind, ahead,
             )  # fmt: skip
             dvalues = tl.dot(weights.to(douts.dtype), douts, dvalues)
-            dkeys = tl.dot(slopes.to(queries.dtype), queries, dkeys)
+            dkeys = tl.dot(slopes := slopes.to(queries.dtype), queries, dkeys)
+            if dq_sums is not None:
+                sums = dq_sums + at + columns[:, None] * out_strides[2] + tl.arange(0, D)[None, :]
+                tl.atomic_add(sums, tl.dot(slopes.T, keys), columns[:, None] < query_count, sem="relaxed")
     at = start_of(0, dk_strides, batch, key_head, first_key)
     store_rows(dk + at, dk_strides[2], rows, key_count, dkeys * slope_factor(log2_scale, SIGN, cap))
     store_rows(dv + at, dk_strides[2], rows, key_count, dvalues)
+
+
+@tilec.jit
+def finish_queries(
+    dq_sums: Value, dq: Value, count: Value, log2_scale: Value, SIGN: constexpr, cap: Value, BLOCK: constexpr
+) -> None:
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(dq + at, tl.load(dq_sums + at, at < count) * slope_factor(log2_scale, SIGN, cap), at < count)

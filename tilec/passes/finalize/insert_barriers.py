@@ -128,10 +128,6 @@ def _address(op: Op) -> tuple[ir.Value, ir.Type] | None:
     return conversion.source if conversion else pointer, pointer.type
 
 
-def _is_apart(op: Op) -> bool:
-    return isinstance(op, TmaStore) and op.apart
-
-
 class _Hazards:
     def __init__(self, module: ir.Module, may_insert: bool) -> None:
         kernel, memory = kernel_of(module), cached(Memory, module)
@@ -160,8 +156,10 @@ class _Hazards:
         if isinstance(op, If):
             after_arms = [self.block(block, pending) for block in blocks]
             return frozenset().union(*after_arms, pending if len(blocks) < 2 else ())
-        if self._may_insert and self._meets_earlier_access(op, pending):  # One barrier here saves one in every trip.
+        if self._may_insert and (met := self._earlier_conflicts(op, pending)):  # One barrier here saves one a trip.
             with builder.before(op):
+                if any(event.is_tma_store for event in met):
+                    pending = self._op(TmaStoreWait(), pending)
                 pending = self._op(Barrier(), pending)
         # Start from an earlier visit's fixed point, or the visits would double with each level of nesting.
         pending |= self._carried.get(op, frozenset())
@@ -176,16 +174,22 @@ class _Hazards:
                 return seen
             pending |= carried
 
-    def _meets_earlier_access(self, loop: Op, pending: Pending) -> bool:
-        earlier = [event for event in pending if isinstance(event, _Global) and not event.is_tma_store]
-        inside = ((op, _Global(access, _address(op))) for op in walk(loop) if (access := self._memory.access(op)))
-        return bool(earlier) and any(self._conflict(old, new, op) for op, new in inside for old in earlier)
+    def _earlier_conflicts(self, loop: Op, pending: Pending) -> list[_Global]:
+        earlier = [event for event in pending if isinstance(event, _Global)]
+        inside = [(op, event) for op in walk(loop) if earlier and (event := self._global(op))]
+        return [old for old in earlier if any(self._conflict(old, new, op) for op, new in inside)]
+
+    def _global(self, op: Op) -> _Global | None:
+        access, is_apart = self._memory.access(op), isinstance(op, TmaStore) and op.apart
+        return access and _Global(access, _address(op), isinstance(op, TmaStore), is_apart)
 
     def _next_trip(self, event: _Shared | _Global, loop: Op) -> _Shared | _Global | None:
         if isinstance(event, _Shared):
             return event
         if hardware.PROGRAMS in loop.attributes:
             return None
+        if event.is_apart and walk(loop, Loop):
+            return event._replace(is_apart=False)
         if not event.address or not is_defined_in(pointers := event.address[0], loop):
             return event
         return event if is_tile(pointers) and are_distinct(pointers, loop) else event._replace(address=None)
@@ -220,8 +224,8 @@ class _Hazards:
             released = [_Shared(ring, False)] if isinstance(op, RingRelease) else []
             return [*acquired], isinstance(op, RingWait) and by_groups, [*released]
         events: list[_Shared | _Global] = []
-        if access := self._memory.access(op):
-            events.append(_Global(access, _address(op), isinstance(op, TmaStore), _is_apart(op)))
+        if event := self._global(op):
+            events.append(event)
         if scratch_bytes(op):
             assert not (self._is_cluster and shares_result(op))
             return [*events, _Shared(op, True)], not self._is_cluster, [_Shared(op, False)]
