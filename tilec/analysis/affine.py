@@ -187,8 +187,8 @@ class Reader:
             pointer, offset = step.pointer, offset + self._sum(step.offset, (), 0)
         return pointer, offset
 
-    def mask(self, mask: ir.Value, found: Conditions, axes: Axes = (0, 1), depth: int = 0) -> Conditions:
-        op = producer(mask)
+    def mask(self, mask: ir.Value, found: Conditions, axes: Axes | None = None, depth: int = 0) -> Conditions:
+        op, axes = producer(mask), tuple(range(len(shape_of(mask)))) if axes is None else axes
         if constant_of(mask) == 1 or (mask, axes) in found.read:
             return found
         found.read.add((mask, axes))
@@ -228,7 +228,7 @@ class Reader:
             and not is_tile(value)
             and applies(producer(op.source), "divsi")
         ):
-            return Sum.of(1, None, value)  # Its source would be a factor too, and one of which less is known.
+            return Sum.of(1, None, value)  # Reading through the hint would lose the alignment that it gives.
         if op and (inner := source_axes(op, axes)) is not None:
             source = self._sum(op.operands[0], inner, depth)
             if applies(op, "extsi") and is_tile(value):

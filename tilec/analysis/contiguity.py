@@ -15,7 +15,7 @@ from tilec.ir.hardware import OPERAND_NOT_NEGATIVE
 from tilec.ir.module import kernel_of, parameters_of
 from tilec.ir.ops import AddPtr, Arange, Broadcast, Hint, InlinePtx, Item, Load, Permute, PtrCast, Reshape, Splat
 from tilec.ir.traverse import constant_of, is_elementwise, owners_in, position_of, sources_of
-from tilec.ir.types import bits_of, bytes_of, is_integer, is_pointer, pointee_of, shape_of, size_of
+from tilec.ir.types import bits_of, bytes_of, is_integer, is_pointer, is_tile, pointee_of, shape_of, size_of
 from tilec.ir.upstream import Arithmetic, CompareIntegers, Constant, Control, For, Function, Select
 from tilec.layout.registers import power_of_two_part
 
@@ -160,6 +160,7 @@ class Contiguity:
         kernel = kernel_of(module)
         self._parameters = parameters_of(kernel)
         self._known: dict[ir.Value, Facts] = {}
+        self._guessed: set[ir.Value] = set()
         values = [
             (value, op, sources_of(value) if isinstance(op, Control) else [])
             for value, op in owners_in(kernel).items()
@@ -176,7 +177,25 @@ class Contiguity:
         """Goes over the values once, and tells whether what control flow passes on has changed since."""
         for value, op, sources in values:
             self._known[value] = self._merged(value, sources) if sources else self._derive(value, op)
-        return any(sources and self._merged(value, sources) != self._known[value] for value, _, sources in values)
+            if self._is_guessed(value, op, sources):
+                self._guessed.add(value)
+        return any(
+            self._merged(value, sources) != self._known[value]
+            or (value not in self._guessed and self._is_guessed(value, op, sources))
+            for value, op, sources in values
+            if sources
+        )
+
+    def _is_guessed(self, value: ir.Value, op: Op, sources: list[ir.Value]) -> bool:
+        """Whether it rests on a `multiple_of` of a tile with no known runs, which is then taken for every element.
+
+        That aligns gathered rows, and the GPU faults if it is wrong. No value may be computed from it.
+        """
+        if isinstance(op, Hint) and is_tile(value) and op.kind != "constant":
+            has_runs = any(axis.contiguous > 1 for axis in self[value].axes)
+            if has_runs == (op.kind == "contiguous"):
+                return not has_runs
+        return bool(self._guessed) and not isinstance(op, Load) and not self._guessed.isdisjoint(sources or op.operands)
 
     def _merged(self, value: ir.Value, sources: list[ir.Value]) -> Facts:
         return _meet(value, [self._known[source] for source in (*sources, value) if source in self._known])
@@ -221,7 +240,7 @@ class Contiguity:
         # Narrow integers wrap too soon for their runs to be trusted.
         if not isinstance(op, Arithmetic) or not all(is_integer(item) and bits_of(item) >= 32 for item in op.operands):
             return _scattered(value, inputs)
-        name = op.operator
+        name, is_sure = op.operator, self._guessed.isdisjoint(op.operands)
         if name == "extui" and OPERAND_NOT_NEGATIVE not in op.attributes:
             # Zero extension splits a run that passes from -1 to 0, which an aligned run cannot do.
             return _facts(value, (a._replace(contiguous=min(a.contiguous, a.divisible)) for a in inputs[0].axes))
@@ -233,9 +252,9 @@ class Contiguity:
             predicate = op.predicate[1:]
             counter, bound = inputs if predicate in ("lt", "ge") else inputs[::-1]
             facts = _scattered(value, inputs)
-            return _constant_over(facts, _unbroken_runs(counter, bound)) if len(predicate) == 2 else facts
+            return _constant_over(facts, _unbroken_runs(counter, bound)) if len(predicate) == 2 and is_sure else facts
         if name in ("divsi", "divui", "remsi", "remui"):
-            return self._division(value, op, inputs)
+            return self._division(value, op, inputs) if is_sure else _scattered(value, inputs)
         shift = constant_of(op.rhs) if name in ("shli", "shrsi", "shrui") else None
         shifted_out = 1 << int(shift) if shift and 0 < shift < 30 else 0
         rules: dict[str, Callable[[int, int], int]] = {
@@ -247,7 +266,7 @@ class Contiguity:
         }
         divisible = rules[name](inputs[0].divides_all, inputs[1].divides_all) if name in rules else 1
         facts = _scattered(value, inputs, divisible)
-        if name == "shli" or not shifted_out:
+        if name == "shli" or not shifted_out or not is_sure:
             return facts
         return _constant_over(facts, _unbroken_runs(inputs[0], _uniform(value, shifted_out)))
 

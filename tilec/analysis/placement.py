@@ -50,12 +50,12 @@ def buffers_of(module: ir.Module) -> list[Buffer]:
         first, *others = list(map(_arms_around, readers)) or [{}]
         buffer.arms = dict(set(first.items()).intersection(*(each.items() for each in others)))
     for earlier, later in itertools.combinations(buffers, 2):
-        if stage_alike(module, earlier.op, later.op):
+        if share_staging(module, earlier.op, later.op):
             earlier.arms, later.arms, later.first = {}, {}, earlier.first
     return buffers
 
 
-def stage_alike(module: ir.Module, first: Op, second: Op) -> bool:
+def share_staging(module: ir.Module, first: Op, second: Op) -> bool:
     """Whether they are TMA stores that can use the same bytes, as each warp waits for its own part to be read."""
     are_stores = (
         isinstance(first, TmaStore) and isinstance(second, TmaStore) and len({role_of(first), role_of(second)}) == 1
@@ -115,7 +115,7 @@ def place(module: ir.Module, buffers: list[Buffer]) -> Placement:
         for start, end, other in sorted(placed, key=lambda entry: entry[0]):
             if buffer.is_live_with(other) and start < offset + size and offset < end:
                 offset = aligned(end, alignment)
-        alike = (start for start, _, other in placed if stage_alike(module, buffer.op, other.op))
+        alike = (start for start, _, other in placed if share_staging(module, buffer.op, other.op))
         offset = next(alike, offset)
         placed.append((offset, offset + size, buffer))
         attributes.append((buffer.op, hardware.OFFSET, offset))

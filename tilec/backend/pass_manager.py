@@ -1,6 +1,7 @@
 """Runs tile passes and upstream MLIR passes, by name, on one module."""
 
 import dataclasses
+import itertools
 import time
 import traceback
 from collections.abc import Callable, Sequence
@@ -154,16 +155,14 @@ def run_until_it_fits(
     """Some features cost shared memory, so a kernel that does not fit is compiled again with fewer of them."""
     options = options_of(module)
     costly = [("persistent",), ("warp_specialize", "tma")] * options.gpu.has_tma + [("extra_fetches",)]
-    dropped: list[str] = []
-    for features in costly:
+    # A pipeline can need a slot more than a producer does, so the last try has the producer again.
+    for dropped in [*itertools.accumulate(costly), ("extra_fetches",)][: len(costly) + options.gpu.has_tma]:
         try:
             run(module)
             return module
         except OutOfResources:
-            without: dict[str, Any] = dict.fromkeys(features, False)
-            options = dataclasses.replace(options, **without)
-            set_options(module := start_again(), options)
-            dropped += features
+            without: dict[str, Any] = dict.fromkeys(dropped, False)
+            set_options(module := start_again(), dataclasses.replace(options, **without))
             remark(module, kernel_of(module), f"shared memory had no room for: {', '.join(dropped)}")
     run(module)
     return module

@@ -128,6 +128,13 @@ class GlobalMemory:
         self.check(addresses, values.itemsize, write=True)
         self._window.view(values.dtype)[self._offsets(addresses) // values.itemsize] = values
 
+    def add(self, addresses: NDArray[np.int64], values: NDArray[Any]) -> None:
+        """Adds `values` to what is there. Several for one address all count."""
+        distinct, places = np.unique(addresses, return_inverse=True)
+        totals = self.read(distinct, values.dtype)
+        np.add.at(totals, places, values)
+        self.write(distinct, totals)
+
     def _offsets(self, addresses: NDArray[np.int64]) -> NDArray[np.int64]:
         """In the window."""
         if self._is_shifted:

@@ -22,9 +22,19 @@ from tilec.ir.cache import cached
 from tilec.ir.declare import Op
 from tilec.ir.module import kernel_of, options_of
 from tilec.ir.ops import Dot, Fold, Load, Permute, Scan, Store
-from tilec.ir.traverse import ancestors, constant_of, is_elementwise, owner_of, owners_in, producer, sources_of, walk
+from tilec.ir.traverse import (
+    ancestors,
+    constant_of,
+    is_elementwise,
+    owner_of,
+    owners_in,
+    producer,
+    sources_of,
+    targets_of,
+    walk,
+)
 from tilec.ir.types import bytes_of, shape_of, size_of
-from tilec.ir.upstream import For, Loop
+from tilec.ir.upstream import Condition, For, Loop, Yield
 from tilec.layout.tiling import FMA, WGMMA, wgmma_width
 from tilec.targets.rates import MODEL_ERROR
 
@@ -56,12 +66,14 @@ def groups_to_transpose(module: ir.Module) -> list[Group]:
 def _groups(kernel: Op) -> dict[ir.Value, Group]:
     """Of the matrices that share a layout with a dot's result."""
     formulas, linked = formulas_in(kernel), dict[ir.Value, list[ir.Value]]()
+    ties = [targets_of(op, index) for op in walk(kernel, For, Yield, Condition) for index in range(len(op.operands))]
     for tile, op in owners_in(kernel).items():
         if len(shape_of(tile)) == 2 and tile not in formulas:
-            ties = [op.accumulator] if isinstance(op, Dot) else op.operands if is_elementwise(op) else sources_of(tile)
-            for other in (other for other in ties if other not in formulas):
-                linked.setdefault(tile, []).append(other)
-                linked.setdefault(other, []).append(tile)
+            made = [op.accumulator] if isinstance(op, Dot) else op.operands if is_elementwise(op) else sources_of(tile)
+            ties += [[tile, other] for other in made if other not in formulas]
+    for tie in ties:
+        for tile, other in itertools.permutations(tie, 2):
+            linked.setdefault(tile, []).append(other)
     groups: dict[ir.Value, Group] = {}
     for dot in walk(kernel, Dot):
         found, work = set[ir.Value](), [dot.result] * (dot.result not in groups)

@@ -262,7 +262,7 @@ def _spent_result(op: AnyMma) -> ir.Value | None:
 
     Writing over it keeps `ptxas` to two sets of registers. Left to choose, it sometimes takes a third, and spills.
     """
-    copies: list[Op] = [
+    copies: list[Op] = [  # Unrolling keeps locations, so they tell which dots are copies of one.
         other for other in ops_in(op.block) if isinstance(other, MmaStart) and other.location == op.location
     ]
     if op not in copies[2:] or not isinstance(op.parent, For):

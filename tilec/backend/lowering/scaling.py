@@ -11,7 +11,7 @@ from tilec.backend.lowering.mma import pinned
 from tilec.ir.declare import Op
 from tilec.ir.gpu_ops import AnyMma, ConvertLayout, MmaWait
 from tilec.ir.ops import Broadcast, Splat
-from tilec.ir.traverse import applies, arithmetic_of, producer, uses
+from tilec.ir.traverse import applies, arithmetic_of, owner_of, producer, uses
 from tilec.ir.types import element_name, is_tile
 
 _USES_OF_A_PRODUCT = 4
@@ -61,7 +61,8 @@ def lower_twice_scaled(lower: Context, op: Op) -> bool:
     are_normal = emit.value(emit.both(*tests), emit.i1)
     (is_safe,) = emit.ptx(f"vote.sync.all.pred $0, $1, {FULL_MASK};", ["=b", "b"], [are_normal], [emit.i1])
     values = emit.either(is_safe, lambda: [*elements, *products], as_written, [emit.f32] * len(elements + products))
-    if len(uses(inner[0])) == 1:  # These are its registers now, for a later dot to write over.
+    if len(uses(inner[0])) == 1 and owner_of(inner[0]).block == op.block:
+        # These are its registers now, for a later dot to write over.
         lower.define(inner[0], values[: len(pairs)])
     factors = dict(zip(distinct, values[len(pairs) :], strict=True))
     operands = zip(values, map(factors.__getitem__, pairs), lower[total].elements, strict=False)

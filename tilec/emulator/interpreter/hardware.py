@@ -261,8 +261,7 @@ def _tma_store(op: TmaStore) -> Meaning:
         inside, addresses = _box(program, view, tile.shape, at, tile.itemsize)
         try:
             with noting_write(program, where, addresses, tile.itemsize, Ordering() if adds else None):
-                total = program.memory.read(addresses, tile.dtype) + tile[inside] if adds else tile[inside]
-                program.memory.write(addresses, total)
+                (program.memory.add if adds else program.memory.write)(addresses, tile[inside])
         except BadAccess as bad:
             raise Fault(f"TMA: {bad}") from None
         return ()

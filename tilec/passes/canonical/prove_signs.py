@@ -61,7 +61,7 @@ def _align_packed_rows(module: ir.Module) -> None:
     quotients = [op for op in quotients if not is_tile(op.result) and constant_of(op.rhs) in (2, 4, 8)]
     for op in [op for op in quotients if cached(Contiguity, module)[op.lhs].divides_all == 16]:
         if (length := on_host(op.lhs)) and not any(isinstance(user, Hint) for user in users(op.result)):
-            record(module, NOT_NEGATIVE, ("sub", 0, ("and", length, 31)))
+            record(module, NOT_NEGATIVE, ("sub", 0, ("and", length, 31)))  # Only a remainder of 0 passes.
             with builder.after(op):
                 wrap_uses(op.result, partial(_hinted, multiple=32 // int(constant_of(op.rhs) or 1)))
 

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from mlir import ir
 
-from tilec.analysis.placement import Buffer, buffers_of, place, stage_alike
+from tilec.analysis.placement import Buffer, buffers_of, place, share_staging
 from tilec.analysis.run_ahead import fillers_of
 from tilec.analysis.shared_memory import (
     VECTOR_ALIGNMENT,
@@ -36,7 +36,7 @@ def _misplaced(module: ir.Module) -> Op | None:
         start = attribute(buffer.op, hardware.OFFSET, -1)
         end = start + owned_bytes(module, buffer.op) + attribute(buffer.op, hardware.COPY_STRIDE, 0)
         overlapping = [(low, other) for low, high, other in placed if low < end and start < high]
-        others = (other for low, other in overlapping if low != start or not stage_alike(module, buffer.op, other.op))
+        others = (other for low, other in overlapping if low != start or not share_staging(module, buffer.op, other.op))
         if start < 0 or any(map(buffer.is_live_with, others)):
             return buffer.op
         placed.append((start, end, buffer))

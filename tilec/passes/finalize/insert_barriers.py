@@ -16,7 +16,7 @@ from mlir import ir
 
 from tilec.analysis.affine import are_distinct
 from tilec.analysis.memory import Memory, MemoryEffect
-from tilec.analysis.placement import buffers_of, stage_alike
+from tilec.analysis.placement import buffers_of, share_staging
 from tilec.analysis.shared_memory import owned_bytes, scratch_bytes, shares_result
 from tilec.ir import builder, hardware
 from tilec.ir.cache import cached
@@ -247,6 +247,6 @@ class _Hazards:
             )
         if isinstance(old, _Global) or isinstance(new, _Global) or not (old.writes or new.writes):
             return False
-        if old.owner == new.owner or stage_alike(self._module, old.owner, new.owner):
+        if old.owner == new.owner or share_staging(self._module, old.owner, new.owner):
             return not isinstance(op, TmaStore)  # Each warp waits for its own staging boxes.
         return _share_bytes(self._module, old.owner, new.owner)

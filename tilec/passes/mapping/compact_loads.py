@@ -70,7 +70,7 @@ def _masks_only_dead_tails(load: Load) -> bool:
     """Whether its mask only cuts off last elements that are never stored. Then a run can go by its first element."""
     reader = Reader()
     try:
-        found = reader.mask(load.mask, Conditions(), tuple(range(len(shape_of(load.mask))))).by_axis()
+        found = reader.mask(load.mask, Conditions()).by_axis()
     except NotAffine:
         return False
     is_plain = not found.lower and reader.assumed == Conditions()
@@ -110,7 +110,7 @@ def _compacted(load: Load, runs: Sequence[int], facts: Contiguity) -> ir.Value:
     shape, alike = shape_of(load.result), [axis.constant for axis in facts[load.mask].axes]
     if any(1 < run < known < extent for run, known, extent in zip(runs, alike, shape, strict=True)):
         # The mask's index no longer counts by one, so no analysis would see that it is the same over a vector.
-        lengths = tuple(known // run for known, run in zip(alike, runs, strict=True))
+        lengths = tuple(max(known // run, 1) for known, run in zip(alike, runs, strict=True))
         operands[1] = Hint(operands[1], operands[1].type, "constant", lengths).result
     if tuple(runs) == shape:
         scalars = [Item(operand, element_of(operand)).result for operand in operands]

@@ -109,8 +109,9 @@ def _slots(module: ir.Module, memory: Memory, fetch: Fetch) -> int:
         return 1
     stages: int = attribute(outer, NUM_STAGES, options_of(module).num_stages)
     if not isinstance(loop, For):  # A producer follows any control flow, where a pipeline must count trips.
-        has_producer = options_of(module).warp_specialize or attribute(module.operation, PLANNED_PRODUCER, False)
-        if reason := why_not_ahead(memory, [fetch], kernel_of(module)) if has_producer else "the plan has no producer":
+        is_wanted = options_of(module).warp_specialize or attribute(module.operation, PLANNED_PRODUCER, False)
+        has_producer = is_wanted and options_of(module).gpu.has_warp_roles and options_of(module).extra_fetches
+        if reason := why_not_ahead(memory, [fetch], kernel_of(module)) if has_producer else "no producer fills it":
             place = "under an `if`" if isinstance(loop, If) else "in a `while`, or a loop with `break`"
             remark(module, fetch, f"load: not prefetched, as it stands {place}, and {reason}")
         return 1 if reason else max(stages, 1)

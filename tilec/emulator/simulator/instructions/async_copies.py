@@ -213,10 +213,6 @@ def _checking_races(
     return checked
 
 
-def _add_to(memory: GlobalMemory, addresses: Array, values: Array) -> None:
-    memory.write(addresses, memory.read(addresses, values.dtype) + values)
-
-
 def tensor_store(b: Builder, tensor_map: Slot, source: Slot, coordinates: Sequence[Slot], adds: bool = False) -> None:
     operands = (tensor_map, source, *coordinates)
     b.note_global_access(tensor_map, "atomic" if adds else "write")
@@ -240,7 +236,7 @@ def tensor_store(b: Builder, tensor_map: Slot, source: Slot, coordinates: Sequen
                 writes.require_fence(block.cluster, warp, changed, values.itemsize, "TMA store")
             move = partial(memory.write, addresses, values)
             if adds:
-                move = partial(_add_to, memory, addresses, values.view(_SUMMED[copier.map.summed]))
+                move = partial(memory.add, addresses, values.view(_SUMMED[copier.map.summed]))
             checked = _checking_races(batch, warp, addresses, values.itemsize, move, Ordering() if adds else None)
             block.transfers.append(Transfer(actor, block.clocks.current[actor], checked))
 
