@@ -11,6 +11,8 @@ from benchmarks.harness.machine import GpuLock
 from benchmarks.harness.many_processes import Entrant, Entry
 
 CASES = ("layer-1", "layer-16", "layer-128", "layer-4096", "mlp-training", "linear-gelu")
+_MODELS = ("decoder", "encoder", "vit", "convnet", "flex-causal", "flex-window", "flex-documents", "flex-alibi")
+CASES += tuple(name + mode for name in _MODELS for mode in ("", "-training"))
 PEERS = ("tilec", "max-autotune", "inductor", "eager")
 _ROUNDS = 5
 

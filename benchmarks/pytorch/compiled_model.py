@@ -14,7 +14,7 @@ from torch._inductor.runtime.benchmarking import benchmarker
 from benchmarks.harness import timing
 from benchmarks.harness.check import overall_error, require_within
 from benchmarks.harness.machine import GpuLock
-from benchmarks.pytorch.models import LLAMA_3_8B, TINY, case_named
+from benchmarks.pytorch.cases import case_named
 
 SETTINGS = {
     "tilec": {"backend": "tilec", "mode": "reduce-overhead"},
@@ -40,9 +40,7 @@ def compile_and_check(
         tuner.time_side_by_side = lock.held()(tuner.time_side_by_side)
         if verbose:
             choice.measure = functools.partial(_run_aloud, name, choice.measure)
-    if device == "cpu":
-        case = case._replace(tokens=min(case.tokens, 24))
-    model, inputs = case.build(LLAMA_3_8B if device == "cuda" else TINY, device)
+    model, inputs = case.build(device)
     if device == "cuda":
         threading.Thread(target=_load_cublas).start()
     for tensor in inputs:
@@ -53,10 +51,11 @@ def compile_and_check(
     _run(step)
     seconds = time.monotonic() - start - lock.seconds_waited
     precise = copy.deepcopy(model).float()
-    widened = [tensor.detach().float().requires_grad_(case.trains) for tensor in inputs]
     with lock.held():
-        exact = case.stepper(precise, precise, widened)()
-        errors = [_checked_error(_run(step), exact) for _ in range(_WARM_STEPS)]  # The last replays the CUDA graph.
+        exact = case.stepper(precise, precise, case.converted(inputs, torch.float32))()
+        # Some gradients are mostly rounding in bf16, as eager mode's own error shows.
+        limits = [max(TOLERANCE, 2 * overall_error(*pair)) for pair in zip(case.stepper(model, model, inputs)(), exact)]
+        errors = [_checked_error(_run(step), exact, limits) for _ in range(_WARM_STEPS)]  # The last is a CUDA graph.
     del precise, exact
     torch.cuda.empty_cache()
     facts = {"compile_seconds": seconds, "error": max(errors), "columns": {}}
@@ -65,6 +64,8 @@ def compile_and_check(
     if peer == "tilec":
         print(f"{name}: {report()}")
         facts["columns"]["GEMMs won"] = f"{report().won} of {report().total}"
+        ours = sum(kernel.runner == "tilec" for kernel in report().kernels)
+        facts["columns"]["generated kernels run"] = f"{ours} of {len(report().kernels)}"
         facts["entries"] = list(map(asdict, report().entries))
 
     def head_start() -> None:
@@ -95,5 +96,5 @@ def _run(step: Callable[[], list[Any]]) -> list[Any]:
     return step()
 
 
-def _checked_error(got: list[Any], exact: list[Any]) -> float:
-    return max(require_within(TOLERANCE, overall_error(*pair)) for pair in zip(got, exact))
+def _checked_error(got: list[Any], exact: list[Any], limits: list[float]) -> float:
+    return max(require_within(limit, overall_error(*pair)) for limit, *pair in zip(limits, got, exact))

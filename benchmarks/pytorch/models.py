@@ -1,7 +1,6 @@
-"""The cases, with Llama-3-8B's shapes and random weights."""
+"""Layers with Llama-3-8B's shapes and random weights."""
 
 import functools
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -62,37 +61,12 @@ class LinearGelu(nn.Module):
         return F.gelu(self.linear(x)) + residual
 
 
-class Case(NamedTuple):
-    model: type[nn.Module]
-    tokens: int
-    trains: bool = False
-
-    def build(self, sizes: Sizes, device: str) -> tuple[nn.Module, list[Any]]:
-        """In bf16. Every process gets the same values."""
-        torch.manual_seed(0)
-        with torch.device(device):
-            model, inputs = self.model(sizes), [torch.randn(1, self.tokens, sizes.hidden)]
-            if self.model is LinearGelu:
-                inputs.append(torch.randn_like(inputs[0]))
-            if self.model is DecoderLayer:
-                speeds = 500_000 ** -torch.linspace(0, 1, model.head // 2).repeat(2)
-                angles = torch.arange(self.tokens)[:, None] * speeds
-                inputs += [angles.cos(), angles.sin()]
-        return model, [tensor.bfloat16().requires_grad_(self.trains) for tensor in inputs]
-
-    def stepper(self, run: Callable[..., Any], model: nn.Module, inputs: list[Any]) -> Callable[[], list[Any]]:
-        """A step gives the output, or else the gradients of the input and the weights."""
-        if not self.trains:
-            return torch.no_grad()(lambda: [run(*inputs)])
-        leaves, upstream = [*inputs, *model.parameters()], inputs[0].detach().flip(1)
-        return functools.partial(_gradients, run, inputs, leaves, upstream)
+def rotations(tokens: int, head: int) -> list[Any]:
+    angles = torch.arange(tokens)[:, None] * 500_000 ** -torch.linspace(0, 1, head // 2).repeat(2)
+    return [angles.cos(), angles.sin()]
 
 
-def _gradients(run: Callable[..., Any], inputs: list[Any], leaves: list[Any], upstream: Any) -> list[Any]:
-    return list(torch.autograd.grad(run(*inputs), leaves, upstream))
-
-
-def case_named(name: str) -> Case:
-    if name.startswith("layer-"):
-        return Case(DecoderLayer, int(name.removeprefix("layer-")))
-    return {"mlp-training": Case(Mlp, 4096, trains=True), "linear-gelu": Case(LinearGelu, 4096)}[name]
+def build(kind: type[nn.Module], tokens: int, tiny: bool) -> tuple[nn.Module, list[Any]]:
+    sizes, tokens = (TINY, min(tokens, 24)) if tiny else (LLAMA_3_8B, tokens)
+    model, inputs = kind(sizes), [torch.randn(1, tokens, sizes.hidden) for _ in range(1 + (kind is LinearGelu))]
+    return model, inputs + (rotations(tokens, model.head) if kind is DecoderLayer else [])

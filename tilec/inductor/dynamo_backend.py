@@ -23,7 +23,7 @@ class Backend:
     ) -> Callable[..., Any]:
         """`mode`, and every option but our own, are Inductor's."""
         options = dict(options or {})
-        tunes, kernels = options.pop(_TUNE, True), options.pop(_KERNELS, False)
+        tunes, kernels = options.pop(_TUNE, True), options.pop(_KERNELS, WHERE_TUNED)
         if unknown := [name for name in options if name.startswith("tilec")]:
             raise Error(f"the backend has no option {unknown[0]!r}; it has {_TUNE!r} and {_KERNELS!r}")
         if not isinstance(tunes, bool):
