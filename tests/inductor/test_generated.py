@@ -126,19 +126,21 @@ def test_cuda_graphs(kernels):
 
 
 @pytest.mark.gpu
-def test_flex_attention():
+@pytest.mark.parametrize("options", [{}, {"BLOCK_M": 64}])
+def test_flex_attention(options):
     from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
     mask = create_block_mask(lambda b, h, i, j: i >= j, None, None, 512, 512)
     inputs = [torch.randn(2, 4, 512, 64, device=DEVICE, dtype=torch.float16, requires_grad=True) for _ in "qkv"]
     results = (
-        compiled(flex_attention)(*inputs, block_mask=mask),
+        compiled(flex_attention)(*inputs, block_mask=mask, kernel_options=options),
         F.scaled_dot_product_attention(*inputs, is_causal=True),
     )
     torch.testing.assert_close(
         *((out, torch.autograd.grad(out.sum(), inputs)) for out in results), atol=0.02, rtol=0.02
     )
-    assert runners() == {"tilec"}
+    assert runners() <= {"tilec"}
+    assert {each.runner for each in tilec.inductor.report().attention} == {"inductor" if options else "tilec"}
 
 
 def test_an_untested_torch_gets_plain_inductor(monkeypatch):

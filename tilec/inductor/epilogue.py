@@ -21,7 +21,7 @@ _LANGUAGE_NAMES = {name: name for name in TYPES} | {
 
 def epilogue_of(recipe: Recipe) -> tilec.JITFunction:
     """Equal epilogues share a function, and so kernels."""
-    return _define(source_of(recipe))
+    return define("epilogue", source_of(recipe))
 
 
 def source_of(recipe: Recipe) -> str:
@@ -58,9 +58,9 @@ def _converted(text: str, source: str, target: str) -> str:
 
 
 @functools.cache
-def _define(source: str) -> tilec.JITFunction:
-    filename = f"<tilec epilogue {hashlib.sha256(source.encode()).hexdigest()[:12]}>"
+def define(name: str, source: str) -> tilec.JITFunction:
+    filename = f"<tilec {name} {hashlib.sha256(source.encode()).hexdigest()[:12]}>"
     linecache.cache[filename] = len(source), None, source.splitlines(keepends=True), filename
     names: dict[str, Any] = {"tl": tl, "libdevice": libdevice}
     exec(compile(source, filename, "exec"), names)
-    return tilec.jit(names["epilogue"])
+    return tilec.jit(names[name])

@@ -6,12 +6,16 @@ from typing import Any
 
 import torch
 
-from tilec import cdiv
+from tilec import cdiv, config
+from tilec.errors import Error
 from tilec.inductor import torch_private
 from tilec.inductor.pointwise import FP8, HALVES, TYPES, Apply, scaled, type_name
 from tilec.inductor.recipe import Grouping, Product
+from tilec.inductor.reporting import first_line
 from tilec.inductor.torch_private import GROUPED_MM, SCALED_GROUPED_MM, SCALED_MM, SCALED_MM_V2, are_equal, example_of
 from tilec.ops.kernels.gemm import SCALE_SPAN
+from tilec.runtime import driver
+from tilec.runtime.machine import machine_for
 
 aten = torch.ops.aten
 
@@ -159,3 +163,15 @@ def _with_scales(product: Product, kind: Any, named: dict[str, Any], tensors: li
         if kind is SCALED_MM and fits(of_a, cdiv(M, a_block), steps) and fits(of_b, steps, cdiv(N, b_block)):
             return product._replace(a_block=a_block, b_block=b_block, promotes=False)
     raise Unsupported("its scales are not for the whole tensor, for each row, or for blocks of 128")
+
+
+def check_device(device: Any) -> None:
+    is_emulated = config.backend() in ("interp", "sim")
+    if device.type != "cuda" and not (device.type == "cpu" and is_emulated):
+        raise Unsupported(f"it is on the {device.type}, and tilec's kernels are for CUDA")
+    try:
+        if not is_emulated and driver.active_backend() != "cuda":
+            raise Unsupported("tilec finds no NVIDIA GPU; `tilec doctor` says why")
+        machine_for(device.index)
+    except Error as error:
+        raise Unsupported(first_line(error)) from None

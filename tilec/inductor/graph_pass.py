@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 from tilec import config
-from tilec.errors import Error
 from tilec.inductor import fusion, gemms
 from tilec.inductor.choice import Choice, Timings, choose, time_all
+from tilec.inductor.flex.rewrite import take_attention
 from tilec.inductor.gemms import Unsupported
 from tilec.inductor.problem import Problem
 from tilec.inductor.reporting import Entry, first_line, record
@@ -20,7 +20,6 @@ from tilec.inductor.torch_private import CustomGraphPass, InferenceAwarePass, re
 from tilec.inductor.translate import Translation, translate
 from tilec.runtime import driver
 from tilec.runtime.cache.fingerprint import compiler_fingerprint
-from tilec.runtime.machine import machine_for
 
 
 @dataclass
@@ -44,6 +43,8 @@ class GemmPass(InferenceAwarePass):  # type: ignore[misc]
     def __call__(self, graph: Any, **context: Any) -> None:
         for earlier in self._earlier:
             earlier(graph, **(context if isinstance(earlier, InferenceAwarePass) else {}))
+        if self.kernels:
+            take_attention(graph)
         sites = _find_sites(graph, self._refusal)
         timed = [site.problem for site in sites if self._tunes and _can_time(site.problem.device)]
         with real_tensors():
@@ -93,25 +94,13 @@ def _find_sites(graph: Any, refusal: str) -> list[_Site]:
 
 def _site(name: str, node: Any, claimed: fusion.Claims) -> _Site:
     gemm, device = gemms.recognise(node), node.meta["val"].device
-    _check_device(device)
+    gemms.check_device(device)
     bare, region = translate(fusion.alone(gemm)), fusion.fuse(gemm, claimed)
     fused = translate(region) if len(region.chain) > 1 else None
     layouts = tuple(layout_of(tensor.meta["val"]) for tensor in (fused or bare).tensors)
     return _Site(
         name, bare, fused, Problem(bare.recipe, fused.recipe if fused else None, layouts, device), region.obstacle
     )
-
-
-def _check_device(device: Any) -> None:
-    is_emulated = config.backend() in ("interp", "sim")
-    if device.type != "cuda" and not (device.type == "cpu" and is_emulated):
-        raise Unsupported(f"it is on the {device.type}, and tilec's kernels are for CUDA")
-    try:
-        if not is_emulated and driver.active_backend() != "cuda":
-            raise Unsupported("tilec finds no NVIDIA GPU; `tilec doctor` says why")
-        machine_for(device.index)
-    except Error as error:
-        raise Unsupported(first_line(error)) from None
 
 
 def _can_time(device: Any) -> bool:

@@ -95,7 +95,7 @@ def encode(recipe: Recipe, schedule: Schedule, is_dynamic: bool) -> str:
 
 def decode(text: str) -> tuple[Recipe, Schedule, bool]:
     try:
-        version, *fields = _frozen(json.loads(text))
+        version, *fields = frozen(json.loads(text))
         if version != VERSION:
             raise Error(f"this graph holds a GEMM of format {version!r}, and tilec reads {VERSION}; compile it again")
         (aten, product, inputs, steps, outputs), (tiling, is_swapped), is_dynamic = fields
@@ -106,5 +106,5 @@ def decode(text: str) -> tuple[Recipe, Schedule, bool]:
         raise Error(f"this is not the recipe of a GEMM: {text[:80]!r}") from None
 
 
-def _frozen(value: Any) -> Any:
-    return tuple(map(_frozen, value)) if isinstance(value, list) else value
+def frozen(value: Any) -> Any:
+    return tuple(map(frozen, value)) if isinstance(value, list) else value

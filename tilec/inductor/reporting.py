@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, field
 
 from tilec.inductor.torch_private import GeneratedKernel, cached_counters
 
-_PREFIX = "tilec report 1 "
+_PREFIX, _ATTENTION_PREFIX = "tilec report 1 ", "tilec attention 1 "
 _kernels: dict[int, GeneratedKernel] = {}
 """One config of each, by its tuner."""
 
@@ -38,11 +38,11 @@ class Entry:
 
 @dataclass(frozen=True)
 class Kernel:
-    """One that Inductor generated."""
+    """One that Inductor generated, or a FlexAttention."""
 
     name: str
     runner: str
-    """`"tilec"` or `"triton"`."""
+    """`"tilec"`; or else `"triton"` for a generated kernel, and `"inductor"` for attention that keeps its template."""
     reason: str = ""
 
 
@@ -50,6 +50,7 @@ class Kernel:
 class Report:
     entries: list[Entry]
     kernels: list[Kernel] = field(default_factory=list)
+    attention: list[Kernel] = field(default_factory=list)
 
     @property
     def total(self) -> int:
@@ -69,7 +70,8 @@ class Report:
         summary = f"tilec runs {self.taken} of {self.total} GEMMs, and won {self.won} by timing"
         left = [f"    {kernel.name}: triton; {kernel.reason}" for kernel in self.kernels if kernel.runner != "tilec"]
         generated = [f"tilec runs {len(self.kernels) - len(left)} of {len(self.kernels)} generated kernels", *left]
-        return "\n".join([summary, *map(str, self.entries), *generated * bool(self.kernels)])
+        attention = [f"{each.name}: {'; '.join(filter(None, (each.runner, each.reason)))}" for each in self.attention]
+        return "\n".join([summary, *map(str, self.entries), *attention, *generated * bool(self.kernels)])
 
 
 def report(clear: bool = False) -> Report:
@@ -77,20 +79,23 @@ def report(clear: bool = False) -> Report:
     counters = cached_counters()
     keys = [key for key in counters if key.startswith(_PREFIX)]
     entries = [Entry(**json.loads(key.removeprefix(_PREFIX)) | {"count": counters[key]}) for key in keys]
-    for key in keys if clear else ():
+    flex_keys = [key for key in counters if key.startswith(_ATTENTION_PREFIX)]
+    attention = [Kernel(**json.loads(key.removeprefix(_ATTENTION_PREFIX))) for key in flex_keys]
+    for key in keys + flex_keys if clear else ():
         del counters[key]
     settled = [(kernel.name, kernel.chosen.reason) for kernel in _kernels.values() if kernel.chosen]
     if clear:
         _kernels.clear()
-    return Report(entries, [Kernel(name, "triton" if reason else "tilec", reason) for name, reason in settled])
+    kernels = [Kernel(name, "triton" if reason else "tilec", reason) for name, reason in settled]
+    return Report(entries, kernels, attention)
 
 
 def watch_kernel(kernel: GeneratedKernel) -> None:
     _kernels[id(kernel.tuner)] = kernel
 
 
-def record(entry: Entry) -> None:
-    cached_counters()[_PREFIX + json.dumps(asdict(entry))] += 1
+def record(entry: Entry | Kernel) -> None:
+    cached_counters()[(_PREFIX if isinstance(entry, Entry) else _ATTENTION_PREFIX) + json.dumps(asdict(entry))] += 1
 
 
 def first_line(error: BaseException) -> str:

@@ -1,6 +1,7 @@
 """`paged_attention` and `latent_attention`: checks their arguments, and plans their launches."""
 
 import functools
+import math
 from typing import Any, NamedTuple
 
 from tilec import LaunchError, cdiv, dtypes, next_power_of_2
@@ -13,7 +14,8 @@ from tilec.ops.operands import Operand, allocate, describe
 from tilec.runtime.machine import Machine, machine_for
 
 _MOST_LATENT, _MOST_EXTRA = 512, 128
-_PROGRAMS_PER_MULTIPROCESSOR, _SHORTEST_SPLIT, _MOST_SPLITS = 3, 128, 32
+_PROGRAMS_PER_MULTIPROCESSOR, _SHORTEST_SPLIT, _MOST_SPLITS = 2, 128, 256
+_MERGED = 4096
 
 
 class Plan(NamedTuple):
@@ -71,7 +73,7 @@ def make_plan(
     group = heads // key_heads
     rows = 64 if group >= 64 and machine.gpu.has_wgmma else 16
     tiles, step = key_heads * cdiv(group, rows), 64 if width <= 128 or rows == 64 else 32
-    wanted = cdiv(_PROGRAMS_PER_MULTIPROCESSOR * machine.multiprocessors, max(batch * tiles, 1))
+    wanted = _PROGRAMS_PER_MULTIPROCESSOR * machine.multiprocessors // max(batch * tiles, 1)
     splits = max(min(wanted, capacity // _SHORTEST_SPLIT, _MOST_SPLITS), 1)
     strides = q.strides[:2], k.strides[:3] if v else (*k.strides[:2], 0), v and v.strides[:3]
     keywords = {"HEADS": heads, "GROUP": group, "PAGE": page_size, "D": width, "EXTRA": size - width, "BM": rows}
@@ -81,7 +83,9 @@ def make_plan(
     if splits == 1:
         return Plan(out, attend, None)
     parts, lse = (operands.dense("", q, dtypes.float32, (batch * heads, splits, n)) for n in (width, 1))
-    merge = Launch(merge_splits, (batch * heads,), (splits,), {"D": width, "MOST": next_power_of_2(splits)})
+    most = next_power_of_2(splits)
+    block = math.gcd(width, _MERGED // most)
+    merge = Launch(merge_splits, (batch * heads, width // block), (splits,), {"D": width, "MOST": most, "BLOCK": block})
     return Plan(out, attend, (parts, lse, merge))
 
 

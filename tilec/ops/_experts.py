@@ -10,6 +10,7 @@ from tilec.ops.kernels import experts as kernels
 from tilec.ops.kernels.gemm import SCALE_SPAN
 from tilec.ops.launch import launch
 from tilec.ops.operands import Operand, describe, describe_optional, empty
+from tilec.runtime.machine import machine_for
 
 _MOST_EXPERTS, _MOST_CHOSEN, _MOST_TILES = 1024, 64, 65_535
 _SCANNED, _MIXED = 4096, 1024
@@ -56,7 +57,7 @@ def mixture_of_experts(x: Any, gate_up: Any, down: Any, experts: Any, shares: An
         "BM": block_m,
         "BK": SCALE_SPAN if is_fp8 else 64,
         "num_warps": max(block_m // 16, 4),
-        "num_stages": 4,
+        "num_stages": 4 if machine_for(rows.device).gpu.has_wgmma else 2,
     }
     block_n = 64 if is_fp8 else 128  # fp8 needs one more accumulator.
     hidden, results = empty(x, rows.dtype, tiles * block_m, inner), empty(x, rows.dtype, choices, width)
@@ -72,7 +73,7 @@ def mixture_of_experts(x: Any, gate_up: Any, down: Any, experts: Any, shares: An
     )
     inputs = _with_strides(cast_to_fp8(hidden, True) if is_fp8 else (hidden, None))
     arguments = inputs, _with_strides(second), counts, order, results
-    launch(kernels.down, (cdiv(width, block_n), tiles), *arguments, N=width, K=inner, BN=block_n, **tile)
+    launch(kernels.down, (cdiv(width, 2 * block_n), tiles), *arguments, N=width, K=inner, BN=2 * block_n, **tile)
     out = empty(x, rows.dtype, tokens, width)
     launch(
         kernels.mix,

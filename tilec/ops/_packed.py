@@ -4,7 +4,7 @@ import functools
 import math
 from typing import Any, NamedTuple
 
-from tilec import LaunchError, cdiv, dtypes
+from tilec import LaunchError, cdiv, dtypes, next_power_of_2
 from tilec.ops import operands
 from tilec.ops.dispatch import op
 from tilec.ops.kernels.leading_axes import flatten
@@ -63,12 +63,16 @@ def make_plan(a: Operand, packed: Operand, scales: Operand, bias: Operand | None
     group, (a_row, uneven) = K // scales.shape[1], flatten(a.shape[:-1], a.strides[:-1])
     if uneven and M:
         raise LaunchError(f"the rows of 'a' must be evenly spaced, but its strides are {a.strides}")
-    block_m, block_n, block_k = 16 if M <= 16 else 64, 64 if M <= 16 else 128, min(group, 128)
+    block_m = min(max(next_power_of_2(M), 16), 256 if machine.gpu.has_wgmma else 128)
+    block_n, block_k = (64, min(group, 128)) if block_m == 16 else (128, min(group, 64))
     tiles = cdiv(N, block_n), cdiv(M, block_m)
-    wanted = _PROGRAMS_PER_MULTIPROCESSOR * machine.multiprocessors // max(math.prod(tiles), 1)
+    wanted = (
+        (_PROGRAMS_PER_MULTIPROCESSOR if block_m == 16 else 1) * machine.multiprocessors // max(math.prod(tiles), 1)
+    )
     splits = max(min(wanted, K // _SHORTEST_SPLIT), 1)
     arguments = M, N, K, cdiv(K, splits * block_k) * block_k, a_row, packed.strides[0], scales.strides[0]
     keywords = {"BITS": 8 * width // K, "GROUP": group, "BM": block_m, "BN": block_n, "BK": block_k, "num_stages": 4}
+    keywords["num_warps"] = block_n // 16
     multiply, out = (
         Launch(multiply_packed, (*tiles, splits), arguments, keywords),
         operands.dense("out", a, a.dtype, (*a.shape[:-1], N)),

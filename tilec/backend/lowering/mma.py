@@ -258,21 +258,28 @@ def _wgmma(lower: Context, op: AnyMma, tiling: Tiling, sums: dict[Point, ir.Valu
 
 
 def _spent_result(op: AnyMma) -> ir.Value | None:
-    """In an unrolled loop, the result of this dot two trips ago, if nothing needs it any more.
+    """In an unrolled loop, the oldest result of this dot that nothing needs any more, and no other copy has taken.
 
     Writing over it keeps `ptxas` to two sets of registers. Left to choose, it sometimes takes a third, and spills.
     """
-    copies: list[Op] = [  # Unrolling keeps locations, so they tell which dots are copies of one.
-        other for other in ops_in(op.block) if isinstance(other, MmaStart) and other.location == op.location
-    ]
+    # Unrolling keeps locations, so they tell which dots are copies of one.
+    copies: list[Op] = [x for x in ops_in(op.block) if isinstance(x, MmaStart) and x.location == op.location]
     if op not in copies[2:] or not isinstance(op.parent, For):
         return None
-    for wait, index in uses(copies[copies.index(op) - 2].result):
-        result = wait.results[index] if isinstance(wait, MmaWait) and wait.block == op.block else None
-        if result is not None and result.type == op.result.type:
-            readers = (ancestor_in(op.block, user) for user in users(result))
-            return result if all(reader and reader.is_before_in_block(op) for reader in readers) else None
+    results: list[ir.Value] = []
+    for copy in copies:
+        spent = next((result for result in results if _is_spent(result, copy)), None)
+        if copy == op:
+            return spent
+        results = [result for result in results if result is not spent]
+        waits = [(wait, at) for wait, at in uses(copy.result) if isinstance(wait, MmaWait) and wait.block == op.block]
+        results += [wait.results[at] for wait, at in waits[:1]]
     return None
+
+
+def _is_spent(result: ir.Value, dot: Op) -> bool:
+    readers = (ancestor_in(dot.block, user) for user in users(result))
+    return result.type == dot.result.type and all(reader and reader.is_before_in_block(dot) for reader in readers)
 
 
 def _wait(lower: Context, pending: int, accumulators: Sequence[ir.Value]) -> list[ir.Value]:

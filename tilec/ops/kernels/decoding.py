@@ -61,9 +61,11 @@ def attend_to_pages(
 
 
 @tilec.jit
-def merge_splits(parts: Value, part_lse: Value, out: Value, splits: Value, D: constexpr, MOST: constexpr) -> None:
+def merge_splits(
+    parts: Value, part_lse: Value, out: Value, splits: Value, D: constexpr, MOST: constexpr, BLOCK: constexpr
+) -> None:
     """Weighs each split's result by its share of the softmax's denominator."""
-    row, each, d = tl.program_id(0), tl.arange(0, MOST), tl.arange(0, D)
+    row, each, d = tl.program_id(0), tl.arange(0, MOST), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     lse = tl.load(part_lse + row * splits + each, each < splits, -float("inf"))
     shares = tl.exp2(lse - tl.maximum(tl.max(lse), LOWEST))
     results = tl.load(parts + (row * splits + each[:, None]) * D + d[None, :], each[:, None] < splits, 0.0)

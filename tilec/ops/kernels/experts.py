@@ -3,7 +3,7 @@
 import tilec
 import tilec.language as tl
 from tilec.ops.kernels.annotations import Value, constexpr
-from tilec.ops.kernels.gemm import SCALE_SPAN, sum_products
+from tilec.ops.kernels.gemm import SCALE_SPAN
 
 
 @tilec.jit
@@ -41,21 +41,25 @@ def find_rows(counts: Value, order: Value, EXPERTS: constexpr, BM: constexpr) ->
 
 
 @tilec.jit
-def project(a: Value, b: Value, expert: Value, rows: Value, is_live: Value, left: Value, end: Value, K: constexpr,
-            BN: constexpr, BK: constexpr) -> Value:  # fmt: skip
-    """Some rows of `a` times an expert's weights from row `left`. Each is data and scales, with their strides."""
+def project(a: Value, b: Value, expert: Value, rows: Value, is_live: Value, left: Value, PARTS: constexpr, N: constexpr,
+            K: constexpr, BN: constexpr, BK: constexpr) -> Value:  # fmt: skip
+    """Some rows of `a` times a tile of each of an expert's PARTS matrices. Each is data and scales, with strides."""
     columns = left + tl.arange(0, BN)[None, :]
-    scales = a[2:], b[2:], expert, rows, is_live, left
-    return sum_products(
-        a[0] + rows * a[1][0], b[0] + expert * b[1][0] + columns * b[1][1], 1, 1, is_live, columns < end, 0,
-        tl.cdiv(K, BK), 1, K, BK, None if a[2] is None else step_scales, scales,
-    )  # fmt: skip
-
-
-@tilec.jit
-def step_scales(step: Value, a: Value, b: Value, expert: Value, rows: Value, is_live: Value, left: Value) -> Value:
-    of_rows = tl.load(a[0] + rows * a[1][0] + step * a[1][1], is_live, 0.0)
-    return of_rows, tl.load(b[0] + expert * b[1][0] + left // SCALE_SPAN * b[1][1] + step * b[1][2])
+    totals = [tl.zeros((rows.shape[0], BN), tl.float32) for _ in range(PARTS)]
+    for step in range(tl.cdiv(K, BK)):
+        ks = step * BK + tl.arange(0, BK)
+        inputs = tl.load(a[0] + rows * a[1][0] + ks[None, :], is_live & (ks[None, :] < K), 0.0)
+        if a[2] is not None:
+            of_rows = tl.load(a[2] + rows * a[3][0] + step * a[3][1], is_live, 0.0)
+        for part in tl.static_range(PARTS):
+            at = b[0] + expert * b[1][0] + (part * N + columns) * b[1][1] + ks[:, None]
+            weights = tl.load(at, (columns < N) & (ks[:, None] < K), 0.0)
+            if a[2] is None:
+                totals[part] = tl.dot(inputs, weights, totals[part])
+            else:
+                scale = tl.load(b[2] + expert * b[3][0] + (part * N + left) // SCALE_SPAN * b[3][1] + step * b[3][2])
+                totals[part] += tl.dot(inputs, weights) * (of_rows * scale)
+    return totals
 
 
 @tilec.jit
@@ -67,8 +71,7 @@ def gate_and_up(
     expert, rows, is_live, choices = find_rows(counts, order, EXPERTS, BM)
     if expert < EXPERTS:
         left, tokens = tl.program_id(0) * BN, choices // TOP
-        gate = project(x, weights, expert, tokens, is_live, left, N, K, BN, BK)
-        up = project(x, weights, expert, tokens, is_live, N + left, 2 * N, K, BN, BK)
+        gate, up = project(x, weights, expert, tokens, is_live, left, 2, N, K, BN, BK)
         columns = left + tl.arange(0, BN)[None, :]
         tl.store(hidden + rows * N + columns, gate * tl.sigmoid(gate) * up, columns < N)
 
@@ -82,7 +85,7 @@ def down(
     expert, rows, is_live, choices = find_rows(counts, order, EXPERTS, BM)
     if expert < EXPERTS:
         left = tl.program_id(0) * BN
-        total = project(hidden, weights, expert, rows, rows >= 0, left, N, K, BN, BK)
+        (total,) = project(hidden, weights, expert, rows, rows >= 0, left, 1, N, K, BN, BK)
         columns = left + tl.arange(0, BN)[None, :]
         tl.store(results + choices * N + columns, total, is_live & (columns < N))
 

@@ -42,6 +42,10 @@ def multiply_packed(
         if BITS == 4:
             codes = codes >> (ks[:, None] % 2 * 4) & 15
         scale = tl.load(scales + columns * scales_row + start // GROUP, columns < N, 0.0)
-        total += tl.dot(inputs, codes.to(inputs.dtype) - (1 << (BITS - 1))) * scale.to(tl.float32)
+        weights = codes.to(inputs.dtype) - (1 << (BITS - 1))
+        if BM <= 16:  # The product then has fewer elements to scale than the weights.
+            total += tl.dot(inputs, weights) * scale.to(tl.float32)
+        else:
+            total += tl.dot(inputs, (weights * scale).to(inputs.dtype))
     out += (tl.program_id(2) * M + rows) * N + columns
     tl.store(out, finish(total, bias, 1, None, columns, N), (rows < M) & (columns < N))
