@@ -26,6 +26,8 @@ from tilec.targets.rates import MODEL_ERROR, PerCycle
 
 UNROLLED_TRIPS = 4
 """`ptxas` serialises a result that is in flight across a back edge, so only trips unrolled together overlap."""
+_REGISTERS_OF_AN_UNROLLED_DOT = 8
+"""Each after the first keeps its descriptors and factors for two trips."""
 _MOST_DOTS = 16
 """The search takes time with the cube of their number."""
 
@@ -259,4 +261,5 @@ class _Body:
     def schedule(self, order: list[int]) -> Schedule:
         cycles, registers, _ = self._time(order)
         busy = (sum(each) / self._trips for each in (self._tensor, self._issue))
+        registers += _REGISTERS_OF_AN_UNROLLED_DOT * (len(self._scheduler.tensor) - 1) * (self._trips > 1)
         return Schedule([self._steps[step] for step in order], cycles, registers, *busy)
