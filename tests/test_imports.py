@@ -18,7 +18,8 @@ BELOW_BACKEND = {"passes", "analysis", "ir", "layout"}
 BELOW_RUNTIME = {"emulator", "backend", "frontend", "language", *BELOW_BACKEND}
 BELOW_THE_TOP = {"__init__", "superopt", "ops", "testing", "tuning", "runtime", *BELOW_RUNTIME}
 MAY_IMPORT = {
-    "cli": {"compare", "compat", "explain", *BELOW_THE_TOP},
+    "profiler": {"compare", "explain", *BELOW_THE_TOP},
+    "cli": {"profiler", "compare", "compat", "explain", *BELOW_THE_TOP},
     "compare": {"compat", *BELOW_THE_TOP},
     "explain": BELOW_RUNTIME,
     "inductor": {"compat", *BELOW_THE_TOP},

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from tilec import __version__
-from tilec.cli import cache, compare, compile, doctor, explain, layout, replay, superopt, tunings
+from tilec.cli import cache, compare, compile, doctor, explain, layout, profile, replay, superopt, tunings
 from tilec.errors import Error
 
 
@@ -15,7 +15,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser("tilec", description="Explains and compiles kernels. See also tilec-opt.")
     parser.add_argument("--version", action="version", version=f"tilec {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (compare, explain, replay, layout, compile, superopt, cache, tunings, doctor):
+    for module in (compare, profile, explain, replay, layout, compile, superopt, cache, tunings, doctor):
         name = module.__name__.rpartition(".")[2]
         command = commands.add_parser(name, help=module.SUMMARY, description=module.SUMMARY)
         module.add_flags(command)

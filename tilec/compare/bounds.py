@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from mlir import ir
@@ -31,11 +31,17 @@ def writes_through_tables(compiled: CompiledKernel) -> bool:
         return any(parameters_behind(op.pointer) is None for op in walk(kernel_of(module), Store, AnyAtomic))
 
 
-def least_microseconds(
-    kernel: tilec.JITFunction, grid: tuple[int, ...], arguments: Mapping[str, Any]
-) -> tuple[float, float]:
-    """For memory, and for the tensor cores. It may write the arguments."""
-    counters = torch.zeros(2 * _most_parameters(arguments) + 1, dtype=torch.int64, device="cuda")
+class Work(NamedTuple):
+    bytes: int
+    flops: int
+    memory_microseconds: float
+    tensor_microseconds: float
+    """The least that each would take."""
+
+
+def count_work(kernel: tilec.JITFunction, grid: Any, arguments: Mapping[str, Any]) -> Work:
+    """It may write the arguments."""
+    counters = torch.zeros(2 * _most_parameters(arguments) + 2, dtype=torch.int64, device="cuda")
     names: list[str] = []
 
     def count(op: Op, index: int, amount: int) -> None:
@@ -45,28 +51,36 @@ def least_microseconds(
             Atomic(pointer, always, builder.constant(amount, "i64"), named("i64"), "add", order="relaxed")
 
     @tilec.tile_pass
-    def count_work(module: ir.Module) -> None:
+    def add_counters(module: ir.Module) -> None:
         function = kernel_of(module)
         names[:] = [parameter.name for parameter in parameters_of(function)]
         for op in walk(function, Access):
             for parameter in sorted(parameters_behind(op.pointer) or ())[:1]:
                 size = size_of(op.pointer) * bytes_of(pointee_of(op.pointer))
-                count(op, 1 + 2 * parameter + (not isinstance(op, Load)), size)
+                count(op, 2 + 2 * parameter + (not isinstance(op, Load)), size)
         for dot in walk(function, Dot):
             if dot.precision != "ieee":
-                count(
-                    dot,
-                    0,
-                    size_of(dot.result) * shape_of(dot.a)[-1] * bytes_of(dot.a) * (1 + 2 * (dot.precision == "tf32x3")),
-                )
+                products = size_of(dot.result) * shape_of(dot.a)[-1]
+                count(dot, 0, products * bytes_of(dot.a) * (1 + 2 * (dot.precision == "tf32x3")))
+                count(dot, 1, 2 * products)
         for store in [] if walk(function, While) else walk(function, Store):
             erase(store)  # Then little is left to compile.
         sweep(function)
 
-    kernel[grid](**{**arguments, "planning": "given", "pipeline": [count_work, *tilec.default_pipeline()]})
-    products, *counted = counters.tolist()
-    sizes = [_bytes_in(arguments.get(name)) for name in names for _ in ("read", "written")]
-    return sum(map(min, sizes, counted)) / _bytes_per_microsecond(), products / _products_per_microsecond()
+    kernel[grid](**{**arguments, "planning": "given", "pipeline": [add_counters, *tilec.default_pipeline()]})
+    products, flops, *counted = counters.tolist()
+    sizes = [_bytes_in(_argument_named(name, arguments)) for name in names for _ in ("read", "written")]
+    moved = sum(map(min, sizes, counted))
+    return Work(moved, flops, moved / _bytes_per_microsecond(), products / _products_per_microsecond())
+
+
+def _argument_named(name: str, arguments: Mapping[str, Any]) -> Any:
+    """An item of a tuple is named as `pair[0]`."""
+    whole, *path = name.replace("]", "").split("[")
+    found = arguments.get(whole)
+    for step in path:
+        found = found[int(step)] if isinstance(found, tuple) and step.isdigit() else found
+    return found
 
 
 def _most_parameters(value: Any) -> int:

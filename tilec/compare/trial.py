@@ -96,7 +96,7 @@ class Trials:
             with contextlib.suppress(tilec.Error):
                 if (key := (id(launch.kernel), result.arguments)) not in self._bounds:
                     copies.restore()
-                    self._bounds[key] = bounds.least_microseconds(kernel, launch.grid, ours)
+                    self._bounds[key] = bounds.count_work(kernel, launch.grid, ours)[2:]
                 result.memory_bound_us, result.tensor_bound_us = (round(time, 1) for time in self._bounds[key])
 
 

@@ -25,8 +25,8 @@ _NAMES = re.compile(r"%[^\s,:()]+|(?<=#registers)\d+|(?<=#shared)\d+")
 _LOCATIONS_AND_HISTORY = re.compile(r'^#loc.*\n| loc\(.*|tile\.passes = "[^"]*"(, )?', re.MULTILINE)
 
 
-def page_of(report: Report) -> str:
-    return "<!DOCTYPE html>\n" + tostring(_Page(report).build(), encoding="unicode", method="html") + "\n"
+def page_of(report: Report, measured: Iterable[Table] = ()) -> str:
+    return "<!DOCTYPE html>\n" + tostring(_Page(report, measured).build(), encoding="unicode", method="html") + "\n"
 
 
 def _add(parent: Element, tag: str, text: str = "", style: str = "", **attributes: str) -> Element:
@@ -42,8 +42,8 @@ def _asset(name: str) -> str:
 
 
 class _Page:
-    def __init__(self, report: Report) -> None:
-        self._report = report
+    def __init__(self, report: Report, measured: Iterable[Table]) -> None:
+        self._report, self._tables = report, [*measured, *tables_of(report)]
         self._listings = report.listings()
         outermost_first = (place for _, lines in self._listings for line in lines for place in reversed(line.places))
         self._sources = source_lines(dict.fromkeys(outermost_first))
@@ -125,7 +125,7 @@ class _Page:
             _add(view, "p", f"{len(lines) - MAX_LISTED_LINES:,} more lines are left out; tilec-opt prints them all.")
 
     def _add_summary(self, view: Element) -> None:
-        for table in tables_of(self._report):
+        for table in self._tables:
             _add(view, "h2", table.title)
             if table.title == "Shared memory":
                 self._add_memory_map(_add(view, "div", style="memory"))

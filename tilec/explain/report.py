@@ -78,6 +78,11 @@ class Report:
 
 def investigate(kernel: TileFunction, arguments: Mapping[str, Description], options: Options, signature: str) -> Report:
     compiled = CompiledKernel.build(kernel.__name__, options, partial(build_module, kernel, arguments, options), "nvvm")
+    return report_of(compiled, signature)
+
+
+def report_of(compiled: CompiledKernel, signature: str) -> Report:
+    options = compiled.options
     # A compiled kernel keeps no IR from between its passes, so they are run again.
     after_passes, last = [(FRONTEND, compiled.asm["tile"])], compiled.asm["tile"]
 

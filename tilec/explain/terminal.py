@@ -13,13 +13,16 @@ _UNWRAPPED = 1000
 
 
 def print_report(report: Report) -> None:
+    print_tables(f"{report.compiled.name} for {report.compiled.options.target}", report.signature, tables_of(report))
+
+
+def print_tables(heading: str, signature: str, tables: list[Table]) -> None:
     """In a pipe, each row stays on one line, for `grep`."""
     console = Console()
     if not console.is_terminal:
         console.width = _UNWRAPPED
-    heading = f"{report.compiled.name} for {report.compiled.options.target}"
-    console.print(_text(heading, "bold"), _text(report.signature), sep="\n", soft_wrap=True)
-    for table in tables_of(report):
+    console.print(_text(heading, "bold"), _text(signature), sep="\n", soft_wrap=True)
+    for table in tables:
         console.print(Text(), _text(table.title, "bold"), sep="\n")
         with console.capture() as captured:
             console.print(Padding(_grid(table), (0, 0, 0, 2), expand=False))

@@ -127,6 +127,8 @@ class Context:
         """For each reduction across a cluster, the cell with its mbarrier's parity."""
         self.awaits_cluster: Op | None = None
         """The reduction that waits for the cluster to have set up its mbarriers, if the prologue does not."""
+        self.track: ir.Value | None = None
+        """Under a profile's timeline, the cell with the place of the next record."""
         self.grid: Sequence[ir.Value] = ()
         self.blocks_per_program = hardware.blocks_per_program(module)
         self.loop_count = len(walk(kernel_of(module), For))

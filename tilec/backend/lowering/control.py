@@ -9,6 +9,7 @@ from tilec.backend.lowering.context import Context, lowers, no_rule_for, paired_
 from tilec.backend.lowering.emitter import ROLLED, parsed
 from tilec.backend.lowering.formulas import define_formula
 from tilec.backend.lowering.packing import register_type
+from tilec.backend.lowering.probes import probed
 from tilec.backend.lowering.scaling import lower_twice_scaled
 from tilec.ir.declare import Op
 from tilec.ir.gpu_ops import AnyMma, MmaWait, TmaStore
@@ -36,7 +37,8 @@ def lower_block(lower: Context, block: ir.Block, may_fuse: bool = True) -> list[
             if len(op.results) == 1 and is_tile(op.result) and not has_layout(op.result):
                 define_formula(lower, op)
             elif rule := rule_for(op):
-                rule(lower, op)
+                with probed(lower, op):
+                    rule(lower, op)
             elif not is_elementwise(op):
                 raise no_rule_for(op)
             elif op in streamed or not lower_twice_scaled(lower, op):

@@ -13,6 +13,7 @@ from tilec.backend.lowering.context import Context
 from tilec.backend.lowering.control import lower_block
 from tilec.backend.lowering.mbarriers import Mbarrier
 from tilec.backend.lowering.packing import register_type, width_of
+from tilec.backend.lowering.probes import end_track, start_track
 from tilec.backend.lowering.rings import PAIR, RingState
 from tilec.backend.lowering.roles import PRODUCER_THREADS, roles_of
 from tilec.backend.lowering.tma import keep_staging_until_read, plan_tensor_map
@@ -55,10 +56,12 @@ def lower_to_nvvm(module: ir.Module) -> None:
             lower.define(argument, [parameter])
         lower.tensor_maps = dict(zip(copies, parameters[len(arguments) :], strict=False))
         lower.grid = parameters[len(arguments) + len(copies) :]
+        start_track(lower)
         _prologue(lower, kernel, plan)
         lower_block(lower, kernel.body)
         if walk(kernel, TmaStore) and "consumer" not in roles_of(kernel):
             keep_staging_until_read(lower)
+        end_track(lower)
         lower.emit.op("llvm.return")
     declarations = ir.Module.parse("\n".join([_SHARED_MEMORY, *lower.declarations.values()]))
     for op in ops_in(module.body)[:-1]:

@@ -1,0 +1,104 @@
+"""`tilec profile`: its probes leave the schedule alone, its records are read rightly, and it blames the right wait."""
+
+import json
+import re
+import subprocess
+import sys
+from collections import Counter
+
+import numpy as np
+import pytest
+
+import tilec
+import tilec.language as tl
+from examples.matmul import matmul_kernel
+from tilec.cli.main import main
+from tilec.profiler.timeline import DOT, FULL_SLOT, OTHER, Site, marking, read_timeline
+
+SCRIPT = """
+import sys, torch, tilec
+from examples.matmul import matmul_kernel
+from tilec import ops
+
+a, b, c = torch.randn(3, 4096, 4096, dtype=torch.bfloat16, device="cuda")
+for stages in 1, 4:
+    tiles = dict(BLOCK_M=128, BLOCK_N=256, BLOCK_K=64, num_warps=8, num_stages=stages, planning="given")
+    matmul_kernel[32, 16](a, b, c, 4096, 4096, 4096, 4096, 1, 4096, 1, **tiles)
+    torch.testing.assert_close(c, a @ b, atol=1, rtol=0.02)
+ops.attention(*torch.randn(3, 4, 16, 4096, 128, dtype=torch.bfloat16, device="cuda"))
+sys.exit(0)
+"""
+
+
+def test_probes_change_no_decision(monkeypatch):
+    monkeypatch.setenv("TILEC_BACKEND", "cuda")
+    sites, (*passes, lowering) = [], tilec.default_pipeline()
+    arguments = *[tl.bfloat16] * 3, 512, 512, 512, 512, 1, 512, 1, 128, 128, 64
+    plain, probed = (
+        matmul_kernel.warmup(*arguments, num_warps=8, arch=90, pipeline=[*passes, *marks, lowering])
+        for marks in ([], [marking(1 << 40, sites)])
+    )
+    steps = [re.findall(r"wgmma\.\w+|mbarrier\.\w+|cp\.async\.\w+|bar\.\w+", x.asm["ptx"]) for x in (plain, probed)]
+    assert steps[0] == steps[1] and plain.plan == probed.plan and plain.remarks == probed.remarks
+    assert "%clock" not in plain.asm["ptx"] and probed.asm["ptx"].count("%clock") >= 2 * len(sites)
+    assert {("producer", "an empty slot"), ("consumer", FULL_SLOT), ("consumer", DOT)} <= {x[:2] for x in sites}
+    assert probed.spill_bytes == 0 and "serialized" not in probed.cubin.log
+
+
+def recorded():
+    """Two tracks of multiprocessor 0, across a wrap of the clock, and one of another."""
+    table, sites = np.zeros((6, 3, 4), np.int64), [Site("consumer", FULL_SLOT, (("k.py", 3),)), Site("consumer", DOT)]
+    table[0, 0, 0] = 3
+    table[1] = [[5, 5, 7, 0], [-100, 1000, 0, 4], [-200, 900, 0, 0]]
+    table[2, :, :2] = [[9, 9], [900, 2000], [800, 1900]]
+    table[3:5, 1, :3] = [[-50, 550, 1], [600, 700, 2]]
+    table[3, 2, :3] = [-100, 300, 1]
+    return read_timeline(table.astype(np.uint32), sites), sites
+
+
+def test_reading_records():
+    timeline, (slot, dot) = recorded()
+    assert (timeline.cycles, timeline.microseconds, timeline.is_cut) == (1100, 1.1, False)
+    assert timeline.shares() == {slot: 0.5, Site("consumer", OTHER): 0.45, dot: 0.05}
+
+
+def test_the_tables_and_the_trace():
+    pytest.importorskip("torch")
+    from tilec.compare.bounds import Work
+    from tilec.profiler import measure, output
+
+    compiled = matmul_kernel.warmup(*[tl.float16] * 3, 64, 64, 64, 64, 1, 64, 1, 16, 16, 16, arch=90)
+    profile = measure.Profile("k", "x=1", compiled, 100, Work(10**8, 10**9, 30, 20), recorded()[0], 102)
+    facts = dict(row.cells for row in output.tables_of(profile)[0].rows)
+    assert facts["Memory"] == "100.0 MB at 1,000 GB/s, 30% of a copy's rate"
+    assert facts["Bound"] == "It reaches neither bound; its warps spend 50% of their time waiting for a full slot."
+    spans = [event for event in json.loads(output.trace_of([profile]))["traceEvents"] if event["ph"] == "X"]
+    assert Counter(event["name"] for event in spans) == {"block": 2, "a full slot k.py:3": 2, "a dot": 1}
+    assert max(event["ts"] + event["dur"] for event in spans) == pytest.approx(1.1)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [(["--trace", "script.py"], "cannot write the trace"), (["--html", "none"], "no folder"), ([], "needs a GPU")],
+)
+def test_refusals(tmp_path, monkeypatch, capsys, flags, message):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("TILEC_BACKEND", "interp")
+    (tmp_path / "script.py").write_text("print('ran')")
+    assert main(["profile", *flags, "script.py"]) == 1
+    printed = capsys.readouterr()
+    assert message in printed.err and not printed.out
+
+
+@pytest.mark.gpu
+def test_a_starved_matmul_waits_for_its_loads(tmp_path, monkeypatch):
+    monkeypatch.setenv("TILEC_BACKEND", "cuda")
+    (script := tmp_path / "script.py").write_text(SCRIPT)
+    flags = "--trace", tmp_path / "trace.json", "--html", tmp_path, script
+    printed = subprocess.check_output([sys.executable, "-m", "tilec.cli.main", "profile", *flags], text=True)
+    starved, fed, attention = (
+        sum(map(int, re.findall(r"(\d+)% +(?:consumer|all warps) +a full slot", part)))
+        for part in printed.split("Measured")[1:]
+    )
+    assert starved > 2 * max(fed, attention)
+    assert len(list(tmp_path.glob("*.html"))) == 3 and json.loads((tmp_path / "trace.json").read_text())["traceEvents"]

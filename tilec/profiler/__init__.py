@@ -1,0 +1,1 @@
+"""`tilec profile`: where a kernel's time goes on the GPU."""
