@@ -1,6 +1,7 @@
 """Each problem builds a call for tilec and one for each peer, and says what tilec's result is compared with."""
 
 import itertools
+import math
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
@@ -69,6 +70,11 @@ def _decoding(batch: int, length: int, page: int, heads: int, is_latent: bool) -
 
     ours = partial(attend, q, *caches, table, torch.full((batch,), length, dtype=torch.int32))
     return [ours, _copy_of(sum(cache.nbytes for cache in caches))], compared
+
+
+def _matmul(M: int, N: int, K: int) -> Built:
+    a, b = normal(M, K), normal(N, K).T
+    return [partial(ops.matmul, a, b), partial(torch.mm, a, b)], lambda got: [(got, a.double() @ b.double())]
 
 
 def _packed(rows: int, size: int, bits: int) -> Built:
@@ -164,6 +170,11 @@ def problems(tiny: bool) -> Iterator[Problem]:
         work = 1e-9 * batch * length * (4096 if kind == "paged" else 1152)
         build = partial(_decoding, size(batch, 1), size(length, 128), page, heads, kind == "latent")
         yield Problem(f"{kind} decoding, {heads} heads", f"{batch} x {length}", "GB/s", work, ("tilec", "copy"), build)
+    for shape in (2304, 2048, 8192), (2560, 4096, 14336), (4352, 4096, 4096), (3000, 5000, 2504):
+        build, name = partial(_matmul, *(size(n, 32) for n in shape)), "x".join(map(str, shape))
+        yield Problem(
+            "matmul with a partial wave", name, "TFLOP/s", 2e-12 * math.prod(shape), ("tilec", "cublas"), build
+        )
     for bits, rows in itertools.product((4, 8), (1, 16, 4096)):
         build = partial(_packed, size(rows, 2), size(8192, 128), bits)
         yield Problem(f"{bits}-bit weights, 8192 x 8192", f"{rows} rows", "µs", None, ("tilec", "cublas"), build)

@@ -10,7 +10,7 @@ from tilec import ops
 from tilec.ops._matmul import matmul_with
 from tilec.ops.kernels.gemm import GemmConfig
 from tilec.ops.kernels.matmul import choose_config
-from tilec.runtime.machine import typical_machine
+from tilec.runtime.machine import machine_for, typical_machine
 from tilec.tuning.cost import Tiling
 
 
@@ -32,6 +32,20 @@ def test_split_k_applies_bias_and_epilogue_once(backend, normal, assert_close):
     a, b, bias = normal(2, 1, 200), normal(2, 200, 40), normal(80)[::2]
     got = matmul_with(GemmConfig(Tiling(64, 64, 64, 4, 3, splits=3)), a, b, bias, relu)
     assert_close(got, np.maximum(product(a, b) + bias, 0))
+
+
+@pytest.mark.parametrize("multiprocessors", [4, 5])
+def test_stream_k_shares_out_the_last_wave(backend, normal, assert_close, monkeypatch, multiprocessors):
+    machine = machine_for(None)._replace(multiprocessors=multiprocessors)
+    monkeypatch.setattr("tilec.ops._matmul.machine_for", lambda _: machine)
+    a, b, bias = normal(2, 200, 296), normal(296, 56), normal(56)
+    got = matmul_with(GemmConfig(Tiling(64, 64, 64, 4, 3), stream_k=True), a, b, bias, relu)
+    assert_close(got, np.maximum(product(a, b) + bias, 0))
+
+
+def test_stream_k_is_for_long_tiles_and_a_nearly_empty_wave():
+    shapes = (2304, 2048, 8192), (2304, 2048, 256), (4096, 4096, 4096)
+    assert [choose_config(1, *shape, 2, True, typical_machine()).stream_k for shape in shapes] == [True, False, False]
 
 
 def test_fp32_keeps_its_precision(backend, normal, assert_close):

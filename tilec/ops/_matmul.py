@@ -13,6 +13,7 @@ from tilec.ops.dispatch import op
 from tilec.ops.kernels.gemm import GemmConfig
 from tilec.ops.kernels.leading_axes import flatten
 from tilec.ops.kernels.matmul import add_splits, choose_config, multiply
+from tilec.ops.kernels.stream_k import add_shares, multiply_shares
 from tilec.ops.launch import CACHED_PLANS, Launch
 from tilec.ops.operands import Operand, allocate, describe, describe_optional
 from tilec.runtime.machine import Machine, machine_for
@@ -27,6 +28,8 @@ class Plan(NamedTuple):
     multiply: Launch
     split: tuple[Operand, Launch] | None
     """If K is split: the array of partial sums, and what adds them."""
+    rest: tuple[Operand, Launch, Launch] | None = None
+    """Under stream-K, for the tiles that `multiply` leaves: their partial sums, what makes them and what adds them."""
 
 
 @op
@@ -70,6 +73,9 @@ def matmul_with(
         plan.split[1](partial, out, bias, epilogue)
     else:
         plan.multiply(a, b, out, bias, epilogue)
+    if plan.rest:
+        plan.rest[1](a, b, slots := allocate(plan.rest[0], a))
+        plan.rest[2](slots, out, bias, epilogue)
     return out
 
 
@@ -97,13 +103,30 @@ def make_plan(
         arguments = (bias_stride, M, N, splits, *_strides(out))
         split = target, Launch(add_splits, grid, arguments, {"BM": _SUM_ROWS, "BN": _SUM_COLUMNS})
     span = cdiv(K, splits * block_k) * block_k
+    tiles, rest = batch * splits * cdiv(M, block_m) * cdiv(N, block_n), None
+    if config.stream_k:
+        count, steps = tiles % machine.multiprocessors, cdiv(K, block_k)
+        tiles, share = tiles - count, cdiv(count * steps, machine.multiprocessors)
+        shares, tile = cdiv(count * steps, share), {"BM": block_m, "BN": block_n, "ROWS": _SUM_ROWS}
+        rest = (
+            operands.dense("slots", a, dtypes.float32, (shares + count, block_m, block_n)),
+            Launch(
+                multiply_shares, (shares,), (M, N, K, tiles, share, *a.strides[-2:], *b.strides[-2:]), config.keywords()
+            ),
+            Launch(
+                add_shares,
+                (block_m // _SUM_ROWS, count),
+                (bias_stride, M, N, steps, tiles, share, *out.strides[-2:]),
+                tile,
+            ),
+        )
     launch = Launch(
         multiply,
-        (batch * splits * cdiv(M, block_m) * cdiv(N, block_n),),
+        (tiles,),
         (bias_stride, M, N, K, splits, span, *_strides(a), *_strides(b), *_strides(target)),
         {"BATCHED": batch * splits > 1, **config.keywords()},
     )
-    return Plan(config, result, launch, split)
+    return Plan(config, result, launch, split, rest)
 
 
 def _checked_result(a: Operand, b: Operand, bias: Operand | None, out: Operand | None, dtype: DType | None) -> Operand:

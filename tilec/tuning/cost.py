@@ -55,13 +55,13 @@ class Tiling(NamedTuple):
     """Programs that share the K of one tile. A second kernel adds their sums."""
 
 
-def estimate_cycles(gemm: Gemm, tiling: Tiling, machine: Machine) -> float:
-    """Infinite if the tiling does not fit in shared memory."""
+def estimate_cycles(gemm: Gemm, tiling: Tiling, machine: Machine, programs: int = 0) -> float:
+    """Infinite if the tiling does not fit in shared memory. `programs` is for a launch of only some of the tiles."""
     (m, n, k, warps, stages, splits), rates = tiling, machine.gpu.per_cycle
     ring_bytes = max(stages, 1) * (m + n) * k * gemm.itemsize
     if ring_bytes > machine.shared_bytes:
         return math.inf
-    programs = max(gemm.batch * splits * cdiv(gemm.M, m) * cdiv(gemm.N, n), 1)
+    programs = programs or max(gemm.batch * splits * cdiv(gemm.M, m) * cdiv(gemm.N, n), 1)
     waves = cdiv(programs, machine.multiprocessors)
     has_producer = gemm.is_aligned and machine.gpu.has_warp_roles and _has_wgmma(gemm, tiling, machine)
     has_producer &= ring_bytes + _STAGING_BYTES <= machine.shared_bytes
@@ -84,6 +84,19 @@ def estimate_cycles(gemm: Gemm, tiling: Tiling, machine: Machine) -> float:
     dram_rate = rates.dram_bytes * machine.multiprocessors
     adding = rates.launch + gemm.batch * splits * gemm.M * gemm.N * 4 / dram_rate if splits > 1 else 0
     return rates.launch + _slowest(computing, _dram_bytes(gemm, tiling, machine, programs) / dram_rate) + adding
+
+
+def estimate_stream_k(gemm: Gemm, tiling: Tiling, machine: Machine) -> float:
+    """The cycles of the whole waves, and of two kernels that share out the K of the other tiles."""
+    m, n, count = tiling.block_m, tiling.block_n, machine.multiprocessors
+    waves, rest = divmod(cdiv(gemm.M, m) * cdiv(gemm.N, n), count)
+    if gemm.batch != 1 or not waves or not rest or not gemm.K:
+        return math.inf
+    rates = machine.gpu.per_cycle
+    whole = estimate_cycles(gemm, tiling, machine, waves * count)
+    shares = estimate_cycles(gemm._replace(K=cdiv(gemm.K * rest, count)), tiling, machine, count)
+    slots = (count + rest) * m * n * 4
+    return whole + shares + rates.launch + 2 * slots / (rates.dram_bytes * count)
 
 
 def _has_wgmma(gemm: Gemm, tiling: Tiling, machine: Machine) -> bool:

@@ -39,12 +39,17 @@ def sum_products(
 
 @tilec.jit
 def find_tile(down: Value, across: Value, BATCHED: constexpr) -> Value:
-    """This program's matrix, and its tile's row and column. Neighbours in a band of rows share operands in L2."""
+    """This program's matrix, and its tile's row and column."""
     matrix = tl.program_id(0) // (down * across) if BATCHED else 0
-    tile = tl.program_id(0) - matrix * down * across
+    return matrix, *place_of(tl.program_id(0) - matrix * down * across, down, across)
+
+
+@tilec.jit
+def place_of(tile: Value, down: Value, across: Value) -> Value:
+    """Neighbours in a band of rows share operands in L2."""
     band = tile // (_BAND_TILES * across) * _BAND_TILES
     in_band, height = tile - band * across, tl.minimum(down - band, _BAND_TILES)
-    return matrix, band + in_band % height, in_band // height
+    return band + in_band % height, in_band // height
 
 
 @dataclass(frozen=True)
@@ -52,6 +57,7 @@ class GemmConfig:
     tiling: Tiling
     options: Mapping[str, bool] = field(default_factory=dict, hash=False)
     """Launch options, such as `multicast`."""
+    stream_k: bool = False
 
     def keywords(self) -> dict[str, Any]:
         return dict(zip(("BM", "BN", "BK", "num_warps", "num_stages"), self.tiling), **self.options)

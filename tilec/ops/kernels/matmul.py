@@ -9,7 +9,7 @@ from tilec.ops.kernels.annotations import Value, constexpr
 from tilec.ops.kernels.gemm import GemmConfig, find_tile, fitting_stages, sum_products
 from tilec.ops.kernels.leading_axes import offset_of
 from tilec.runtime.machine import Machine
-from tilec.tuning.cost import Gemm, Tiling, estimate_cycles
+from tilec.tuning.cost import Gemm, Tiling, estimate_cycles, estimate_stream_k
 
 
 @tilec.jit
@@ -87,4 +87,7 @@ def choose_config(batch: int, M: int, N: int, K: int, itemsize: int, aligned: bo
         return configured(16 * max(cdiv(M, 16), 1), 64, 4)
     tiles = _TMA_TILES if is_fast else _COPIED_TILES if itemsize == 2 else _FP32_TILES
     gemm = Gemm(M, N, K, itemsize, batch, is_fast, on_tensor_cores=itemsize == 2)
-    return min(starmap(configured, tiles), key=lambda config: estimate_cycles(gemm, config.tiling, machine))
+    configs = list(starmap(configured, tiles))
+    configs += [GemmConfig(config.tiling, stream_k=True) for config in configs if is_fast]
+    estimates = estimate_cycles, estimate_stream_k
+    return min(configs, key=lambda config: estimates[config.stream_k](gemm, config.tiling, machine))
