@@ -74,13 +74,14 @@ def folded_scales(a, b, scales, c, n, kept, FOLD: tl.constexpr, AXIS: tl.constex
 @pytest.mark.parametrize(
     "fold, axis, kept", [("wrap", 1, 64), ("clamp", 1, 48), ("select", 0, None), ("wrap", 1, None)]
 )
-def test_scales_whose_index_folds_are_prefetched_only_if_the_rest_is_not_stored(backend, rng, fold, axis, kept):
+def test_scales_whose_index_folds_are_gathered_unless_the_rest_is_not_stored(backend, rng, fold, axis, kept):
     a, b = (small_integers(rng, (3, 64, 64), np.float16) for _ in range(2))
     scales, c, i = small_integers(rng, (3, 64), np.float32), np.zeros((64, 64), np.float32), np.arange(64)
     compiled = folded_scales[(1,)](a, b, scales, c, 30, kept, fold, axis)
     folded = {"wrap": i % 30, "clamp": np.minimum(i, 30), "select": i * (i < 30)}[fold]
     assert_equal(c, (product(a, b) * np.expand_dims(scales[:, folded], 2 - axis)).sum(0) * (i < (kept or 30)))
-    assert ("not prefetched" not in "\n".join(compiled.remarks)) == (axis == 1 and kept is None)
+    assert "not prefetched" not in (remarks := "\n".join(compiled.remarks))
+    assert ("cp.async" not in remarks) == (axis == 1 and kept is None)
 
 
 @tilec.jit

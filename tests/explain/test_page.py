@@ -87,10 +87,11 @@ def test_only_passes_that_change_something_have_a_listing(page, explained):
 
 
 def test_layouts_are_drawn(explained):
-    figures = dict(re.findall(r"<figure.*?<h2>(.*?)</h2>(.*?)</figure>", explained.page))
+    figures = dict(found := re.findall(r"<figure.*?<h2>(.*?)</h2>(.*?)</figure>", explained.page))
     accumulator = re.findall(r">([TW]\d+)</text>", figures["64x64 in registers: f32"])
     assert accumulator[:4] == ["T0", "T0", "T1", "T1"] and accumulator[-4:] == ["W0", "W1", "W2", "W3"]
-    assert ">112</text><text" in figures["64x64 in shared memory: f16"].partition(">144</text>")[0]
+    buffers = [figure for title, figure in found if title == "64x64 in shared memory: f16"]
+    assert any(">112</text><text" in figure.partition(">144</text>")[0] for figure in buffers)
 
 
 def test_source_text_stays_text(page, explained):

@@ -189,7 +189,7 @@ def test_lowered_kernels(backend, monkeypatch, schedule):
     assert_same(outputs := plan(operands), list(model(*tensors)))
     if backend == "sim-sm_90a":
         launch, arguments = next(plan.calls(operands, outputs))
-        compiled = launch.kernel.warmup(*arguments, *launch.trailing, **launch.keywords)
+        compiled = launch.kernel.warmup(*arguments, *launch.trailing, planning="given", **launch.keywords)
         assert len(compiled.plan.tensor_maps) == 3  # The loads, and the store of a tile that was joined from pieces.
 
 
