@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -30,6 +30,7 @@ class Problem(NamedTuple):
     """Of the relative error."""
 
 
+@cache
 def _copy_of(traffic: int) -> Callable[[], Any]:
     """It reads and writes this many bytes in all. A kernel does it, since a graph's own copies are slower."""
     source = normal(traffic // 4)

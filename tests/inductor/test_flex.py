@@ -11,7 +11,7 @@ DEVICE = "cuda" if driver.has_gpu() else "cpu"
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 
-def with_the_pass(function, dynamic=False):
+def with_the_pass(function):
     """With no GPU, Inductor has no template to fall back on, so only the pass runs."""
     from functorch.compile import make_boxed_func
     from torch._dynamo.backends.common import aot_autograd
@@ -27,7 +27,7 @@ def with_the_pass(function, dynamic=False):
     backend = (
         "tilec" if DEVICE == "cuda" else aot_autograd(fw_compiler=compile_graph, decompositions=select_decomp_table())
     )
-    return torch.compile(function, backend=backend, dynamic=dynamic)
+    return torch.compile(function, backend=backend)
 
 
 @pytest.fixture(autouse=True)
@@ -47,8 +47,10 @@ def check(score_mod=None, mask_mod=None, queries=256, keys=256, sizes=(32, 32), 
         out, lse = flex.flex_attention(q, k, v, score_mod, mask, enable_gqa=True, return_lse=True, **options)
         return out + lse.clamp(min=-100)[..., None] / 8
 
+    for x in inputs * dynamic:
+        torch._dynamo.maybe_mark_dynamic(x, 2)
     wide = [x.detach().double().requires_grad_() for x in inputs]
-    got, wanted = with_the_pass(attend, dynamic)(*inputs), attend(*wide)
+    got, wanted = with_the_pass(attend)(*inputs), attend(*wide)
     slope = torch.randn_like(got)
     pairs = zip(
         (got, *torch.autograd.grad(got, inputs, slope)), (wanted, *torch.autograd.grad(wanted, wide, slope.double()))
@@ -69,7 +71,7 @@ def causal(b, h, q, k):
     "options",
     [
         {"queries": 130, "keys": 70, "scale": -0.3},
-        {"mask_mod": causal, "queries": 200, "keys": 330, "sizes": (48, 32), "block": 64, "dynamic": DEVICE == "cuda"},
+        {"mask_mod": causal, "queries": 200, "keys": 330, "sizes": (48, 32), "block": 64},
         {"mask_mod": lambda b, h, q, k: (q - k) % 5 + (k - q) // 7 > h + b + 20, "queries": 300, "block": 256},
     ],
 )
@@ -88,6 +90,10 @@ def test_mods_that_read_tensors(backend, monkeypatch):
         return cap * torch.tanh(score / cap) + bias[h, k - q] + torch.where(q > k, torch.exp2(-(h + 1) / 2), 0)
 
     assert check(score_mod, lambda b, h, q, k: (q >= k) & (document[b][q] == document[b, k])) == BOTH
+
+
+def test_lengths_that_vary():
+    assert check(queries=200, keys=140, dynamic=True) == BOTH
 
 
 def test_what_it_cannot_run_stays_with_inductor():

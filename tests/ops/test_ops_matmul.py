@@ -34,7 +34,7 @@ def test_split_k_applies_bias_and_epilogue_once(backend, normal, assert_close):
     assert_close(got, np.maximum(product(a, b) + bias, 0))
 
 
-@pytest.mark.parametrize("multiprocessors", [4, 5])
+@pytest.mark.parametrize("multiprocessors", [5, 6])
 def test_stream_k_shares_out_the_last_wave(backend, normal, assert_close, monkeypatch, multiprocessors):
     machine = machine_for(None)._replace(multiprocessors=multiprocessors)
     monkeypatch.setattr("tilec.ops._matmul.machine_for", lambda _: machine)

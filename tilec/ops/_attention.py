@@ -1,5 +1,6 @@
 """`attention` and its gradient: checks their arguments, and plans their launches."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Iterator
@@ -147,7 +148,8 @@ def attention_gradients(
     arrays = [_batched(describe("", x)) for x in (q, k, v, out)]
     dtype, head_size = arrays[0].dtype, q.shape[-1]
     dq, dk, dv = (operands.empty(q, dtype, *x.shape) for x in (q, k, v))
-    mean, sequences = operands.empty(q, dtypes.float32, *lse.shape), None if ends[0] is None else len(ends[0]) - 1
+    moments = tuple(operands.empty(q, dtypes.float32, *lse.shape) for _ in range(2))
+    sequences = None if ends[0] is None else len(ends[0]) - 1
     # Two fp32 gradients stay in registers, so wide heads take more warps and shorter steps.
     config = AttentionConfig(64, 32, 8, 2) if head_size > 128 else AttentionConfig(64, 64, 4, 2)
     if machine_for(arrays[0].device).gpu.has_wgmma and head_size <= 128:
@@ -156,9 +158,11 @@ def attention_gradients(
     dq_sums = None if deterministic else operands.empty(q, dtypes.float32, *q.shape)
     first = (k, v, out, dout, dq) if deterministic else (None, None, out, dout, dq_sums)
     for each in _launches(query_gradient, arrays[0], arrays, sequences, mask, config, {}):
-        each(q, *first, lse, dlse, mean, *ends, *factors)
+        each(q, *first, lse, dlse, moments, *ends, *factors)
+    # The hardware deals out programs whose lengths differ better than a fixed order does.
+    config = dataclasses.replace(config, options={"persistent": False}) if mask.ahead is not None else config
     for each in _launches(key_gradient, arrays[1], arrays, sequences, mask, config, {}):
-        each(q, k, v, dout, dk, dv, dq_sums, lse, mean, _batched(describe("", dk)).strides[:3], *ends, *factors)
+        each(q, k, v, dout, dk, dv, dq_sums, moments, _batched(describe("", dk)).strides[:3], *ends, *factors)
     if not deterministic:
         launch(finish_queries, (cdiv(count, _FINISHED),), dq_sums, dq, count, *factors, BLOCK=_FINISHED)
     return dq, dk, dv

@@ -33,7 +33,19 @@ def losses_and_sums(logits: Any, targets: Any, ignore_index: int, reduction: str
     if reduction == "none":
         return losses, lse, divisor
     out = empty(logits, dtypes.float32)
-    launch(total_loss, (1,), losses, targets, out, divisor, ignored, rows, MEAN=reduction == "mean", BLOCK=1024)
+    launch(
+        total_loss,
+        (1,),
+        losses,
+        targets,
+        out,
+        divisor,
+        ignored,
+        rows,
+        MEAN=reduction == "mean",
+        BLOCK=2 * _CHUNK,
+        num_warps=32,
+    )
     return out, lse, divisor
 
 
@@ -46,5 +58,5 @@ def cross_entropy_gradient(dloss: Any, logits: Any, targets: Any, lse: Any, divi
 
 
 def _tile(classes: int) -> dict[str, int]:
-    block = min(next_power_of_2(max(classes, 1)), _CHUNK)
-    return {"BLOCK": block, "num_warps": max(block // 512, 1)}
+    block = min(next_power_of_2(max(classes, 8)), _CHUNK)
+    return {"BLOCK": block, "num_warps": max(block // 1024, 1)}

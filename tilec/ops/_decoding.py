@@ -9,6 +9,7 @@ from tilec.ops import operands
 from tilec.ops._attention import FARTHEST, check_head_size, score_factors
 from tilec.ops.dispatch import op
 from tilec.ops.kernels.decoding import attend_to_pages, merge_splits
+from tilec.ops.kernels.gemm import fitting_stages
 from tilec.ops.launch import CACHED_PLANS, Launch
 from tilec.ops.operands import Operand, allocate, describe
 from tilec.runtime.machine import Machine, machine_for
@@ -73,11 +74,13 @@ def make_plan(
     group = heads // key_heads
     rows = 64 if group >= 64 and machine.gpu.has_wgmma else 16
     tiles, step = key_heads * cdiv(group, rows), 64 if width <= 128 or rows == 64 else 32
-    wanted = _PROGRAMS_PER_MULTIPROCESSOR * machine.multiprocessors // max(batch * tiles, 1)
+    # A wide head's stages fill a multiprocessor.
+    wanted = (_PROGRAMS_PER_MULTIPROCESSOR if width <= 128 else 1) * machine.multiprocessors // max(batch * tiles, 1)
     splits = max(min(wanted, capacity // _SHORTEST_SPLIT, _MOST_SPLITS), 1)
+    stages = 3 if width <= 128 else min(max(fitting_stages(step * size * (4 if v else 2), machine), 2), 4)
     strides = q.strides[:2], k.strides[:3] if v else (*k.strides[:2], 0), v and v.strides[:3]
     keywords = {"HEADS": heads, "GROUP": group, "PAGE": page_size, "D": width, "EXTRA": size - width, "BM": rows}
-    keywords |= {"BN": step, "num_warps": 8 if rows * width > 8192 else 4, "num_stages": 3 if width <= 128 else 2}
+    keywords |= {"BN": step, "num_warps": 8 if rows * width > 8192 else 4, "num_stages": stages}
     attend = Launch(attend_to_pages, (batch, tiles, splits), (pages, capacity, table.strides[0], *strides), keywords)
     out = operands.dense("out", q, q.dtype, (batch, heads, width))
     if splits == 1:
@@ -85,7 +88,12 @@ def make_plan(
     parts, lse = (operands.dense("", q, dtypes.float32, (batch * heads, splits, n)) for n in (width, 1))
     most = next_power_of_2(splits)
     block = math.gcd(width, _MERGED // most)
-    merge = Launch(merge_splits, (batch * heads, width // block), (splits,), {"D": width, "MOST": most, "BLOCK": block})
+    merge = Launch(
+        merge_splits,
+        (batch * heads, width // block),
+        (splits,),
+        {"D": width, "MOST": most, "BLOCK": block, "launch_pdl": True},
+    )
     return Plan(out, attend, (parts, lse, merge))
 
 

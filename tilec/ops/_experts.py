@@ -54,6 +54,7 @@ def mixture_of_experts(x: Any, gate_up: Any, down: Any, experts: Any, shares: An
 
     tile = {
         "EXPERTS": count,
+        "persistent": True,  # Tiles that are not empty all take as long.
         "BM": block_m,
         "BK": SCALE_SPAN if is_fp8 else 64,
         "num_warps": max(block_m // 16, 4),

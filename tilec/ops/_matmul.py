@@ -106,7 +106,7 @@ def make_plan(
     tiles, rest = batch * splits * cdiv(M, block_m) * cdiv(N, block_n), None
     if config.stream_k:
         count, steps = tiles % machine.multiprocessors, cdiv(K, block_k)
-        tiles, share = tiles - count, cdiv(count * steps, machine.multiprocessors)
+        tiles, share = tiles - count, cdiv(steps, machine.multiprocessors // count)
         shares, tile = cdiv(count * steps, share), {"BM": block_m, "BN": block_n, "ROWS": _SUM_ROWS}
         rest = (
             operands.dense("slots", a, dtypes.float32, (shares + count, block_m, block_n)),

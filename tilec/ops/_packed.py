@@ -79,7 +79,9 @@ def make_plan(a: Operand, packed: Operand, scales: Operand, bias: Operand | None
     )
     if splits == 1:
         return Plan(out, multiply, None)
-    add = Launch(add_splits, (cdiv(M, 8) * cdiv(N, 64),), (1, M, N, splits, 0, (), N, 1), {"BM": 8, "BN": 64})
+    add = Launch(
+        add_splits, (cdiv(M, 8) * cdiv(N, 64),), (1, M, N, splits, 0, (), N, 1), {"BM": 8, "BN": 64, "launch_pdl": True}
+    )
     return Plan(out, multiply, (operands.dense("partial", a, dtypes.float32, (splits, M, N)), add))
 
 

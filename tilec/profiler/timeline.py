@@ -18,7 +18,7 @@ from tilec.ir.module import kernel_of
 from tilec.ir.ops import Barrier
 from tilec.ir.traverse import walk
 
-FULL_SLOT, EMPTY_SLOT, DOT, OTHER = "a full slot", "an empty slot", "a dot", "arithmetic, or a plain load"
+FULL_SLOT, EMPTY_SLOT, DOT, OTHER = "a full slot", "an empty slot", "a dot", "other work"
 _WAITS = {
     FULL_SLOT: (RingWait,),
     EMPTY_SLOT: (RingAcquire,),

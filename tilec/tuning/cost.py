@@ -90,13 +90,13 @@ def estimate_stream_k(gemm: Gemm, tiling: Tiling, machine: Machine) -> float:
     """The cycles of the whole waves, and of two kernels that share out the K of the other tiles."""
     m, n, count = tiling.block_m, tiling.block_n, machine.multiprocessors
     waves, rest = divmod(cdiv(gemm.M, m) * cdiv(gemm.N, n), count)
-    if gemm.batch != 1 or not waves or not rest or not gemm.K:
+    if gemm.batch != 1 or not waves or not 0 < rest <= count // 2 or not gemm.K:
         return math.inf
     rates = machine.gpu.per_cycle
     whole = estimate_cycles(gemm, tiling, machine, waves * count)
-    shares = estimate_cycles(gemm._replace(K=cdiv(gemm.K * rest, count)), tiling, machine, count)
+    shares = estimate_cycles(gemm._replace(K=cdiv(gemm.K, count // rest)), tiling, machine, count)
     slots = (count + rest) * m * n * 4
-    return whole + shares + rates.launch + 2 * slots / (rates.dram_bytes * count)
+    return whole + shares + rates.launch + slots / (rates.l2_bytes * count)
 
 
 def _has_wgmma(gemm: Gemm, tiling: Tiling, machine: Machine) -> bool:

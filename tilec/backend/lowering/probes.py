@@ -14,6 +14,8 @@ from tilec.ir.declare import Op, attribute
 TRACKS, ROWS, RECORD_BYTES = 1024, 8192, 16
 _ROW, _END = TRACKS * RECORD_BYTES, TRACKS * RECORD_BYTES * ROWS
 _NO_TRACK = _END + _ROW
+_SHORTEST_WAIT = 48
+"""In cycles. An op that finds nothing to wait for takes about as long."""
 _SCRATCH = ".reg .pred p, q; .reg .b32 a, b, c, d; .reg .b64 at;"
 
 
@@ -46,8 +48,9 @@ def probed(lower: Context, op: Op) -> Iterator[None]:
     emit = lower.emit
     (before,) = emit.ptx("mov.u32 $0, %clock;", ["=r"], [], [emit.i32])
     yield
-    text = f"""{{ {_SCRATCH} mov.u32 a, %clock; setp.lt.u32 p, $0, {_END}; mad.wide.u32 at, $0, 1, {_table(lower)};
-        @p st.global.v2.u32 [at], {{$2, a}}; @p st.global.u32 [at + 8], {site}; @p add.u32 $0, $0, {_ROW}; }}"""
+    text = f"""{{ {_SCRATCH} mov.u32 a, %clock; sub.u32 b, a, $2; setp.gt.u32 q, b, {_SHORTEST_WAIT};
+        setp.lt.and.u32 p, $0, {_END}, q; mad.wide.u32 at, $0, 1, {_table(lower)}; mov.u32 c, {site};
+        @p st.global.v4.u32 [at], {{$2, a, c, b}}; @p add.u32 $0, $0, {_ROW}; }}"""
     text = " ".join(text.split())
     emit.store(lower.track, *emit.ptx(text, ["=r", "0", "r"], [emit.load(lower.track, emit.i32), before], [emit.i32]))
 

@@ -114,8 +114,8 @@ def flexible_gradients(
             where, is_query = (batch, head, columns[None, :], rows[:, None]), columns < query_count
             queries = rows_of(q, batch, head, columns, query_count, D)
             douts = rows_of(dout, batch, head, columns, query_count, DV)
-            logs, mean = [tl.load(moment + first + columns, is_query, 0.0)[None, :] for moment in moments]
-            products, dweights = tl.dot(keys, queries.T), tl.dot(values, douts.T)
+            logs = tl.load(moments[0] + first + columns, is_query, 0.0)[None, :]
+            products = tl.dot(keys, queries.T)
             if score_mod is None:
                 exponents = products * (scale * LOG2_E) - logs
             else:
@@ -125,10 +125,11 @@ def flexible_gradients(
             if RAGGED and (top + BM > key_count or start + BN > query_count):
                 exponents = tl.where((rows[:, None] < key_count) & is_query[None, :], exponents, -float("inf"))
             weights = tl.exp2(exponents)
-            slopes = weights * (dweights - mean)
+            dvalues = tl.dot(weights.to(douts.dtype), douts, dvalues)
+            mean = tl.load(moments[1] + first + columns, is_query, 0.0)[None, :]
+            slopes = weights * (tl.dot(values, douts.T) - mean)
             if slope_mod is not None:  # What it gives for a masked score may not be finite.
                 slopes = tl.where(weights == 0, 0.0, slope_mod((products * scale, *where, slopes), buffers))
-            dvalues = tl.dot(weights.to(douts.dtype), douts, dvalues)
             dkeys = tl.dot(slopes := slopes.to(queries.dtype), queries, dkeys)
             sums = start_of(dq_sums[0], dq_sums[1], batch, head, columns[:, None]) + tl.arange(0, D)[None, :]
             tl.atomic_add(sums, tl.dot(slopes.T, keys), is_query[:, None], sem="relaxed")

@@ -75,7 +75,7 @@ def _check(node: Any, values: list[Any], options: dict[str, Any], blocks: Any, i
     if not all(isinstance(size, int) and size % 16 == 0 and 0 < size <= widest for size in sizes):
         raise Unsupported(f"a head's size is not a fixed multiple of 16, up to {widest}")
     if not all(isinstance(size, int) and size % _TILE == 0 for size in blocks):
-        raise Unsupported(f"the mask's blocks are not multiples of {_TILE}")
+        raise Unsupported(f"the mask's blocks are not fixed multiples of {_TILE}")
     if (example_of(q.shape[2]) or 0) < _FEWEST_QUERIES or not example_of(k.shape[2]):
         raise Unsupported(f"it has no keys, or under {_FEWEST_QUERIES} queries, for which Inductor splits the keys")
     if example_of(q.shape[0]) != example_of(k.shape[0]) or max(layout_of(q).shape[:2]) > _MOST_ON_GRID_AXIS:

@@ -1,8 +1,8 @@
 """Flash attention, backward. The kernel for keys adds to the queries' gradient as it goes, which takes five dots.
 For a fixed order of sums, the queries have a kernel of their own, and the two take seven.
 
-The parameters are those of `attend`. `mean` is each row's mean of `dout · v` under its probabilities, which the
-derivative of a softmax subtracts. A gradient has the strides of `out`, or of `dk`.
+The parameters are those of `attend`. `moments` are each row's log-sum-exp in base 2, and its mean of `dout · v`, which
+the derivative of a softmax subtracts. A gradient has the strides of `out`, or of `dk`.
 """
 
 import tilec
@@ -22,26 +22,23 @@ def store_rows(matrix: Value, stride: Value, rows: Value, count: Value, tile: Va
 
 
 @tilec.jit
-def load_lse(lse: Value, rows: Value, count: Value) -> Value:
-    """In base 2. A row that sees no key has -inf, and probabilities of zero whatever is subtracted."""
-    loaded = tl.load(lse + rows, rows < count, 0.0)
-    return tl.where(loaded == -float("inf"), 0.0, loaded * LOG2_E)
-
-
-@tilec.jit
-def weights_and_slopes(
-    products: Value, dweights: Value, lse: Value, mean: Value, gap: Value, is_key: Value, is_edge: Value,
-    log2_scale: Value, SIGN: constexpr, cap: Value, behind: Value, ahead: Value,
+def find_weights(
+    scores: Value, logs: Value, gap: Value, is_key: Value, is_edge: Value, log2_scale: Value, behind: Value,
+    ahead: Value,
 ) -> Value:  # fmt: skip
-    """The probabilities, and the gradient of the products up to a constant. `gap` is a key's index less its query's."""
-    scores = capped(products * SIGN, cap)
-    exponents = scores * log2_scale - lse
+    """The probabilities. `gap` is a key's index less its query's."""
+    exponents = scores * log2_scale - logs
     if is_edge:
         is_seen = is_key & (True if behind is None else gap >= -behind) & (True if ahead is None else gap <= ahead)
         exponents = tl.where(is_seen, exponents, -float("inf"))
-    weights = tl.exp2(exponents)
+    return tl.exp2(exponents)
+
+
+@tilec.jit
+def find_slopes(scores: Value, weights: Value, dweights: Value, mean: Value, cap: Value) -> Value:
+    """The gradient of the products, up to a constant."""
     slopes = weights * (dweights - mean)
-    return weights, slopes if cap is None else slopes * (1 - scores * scores)
+    return slopes if cap is None else slopes * (1 - scores * scores)
 
 
 @tilec.jit
@@ -56,13 +53,13 @@ def slope_factor(log2_scale: Value, SIGN: constexpr, cap: Value) -> Value:
 
 @tilec.jit(do_not_specialize=UNSPECIALIZED)
 def query_gradient(
-    q: Value, k: Value, v: Value, out: Value, dout: Value, dq: Value, lse: Value, dlse: Value, mean: Value,
+    q: Value, k: Value, v: Value, out: Value, dout: Value, dq: Value, lse: Value, dlse: Value, moments: Value,
     query_ends: Value, key_ends: Value, log2_scale: Value, SIGN: constexpr, cap: Value, first_batch: Value,
     group: Value, query_count: Value, key_count: Value, sequences: Value, behind: Value, ahead: Value,
     q_strides: Value, k_strides: Value, v_strides: Value, out_strides: Value, lse_strides: Value,
     D: constexpr, BM: constexpr, BN: constexpr,
 ) -> None:  # fmt: skip
-    """It also fills `mean`. With no `k`, it leaves `dq` zero."""
+    """It also fills `moments`. With no `k`, it leaves `dq` zero."""
     head, batch = tl.program_id(1), first_batch + tl.program_id(2)
     top, first, query_count, first_key, key_count = locate(query_ends, key_ends, sequences, query_count, key_count, BM)
     rows, lead = top + tl.arange(0, BM), key_count - query_count
@@ -71,8 +68,10 @@ def query_gradient(
     douts = load_rows(dout + at, out_strides[2], rows, query_count, D)
     means = tl.sum(douts.to(tl.float32) * load_rows(out + at, out_strides[2], rows, query_count, D), 1)
     means -= tl.load(dlse + lse_at + rows, rows < query_count, 0.0)
-    tl.store(mean + lse_at + rows, means, rows < query_count)
-    lses = load_lse(lse + lse_at, rows, query_count)
+    logs = tl.load(lse + lse_at + rows, rows < query_count, 0.0)
+    logs = tl.where(logs == -float("inf"), 0.0, logs * LOG2_E)  # A row that sees no key has no weights either way.
+    for moment, found in zip(moments, (logs, means)):
+        tl.store(moment + lse_at + rows, found, rows < query_count)
     if k is None:
         store_rows(dq + at, out_strides[2], rows, query_count, tl.zeros((BM, D), tl.float32))
         return
@@ -89,19 +88,20 @@ def query_gradient(
             load_rows(k, k_strides[2], columns, key_count, D),
             load_rows(v, v_strides[2], columns, key_count, D),
         )
-        _, slopes = weights_and_slopes(
-            tl.dot(queries, keys.T), tl.dot(douts, values.T), lses[:, None], means[:, None],
-            columns[None, :] - (rows + lead)[:, None], columns[None, :] < key_count,
-            start + BN > key_count or touches_edge(gap - BM + 1, gap + BN - 1, behind, ahead),
-            log2_scale, SIGN, cap, behind, ahead,
+        scores, dweights = capped(tl.dot(queries, keys.T) * SIGN, cap), tl.dot(douts, values.T)
+        weights = find_weights(
+            scores, logs[:, None], columns[None, :] - (rows + lead)[:, None], columns[None, :] < key_count,
+            start + BN > key_count or touches_edge(gap - BM + 1, gap + BN - 1, behind, ahead), log2_scale, behind,
+            ahead,
         )  # fmt: skip
+        slopes = find_slopes(scores, weights, dweights, means[:, None], cap)
         total = tl.dot(slopes.to(keys.dtype), keys, total)
     store_rows(dq + at, out_strides[2], rows, query_count, total * slope_factor(log2_scale, SIGN, cap))
 
 
 @tilec.jit(do_not_specialize=UNSPECIALIZED)
 def key_gradient(
-    q: Value, k: Value, v: Value, dout: Value, dk: Value, dv: Value, dq_sums: Value, lse: Value, mean: Value,
+    q: Value, k: Value, v: Value, dout: Value, dk: Value, dv: Value, dq_sums: Value, moments: Value,
     dk_strides: Value, query_ends: Value, key_ends: Value, log2_scale: Value, SIGN: constexpr, cap: Value,
     first_batch: Value, group: Value, query_count: Value, key_count: Value, sequences: Value, behind: Value,
     ahead: Value, q_strides: Value, k_strides: Value, v_strides: Value, out_strides: Value, lse_strides: Value,
@@ -124,14 +124,16 @@ def key_gradient(
             columns, gap = start + tl.arange(0, BN), top - start - lead
             queries = load_rows(start_of(q, q_strides, batch, head, first), q_strides[2], columns, query_count, D)
             douts = load_rows(dout + at, out_strides[2], columns, query_count, D)  # Those past the end add nothing.
-            means = tl.load(mean + lse_at + columns, columns < query_count, 0.0)
-            weights, slopes = weights_and_slopes(
-                tl.dot(keys, queries.T), tl.dot(values, douts.T), load_lse(lse + lse_at, columns, query_count)[None, :],
-                means[None, :], rows[:, None] - (columns + lead)[None, :], rows[:, None] < key_count,
-                top + BM > key_count or touches_edge(gap - BN + 1, gap + BM - 1, behind, ahead),
-                log2_scale, SIGN, cap, behind, ahead,
+            logs = tl.load(moments[0] + lse_at + columns, columns < query_count, 0.0)[None, :]
+            scores = capped(tl.dot(keys, queries.T) * SIGN, cap)
+            weights = find_weights(
+                scores, logs, rows[:, None] - (columns + lead)[None, :], rows[:, None] < key_count,
+                top + BM > key_count or touches_edge(gap - BN + 1, gap + BM - 1, behind, ahead), log2_scale, behind,
+                ahead,
             )  # fmt: skip
             dvalues = tl.dot(weights.to(douts.dtype), douts, dvalues)
+            means = tl.load(moments[1] + lse_at + columns, columns < query_count, 0.0)[None, :]
+            slopes = find_slopes(scores, weights, tl.dot(values, douts.T), means, cap)
             dkeys = tl.dot(slopes := slopes.to(queries.dtype), queries, dkeys)
             if dq_sums is not None:
                 sums = dq_sums + at + columns[:, None] * out_strides[2] + tl.arange(0, D)[None, :]

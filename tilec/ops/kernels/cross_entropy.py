@@ -5,6 +5,9 @@ import tilec.language as tl
 from tilec.ops.kernels.annotations import Value, constexpr
 from tilec.ops.kernels.rows import LOWEST
 
+_RUN = 8
+"""Neighbours that one thread loads. Each run has a maximum of its own, so threads meet only after the loop."""
+
 
 @tilec.jit(do_not_specialize=["ignored"])
 def row_losses(
@@ -14,12 +17,15 @@ def row_losses(
     """A target that is no class, and is not ignored, gives NaN."""
     row = tl.program_id(0)
     logits += row * stride
-    peak, total = tl.cast(LOWEST, tl.float32), 0.0
+    peaks, totals = tl.full((BLOCK // _RUN,), LOWEST, tl.float32), tl.zeros((BLOCK // _RUN,), tl.float32)
     for start in range(0, classes, BLOCK):
         columns = start + tl.arange(0, BLOCK)
         values = tl.load(logits + columns, columns < classes, -float("inf")).to(tl.float32)
-        new_peak = tl.maximum(peak, tl.max(values))
-        peak, total = new_peak, total * tl.exp(peak - new_peak) + tl.sum(tl.exp(values - new_peak))
+        runs = tl.reshape(values, BLOCK // _RUN, _RUN)
+        new_peaks = tl.maximum(peaks, tl.max(runs, 1))
+        peaks, totals = new_peaks, totals * tl.exp(peaks - new_peaks) + tl.sum(tl.exp(runs - new_peaks[:, None]), 1)
+    peak = tl.max(peaks)
+    total = tl.sum(totals * tl.exp(peaks - peak))
     target = tl.load(targets + row)
     chosen = tl.load(logits + target, (target >= 0) & (target < classes), float("nan")).to(tl.float32)
     tl.store(lse + row, peak + tl.log(total))

@@ -2,6 +2,7 @@
 
 import tilec
 import tilec.language as tl
+from tilec.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from tilec.ops.kernels.annotations import Value, constexpr
 from tilec.ops.kernels.attention import capped
 from tilec.ops.kernels.rows import LOWEST
@@ -54,6 +55,7 @@ def attend_to_pages(
             values = tl.load(v + offsets[:, None] + d, is_key[:, None], 0.0)
         mixed = tl.dot(weights.to(values.dtype), values, mixed * fade[:, None])
 
+    gdc_launch_dependents()
     rows = (sequence * HEADS + heads) * splits + split
     tl.store(parts + rows[:, None] * D + d, mixed * tl.where(total == 0, 0.0, 1 / total)[:, None], is_head[:, None])
     if part_lse is not None:
@@ -65,6 +67,7 @@ def merge_splits(
     parts: Value, part_lse: Value, out: Value, splits: Value, D: constexpr, MOST: constexpr, BLOCK: constexpr
 ) -> None:
     """Weighs each split's result by its share of the softmax's denominator."""
+    gdc_wait()
     row, each, d = tl.program_id(0), tl.arange(0, MOST), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     lse = tl.load(part_lse + row * splits + each, each < splits, -float("inf"))
     shares = tl.exp2(lse - tl.maximum(tl.max(lse), LOWEST))

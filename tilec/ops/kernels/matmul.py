@@ -5,6 +5,7 @@ from itertools import starmap
 import tilec
 import tilec.language as tl
 from tilec import cdiv
+from tilec.language.extra.cuda import gdc_wait
 from tilec.ops.kernels.annotations import Value, constexpr
 from tilec.ops.kernels.gemm import GemmConfig, find_tile, fitting_stages, sum_products
 from tilec.ops.kernels.leading_axes import offset_of
@@ -39,6 +40,7 @@ def add_splits(
     BM: constexpr, BN: constexpr,
 ) -> None:  # fmt: skip
     """Adds in a fixed order, which atomics would not, so that every run gives the same bits."""
+    gdc_wait()
     batch, row, column = find_tile(tl.cdiv(M, BM), tl.cdiv(N, BN), True)
     rows, columns = row * BM + tl.arange(0, BM)[:, None], column * BN + tl.arange(0, BN)[None, :]
     inside = (rows < M) & (columns < N)

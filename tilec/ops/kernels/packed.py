@@ -2,6 +2,7 @@
 
 import tilec
 import tilec.language as tl
+from tilec.language.extra.cuda import gdc_launch_dependents
 from tilec.ops.kernels.annotations import Value, constexpr
 from tilec.ops.kernels.matmul import finish
 
@@ -47,5 +48,6 @@ def multiply_packed(
             total += tl.dot(inputs, weights) * scale.to(tl.float32)
         else:
             total += tl.dot(inputs, (weights * scale).to(inputs.dtype))
+    gdc_launch_dependents()
     out += (tl.program_id(2) * M + rows) * N + columns
     tl.store(out, finish(total, bias, 1, None, columns, N), (rows < M) & (columns < N))

@@ -1,7 +1,8 @@
 """The tiles of a last, partial wave, with their steps along K dealt evenly among the multiprocessors (stream-K).
 
 The steps of those tiles are numbered in one sequence, and a *share* is `span` of them. Share `s` leaves its sum for
-tile `t` in slot `s + t`, and a second kernel adds a tile's slots in order, so every run gives the same bits.
+tile `t` in slot `s + t`, and a second kernel adds a tile's slots in order, so every run gives the same bits. Shares
+start at about the same places in each tile, so that neighbours pass through K together and L2 serves them all.
 """
 
 import tilec
