@@ -175,7 +175,8 @@ class LaunchPlan:
     programs_per_block: int = 1
     """If more than one, each warp runs a program. The kernel takes the grid as a persistent one does."""
     budget: str = "fixed"
-    """How the registers that its PTX asks for may be corrected after `ptxas` has run: "looser", or in "any" way."""
+    """How its PTX's budget of registers may move after `ptxas` has run: "looser"; "near", which also allows one block
+    more if nothing then spills; or in "any" way."""
 
     def has_mappable_addresses(self, arguments: Sequence[Any]) -> bool:
         try:

@@ -109,10 +109,11 @@ def test_attention(interp, queries, keys, options):
     check_attention(queries, keys, 24, **options)
 
 
-@pytest.mark.parametrize("options", [{}, {"causal": True}])
-def test_the_deterministic_backward(interp, options):
-    inputs = leaf(1, 4, 150, 32), leaf(1, 2, 150, 32), leaf(1, 2, 150, 32)
-    ours = functools.partial(ops.attention, deterministic=True, **options)
+@pytest.mark.parametrize("deterministic", [False, True])
+@pytest.mark.parametrize("options", [{}, {"causal": True}, {"window": (40, 9), "softcap": 2.0}])
+def test_both_backwards_of_a_wide_head(interp, options, deterministic):
+    inputs = leaf(1, 4, 150, 80), leaf(1, 2, 170, 80), leaf(1, 2, 170, 80)
+    ours = functools.partial(ops.attention, deterministic=deterministic, **options)
     assert_like_float64(ours, lambda *x: exact_attention(*x, **options)[0], *inputs)
 
 

@@ -36,20 +36,22 @@ def assemble_in_budget(
             best = min(best, attempt(blocks), key=lambda each: each[1].spill_bytes)
             if best[1].spill_bytes <= HARMLESS_SPILL_BYTES:
                 break
-    elif plan.budget == "any" and (more := _more_blocks(best[1].registers, plan, options)):
-        with contextlib.suppress(OutOfResources):  # One instruction may need more than that.
-            tighter = attempt(more)
-            if tighter[1].spill_bytes <= HARMLESS_SPILL_BYTES and not tighter[1].serializes_wgmma:
-                best = tighter
+    elif plan.budget != "looser":
+        more, is_near = _more_blocks(best[1].registers, plan, options), plan.budget == "near"
+        for blocks in dict.fromkeys(more[:1] if is_near else more[-1:] + more[:1]):
+            with contextlib.suppress(OutOfResources):  # One instruction may need more than that.
+                cubin = (tighter := attempt(blocks))[1]
+                if cubin.spill_bytes <= (0 if is_near else HARMLESS_SPILL_BYTES) and not cubin.serializes_wgmma:
+                    return tighter
     return best
 
 
-def _more_blocks(registers: int, plan: LaunchPlan, options: Options) -> int | None:
-    """The most that could be resident, if `ptxas` made do with fewer registers. None if that is no more than now."""
+def _more_blocks(registers: int, plan: LaunchPlan, options: Options) -> list[int]:
+    """Each number that could be resident, above today's, if `ptxas` made do with fewer registers."""
 
     def resident(count: int) -> int:
         return occupancy(options, threads=plan.threads, registers=count, shared_bytes=plan.shared_bytes).blocks
 
     fewest = registers * LEAST_REGISTER_SHARE
     steps = range(resident(registers) + 1, resident(1) + 1)
-    return max((blocks for blocks in steps if registers_for(blocks, plan.threads) >= fewest), default=None)
+    return [blocks for blocks in steps if registers_for(blocks, plan.threads) >= fewest]

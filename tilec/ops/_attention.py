@@ -1,6 +1,5 @@
 """`attention` and its gradient: checks their arguments, and plans their launches."""
 
-import dataclasses
 import functools
 import math
 from collections.abc import Iterator
@@ -17,6 +16,8 @@ from tilec.runtime.machine import Machine, machine_for
 
 MOST_HEAD_SIZE = 256
 _MOST_ON_GRID_AXIS, _FINISHED = 65_535, 2048
+_LONG_SEQUENCE = 8192
+"""From here a head's tiles fill most of a wave, so a fixed order would deal causal work unevenly."""
 FARTHEST = 2**30
 """Counts of keys are cut to this, so that the kernels' sums of them fit 32 bits."""
 
@@ -134,6 +135,8 @@ def _launches(
     keywords = keywords | {"D": head_size, "BM": config.block_m, "BN": config.block_n, **config.options}
     keywords |= {"num_warps": config.warps, "num_stages": config.stages}
     rows = tiled.shape[2]
+    if keywords.get("CAUSAL", mask.ahead is not None) and rows >= _LONG_SEQUENCE:
+        keywords["persistent"] = False
     tiles = cdiv(rows, config.block_m) if sequences is None else rows // config.block_m + sequences + 2
     for first in range(0, batch, _MOST_ON_GRID_AXIS):
         grid = tiles, tiled.shape[1], min(batch - first, _MOST_ON_GRID_AXIS)
@@ -155,13 +158,13 @@ def attention_gradients(
     if machine_for(arrays[0].device).gpu.has_wgmma and head_size <= 128:
         config = AttentionConfig(128, 64, 8, 2)
     factors, count = score_factors(head_size, scale, softcap), math.prod(q.shape)
+    deterministic |= head_size <= 64  # Two more small dots cost less than the atomics.
     dq_sums = None if deterministic else operands.empty(q, dtypes.float32, *q.shape)
     first = (k, v, out, dout, dq) if deterministic else (None, None, out, dout, dq_sums)
     for each in _launches(query_gradient, arrays[0], arrays, sequences, mask, config, {}):
         each(q, *first, lse, dlse, moments, *ends, *factors)
-    # The hardware deals out programs whose lengths differ better than a fixed order does.
-    config = dataclasses.replace(config, options={"persistent": False}) if mask.ahead is not None else config
-    for each in _launches(key_gradient, arrays[1], arrays, sequences, mask, config, {}):
+    alone = {"persistent": False} if mask.ahead is not None and not deterministic else {}
+    for each in _launches(key_gradient, arrays[1], arrays, sequences, mask, config, alone):
         each(q, k, v, dout, dk, dv, dq_sums, moments, _batched(describe("", dk)).strides[:3], *ends, *factors)
     if not deterministic:
         launch(finish_queries, (cdiv(count, _FINISHED),), dq_sums, dq, count, *factors, BLOCK=_FINISHED)

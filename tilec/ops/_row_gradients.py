@@ -36,7 +36,14 @@ def norm_gradients(dy: Any, x: Any, weight: Any, bias: Any, eps: float, centered
         arguments = x, dy, weight, moments, count, width
         launch(kernels.norm_moments, (count,), *arguments, CENTERED=centered, BLOCK=_CHUNK, num_warps=8)
     warps, across = max(config.rows * config.block // 512, 1), cdiv(width, config.block)
-    down = max(min(cdiv(count, config.rows), cdiv(machine.multiprocessors * 16, warps * max(across, 1))), 1)
+    # Sums for a bias take registers, so fewer small blocks are resident.
+    down = max(
+        min(
+            cdiv(count, config.rows),
+            cdiv(machine.multiprocessors * (12 if centered and warps < 8 else 16), warps * max(across, 1)),
+        ),
+        1,
+    )
     partial = [None if vector is None else empty(x, dtypes.float32, down, width) for vector in (weight, bias)]
     tile = {"CENTERED": centered, "ROWS": config.rows, "BLOCK": config.block, "num_warps": warps}
     launch(kernels.norm_gradient, (down, across), x, dy, weight, moments, dx, *partial, eps, count, width, **tile)

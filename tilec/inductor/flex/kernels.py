@@ -28,12 +28,15 @@ def count_blocks(blocks: Value, place: Value) -> Value:
 
 
 @tilec.jit
-def find_block(partial: Value, full: Value, place: Value, partials: Value, at: Value) -> Value:
-    """Of the partial blocks and then the full ones."""
+def find_start(
+    partial: Value, full: Value, place: Value, partials: Value, step: Value, BLOCK: constexpr, TILE: constexpr
+) -> Value:
+    """Of a step's tile, in the partial blocks and then the full ones. Only a lone block takes fewer steps."""
+    at = step // (BLOCK // TILE)
     block = tl.load(start_of(partial[2], partial[3], *place) + at * partial[3][3], at < partials, 0)
     if full is not None:
         block += tl.load(start_of(full[2], full[3], *place) + (at - partials) * full[3][3], at >= partials, 0)
-    return tl.maximum(block, 0)
+    return tl.maximum(block, 0) * BLOCK + step % (BLOCK // TILE) * TILE
 
 
 @tilec.jit
@@ -53,7 +56,7 @@ def attend_flexibly(
     peak, total = tl.full((BM,), LOWEST, tl.float32), tl.zeros((BM,), tl.float32)
     mixed = tl.zeros((BM, DV), tl.float32)
     for step in range((partials + count_blocks(full, place)) * steps):
-        start = find_block(partial, full, place, partials, step // steps) * BLOCKS[1] + step % steps * BN
+        start = find_start(partial, full, place, partials, step, BLOCKS[1], BN)
         columns = start + tl.arange(0, BN)
         where = batch, head, rows[:, None], columns[None, :]
         scores = tl.dot(queries, rows_of(k, batch, head // group, columns, key_count, D).T)
@@ -109,7 +112,7 @@ def flexible_gradients(
         place = batch % mask_shape[0], head % mask_shape[1], top // BLOCKS[1]
         partials, first = count_blocks(partial, place), (batch * tl.num_programs(1) * group + head) * query_count
         for step in range((partials + count_blocks(full, place)) * steps):
-            start = find_block(partial, full, place, partials, step // steps) * BLOCKS[0] + step % steps * BN
+            start = find_start(partial, full, place, partials, step, BLOCKS[0], BN)
             columns = start + tl.arange(0, BN)
             where, is_query = (batch, head, columns[None, :], rows[:, None]), columns < query_count
             queries = rows_of(q, batch, head, columns, query_count, D)

@@ -36,4 +36,5 @@ def spend_registers(module: ir.Module) -> None:
         # The model's count of the operand fragments of `mma.sync` is rough, and might leave such a loop too few.
         set_attribute(module.operation, RESIDENT_BLOCKS, 1 if dots else attribute(module.operation, PLANNED_BLOCKS, 1))
     if (waits or dots) and PLANNED_BLOCKS in module.operation.attributes:
-        set_attribute(module.operation, BUDGET, attribute(module.operation, BUDGET, "any"))
+        # A loop of loads pays for a much tighter budget by starting them later.
+        set_attribute(module.operation, BUDGET, attribute(module.operation, BUDGET, "any" if dots else "near"))
