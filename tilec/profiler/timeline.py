@@ -24,7 +24,7 @@ _WAITS = {
     EMPTY_SLOT: (RingAcquire,),
     DOT: (AnyMma, MmaWait),
     "a barrier": (Barrier,),
-    "its turn": (OrderWait, TakeTurn),
+    "a turn": (OrderWait, TakeTurn),
     "a TMA store": (TmaStore, TmaStoreWait),
 }
 
