@@ -92,6 +92,25 @@ def test_mods_that_read_tensors(backend, monkeypatch):
     assert check(score_mod, lambda b, h, q, k: (q >= k) & (document[b][q] == document[b, k])) == BOTH
 
 
+def test_a_huge_fill_is_subtracted_before_it_is_scaled():
+    """Scaled first, it would overflow. Fused with the subtraction, its rounding would."""
+    q, k, v = torch.randn(3, 1, 1, 128, 16, device=DEVICE).half()
+
+    def score_mod(score, b, h, i, j):
+        return torch.where(i > 5, score, torch.finfo(torch.float32).min)
+
+    out = with_the_pass(lambda *x: flex.flex_attention(*x, lambda score, *at: score_mod(score.float(), *at)))(q, k, v)
+    torch.testing.assert_close(out[0, 0, 0], v[0, 0].mean(0), atol=1e-3, rtol=0)
+    assert [each.runner for each in tilec.inductor.report().attention] == ["tilec"]
+
+
+def test_constants_mean_what_they_did_in_the_block_mask():
+    tenths = torch.full((128,), 0.1, device=DEVICE).bfloat16()
+    assert check(None, lambda b, h, q, k: (tenths[k] <= 0.1) & (q >= k), 128, 128) == BOTH
+    reasons = check(None, lambda b, h, q, k: (q >= k) & (q - k < 2**40), 128, 128)
+    assert all("does not fit int32" in reason for reason in reasons.values())
+
+
 def test_lengths_that_vary():
     assert check(queries=200, keys=140, dynamic=True) == BOTH
 

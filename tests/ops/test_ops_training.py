@@ -68,6 +68,11 @@ def test_cross_entropy(backend, reduction):
     assert_like_float64(ours, exact, leaf(4, 4200))
 
 
+def test_a_row_of_huge_logits_keeps_its_gradient(interp):
+    logits, targets = torch.full((2, 3), -1e9, requires_grad=True), torch.tensor([2, 0])
+    assert_like_float64(*(lambda x, f=f: f(x, targets) for f in (ops.cross_entropy, F.cross_entropy)), logits)
+
+
 def test_targets_that_are_no_class(interp):
     logits = torch.zeros(3, 4)
     assert ops.cross_entropy(logits, torch.tensor([4, -1, 2]), reduction="none").isnan().tolist() == [True, True, False]

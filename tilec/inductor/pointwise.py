@@ -93,13 +93,13 @@ def _comparing(operation: str) -> Callable[..., Any]:
         values = [each.meta["val"] if isinstance(each, torch.fx.Node) else each for each in (x, y)]
         is_plain = all(isinstance(value, torch.Tensor | int | float) for value in values)
         if is_plain and (dtype := torch.result_type(*values)) in (torch.float16, torch.bfloat16):
-            x, y = _rounded(x, dtype), _rounded(y, dtype)  # As eager mode does, so that a bf16 0.1 equals 0.1.
+            x, y = rounded(x, dtype), rounded(y, dtype)  # As eager mode does, so that a bf16 0.1 equals 0.1.
         return Apply(operation, (x, y))
 
     return compare
 
 
-def _rounded(operand: Any, dtype: Any) -> Any:
+def rounded(operand: Any, dtype: Any) -> Any:
     """A number, or a tensor of no axes, takes the type of the other operand."""
     if isinstance(operand, torch.fx.Node):
         return operand if operand.meta["val"].dtype == dtype else Apply("clone", (operand,), type_name(dtype))

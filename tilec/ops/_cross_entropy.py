@@ -19,7 +19,7 @@ def cross_entropy(logits: Any, targets: Any, *, ignore_index: int = -100, reduct
 
 
 def losses_and_sums(logits: Any, targets: Any, ignore_index: int, reduction: str) -> tuple[Any, Any, Any]:
-    """The loss, each row's log-sum-exp, and what a reduced loss was divided by."""
+    """The loss, each row's log-sum-exp as a peak and the rest, and what a reduced loss was divided by."""
     x, indices = describe("logits", logits), describe("targets", targets)
     operands.check_together(operands.FLOATS, x)
     operands.check_axes(x, 2)
@@ -28,7 +28,7 @@ def losses_and_sums(logits: Any, targets: Any, ignore_index: int, reduction: str
     if reduction not in ("mean", "sum", "none"):
         raise LaunchError(f"'reduction' must be 'mean', 'sum' or 'none', not {reduction!r}")
     (rows, classes), ignored = x.shape, operands.count("ignore_index", ignore_index, -(2**63))
-    losses, lse, divisor = (empty(logits, dtypes.float32, n) for n in (rows, rows, int(reduction != "none")))
+    losses, lse, divisor = (empty(logits, dtypes.float32, n) for n in (rows, 2 * rows, int(reduction != "none")))
     launch(row_losses, (rows,), logits, targets, losses, lse, ignored, classes, x.strides[0], **_tile(classes))
     if reduction == "none":
         return losses, lse, divisor

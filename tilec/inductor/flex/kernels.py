@@ -51,7 +51,6 @@ def attend_flexibly(
     top = (tl.num_programs(0) - 1 - tl.program_id(0)) * BM  # Later queries see more keys, as a rule, so they go first.
     rows, place = top + tl.arange(0, BM), (batch % mask_shape[0], head % mask_shape[1], top // BLOCKS[0])
     queries, partials = rows_of(q, batch, head, rows, query_count, D), count_blocks(partial, place)
-    factor = scale * LOG2_E if score_mod is None else LOG2_E
 
     peak, total = tl.full((BM,), LOWEST, tl.float32), tl.zeros((BM,), tl.float32)
     mixed = tl.zeros((BM, DV), tl.float32)
@@ -66,14 +65,19 @@ def attend_flexibly(
             scores = tl.where(mask_mod(where, buffers), scores, -float("inf"))
         if RAGGED and start + BN > key_count:
             scores = tl.where(columns[None, :] < key_count, scores, -float("inf"))
-        new_peak = tl.maximum(peak, tl.max(scores, 1) * factor)
-        weights, fade = tl.exp2(scores * factor - new_peak[:, None]), tl.exp2(peak - new_peak)
+        if score_mod is None:
+            new_peak = tl.maximum(peak, tl.max(scores, 1) * (scale * LOG2_E))
+            weights, fade = tl.exp2(scores * (scale * LOG2_E) - new_peak[:, None]), tl.exp2(peak - new_peak)
+        else:  # A mod may mask with -1e9, and a fused multiply would leave that product's rounding in the exponent.
+            new_peak = tl.maximum(peak, tl.max(scores, 1))
+            weights, fade = tl.exp2((scores - new_peak[:, None]) * LOG2_E), tl.exp2((peak - new_peak) * LOG2_E)
         peak, total = new_peak, total * fade + tl.sum(weights, 1)
         values = rows_of(v, batch, head // group, columns, key_count, DV)
         mixed = tl.dot(weights.to(values.dtype), values, mixed * fade[:, None])
 
     store_to(out, batch, head, rows, query_count, mixed * tl.where(total == 0, 0.0, 1 / total)[:, None])
-    tl.store(lse + (batch * tl.num_programs(1) + head) * query_count + rows, peak + tl.log2(total), rows < query_count)
+    logs = (peak if score_mod is None else peak * LOG2_E) + tl.log2(total)
+    tl.store(lse + (batch * tl.num_programs(1) + head) * query_count + rows, logs, rows < query_count)
 
 
 @tilec.jit
@@ -123,6 +127,7 @@ def flexible_gradients(
                 exponents = products * (scale * LOG2_E) - logs
             else:
                 exponents = tl.broadcast_to(score_mod((products * scale, *where), buffers), (BM, BN)) * LOG2_E - logs
+                exponents = tl.minimum(exponents, 0.0, tl.PropagateNan.ALL)  # A row of -1e9 has a rounded log-sum-exp.
             if step < partials * steps:
                 exponents = tl.where(mask_mod(where, buffers), exponents, -float("inf"))
             if RAGGED and (top + BM > key_count or start + BN > query_count):

@@ -88,15 +88,25 @@ def read_mod(graph: Any, arguments: int, buffers: Sequence[Any], first_buffer: i
         is_element = len(view.indices) == tensor.ndim
         return add(Step("load", (view.buffer, *view.indices), _working_type(tensor.dtype))) if is_element else view
 
+    def is_loaded(operand: Any) -> bool:
+        return isinstance(at := known.get(operand), int) and steps[at].operation == "load"
+
     def step_of(term: Any, dtype: str) -> int:
         if isinstance(term, torch.fx.Node):
             if not isinstance(step := known[term], int):
                 raise Unsupported("a mod computes with a whole captured tensor")
             return step
         if not isinstance(term, Apply):
+            limits = None if dtype in ("float32", "bool") else torch.iinfo(getattr(torch, dtype))
+            if limits and not limits.min <= term <= limits.max:
+                raise Unsupported(f"a mod has the constant {term}, which does not fit {dtype}")
             return add(Step("constant", (), dtype, repr(float(term) if dtype == "float32" else int(term))))
         if term.operation in COMPARISONS:
-            dtype = _working_type(torch.result_type(*map(_value_of, term.operands)))
+            dtype = _working_type(common := torch.result_type(*map(_value_of, term.operands)))
+            if dtype == "float32" and any(is_loaded(operand) for operand in term.operands):
+                # As when the block mask was made, so that a bf16 0.1 equals 0.1.
+                operands = (x if isinstance(x, torch.fx.Node) else pointwise.rounded(x, common) for x in term.operands)
+                term = term._replace(operands=tuple(operands))
         if term.operation not in _OPERATIONS.get(dtype, _ON_INTEGERS):
             raise Unsupported(f"a mod takes {term.operation} of {dtype}")
         return add(Step(term.operation, tuple(step_of(operand, dtype) for operand in term.operands), dtype))

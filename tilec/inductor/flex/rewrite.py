@@ -82,6 +82,11 @@ def _check(node: Any, values: list[Any], options: dict[str, Any], blocks: Any, i
         raise Unsupported("its keys are shared by the batch, or the batch is too long")
     if any(user.args[1] >= (3 if is_backward else 2) for user in node.users):
         raise Unsupported("a captured tensor needs a gradient" if is_backward else "it gives the largest scores")
+    if is_backward and (values[5] is None or values[7] is None):
+        raise Unsupported("only the log-sum-exp has a gradient, or the mask lists no blocks by key")
+    counts, tiled = (values[7], k) if is_backward else (values[3], q)
+    if layout_of(counts).shape[2] * blocks[is_backward] < layout_of(tiled).shape[2]:
+        raise Unsupported("the mask lists fewer blocks than the sequence has")
     if is_backward and torch.are_deterministic_algorithms_enabled():
         raise Unsupported("in deterministic mode the queries' gradient must be summed in a fixed order")
 

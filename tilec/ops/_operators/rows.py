@@ -47,7 +47,7 @@ define(
     _cross_entropy.losses_and_sums,
     lambda logits, targets, ignored, reduction: tuple(
         logits.new_empty(shape, dtype=torch.float32)
-        for shape in (logits.shape[: reduction == "none"], logits.shape[:1], (int(reduction != "none"),))
+        for shape in (logits.shape[: reduction == "none"], 2 * logits.shape[0], (int(reduction != "none"),))
     ),
     lambda needed, gradients, logits, targets, ignored, reduction, loss, lse, divisor: [
         operators.cross_entropy_backward(gradients[0], logits, targets, lse, divisor, ignored)

@@ -28,7 +28,8 @@ def row_losses(
     total = tl.sum(totals * tl.exp(peaks - peak))
     target = tl.load(targets + row)
     chosen = tl.load(logits + target, (target >= 0) & (target < classes), float("nan")).to(tl.float32)
-    tl.store(lse + row, peak + tl.log(total))
+    tl.store(lse + 2 * row, peak)  # Kept apart, since a large peak would swallow the logarithm.
+    tl.store(lse + 2 * row + 1, tl.log(total))
     tl.store(losses + row, tl.where(target == ignored, 0.0, peak - chosen + tl.log(total)))
 
 
@@ -57,5 +58,5 @@ def logit_gradient(
     factor = tl.load(dloss + row) if divisor is None else tl.load(dloss) / tl.load(divisor)
     target = tl.load(targets + row)
     values = tl.load(logits + row * stride + columns, (columns < classes) & (target != ignored), 0.0).to(tl.float32)
-    slopes = (tl.exp(values - tl.load(lse + row)) - (columns == target)) * factor
+    slopes = (tl.exp(values - tl.load(lse + 2 * row) - tl.load(lse + 2 * row + 1)) - (columns == target)) * factor
     tl.store(out + row * classes + columns, tl.where(target == ignored, 0.0, slopes), columns < classes)
