@@ -2,6 +2,7 @@
 
 import ast
 import graphlib
+import re
 import subprocess
 import sys
 from collections import defaultdict
@@ -102,6 +103,13 @@ def test_the_runtime_loads_no_compiler_framework_or_driver():
     loaded = done.stdout.split()
     assert "tilec.runtime.jit" in loaded
     assert [name for name in loaded if name.startswith(("mlir", "llvmlite", "torch", "cupy", "cuda.bindings"))] == []
+
+
+def test_private_names_of_pytorch_stay_in_one_file():
+    private = re.compile(r"""torch(?:"\]|\.\w+)*\._[A-Za-z]|from torch\S* import _|_torchdynamo|\b_C\.""")
+    assert [path for path in PACKAGE.rglob("*.py") if private.search(path.read_text())] == [
+        PACKAGE / "torch_private.py"
+    ]
 
 
 def test_every_public_name_exists():

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tilec import import_hooks
+from tilec import torch_private
 from tilec.runtime.jit import JITFunction, jit
 from tilec.runtime.launch.launchable import KernelInterface, Launchable
 from tilec.runtime.wrappers import KernelWrapper
@@ -29,23 +29,8 @@ def _record_launch(kernel: Any, grid: Any, args: tuple[Any, ...], keywords: dict
     traced_launch.record(kernel, grid, args, keywords)
 
 
-def _let_through(module: Any) -> None:
-    """Makes `wrap_triton` give a tilec kernel back, as a launch on fake tensors records itself.
-
-    Its code is replaced, and not its name, since a program may have imported that already.
-    """
-
-    def wrap_triton(triton_kernel: Any, /) -> Any:
-        return globals()["_wrap_with_tilec"](triton_kernel)
-
-    function = module.wrap_triton
-    original = type(function)(function.__code__, vars(module), function.__name__)
-    module._wrap_with_tilec = lambda kernel: kernel if isinstance(kernel, KernelInterface) else original(kernel)
-    function.__code__ = wrap_triton.__code__
-
-
 JITFunction.make_plan_tuner = _plan_tuner
 KernelInterface.record_launch = _record_launch
 for _kind in (Launchable, KernelWrapper):
-    vars(_kind.__getitem__)["_torchdynamo_inline"] = _on_grid_under_dynamo
-import_hooks.when_imported("torch._library.triton", _let_through)
+    torch_private.trace_instead(_kind.__getitem__, _on_grid_under_dynamo)
+torch_private.let_through_wrap_triton(KernelInterface)  # A launch on fake tensors records itself.

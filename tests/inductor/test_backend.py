@@ -14,7 +14,8 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import tilec.inductor
 from tests.inductor.support import assert_same, integers
-from tilec.inductor import graph_pass, report, torch_private
+from tilec import torch_private
+from tilec.inductor import graph_pass, report
 
 ROOT = Path(__file__).parents[2]
 

@@ -5,7 +5,8 @@ import torch
 import torch.nn.functional as F
 
 import tilec.inductor
-from tilec.inductor import generated, torch_private
+from tilec import torch_private
+from tilec.inductor import generated
 from tilec.runtime import driver
 
 pytest.importorskip("triton")

@@ -1,7 +1,6 @@
 """Watches a program's launches under Triton, and shows each distinct one to a callback just before it runs."""
 
 import contextlib
-import importlib
 import inspect
 import threading
 import warnings
@@ -9,6 +8,9 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 from unittest import mock
+
+from tilec import torch_private
+from tilec.torch_private import generated_launch
 
 
 @dataclass(frozen=True)
@@ -86,24 +88,19 @@ def watching(compare: Callable[[Launch], None], configs: int, shapes: int) -> It
             state.is_passed_over = False
 
     def run_generated(plain: Any, tuner: Any, *args: Any, **keywords: Any) -> Any:
-        if not tuner.launchers:
-            tuner.precompile()
-        if len(tuner.launchers) > 1:  # As its first call would. It puts back what the trials write.
-            tuner.autotune_to_one_config(*args)
+        torch_private.settle(tuner, args)
         try:
-            if tuner.fn.fn is None:  # A kernel that came from a worker or a cache has lost its function.
-                tuner.fn = tuner._reload_kernel().fn
-            named, grid = generated_launch(tuner, config := tuner.launchers[0].config, args)
-            show(Launch(tuner.fn, named, tuple(grid), (*config.kwargs, "num_warps", "num_stages")))
+            kernel, config = torch_private.settled_kernel(tuner)
+            named, grid = generated_launch(tuner, config, args)
+            show(Launch(kernel, named, tuple(grid), (*config.kwargs, "num_warps", "num_stages")))
         except Exception as error:  # These are PyTorch's private classes, and the program should go on.
-            warnings.warn(f"tilec cannot compare {tuner.inductor_meta.get('kernel_name')}: {error!r}", stacklevel=1)
+            warnings.warn(f"tilec cannot compare {torch_private.name_of(tuner)}: {error!r}", stacklevel=1)
         return plain(tuner, *args, **keywords)
 
-    inductor = importlib.import_module("torch._inductor.runtime.triton_heuristics").CachingAutotuner
     hooks: list[tuple[type, str, Any]] = [
         (JITFunction, "run", run),
         (InterpretedFunction, "run", run),
-        (inductor, "run", run_generated),
+        (torch_private.CachingAutotuner, "run", run_generated),
     ]
     with contextlib.ExitStack() as stack:
         for owner, name, hook in (*hooks, (Autotuner, "run", tune), (Autotuner, "_bench", bench)):
@@ -113,18 +110,3 @@ def watching(compare: Callable[[Launch], None], configs: int, shapes: int) -> It
 
 def _around(plain: Any, hook: Callable[..., Any]) -> Callable[..., Any]:
     return lambda self, /, *args, **keywords: hook(plain, self, *args, **keywords)
-
-
-def generated_launch(tuner: Any, config: Any, arguments: Sequence[Any]) -> tuple[dict[str, Any], Sequence[int]]:
-    """The keywords and the grid. Inductor passes no config, may leave out constants, and may add the grid's sizes."""
-    from torch._inductor.runtime.triton_heuristics import GridExpr
-
-    parameters, for_grid = tuner.fn.arg_names, tuner.inductor_meta.get("extra_launcher_args", [])
-    known = dict(config.kwargs)
-    if sum(name not in known for name in parameters) + len(for_grid) > len(arguments):
-        known = tuner.triton_meta["constants"] | known
-    passed = [name for name in parameters if name not in known] + for_grid
-    values = known | dict(zip(passed, arguments, strict=True))
-    grid = GridExpr.from_meta(tuner.inductor_meta, config).eval_slow(dict(values))
-    options = {"num_warps": config.num_warps, "num_stages": config.num_stages}
-    return {name: values[name] for name in parameters} | options, grid

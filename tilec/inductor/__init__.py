@@ -7,7 +7,8 @@ from tilec.errors import Error
 if torch.__version__ < (2, 11):
     raise Error(f"tilec's backend for torch.compile needs PyTorch 2.11 or later, and this is {torch.__version__}")
 
-from tilec.inductor import torch_private, traced_launch
+from tilec import torch_private
+from tilec.inductor import traced_launch
 from tilec.inductor.dynamo_backend import backend
 from tilec.inductor.reporting import report
 

@@ -15,7 +15,7 @@ import torch
 
 from tilec.errors import LaunchError
 from tilec.inductor.gemm_operator import library
-from tilec.inductor.torch_private import base_of, emit_no_code_for, share_storage
+from tilec.torch_private import base_of, emit_no_code_for, share_storage
 
 library.define("keep_alive(Tensor[] tensors) -> ()")
 library.impl("keep_alive", lambda tensors: None, "CompositeExplicitAutograd")

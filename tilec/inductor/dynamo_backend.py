@@ -6,11 +6,11 @@ from typing import Any, cast
 
 import torch
 
+from tilec import torch_private
 from tilec.errors import Error
-from tilec.inductor import torch_private
 from tilec.inductor.generated import MODES, WHERE_TUNED
 from tilec.inductor.graph_pass import GemmPass
-from tilec.inductor.torch_private import PASS_OPTION, setting
+from tilec.torch_private import PASS_OPTION, setting
 
 _TUNE, _KERNELS = "tilec.tune", "tilec.kernels"
 

@@ -14,7 +14,7 @@ import torch
 from tilec.inductor.gemms import Gemm, has_examples, is_gemm, is_row_major
 from tilec.inductor.placement import place
 from tilec.inductor.pointwise import TYPES, leaves_of, term_of, type_name
-from tilec.inductor.torch_private import are_equal, schema_of
+from tilec.torch_private import are_equal, schema_of
 
 aten = torch.ops.aten
 

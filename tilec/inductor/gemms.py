@@ -6,16 +6,15 @@ from typing import Any
 
 import torch
 
-from tilec import cdiv, config
+from tilec import cdiv, config, torch_private
 from tilec.errors import Error
-from tilec.inductor import torch_private
 from tilec.inductor.pointwise import FP8, HALVES, TYPES, Apply, scaled, type_name
 from tilec.inductor.recipe import Grouping, Product
 from tilec.inductor.reporting import first_line
-from tilec.inductor.torch_private import GROUPED_MM, SCALED_GROUPED_MM, SCALED_MM, SCALED_MM_V2, are_equal, example_of
 from tilec.ops.kernels.gemm import SCALE_SPAN
 from tilec.runtime import driver
 from tilec.runtime.machine import machine_for
+from tilec.torch_private import GROUPED_MM, SCALED_GROUPED_MM, SCALED_MM, SCALED_MM_V2, are_equal, example_of
 
 aten = torch.ops.aten
 

@@ -12,14 +12,13 @@ from typing import Any
 
 import tilec
 import tilec.language as tl
-from tilec import config, dtypes
+from tilec import config, dtypes, torch_private
 from tilec.compat.translation import Translator
 from tilec.errors import Error, KernelFault
-from tilec.inductor import torch_private
 from tilec.inductor.reporting import first_line, watch_kernel
-from tilec.inductor.torch_private import GeneratedKernel
 from tilec.runtime.cache.fingerprint import compiler_fingerprint
 from tilec.targets import target_for
+from tilec.torch_private import GeneratedKernel
 
 WHERE_TUNED, ALWAYS, FASTEST = MODES = "auto", "always", "fastest"
 _ALIGNED_INTEGER, _ANY_INTEGER = 16, 3

@@ -16,10 +16,10 @@ from tilec.inductor.problem import Problem
 from tilec.inductor.reporting import Entry, first_line, record
 from tilec.inductor.rewrite import rewrite
 from tilec.inductor.samples import layout_of
-from tilec.inductor.torch_private import CustomGraphPass, InferenceAwarePass, real_tensors
 from tilec.inductor.translate import Translation, translate
 from tilec.runtime import driver
 from tilec.runtime.cache.fingerprint import compiler_fingerprint
+from tilec.torch_private import CustomGraphPass, InferenceAwarePass, real_tensors
 
 
 @dataclass

@@ -12,10 +12,10 @@ import torch
 from tilec.errors import LaunchError, OutOfResources, StaticAssertionError, detached
 from tilec.inductor.aliases import byte_offset, carrier_of, cut_from, keep_reads_alive
 from tilec.inductor.gemm_operator import library
-from tilec.inductor.torch_private import after_each_call, example_of
 from tilec.runtime.arrays.descriptor import TensorDescriptor
 from tilec.runtime.arrays.readers import element_type, require_resolved
 from tilec.runtime.wrappers import KernelWrapper
+from tilec.torch_private import after_each_call, example_of
 from tilec.tuning.autotune import Autotuner
 
 VALUE, TUPLE, DESCRIPTOR, HELD = "value", "tuple", "descriptor", "held"

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tilec.inductor.recipe import Axes
-from tilec.inductor.torch_private import are_equal
+from tilec.torch_private import are_equal
 
 
 def place(shape: Sequence[Any], view: Sequence[Any], product: Sequence[Any]) -> tuple[Axes, Axes, Axes] | None:

@@ -3,7 +3,7 @@
 import json
 from dataclasses import asdict, dataclass, field
 
-from tilec.inductor.torch_private import GeneratedKernel, cached_counters
+from tilec.torch_private import GeneratedKernel, cached_counters
 
 _PREFIX, _ATTENTION_PREFIX = "tilec report 1 ", "tilec attention 1 "
 _kernels: dict[int, GeneratedKernel] = {}

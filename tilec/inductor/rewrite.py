@@ -8,8 +8,8 @@ import torch
 from tilec.inductor.fusion import is_reshape
 from tilec.inductor.gemm_operator import gemm
 from tilec.inductor.recipe import Schedule, encode
-from tilec.inductor.torch_private import keep_strides
 from tilec.inductor.translate import Translation
+from tilec.torch_private import keep_strides
 
 _KEPT_METADATA = ("stack_trace", "nn_module_stack", "from_node", "custom")
 

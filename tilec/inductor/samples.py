@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from tilec.inductor.recipe import Product
-from tilec.inductor.torch_private import example_of
+from tilec.torch_private import example_of
 
 _ALIGNMENT = 16
 

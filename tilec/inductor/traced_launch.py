@@ -14,7 +14,6 @@ from tilec.dtypes import DType
 from tilec.errors import LaunchError
 from tilec.inductor import launch_operator
 from tilec.inductor.launch_operator import DESCRIPTOR, HELD, TUPLE, VALUE
-from tilec.inductor.torch_private import comptime, never_trace, traced_object
 from tilec.language.constants import constexpr
 from tilec.language.function import TileFunction
 from tilec.runtime.arrays.descriptor import TensorDescriptor
@@ -22,6 +21,7 @@ from tilec.runtime.jit import JITFunction
 from tilec.runtime.launch import generated
 from tilec.runtime.launch.launchable import Launchable
 from tilec.runtime.wrappers import Heuristics
+from tilec.torch_private import comptime, never_trace, traced_object
 from tilec.tuning.autotune import Autotuner
 
 _RUN = os.urandom(8).hex()

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any
 
-from tilec.runtime.arrays.readers import is_tracing
 from tilec.runtime.arrays.streams import stream_handle
+from tilec.torch_private import break_graph_at, is_tracing
 
 Op = Callable[..., Any]
 
@@ -40,7 +40,7 @@ def run_plainly(function: Op, args: tuple[Any, ...], keywords: dict[str, Any], s
         return function(*args, **keywords)
 
 
-vars(run_plainly)["_torchdynamo_disable"] = True
+break_graph_at(run_plainly)
 
 
 def _arrays_in(values: tuple[Any, ...]) -> Iterator[Any]:

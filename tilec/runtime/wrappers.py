@@ -8,10 +8,11 @@ from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 from tilec.backend.compiler import CompiledKernel
-from tilec.runtime.arrays.readers import Array, has_fake, is_tracing
+from tilec.runtime.arrays.readers import Array, has_fake
 from tilec.runtime.jit import JITFunction
 from tilec.runtime.launch.launchable import KernelInterface
 from tilec.runtime.pickling import reference_to
+from tilec.torch_private import is_tracing
 
 
 class KernelWrapper(KernelInterface):

@@ -10,9 +10,9 @@ from tilec.inductor.flex.mods import is_identity, read_mod
 from tilec.inductor.gemms import Unsupported, check_device
 from tilec.inductor.reporting import Kernel, first_line, record
 from tilec.inductor.samples import layout_of
-from tilec.inductor.torch_private import example_of, real_tensors
 from tilec.runtime.arrays.readers import element_type
 from tilec.runtime.machine import machine_for
+from tilec.torch_private import example_of, real_tensors
 
 _FORWARD, _BACKWARD = "flex_attention", "flex_attention_backward"
 _FEWEST_QUERIES, _TILE, _MOST_ON_GRID_AXIS = 128, 64, 65_535

@@ -19,6 +19,7 @@ from tilec import dtypes
 from tilec.dtypes import DType
 from tilec.runtime import driver
 from tilec.runtime.arrays import dlpack
+from tilec.torch_private import stream_getter
 
 DEFAULT_STREAM = 0
 UNKNOWN_SPAN = 1 << 36
@@ -90,12 +91,6 @@ def reader_for(value: Any) -> Reader | None:
     if hasattr(value, "__cuda_array_interface__"):
         return _read_cuda_interface
     return _read_address if hasattr(value, "data_ptr") and hasattr(value, "dtype") else None
-
-
-def is_tracing() -> bool:
-    """Whether PyTorch has a dispatch mode on, as it does when it traces. Quicker than `has_fake`."""
-    torch = sys.modules.get("torch")
-    return torch is not None and torch._C._len_torch_dispatch_stack() > 0
 
 
 def has_fake(values: Iterable[Any]) -> bool:
@@ -181,16 +176,7 @@ def torch_kind(dtype: Any, device: Any) -> Kind:
         return kind_of(dtype, None)
     if device.type != "cuda":
         raise ValueError(f"it is on the device {device}, which is neither the CPU nor a CUDA GPU")
-    return kind_of(dtype, device.index, True, _torch_stream_function())
-
-
-def _torch_stream_function() -> Callable[[int], int]:
-    """The public `current_stream()` builds an object, and takes several times as long."""
-    return getattr(sys.modules["torch"]._C, "_cuda_getCurrentRawStream", _torch_stream)
-
-
-def _torch_stream(device: int) -> int:
-    return int(sys.modules["torch"].cuda.current_stream(device).cuda_stream)
+    return kind_of(dtype, device.index, True, stream_getter())
 
 
 def require_resolved(tensor: Any) -> None:
@@ -243,7 +229,7 @@ def _read_address(value: Any) -> Array:
     with contextlib.suppress(ValueError):
         device = driver.device_holding(address) if address and driver.has_gpu() else None
     has_torch = device is not None and "torch" in sys.modules
-    kind = kind_of(dtype, device, True, _torch_stream_function() if has_torch else None)
+    kind = kind_of(dtype, device, True, stream_getter() if has_torch else None)
     if address and hasattr(value, "shape") and callable(getattr(value, "stride", None)):
         return _strided(kind, address, value.shape, value.stride(), kind.itemsize, value)
     return Array(kind, address, address, address and address + UNKNOWN_SPAN, value)

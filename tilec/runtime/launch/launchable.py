@@ -28,6 +28,7 @@ from tilec.runtime.launch.memo import remember
 from tilec.runtime.launch.route import STALE, write_route
 from tilec.runtime.launch.specialization import Specialization
 from tilec.signature import constant_key
+from tilec.torch_private import is_tracing
 
 if TYPE_CHECKING:
     from tilec.backend.compiler import CompiledKernel
@@ -105,7 +106,7 @@ class Launchable(KernelInterface):
         if written is not None and written is not tried:
             self._launch = written
             return written(grid, *args, **keywords)
-        if readers.is_tracing() and readers.has_fake([*args, *keywords.values()]):
+        if is_tracing() and readers.has_fake([*args, *keywords.values()]):
             self.record_launch(grid, args, keywords)
             return None
         launcher, _, compiled = self._launch_generally(grid, args, keywords)
