@@ -155,3 +155,11 @@ def normalise(x):
     at = x + tl.program_id(0) * 128 + tl.arange(0, 128)
     row = tl.load(at)
     tl.store(at, row / tl.sum(row))
+
+
+@tilec.jit
+def normalize(x, y, out):
+    at = tl.arange(0, 1024)
+    left, right = tl.load(x + at), tl.load(y + at)
+    mean, peak = tl.sum(left) / 1024, tl.max(left * right)
+    tl.store(out + at, peak / tl.sum(tl.abs(left - mean)))

@@ -6,7 +6,7 @@ from mlir import ir
 
 from tilec.ir.module import function_named
 from tilec.ir.ops import Fold
-from tilec.ir.traverse import ops_in
+from tilec.ir.traverse import ops_in, producer, terminator
 from tilec.ir.types import bits_of
 from tilec.ir.upstream import Arithmetic, Operator
 
@@ -22,10 +22,24 @@ def identity_of(combiner: ir.Block) -> float | None:
         return None
     if set(first.operands) != set(combiner.arguments) or list(rest[0].operands) != [first.result]:
         return None
-    half = 1 << (bits_of(first.result) - 1)
+    return _identity(first)
+
+
+def commutes(combiner: ir.Block) -> bool:
+    """Whether each result is one commutative operator of its own pair of operands."""
+    arguments, results = list(combiner.arguments), list(terminator(combiner).operands)
+    pairs = zip(arguments, arguments[len(results) :], map(producer, results), strict=False)
+    return all(
+        isinstance(op, Arithmetic) and set(op.operands) == {left, right} and _identity(op) is not None
+        for left, right, op in pairs
+    )
+
+
+def _identity(op: Arithmetic) -> float | None:
+    half = 1 << (bits_of(op.result) - 1)
     identities: dict[Operator, float] = {
         "addi": 0, "ori": 0, "xori": 0, "maxui": 0, "andi": -1, "minui": -1, "muli": 1,
         "maxsi": -half, "minsi": half - 1, "addf": -0.0, "mulf": 1.0,
         "maxnumf": math.nan, "minnumf": math.nan, "maximumf": -math.inf, "minimumf": math.inf,
     }  # fmt: skip
-    return identities.get(first.operator)
+    return identities.get(op.operator)

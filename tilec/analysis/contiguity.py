@@ -290,7 +290,10 @@ class Contiguity:
 
     def vector(self, pointer: ir.Value, mask: ir.Value, axis: int) -> int:
         """How many elements along an axis one access may move: consecutive, aligned, and masked alike."""
+        return min(self.aligned_run(pointer, axis), self[mask].axes[axis].constant)
+
+    def aligned_run(self, pointer: ir.Value, axis: int) -> int:
+        """The same, whatever the mask."""
         facts = self[pointer]
         known = facts.axes[axis]
-        aligned = min(known.divisible, MAX_ACCESS_BYTES) // facts.unit
-        return min(known.contiguous, aligned, self[mask].axes[axis].constant)
+        return min(known.contiguous, min(known.divisible, MAX_ACCESS_BYTES) // facts.unit)

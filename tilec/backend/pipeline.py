@@ -14,7 +14,7 @@ STAGES = {
     "promote-to-shared defer-scales skip-masks",
     "memory": "demand-tma recognize-views fetch-small-loads simplify assign-rings",
     "schedule": "make-persistent assign-roles specialize-warps multicast overlap-dots batch-loads spend-registers "
-    "assign-layouts fit-rings load-ahead schedule-mma pipeline",
+    "assign-layouts fuse-reductions fit-rings load-ahead schedule-mma pipeline",
     "finalize": "allocate-shared insert-barriers stagger-warpgroups",
 }
 """The pass `some-name` of a stage is the file `passes/STAGE/some_name.py`."""
@@ -22,7 +22,7 @@ STAGES = {
 ANYWHERE = ("simplify", "prove-signs")
 """These may run at any point, or not at all."""
 
-SINCE_RELEASE = ("compact-loads", "choose-plan", "batch-loads", "fit-rings")
+SINCE_RELEASE = ("compact-loads", "choose-plan", "batch-loads", "fuse-reductions", "fit-rings")
 """IR and pipelines from the first release lack these, and are whole without them."""
 
 for _stage, _names in STAGES.items():

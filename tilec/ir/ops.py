@@ -257,12 +257,16 @@ class Access(Op, abstract=True):
 
 
 class ThreadAccess(Access, abstract=True):
-    """Each thread moves its own elements: `vector` at once, `along` an axis where `contiguous` are consecutive."""
+    """Each thread moves its own elements: `vector` at once, `along` an axis where `contiguous` are consecutive.
+
+    If the mask may end within a vector, that one is moved in runs of `peeled` elements.
+    """
 
     _: KW_ONLY
     vector: int = 1
     along: int = 0
     contiguous: int = 1
+    peeled: int = 0
 
 
 class Load(ThreadAccess, effect=Effect.READ):

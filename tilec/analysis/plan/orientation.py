@@ -17,7 +17,7 @@ from tilec.analysis.formulas import formulas_in
 from tilec.analysis.operands import is_computed_in_loop, is_loaded_in_loop, is_small, memory_axis
 from tilec.analysis.plan.tiles import Frame, Place
 from tilec.analysis.plan.units import Cost, cost_of_dot, cost_of_fold, cost_of_staging, cycles_alone
-from tilec.analysis.plan.workload import UNKNOWN_TRIPS, Folding, Multiplication
+from tilec.analysis.plan.workload import Folding, Multiplication
 from tilec.ir.cache import cached
 from tilec.ir.declare import Op
 from tilec.ir.module import kernel_of, options_of
@@ -36,7 +36,7 @@ from tilec.ir.traverse import (
 from tilec.ir.types import bytes_of, shape_of, size_of
 from tilec.ir.upstream import Condition, For, Loop, Yield
 from tilec.layout.tiling import FMA, WGMMA, wgmma_width
-from tilec.targets.rates import MODEL_ERROR
+from tilec.targets.rates import MODEL_ERROR, UNKNOWN_TRIPS
 
 Group = frozenset[ir.Value]
 _ROWS_OF_A_WARP = 16

@@ -10,6 +10,7 @@ from tilec.analysis.contiguity import Contiguity
 from tilec.analysis.dot_tiling import DotForm, form_of, tile_over
 from tilec.analysis.formulas import formulas_in
 from tilec.analysis.operands import comes_from_dot, memory_axis
+from tilec.analysis.peeling import widest_vector
 from tilec.analysis.shared_memory import SMALLEST_ASYNC_BYTES
 from tilec.ir.cache import cached
 from tilec.ir.declare import Op
@@ -81,7 +82,10 @@ class Tiles:
 
     def vector_of(self, access: Access) -> int:
         axis = self.facts.memory_axis(access.pointer)
-        return 1 if axis is None else max(self.facts.vector(access.pointer, access.mask, axis), 1)
+        if axis is None:
+            return 1
+        exact = self.facts.vector(access.pointer, access.mask, axis)
+        return max(exact if self.forms else widest_vector(access, self.facts, axis), 1)
 
     def width_held(self, tile: ir.Value) -> int:
         """Bytes of a register for one element. A broadcast takes none, and only narrow floats and loads are packed."""

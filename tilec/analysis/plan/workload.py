@@ -20,10 +20,7 @@ from tilec.ir.ops import Access, Dot, Extern, Fold, Load, Permute, ProgramId, Sc
 from tilec.ir.traverse import ancestors, blocks_of, constant_of, is_elementwise, ops_in, producer, walk
 from tilec.ir.types import bits_of, bytes_of, is_tile, pointee_of, shape_of, size_of
 from tilec.ir.upstream import Arithmetic, Control, For, If, Loop
-from tilec.targets.rates import INSTRUCTIONS, LIBRARY_INSTRUCTIONS
-
-UNKNOWN_TRIPS = 16
-"""What a loop is taken to make if only the launch knows."""
+from tilec.targets.rates import INSTRUCTIONS, LIBRARY_INSTRUCTIONS, UNKNOWN_TRIPS
 
 
 class Transfer(NamedTuple):

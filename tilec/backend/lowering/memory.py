@@ -1,7 +1,7 @@
 """Loads, stores and atomics on global memory. They are inline PTX where NVVM has no predicated or hinted form."""
 
 from collections.abc import Iterator, Sequence
-from functools import partial
+from functools import partial, reduce
 
 from mlir import ir
 from mlir.dialects import llvm, nvvm
@@ -86,19 +86,45 @@ def _describe_width(op: Load | Copy) -> str:
     count = op.vector
     size = count * bytes_of(op.other)
     text = f"{size} byte{'s' * (size > 1)} at a time"
+    if op.peeled:
+        return f"{text}, but for a vector in which the mask ends"
     if size == CHUNK_BYTES or len(points_of(op.pointer)) == count:
         return text
     return f"{text}, as no longer run in a thread is known to be consecutive, aligned and masked alike"
 
 
+def _is_cut(lower: Context, op: ThreadAccess) -> ir.Value:
+    """Whether the mask ends within one of this thread's vectors."""
+    emit, mask = lower.emit, lower[op.mask]
+    either, differences = partial(emit.arith, "ori"), []
+    for run in _runs(op):
+        masks = [mask[point] for point in run[:: op.peeled]]
+        differences.append(emit.arith("xori", reduce(either, masks), reduce(partial(emit.arith, "andi"), masks)))
+    return reduce(either, differences)
+
+
 def _loaded(lower: Context, op: Load | Copy, guard: Condition = True) -> dict[Point, ir.Value]:
+    remark(lower.module, op, f"load: into registers, {_describe_width(op)}")
+    if not op.peeled:
+        return _read(lower, op, guard, op.vector)
+    runs, element = list(_runs(op)), register_type(op.other)
+
+    def words(longest: int) -> list[ir.Value]:
+        values = _read(lower, op, guard, longest)
+        return [word for run in runs for word in lower.pack.words([values[point] for point in run])]
+
+    types = lower.pack.word_types(element, op.vector) * len(runs)
+    found = lower.emit.either(_is_cut(lower, op), partial(words, op.peeled), partial(words, op.vector), types)
+    return dict(zip((point for run in runs for point in run), lower.pack.unpack(found, element), strict=True))
+
+
+def _read(lower: Context, op: Load | Copy, guard: Condition, longest: int) -> dict[Point, ir.Value]:
     emit, pack = lower.emit, lower.pack
     pointer, mask, other = _addresses(lower, op), lower[op.mask], lower[op.other]
     element = register_type(op.other)
-    remark(lower.module, op, f"load: into registers, {_describe_width(op)}")
     values: dict[Point, ir.Value] = {}
     repeats = op.constant if isinstance(op, Load) else ()
-    for run in _runs(op):
+    for run in _runs(op, longest):
         if repeats and (first := tuple(at - at % n for at, n in zip(run[0], repeats, strict=True))) != run[0]:
             values.update((point, values[moved(first, op.along, index)]) for index, point in enumerate(run))
             continue
@@ -133,13 +159,21 @@ def _load(lower: Context, op: Load) -> None:
 
 @lowers(Store)
 def _store(lower: Context, op: Store) -> None:
+    if op.peeled:
+        lower.emit.either(_is_cut(lower, op), *(partial(_write, lower, op, n) for n in (op.peeled, op.vector)), [])
+    else:
+        _write(lower, op, op.vector)
+
+
+def _write(lower: Context, op: Store, longest: int) -> list[ir.Value]:
     pointer, mask, value = _addresses(lower, op), lower[op.mask], lower[op.value]
     owns = lower.owns(op.pointer)
-    for run in _runs(op):
+    for run in _runs(op, longest):
         words = lower.pack.words([value[point] for point in run])
         text = f"{_opcode(op, 'st.global', [word.type for word in words])} [$0], {_registers(1, len(words))};"
         inputs = [pointer[run[0]], *(_in_register(lower, word) for word in words)]
         _guarded(lower, lower.emit.both(owns, mask[run[0]]), text, inputs)
+    return []
 
 
 @lowers(Copy)

@@ -7,7 +7,7 @@ from typing import TypeAlias
 from mlir import ir
 from mlir.dialects import nvvm
 
-from tilec.analysis.combiners import combiner_of, identity_of
+from tilec.analysis.combiners import combiner_of, commutes
 from tilec.analysis.shared_memory import partial_offsets, warp_digits
 from tilec.backend.lowering.context import Context, lowers
 from tilec.backend.lowering.control import lower_block
@@ -95,12 +95,12 @@ def _reduce(lower: Context, op: Reduce) -> None:
     # No multiply-adds across lanes: two lanes would round differently, and disagree on the result.
     fused, combine = _combine_with(lower, op, may_fuse=True), _combine_with(lower, op, may_fuse=False)
     lanes = _bits([digit for digit in layout.digits if digit.is_lane and digit.mode.axis == axis])
-    commutes = identity_of(combiner_of(lower.module, op)) is not None
+    lanes_agree = commutes(combiner_of(lower.module, op))
 
     def across(item: Item, bits: Sequence[int]) -> Item:
         for bit in bits:
             item = combine(item, [lower.shuffle(value, bit, "bfly") for value in item])
-        if bits and not commutes:
+        if bits and not lanes_agree:
             first = lower.emit.arith("andi", lower.lane, ~sum(bits))
             item = [lower.shuffle(value, first, "idx") for value in item]
         return item

@@ -19,6 +19,7 @@ from mlir import ir
 
 from tilec.analysis.contiguity import Contiguity
 from tilec.analysis.formulas import formulas_in, is_formula
+from tilec.analysis.peeling import widest_vector
 from tilec.analysis.shared_memory import slices_in_place
 from tilec.errors import LayoutError
 from tilec.ir import builder
@@ -77,6 +78,7 @@ class _Access(NamedTuple):
     axis: int | None
     vectors: list[int]
     """Along each axis."""
+    masked_alike: int
     contiguous: int
     constant: list[int]
     """Along each axis, how many elements of a load are sure to be the same."""
@@ -129,9 +131,10 @@ class _Assignment:
         self._layouts: dict[Node, RegisterLayout] = {}
         self._edges: dict[Node, list[tuple[Node, Rule]]] = defaultdict(list)
         self._conversions: dict[tuple[ir.Value, RegisterLayout], ir.Value] = {}
-        facts = cached(Contiguity, module)
+        # `ptxas` serialises wgmmas around a branch that only some lanes take.
+        facts, may_peel = cached(Contiguity, module), not any(isinstance(op, AnyMma) for op in ops)
         self._accesses: dict[Op, _Access] = {
-            op: _describe(op, facts) for op in self._ops if isinstance(op, ThreadAccess)
+            op: _describe(op, facts, may_peel) for op in self._ops if isinstance(op, ThreadAccess)
         }
         self._scans = [op for op in self._ops if isinstance(op, Scan)]
         self._read = [(op.result, op.source) for op in self._ops if isinstance(op, FromShared)]
@@ -422,10 +425,10 @@ def _site(tile: ir.Value, accesses: list[_Access]) -> Op:
     return accesses[0].op if accesses else owner_of(tile)
 
 
-def _describe(op: ThreadAccess, facts: Contiguity) -> _Access:
+def _describe(op: ThreadAccess, facts: Contiguity, may_peel: bool) -> _Access:
     pointer, mask = op.pointer, op.mask
     axis, axes = facts.memory_axis(pointer), range(len(shape_of(pointer)))
-    vectors = [facts.vector(pointer, mask, along) for along in axes]
+    vectors = [widest_vector(op, facts, along) if may_peel else facts.vector(pointer, mask, along) for along in axes]
     if isinstance(op, Copy):
         inner = shared_layout_of(op.buffer).contiguous_axis
         vectors = [vector if along == inner else 1 for along, vector in enumerate(vectors)]
@@ -433,7 +436,7 @@ def _describe(op: ThreadAccess, facts: Contiguity) -> _Access:
     constant = [1] * len(axes)
     if isinstance(op, Load) and not op.volatile and producer(op.other, Splat):
         constant = [min(facts[tile].axes[along].constant for tile in (pointer, mask)) for along in axes]
-    return _Access(op, axis, vectors, contiguous, constant)
+    return _Access(op, axis, vectors, facts[mask].axes[axis or 0].constant, contiguous, constant)
 
 
 def _cost_of_run(access: _Access, axis: int, run: int) -> float:
@@ -456,6 +459,7 @@ def _set_vector(access: _Access) -> None:
         op.constant = constant if max(constant) > 1 else ()
     if access.axis is not None:
         op.along, op.vector, op.contiguous = access.axis, vectors[access.axis], access.contiguous
+        op.peeled = access.masked_alike if access.masked_alike < op.vector else 0
 
 
 def _for_concat(op: Concat) -> RegisterLayout:

@@ -1,0 +1,57 @@
+"""Rows that end within a vector, and reductions that share a barrier."""
+
+import numpy as np
+import pytest
+
+import tilec
+import tilec.language as tl
+from tests.end_to_end.support import assert_equal, on_hopper, small_integers
+
+
+@tilec.jit
+def shift_rows(x, out, first, width, stride, ROWS: tl.constexpr, BLOCK: tl.constexpr):
+    columns = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)[None, :]
+    at, inside = tl.arange(0, ROWS)[:, None] * stride + columns, (columns >= first) & (columns < width)
+    tl.store(out + at, tl.load(x + at, inside & (columns > first), 5) + 1, inside)
+
+
+@on_hopper
+@pytest.mark.parametrize("dtype", [np.int8, np.float16])
+def test_a_vector_in_which_the_mask_ends_is_peeled(backend, rng, dtype):
+    for first, width in ((3, 2051), (1027, 1031)):
+        x, out = small_integers(rng, 2064 + width, dtype), np.zeros(2064 + width, dtype)
+        compiled = shift_rows[(3,)](x, out, first, width, 2064, 2, 1024)
+        expected = np.zeros_like(out)
+        for start in (0, 2064):
+            expected[start + first : start + width] = [6, *x[start + first + 1 : start + width] + 1]
+        assert_equal(out, expected)
+    assert "ld.global.v4.b32" in compiled.asm["ptx"] and "st.global.v4.b32" in compiled.asm["ptx"]
+
+
+def test_a_mask_that_may_cut_every_vector_is_not_peeled():
+    @tilec.jit
+    def thin_out(x, step):
+        at = tl.program_id(0) * 1024 + tl.arange(0, 1024)
+        tl.store(x + at, 0.0, at % step == 0)
+
+    assert "st.global.v4" not in thin_out.warmup(tl.float16, 3, grid=(1,)).asm["ptx"]
+
+
+@tilec.jit
+def moments(x, y, out, BLOCK: tl.constexpr):
+    at = tl.arange(0, BLOCK)
+    left, right = tl.load(x + at), tl.load(y + at)
+    total = tl.sum(left)
+    tl.store(out, total)
+    tl.store(out + 1, tl.argmax(left * right, 0))
+    tl.store(out + 2, tl.max(right.to(tl.int64)))
+    tl.store(out + 3, tl.sum(left * total))
+
+
+@on_hopper
+@pytest.mark.parametrize("block", [1024, 32768])
+def test_independent_reductions_share_a_barrier(backend, rng, block):
+    x, y, out = small_integers(rng, block, np.float32), small_integers(rng, block, np.float32), np.zeros(4, np.float32)
+    compiled = moments[(1,)](x, y, out, block)
+    assert_equal(out, [x.sum(), (x * y).argmax(), y.max(), x.sum() ** 2])
+    assert any("shares the barrier" in remark for remark in compiled.remarks)
