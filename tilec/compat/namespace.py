@@ -8,6 +8,7 @@ import tilec
 import tilec.language as tl
 from tilec import config, errors
 from tilec.backend.compiler import CompiledKernel
+from tilec.compat import ragged
 from tilec.compat.active_driver import ActiveDriver
 from tilec.compat.ahead_of_time import ASTSource, AsyncCompileMode, MockTensor, compile
 from tilec.compat.knobs import GROUPS
@@ -25,10 +26,12 @@ VERSION = "3.9.0"
 # These have nothing to do with a compiler, so the real ones serve, where Triton is installed.
 _BORROWED_FROM_TESTING = (
     "Benchmark",
+    "Mark",
     "assert_close",
     "do_bench_cudagraph",
     "perf_report",
     "nvsmi",
+    "set_gpu_clock",
     "get_dram_gbps",
     "get_max_simd_tflops",
     "get_max_tensorcore_tflops",
@@ -123,6 +126,8 @@ TRITON = _module(
         **_WRAPPERS,
         **_LAUNCH_ERRORS,
         autotuner=_module("triton.runtime.autotuner", **_TUNING, **_WRAPPERS, **_LAUNCH_ERRORS),
+        # A package may subclass these. tilec's own cache never calls them.
+        cache=_module("triton.runtime.cache", ("CacheManager", "FileCacheManager")),
         driver=_driver,
         errors=_module(
             "triton.runtime.errors",
@@ -135,6 +140,14 @@ TRITON = _module(
     testing=_module("triton.testing", _BORROWED_FROM_TESTING, do_bench=do_bench),
     tools=_module(
         "triton.tools",
+        mxfp=_module("triton.tools.mxfp", ("MXFP4Tensor", "MXScaleTensor")),
+        ragged_tma=_module(
+            "triton.tools.ragged_tma",
+            create_ragged_descriptor=ragged.create_ragged_descriptor,
+            load_ragged=ragged.load_ragged,
+            store_ragged=ragged.store_ragged,
+            atomic_add_ragged=ragged.atomic_add_ragged,
+        ),
         tensor_descriptor=_module("triton.tools.tensor_descriptor", TensorDescriptor=tilec.TensorDescriptor),
     ),
 )

@@ -1,0 +1,45 @@
+"""`triton.tools.ragged_tma`: access to one segment of an array that holds several, of unequal lengths, end to end.
+
+A descriptor here is an ordinary one. Each access narrows it to the segment, and may still use TMA.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import tilec
+import tilec.language as tl
+from tilec.errors import LaunchError
+
+
+def create_ragged_descriptor(T: Any, block_shape: Sequence[int], ragged_dim: int = 0) -> tilec.TensorDescriptor:
+    """The segments of `T` follow one another along `ragged_dim`. The parameters have Triton's names."""
+    rank = len(T.shape)
+    if not -rank <= ragged_dim < rank or ragged_dim % rank == rank - 1:
+        raise LaunchError(f"ragged_dim must be one of the array's {rank} axes, and not the last, but is {ragged_dim}")
+    return tilec.TensorDescriptor.from_tensor(T, block_shape)
+
+
+@tilec.jit
+def _segment(whole: Any, start: Any, length: Any, axis: tl.constexpr) -> Any:
+    shape = (*whole.shape[:axis], length, *whole.shape[axis:][1:])
+    return tl.make_tensor_descriptor(whole.base + start * whole.strides[axis], shape, whole.strides, whole.block_shape)
+
+
+@tilec.jit
+def load_ragged(TMA: Any, batch_offset: Any, batch_size: Any, coords: Any, ragged_dim: Any = 0) -> Any:
+    """The block at `coords` within the segment. What lies outside the segment reads as zero."""
+    return _segment(TMA, batch_offset, batch_size, ragged_dim).load(coords)
+
+
+@tilec.jit
+def store_ragged(TMA: Any, batch_offset: Any, batch_size: Any, coords: Any, data: Any, ragged_dim: Any = 0) -> None:
+    """Writes the part of a block that lies within the segment."""
+    _segment(TMA, batch_offset, batch_size, ragged_dim).store(coords, data)
+
+
+@tilec.jit
+def atomic_add_ragged(
+    TMA: Any, batch_offset: Any, batch_size: Any, coords: Any, data: Any, ragged_dim: Any = 0
+) -> None:
+    """Adds the part of a block that lies within the segment."""
+    _segment(TMA, batch_offset, batch_size, ragged_dim).atomic_add(coords, data)
