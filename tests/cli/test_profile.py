@@ -62,6 +62,13 @@ def test_reading_records():
     assert timeline.shares() == {slot: 0.5, Site("consumer", OTHER): 0.45, dot: 0.05}
 
 
+def test_a_warp_keeps_its_role_outside_it_and_where_it_never_waits():
+    table, sites = np.zeros((6, 2, 4), np.uint32), [Site("producer", FULL_SLOT), Site("all warps", "a barrier")]
+    table[0, 0, 0], table[2, :, 0], table[3:5, 0, :3] = 2, 500, [[0, 100, 1], [200, 400, 2]]
+    shares = {site[:2]: share for site, share in read_timeline(table, sites).shares().items()}
+    assert shares == {("producer", OTHER): 0.7, ("producer", "a barrier"): 0.2, ("producer", FULL_SLOT): 0.1}
+
+
 def test_the_tables_and_the_trace():
     pytest.importorskip("torch")
     from tilec.compare.bounds import Work
@@ -75,11 +82,74 @@ def test_the_tables_and_the_trace():
     spans = [event for event in json.loads(output.trace_of([profile]))["traceEvents"] if event["ph"] == "X"]
     assert Counter(event["name"] for event in spans) == {"block": 2, "a full slot k.py:3": 2, "a dot": 1}
     assert max(event["ts"] + event["dur"] for event in spans) == pytest.approx(1.1)
+    profile.work, profile.failure = None, "no room"
+    facts = dict(row.cells for row in output.tables_of(profile)[0].rows)
+    assert facts["Time"] == "100.0 us" and "no room" in facts["Bound"]
+
+
+WATCHED = """
+import torch, tilec, tilec.language as tl
+from tilec.runtime.launch import hooks
+
+@tilec.autotune([tilec.Config({"N": 2}), tilec.Config({"N": 4})], key=[])
+@tilec.jit
+def fill(x, stream, N: tl.constexpr):
+    tl.store(x + tl.arange(0, N), stream)
+
+first = fill
+
+@tilec.jit
+def fill(x, T: tl.constexpr):
+    x.store([0], tl.zeros([2], T))
+
+hooks.chosen["launch_enter_hook"].add(hook := lambda launch: print("hook"))
+for _ in range(2):
+    first[(1,)](torch.zeros(4), 7)
+hooks.chosen["launch_enter_hook"].remove(hook)
+for size, kind in (2, tl.int8), (2, tl.int32), (4, tl.int8), (8, tl.int8):
+    fill[(1,)](tilec.TensorDescriptor.from_tensor(torch.zeros(size), [2]), kind, planning="timed")
+raise KeyboardInterrupt
+"""
+
+
+def test_each_distinct_launch_is_reported_even_if_the_program_is_interrupted(tmp_path, monkeypatch, capsys):
+    torch = pytest.importorskip("torch")
+    from tilec.cli import profile as command
+    from tilec.profiler import measure
+
+    def measure_with_no_gpu(profile, kernel, grid, arguments, with_timeline):
+        kernel[grid](**arguments)
+        measured.append(profile.arguments)
+        raise NotImplementedError("cannot copy it")
+
+    measured = []
+    monkeypatch.setenv("TILEC_BACKEND", "interp")
+    monkeypatch.setattr(command, "_check", lambda flags: None)
+    monkeypatch.setattr(measure, "_measure", measure_with_no_gpu)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
+    for name in "argv", "path":
+        monkeypatch.setattr(sys, name, list(getattr(sys, name)))
+    (script := tmp_path / "script.py").write_text(WATCHED)
+    assert main(["profile", str(script)]) == 1
+    assert [re.sub(r", (num_|plan).*", "", call) for call in measured] == [
+        "x=float32[4], stream=7, N=2",
+        *("x=float32[2], T=int8", "x=float32[2], T=int32", "x=float32[4], T=int8"),
+    ]
+    printed = capsys.readouterr()
+    assert printed.out.count("hook") == 2 and printed.out.count("cannot copy it") == 4
+    assert "KeyboardInterrupt" in printed.err
 
 
 @pytest.mark.parametrize(
     ("flags", "message"),
-    [(["--trace", "script.py"], "cannot write the trace"), (["--html", "none"], "no folder"), ([], "needs a GPU")],
+    [
+        (["--trace", "script.py"], "cannot write the trace"),
+        (["--trace", "none/trace.json"], "in a folder that exists"),
+        (["--html", "none/pages"], "no folder"),
+        (["--html", "script.py"], "no folder"),
+        (["--shapes", "0"], "at least 1"),
+        (["--html", "pages"], "needs a GPU"),
+    ],
 )
 def test_refusals(tmp_path, monkeypatch, capsys, flags, message):
     monkeypatch.chdir(tmp_path)

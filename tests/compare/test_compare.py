@@ -59,7 +59,7 @@ def test_each_compiler_gets_its_own_best_config():
         (["--plot", "speed.txt", PROGRAM], "must end in one of .png"),
         (["--json", "no/folder.json", PROGRAM], "in a folder that exists"),
         (["--json", PROGRAM, PROGRAM], "name a new file"),
-        (["--shapes", "0", PROGRAM], "--shapes at least 1"),
+        (["--shapes", "0", PROGRAM], "--shapes must be at least 1"),
     ],
 )
 def test_bad_flags_are_refused_before_the_program_runs(flags, message, capsys):

@@ -12,7 +12,7 @@ from tilec.language.function import TileFunction
 from tilec.options import Options
 from tilec.runtime.jit import JITFunction
 from tilec.signature import Description
-from tilec.tuning.autotune import Autotuner
+from tilec.tuning.autotune import in_trial
 
 
 class _Reached(BaseException):
@@ -24,25 +24,18 @@ def first_launch(path: str, name: str) -> tuple[TileFunction, Mapping[str, Descr
 
     An autotuner makes its choice first.
     """
-    compile_variant, others = JITFunction.compile, dict[str, None]()
-    choose, run, tuners = Autotuner._choose, JITFunction.run, list[Autotuner]()
-
-    def tune(tuner: Autotuner, *arguments: Any) -> Any:
-        tuners.append(tuner)
-        try:
-            return choose(tuner, *arguments)
-        finally:
-            tuners.pop()
+    compile_variant, run, others = JITFunction.compile, JITFunction.run, dict[str, None]()
 
     def launch(kernel: JITFunction, /, *arguments: Any, **keywords: Any) -> Any:
-        if kernel.__name__ == name and not tuners:  # A winner has been compiled already, so a new kernel must ask.
+        # A winner has been compiled already, so a new kernel must ask.
+        if kernel.__name__ == name and not in_trial.get():
             kernel = JITFunction(
                 kernel.fn, kernel.do_not_specialize, kernel.do_not_specialize_on_alignment, kernel.debug
             )
         return run(kernel, *arguments, **keywords)
 
     def watch(kernel: JITFunction, arguments: Mapping[str, Description], options: Options, *rest: Any) -> Any:
-        if kernel.__name__ == name and not tuners:
+        if kernel.__name__ == name and not in_trial.get():
             raise _Reached(kernel, arguments, options)
         others[kernel.__name__] = None
         return compile_variant(kernel, arguments, options, *rest)
@@ -51,7 +44,6 @@ def first_launch(path: str, name: str) -> tuple[TileFunction, Mapping[str, Descr
         with (
             mock.patch.object(JITFunction, "compile", watch),
             mock.patch.object(JITFunction, "run", launch),
-            mock.patch.object(Autotuner, "_choose", tune),
             mock.patch.object(sys, "argv", [path]),
             contextlib.redirect_stdout(sys.stderr),
         ):

@@ -43,6 +43,11 @@ def file_and_name(kernel: str) -> tuple[str, str]:
     return file, name
 
 
+def stand_in_if_needed(file: Path, module: str) -> None:
+    if b"triton" in file.read_bytes():
+        compat.install([module])
+
+
 def run_file(path: str, as_main: bool = False) -> dict[str, Any]:
     """Runs a Python file, and gives its globals."""
     if not Path(path).is_file():
@@ -51,8 +56,7 @@ def run_file(path: str, as_main: bool = False) -> dict[str, Any]:
     try:
         with errors_located(path, "running the file"):
             name = "__main__" if as_main else Path(path).stem.replace(".", "_") + "_kernels"
-            if b"triton" in Path(path).read_bytes():
-                compat.install([name])
+            stand_in_if_needed(Path(path), name)
             return runpy.run_path(path, run_name=name)
     finally:
         sys.path.pop(0)

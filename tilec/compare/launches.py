@@ -25,17 +25,18 @@ class Launch:
 
     def describe(self, of_config: bool) -> str:
         names = (name for name in self.arguments if (name in self.config) == of_config)
-        return ", ".join(f"{name}={_brief(self.arguments[name])}" for name in names)
+        return ", ".join(f"{name}={brief(self.arguments[name])}" for name in names)
 
 
-def _brief(value: Any) -> str:
+def brief(value: Any) -> str:
+    """What tells one call of a kernel from another."""
     if isinstance(value, tuple):
-        return f"({', '.join(map(_brief, value))})"
+        return f"({', '.join(map(brief, value))})"
     if hasattr(value, "dtype") and hasattr(value, "shape"):
         return f"{value.dtype}{list(value.shape)}".removeprefix("torch.")
     if isinstance(value, float):  # Its value compiles to the same code, and may change in every step.
         return "float"
-    return _brief(value.base) if hasattr(value, "base") else str(getattr(value, "__name__", value))
+    return brief(value.base) if hasattr(value, "base") else str(getattr(value, "__name__", value))
 
 
 class _Tuning(threading.local):

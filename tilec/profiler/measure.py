@@ -1,7 +1,9 @@
 """Watches a program's launches, and measures each distinct one on copies of its arguments."""
 
 import contextlib
+from collections import defaultdict
 from collections.abc import Iterator
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 from unittest import mock
@@ -14,12 +16,16 @@ from tilec.backend.compiler import CompiledKernel
 from tilec.backend.lowering.probes import ROWS, TRACKS
 from tilec.compare import bounds
 from tilec.compare.copies import Copies
+from tilec.compare.launches import brief
 from tilec.profiler.timeline import Site, Timeline, marking, read_timeline
+from tilec.runtime import driver
+from tilec.runtime.arrays.readers import has_fake
 from tilec.runtime.launch import hooks
-from tilec.tuning.autotune import Autotuner
+from tilec.tuning.autotune import in_trial
 from tilec.tuning.timer import time_side_by_side
 
 _ROUNDS = 7
+_is_measuring = ContextVar("is_measuring", default=False)
 
 
 @dataclass
@@ -32,63 +38,56 @@ class Profile:
     timeline: Timeline | None = None
     probed_microseconds: float = 0
     failure: str = ""
+    """Why the figures that are missing could not be had."""
 
 
 @contextlib.contextmanager
 def watching(profiles: list[Profile], shapes: int, with_timeline: bool) -> Iterator[None]:
     """An autotuner's trials are left out, so that only its winner is seen."""
-    launch, choose, nested = tilec.JITFunction._launch_with_hooks, Autotuner._choose, list[None]()
-
-    def unwatched(function: Any, *arguments: Any) -> Any:
-        nested.append(None)
-        try:
-            return function(*arguments)
-        finally:
-            nested.pop()
+    launch, seen = tilec.JITFunction._launch_with_hooks, defaultdict[object, set[str]](set)
 
     def watched(kernel: tilec.JITFunction, grid: Any, /, *args: Any, **keywords: Any) -> Any:
-        if not nested and not torch.cuda.is_current_stream_capturing():
-            named = dict(zip(kernel.arg_names, args)) | keywords
-            named.pop("stream", None)
-            profile = Profile(kernel.__name__, _describe(named))
-            seen = [other.arguments for other in profiles if other.name == profile.name]
-            if len(seen) < shapes and profile.arguments not in seen:
+        if _is_measuring.get():  # The program's own hooks must not count these launches.
+            return kernel._launch(grid, *args, **keywords)
+        named = dict(zip(kernel.arg_names, args)) | keywords
+        if not (in_trial.get() or kernel._times_plans(keywords) or _is_only_recorded(named)):
+            if "stream" not in kernel.arg_names:
+                named.pop("stream", None)
+            profile = Profile(kernel.__name__, ", ".join(f"{name}={brief(value)}" for name, value in named.items()))
+            calls = seen[kernel.fn.__code__.co_filename, kernel.fn.__code__.co_firstlineno]
+            if len(calls) < shapes and profile.arguments not in calls:
+                calls.add(profile.arguments)
+                _try(profile, kernel, grid, named, with_timeline)
                 profiles.append(profile)
-                unwatched(_try, profile, kernel, grid, named, with_timeline)
         return launch(kernel, grid, *args, **keywords)
 
-    with (
-        mock.patch.object(hooks, "present", [watched]),
-        mock.patch.object(tilec.JITFunction, "_launch_with_hooks", watched),
-        mock.patch.object(Autotuner, "_choose", lambda *arguments: unwatched(choose, *arguments)),
-    ):
+    with hooks.kept_present(watched), mock.patch.object(tilec.JITFunction, "_launch_with_hooks", watched):
         yield
 
 
-def _describe(arguments: dict[str, Any]) -> str:
-    def text(value: Any) -> str:
-        if isinstance(value, tuple):
-            return f"({', '.join(map(text, value))})"
-        if torch.is_tensor(value):
-            return f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)}"
-        return str(value) if isinstance(value, int | str | None) else type(value).__name__
-
-    return ", ".join(f"{name}={text(value)}" for name, value in arguments.items())
+def _is_only_recorded(arguments: dict[str, Any]) -> bool:
+    """In a graph of PyTorch's or of CUDA's."""
+    return has_fake(arguments.values()) or bool(torch.cuda.is_current_stream_capturing())
 
 
 def _try(
     profile: Profile, kernel: tilec.JITFunction, grid: Any, arguments: dict[str, Any], with_timeline: bool
 ) -> None:
+    token = _is_measuring.set(True)
     try:
         with torch.no_grad():
             _measure(profile, kernel, grid, arguments, with_timeline)
-    except (tilec.Error, torch.OutOfMemoryError) as error:  # The program's own launch will say if it matters.
-        profile.failure = str(error).partition("\n")[0]
+    except Exception as error:  # The program's own launch will say if it matters.
+        profile.failure = (str(error) or type(error).__name__).partition("\n")[0]
+    finally:
+        _is_measuring.reset(token)
 
 
 def _measure(
     profile: Profile, kernel: tilec.JITFunction, grid: Any, named: dict[str, Any], with_timeline: bool
 ) -> None:
+    if (backend := driver.active_backend()) != "cuda":
+        raise tilec.Error(f"the program has chosen the backend {backend!r}")
     torch.cuda.synchronize()
     copies = Copies(named)
     arguments, compiled = copies.arguments, kernel.warmup(grid=grid, **copies.arguments)

@@ -11,21 +11,25 @@ from tilec.profiler.timeline import DOT, OTHER, Site, Timeline
 
 FORMAT, VERSION = "tilec timeline", 1
 _NEAR_A_BOUND, _LAUNCH_MICROSECONDS = 0.75, 10
+_THREADS = 10_000
+"""More than a timeline has tracks. As in a real system, no two processes share a thread's number."""
 _BAR, _LEAST_SHARE = 25, 0.005
 
 
 def tables_of(profile: Profile) -> list[Table]:
-    if profile.failure or not (work := profile.work):
-        return [Table("Not measured", (), [Row((profile.failure,))])]
-    time = profile.microseconds
-    facts = {
-        "Time": f"{time:,.1f} us",
-        "Memory": f"{work.bytes / 1e6:,.1f} MB at {work.bytes / time / 1e3:,.0f} GB/s, "
-        f"{work.memory_microseconds / time:.0%} of a copy's rate",
-        "Tensor cores": f"{work.flops / 1e9:,.1f} GFLOP at {work.flops / time / 1e6:,.0f} TFLOP/s, "
-        f"{work.tensor_microseconds / time:.0%} of a large matmul's rate",
-        "Bound": _verdict(profile),
-    }
+    if not (time := profile.microseconds):
+        return [Table("Not measured", (), [Row((profile.failure or "it took no time",))])]
+    facts = {"Time": f"{time:,.1f} us"}
+    if work := profile.work:
+        facts |= {
+            "Memory": f"{work.bytes / 1e6:,.1f} MB at {work.bytes / time / 1e3:,.0f} GB/s, "
+            f"{work.memory_microseconds / time:.0%} of a copy's rate",
+            "Tensor cores": f"{work.flops / 1e9:,.1f} GFLOP at {work.flops / time / 1e6:,.0f} TFLOP/s, "
+            f"{work.tensor_microseconds / time:.0%} of a large matmul's rate",
+            "Bound": _verdict(profile),
+        }
+    else:
+        facts["Bound"] = f"Its work could not be counted: {profile.failure}"
     if timeline := profile.timeline:
         cost, cut = profile.probed_microseconds / time - 1, "; only its first part was kept" * timeline.is_cut
         facts["Timeline"] = f"spans {timeline.microseconds:,.1f} us, and its probes cost {cost:+.1%}{cut}"
@@ -69,14 +73,16 @@ def trace_of(profiles: Sequence[Profile]) -> str:
 def _events(profile: Profile, process: int) -> Iterator[dict[str, Any]]:
     if not (timeline := profile.timeline):
         return
-    cycle, busy_until = timeline.microseconds / max(timeline.cycles, 1), dict[tuple[int, int], int]()
+    cycle, busy_until = timeline.microseconds * 1e3 / max(timeline.cycles, 1), dict[tuple[int, int], int]()
     yield {"ph": "M", "pid": process, "name": "process_name", "args": {"name": f"{profile.name}({profile.arguments})"}}
     for track in sorted(timeline.tracks, key=lambda track: track.start):
         # Blocks that follow one another share a row, and those that run together do not.
         free = (key for key, end in busy_until.items() if key[1] == track.warp and end <= track.start)
         busy_until[row := next(free, (len(busy_until) + 1, track.warp))] = track.end
-        where = {"pid": process, "tid": row[0]}
+        where = {"pid": process, "tid": process * _THREADS + row[0]}
         yield {"ph": "M", **where, "name": "thread_name", "args": {"name": f"{track.role}, warp {track.warp}"}}
         for start, end, site in [(track.start, track.end, Site(track.role, "block")), *track.waits]:
             name = f"{site.awaits} {place_name(site.places)}".strip()
-            yield {"ph": "X", **where, "name": name, "ts": start * cycle, "dur": (end - start) * cycle}
+            # Perfetto rounds a start and a length apart, to nanoseconds, which would make spans that touch overlap.
+            first, last = round(start * cycle), round(end * cycle)
+            yield {"ph": "X", **where, "name": name, "ts": first / 1e3, "dur": (last - first) / 1e3}

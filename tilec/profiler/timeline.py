@@ -19,6 +19,7 @@ from tilec.ir.ops import Barrier
 from tilec.ir.traverse import walk
 
 FULL_SLOT, EMPTY_SLOT, DOT, OTHER = "a full slot", "an empty slot", "a dot", "other work"
+_ALL = "all warps"
 _WAITS = {
     FULL_SLOT: (RingWait,),
     EMPTY_SLOT: (RingAcquire,),
@@ -64,7 +65,7 @@ class Timeline:
             totals[track.role] += track.end - track.start
             cycles[Site(track.role, OTHER)] += track.end - track.start
             for start, end, site in track.waits:
-                cycles[site] += end - start
+                cycles[site._replace(role=track.role)] += end - start
                 cycles[Site(track.role, OTHER)] -= end - start
         return {site: count / max(totals[site.role], 1) for site, count in cycles.most_common()}
 
@@ -79,7 +80,7 @@ def marking(address: int, sites: list[Site]) -> Any:
         for awaits, kinds in _WAITS.items():
             for op in walk(kernel_of(module), *kinds):
                 role = hardware.role_of(op)
-                sites.append(Site(role.role if role else "all warps", awaits, places_of(source_location(op))))
+                sites.append(Site(role.role if role else _ALL, awaits, places_of(source_location(op))))
                 set_attribute(op, hardware.SITE, len(sites))
 
     return mark_waits
@@ -99,7 +100,9 @@ def read_timeline(table: Any, sites: list[Site]) -> Timeline:
         numbers = columns[3:, column, 2]
         waits = [(*cycles[3 + row, column].tolist(), sites[numbers[row] - 1]) for row in np.flatnonzero(numbers)]
         end = waits[-1][1] if len(waits) == ROWS - 3 else int(cycles[2, column, 0])
-        role = next((site.role for _, _, site in reversed(waits)), "all warps")
-        tracks.append(Track(role, int(columns[1, column, 3]), int(cycles[1, column, 0]), end, waits))
+        tracks.append(Track(_ALL, int(columns[1, column, 3]), int(cycles[1, column, 0]), end, waits))
+    # A warp has one role in every block, but may not have waited in it, and may also wait outside it.
+    roles = {track.warp: site.role for track in tracks for _, _, site in track.waits if site.role != _ALL}
+    tracks = [track._replace(role=roles.get(track.warp, _ALL)) for track in tracks]
     is_cut = taken > TRACKS or any(len(track.waits) == ROWS - 3 for track in tracks)
     return Timeline(tracks, float(np.ptp(nanoseconds)) / 1e3, is_cut)

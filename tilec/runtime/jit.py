@@ -171,9 +171,13 @@ class JITFunction(TileFunction, Launchable):
     def _plan_tuner(self) -> Any:
         return self.make_plan_tuner()
 
-    def _launch_generally(self, grid: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    def _times_plans(self, keywords: dict[str, Any]) -> bool:
+        """Whether such a launch goes to the tuner, which launches again with the fastest plan."""
         asked = None if "planning" in self.arg_names else keywords.get("planning")
-        if (asked or config.planning()) != "timed" or "plan_rank" in keywords:
+        return (asked or config.planning()) == "timed" and "plan_rank" not in keywords
+
+    def _launch_generally(self, grid: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        if not self._times_plans(keywords):
             return super()._launch_generally(grid, args, keywords)
         extents = self._grid(grid, *self._bind(args, keywords))
         return None, None, None if 0 in extents else self._plan_tuner.run(*args, grid=extents, **keywords)

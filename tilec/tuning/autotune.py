@@ -8,7 +8,8 @@ import importlib
 import math
 import time
 import warnings
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
@@ -73,6 +74,19 @@ class Config:
 
     def __str__(self) -> str:
         return ", ".join(f"{name}: {value}" for name, value in self.all_kwargs().items())
+
+
+in_trial: ContextVar[bool] = ContextVar("in_trial", default=False)
+"""Whether this thread's launches only serve to measure, so that tools which watch a program pass over them."""
+
+
+@contextlib.contextmanager
+def trials() -> Iterator[None]:
+    token = in_trial.set(True)
+    try:
+        yield
+    finally:
+        in_trial.reset(token)
 
 
 class Autotuner(KernelWrapper):
@@ -173,6 +187,7 @@ class Autotuner(KernelWrapper):
         first = next((array for array in found if 0 not in getattr(array, "shape", ())), None)
         return (*key, None if first is None else _device_of(first))
 
+    @trials()
     def _choose(self, key: tuple[Hashable, ...], args: tuple[Any, ...], keywords: dict[str, Any]) -> Config:
         backend, named = driver.active_backend(), self._by_name(args, keywords)
         if backend != "cuda":

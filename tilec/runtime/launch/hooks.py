@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 Hook = Callable[..., Any]
 
 present: list[Hook] = []
 """Every launch hook, so that a launch finds out at once that there is none."""
+_watchers: list[Hook] = []
 
 
 class HookChain:
@@ -50,7 +52,19 @@ def choose(name: str, hook: Hook | None) -> None:
 
 
 def _refresh() -> None:
-    present[:] = [each for hook in chosen.values() if hook for each in getattr(hook, "calls", [hook])]
+    present[:] = [each for hook in chosen.values() if hook for each in getattr(hook, "calls", [hook])] + _watchers
+
+
+@contextlib.contextmanager
+def kept_present(watcher: Hook) -> Iterator[None]:
+    """Launches take the path with hooks, whichever hooks the program adds or removes."""
+    _watchers.append(watcher)
+    _refresh()
+    try:
+        yield
+    finally:
+        _watchers.remove(watcher)
+        _refresh()
 
 
 def around(launch: Callable[[], Any], metadata: LaunchMetadata) -> Any:
