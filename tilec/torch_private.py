@@ -212,6 +212,11 @@ def settled_kernel(tuner: Any) -> tuple[Any, Any]:
     return _function_of(tuner), tuner.launchers[0].config
 
 
+def stand_for(wrapper: Any, launcher: Any) -> None:
+    """Gives it the attributes of one of Inductor's launchers, but has Inductor call it as a plain function."""
+    vars(wrapper).update(vars(launcher), _is_static=False)
+
+
 def name_of(tuner: Any) -> str:
     return str(tuner.inductor_meta.get("kernel_name", tuner.fn.__name__))
 

@@ -103,7 +103,7 @@ class _Launcher:
         self._source, self._triton, self.config, self.reason = source, triton, source.config, compiled.refusal
         self.cache_hash = compiled.kernel.hash
         if triton and compiled.refusal:
-            vars(self).update(vars(triton), _is_static=False)
+            torch_private.stand_for(self, triton)
         else:
             vars(self).update(vars(compiled.kernel))
         self._launch: Callable[..., Any] = triton if triton and compiled.refusal else self._launch_first
