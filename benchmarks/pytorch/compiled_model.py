@@ -2,10 +2,12 @@
 
 import copy
 import functools
+import os
 import threading
 import time
 from collections.abc import Callable
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -21,19 +23,27 @@ SETTINGS = {
     "max-autotune": {"mode": "max-autotune"},
     "inductor": {"mode": "reduce-overhead"},
 }
-"""All three use CUDA graphs."""
+SETTINGS["unsearched"] = SETTINGS["tilec"]
+SEARCHING = {"backend": "tilec", "options": {"triton.cudagraphs": True, "tilec.search": True}}
+"""All use CUDA graphs."""
 TOLERANCE = 2e-2
 _STEPS, _WARM_STEPS = 9, 3
 _HEAD_START_CYCLES = 20_000_000
 
 
+def take_turns_at_timing(scratch: Path, lock: GpuLock) -> None:
+    """For Inductor's own timings. max-autotune also prints every choice, which goes to a log."""
+    benchmarker.benchmark_gpu = lock.held()(benchmarker.benchmark_gpu)
+    with (scratch / "log").open("w") as log:
+        os.dup2(log.fileno(), 2)
+
+
 def compile_and_check(
-    name: str, peer: str, device: str, verbose: bool, lock: GpuLock
+    name: str, peer: str, device: str, verbose: bool, lock: GpuLock, searches: bool = False
 ) -> tuple[Callable[[], float], dict[str, Any]]:
     """What times a round of steps, and facts for the results."""
-    case = case_named(name)
-    benchmarker.benchmark_gpu = lock.held()(benchmarker.benchmark_gpu)
-    if peer == "tilec":
+    case, settings = case_named(name), SEARCHING if searches else SETTINGS.get(peer, {})
+    if settings.get("backend") == "tilec":
         from tilec.inductor import choice, report
         from tilec.tuning import tuner
 
@@ -45,7 +55,7 @@ def compile_and_check(
         threading.Thread(target=_load_cublas).start()
     for tensor in inputs:
         torch._dynamo.mark_static_address(tensor)  # Or a CUDA graph would copy it at each step.
-    step = case.stepper(model if peer == "eager" else torch.compile(model, **SETTINGS[peer]), model, inputs)
+    step = case.stepper(model if peer == "eager" else torch.compile(model, **settings), model, inputs)
 
     start = time.monotonic()
     _run(step)
@@ -61,12 +71,17 @@ def compile_and_check(
     facts = {"compile_seconds": seconds, "error": max(errors), "columns": {}}
     if peer in SETTINGS:
         facts["columns"]["compile, s"] = f"{seconds:.1f}"
-    if peer == "tilec":
-        print(f"{name}: {report()}")
+    if settings.get("backend") == "tilec":
+        print(f"{name}, {peer}: {report()}")
         facts["columns"]["GEMMs won"] = f"{report().won} of {report().total}"
         ours = sum(kernel.runner == "tilec" for kernel in report().kernels)
         facts["columns"]["generated kernels run"] = f"{ours} of {len(report().kernels)}"
         facts["entries"] = list(map(asdict, report().entries))
+    if searches:
+        regions = report().regions
+        taken = sum(each.count for each in regions if each.runner == "tilec")
+        facts["columns"]["regions taken"] = f"{taken} of {sum(each.count for each in regions)}"
+        facts["regions"] = list(map(asdict, regions))
 
     def head_start() -> None:
         if device == "cuda":

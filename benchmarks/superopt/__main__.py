@@ -11,7 +11,7 @@ from benchmarks.harness import many_processes, report
 from benchmarks.harness.worker import cores
 from benchmarks.superopt.cases import CASES
 
-PEERS = ("tilec", "torch")
+PEERS = ("tilec", "torch", "max-autotune")
 
 
 def search(folder: Path) -> None:

@@ -17,6 +17,8 @@ from benchmarks.harness.worker import describe
 from benchmarks.superopt.cases import TOLERANCE, Case
 from benchmarks.superopt.programs import FUNCTIONS, arrays_for
 
+_MODES = {"torch": "default", "max-autotune": "max-autotune-no-cudagraphs"}
+"""Every peer is captured in a CUDA graph here."""
 _TUNING_REPLAYS, _FINAL_REPLAYS = 5, 21
 _ROTATED_BYTES, _MOST_SETS, _FEWEST_CALLS = 200 << 20, 64, 16
 _TURN_SECONDS = 6
@@ -24,7 +26,7 @@ _READ_BYTES = 1 << 30
 
 
 class Compiler(Entrant):
-    """The peer "tilec" or "torch". tilec's worker also gives "reading", the time to read the inputs once."""
+    """One peer on one case. tilec's worker also gives "reading", the time to read the inputs once."""
 
     def __init__(self, peer: str, case: Case, searches: Path, device: str = "cuda") -> None:
         self._cold, self._warm = ("cold L2", case.name), ("warm L2", case.name)
@@ -39,8 +41,11 @@ class Compiler(Entrant):
         function, facts = FUNCTIONS[self._case.program], {"tried": {}, "failed": {}}
         self._exact, self._calls = function(*(x.double() for x in self._arrays)), _rotation(self._arrays)
         in_graph(torch.neg, [self._arrays[:1]], 1)  # The first capture is slow, so it should not hold the lock.
-        if self._peer == "torch":
-            self._function = torch.compile(function, dynamic=False, fullgraph=True)
+        if self._peer in _MODES:
+            from benchmarks.pytorch.compiled_model import take_turns_at_timing
+
+            take_turns_at_timing(scratch, lock)
+            self._function = torch.compile(function, dynamic=False, fullgraph=True, mode=_MODES[self._peer])
         else:
             from tilec import superopt
 

@@ -3,9 +3,9 @@
 from typing import Any
 
 import torch
-from torch.nn.functional import rms_norm, silu
+from torch.nn.functional import gelu, rms_norm, silu
 
-from benchmarks.superopt.cases import Case
+from benchmarks.superopt.cases import CASES, Case
 
 _EPSILON = 1e-6
 
@@ -38,7 +38,25 @@ def lora(x, w, a, b):
     return x @ w + x @ a @ b
 
 
-FUNCTIONS = {each.__name__: each for each in (norm_matmul, norm_gated, swiglu, attention, norm_attention, lora)}
+def layer_norm_matmul(x, w):
+    return _normalised(x - x.mean(-1, keepdim=True)) @ w
+
+
+def residual_geglu(x, residual, gain, w1, w2):
+    normed = _normalised(x + residual) * gain
+    return gelu(normed @ w1) * (normed @ w2)
+
+
+def norm_lora(x, w, a, b):
+    normed = _normalised(x)
+    return normed @ w + 2 * (normed @ a @ b)
+
+
+def softmax_matmul(x, w):
+    return torch.softmax(4 * x, -1) @ w
+
+
+FUNCTIONS = {case.program: globals()[case.program] for case in CASES}
 
 
 def arrays_for(case: Case, device: str) -> list[Any]:

@@ -34,7 +34,7 @@ class Clock:
 @pytest.fixture(autouse=True)
 def clock(monkeypatch):
     monkeypatch.setattr(tuner, "time_side_by_side", clock := Clock())
-    monkeypatch.setattr(problem, "_timing", lambda device: {})
+    monkeypatch.setattr(problem, "cold_timing", lambda device: {})
     monkeypatch.setattr(graph_pass, "_can_time", lambda device: True)
     monkeypatch.setattr(tuner, "compile_all", lambda drafts: 0)
     monkeypatch.setattr(choice, "_gpu_name", lambda _: "a GPU")

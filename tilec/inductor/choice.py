@@ -16,7 +16,7 @@ from tilec.runtime import driver
 from tilec.runtime.cache.fingerprint import fingerprint
 from tilec.tuning import results, tuner
 
-_MARGIN = 1.01
+MARGIN = 1.01
 """ATen keeps a GEMM unless tilec is this many times as fast."""
 _TIE = 1.02
 """Candidates this close change places from run to run, so the cost model's order decides among them."""
@@ -74,9 +74,9 @@ def choose(problem: Problem, timings: Timings, epilogue_share: float, may_fuse: 
         return Choice(None, reason=timings.fault)
     best = tuner.fastest(totals)
     speedup = (times[ATEN] + separate) / totals[best]
-    if speedup < _MARGIN:
+    if speedup < MARGIN:
         return Choice(None, speedup, "; ".join(filter(None, [f"tilec's best, {best}, is no faster", timings.fault])))
-    best = tuner.fastest(totals, tie=min(_TIE, speedup / _MARGIN))
+    best = tuner.fastest(totals, tie=min(_TIE, speedup / MARGIN))
     return Choice(best, (times[ATEN] + separate) / totals[best], timings.fault)
 
 

@@ -12,7 +12,7 @@ from tilec.inductor.generated import MODES, WHERE_TUNED
 from tilec.inductor.graph_pass import GemmPass
 from tilec.torch_private import PASS_OPTION, setting
 
-_TUNE, _KERNELS = "tilec.tune", "tilec.kernels"
+_TUNE, _KERNELS, _SEARCH = "tilec.tune", "tilec.kernels", "tilec.search"
 
 
 class Backend:
@@ -24,10 +24,12 @@ class Backend:
         """`mode`, and every option but our own, are Inductor's."""
         options = dict(options or {})
         tunes, kernels = options.pop(_TUNE, True), options.pop(_KERNELS, WHERE_TUNED)
+        searches = options.pop(_SEARCH, False)
         if unknown := [name for name in options if name.startswith("tilec")]:
-            raise Error(f"the backend has no option {unknown[0]!r}; it has {_TUNE!r} and {_KERNELS!r}")
-        if not isinstance(tunes, bool):
-            raise Error(f"the option {_TUNE!r} must be True or False, not {tunes!r}")
+            raise Error(f"the backend has no option {unknown[0]!r}; it has {_TUNE!r}, {_KERNELS!r} and {_SEARCH!r}")
+        for name, value in ((_TUNE, tunes), (_SEARCH, searches)):
+            if not isinstance(value, bool):
+                raise Error(f"the option {name!r} must be True or False, not {value!r}")
         if (kernels := WHERE_TUNED if kernels is True else kernels) not in (False, *MODES):
             raise Error(
                 f"the option {_KERNELS!r} must be False or one of {', '.join(map(repr, MODES))}, not {kernels!r}"
@@ -41,7 +43,7 @@ class Backend:
         earlier = theirs if isinstance(theirs, list | tuple) else [theirs]
         inductor = torch_private.inductor(mode, options)
         kernels = kernels if kernels and not setting(inductor.config, "cpp_wrapper") else ""
-        inductor.config[PASS_OPTION] = GemmPass(tunes, earlier, _refusal(inductor.config, tunes), kernels)
+        inductor.config[PASS_OPTION] = GemmPass(tunes, earlier, _refusal(inductor.config, tunes), kernels, searches)
         compiled: Callable[..., Any] = inductor(graph, inputs)
         return compiled
 

@@ -100,8 +100,8 @@ def computed_by(node: Any, chain: Collection[Any]) -> Any:
 
 def _longest_chain(gemm: Gemm, claimed: Claims) -> tuple[list[Any], str]:
     chain, later, waiting, obstacle = [gemm.node], {gemm.node}, set(gemm.node.users), ""
-    for node in _nodes_after(gemm.node):
-        if not waiting or len(chain) == _MOST_NODES or _is_barrier(node):
+    for node in nodes_after(gemm.node):
+        if not waiting or len(chain) == _MOST_NODES or is_barrier(node):
             break
         if (
             node in waiting
@@ -138,7 +138,7 @@ def _why_not_in_chain(node: Any, chain: Collection[Any], gemm: Gemm) -> str | No
 def _why_not_pointwise(node: Any, gemm: Gemm) -> str | None:
     if (term := term_of(node)) is None:
         return "is not among the operations of an epilogue"
-    if _stream_of(node) != _stream_of(gemm.node):
+    if stream_of(node) != stream_of(gemm.node):
         return "runs on another stream"
     for leaf in (node, *leaves_of(term)):
         if isinstance(leaf, int | float):
@@ -179,7 +179,7 @@ def _is_better_inside(node: Any, inside: set[Any], gemm: Gemm) -> bool:
     if _why_not_pointwise(node, gemm):
         return False
     sources, size = _tensors_of(node), _value(node).element_size()
-    if any(map(_is_barrier, itertools.takewhile(lambda later: later < gemm.node, _nodes_after(node)))):
+    if any(map(is_barrier, itertools.takewhile(lambda later: later < gemm.node, nodes_after(node)))):
         return False
     if not sources or (len(sources) == 1 and _value(sources[0]).element_size() < size):
         return True  # A constant, or a widening, is cheaper to repeat than to read.
@@ -209,18 +209,18 @@ def _must_be_stored(node: Any, chain: Collection[Any]) -> bool:
     return False
 
 
-def _is_barrier(node: Any) -> bool:
+def is_barrier(node: Any) -> bool:
     """Whether it writes a tensor or orders streams, so that no read may be moved past it."""
     if schema := schema_of(node.target):
         return bool(schema.is_mutable or schema.name.startswith("streams::"))
     return node.op == "call_function" and any(word in str(node.target) for word in ("mutation", "control_deps"))
 
 
-def _stream_of(node: Any) -> int:
+def stream_of(node: Any) -> int:
     return node.meta.get("custom", {}).get("stream") or 0
 
 
-def _nodes_after(node: Any) -> Iterable[Any]:
+def nodes_after(node: Any) -> Iterable[Any]:
     while (node := node.next).op != "root":
         yield node
 

@@ -1,7 +1,7 @@
 """The pass that Inductor runs on each forward and backward graph."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +16,9 @@ from tilec.inductor.problem import Problem
 from tilec.inductor.reporting import Entry, first_line, record
 from tilec.inductor.rewrite import rewrite
 from tilec.inductor.samples import layout_of
+from tilec.inductor.search.rewrite import Rivals, take_regions
+from tilec.inductor.search.searches import what_can_be_found
+from tilec.inductor.search.timing import Rival
 from tilec.inductor.translate import Translation, translate
 from tilec.runtime import driver
 from tilec.runtime.cache.fingerprint import compiler_fingerprint
@@ -34,27 +37,49 @@ class _Site:
 
 
 class GemmPass(InferenceAwarePass):  # type: ignore[misc]
-    def __init__(self, tunes: bool = True, earlier: Sequence[Any] = (), refusal: str = "", kernels: str = "") -> None:
+    def __init__(
+        self,
+        tunes: bool = True,
+        earlier: Sequence[Any] = (),
+        refusal: str = "",
+        kernels: str = "",
+        searches: bool = False,
+    ) -> None:
         """`earlier` are the user's own passes, whose place this one takes. A `refusal` is why it takes no GEMM."""
         self.kernels = kernels
         """Which of Inductor's generated kernels tilec compiles. It is kept here as this is part of the graph's key."""
-        self._tunes, self._earlier, self._refusal = tunes, earlier, refusal
+        self._tunes, self._earlier, self._refusal, self._searches = tunes, earlier, refusal, searches
 
     def __call__(self, graph: Any, **context: Any) -> None:
         for earlier in self._earlier:
             earlier(graph, **(context if isinstance(earlier, InferenceAwarePass) else {}))
         if self.kernels:
             take_attention(graph)
-        sites = _find_sites(graph, self._refusal)
-        timed = [site.problem for site in sites if self._tunes and _can_time(site.problem.device)]
-        with real_tensors():
-            timings = time_all(timed)
+        if self._searches:
+            take_regions(graph, self._rivals(_find_sites(graph, self._refusal, lambda entry: None)))
+        sites = _find_sites(graph, self._refusal, record)
+        timings = self._time(sites)
         replaced: dict[Any, Any] = {}
         for site in sites:
             try:
                 record(_apply(site, timings.get(site.problem), replaced))
             except Exception as error:
                 record(Entry(site.name, "inductor", reason=f"tilec could not rewrite it: {first_line(error)}"))
+
+    def _time(self, sites: Sequence[_Site]) -> dict[Problem, Timings]:
+        with real_tensors():
+            return time_all([site.problem for site in sites if self._tunes and _can_time(site.problem.device)])
+
+    def _rivals(self, sites: Sequence[_Site]) -> Rivals:
+        timings = self._time(sites)
+
+        def rival(site: _Site) -> Rival | None:
+            if site.problem not in timings:
+                return None
+            return Rival(site.problem, choose(site.problem, timings[site.problem], _epilogue_share(site)).candidate)
+
+        with real_tensors():
+            return {site.bare.region.gemm.node: rival(site) for site in sites}
 
     def uuid(self) -> Any:
         """Part of the key of Inductor's cache. None turns that off."""
@@ -66,13 +91,15 @@ class GemmPass(InferenceAwarePass):  # type: ignore[misc]
             self._tunes,
             self._refusal,
             self.kernels,
+            self._searches,
+            self._searches and what_can_be_found(),
             config.backend(),
             config.target(),
             *earlier,
         )
 
 
-def _find_sites(graph: Any, refusal: str) -> list[_Site]:
+def _find_sites(graph: Any, refusal: str, note: Callable[[Entry], None]) -> list[_Site]:
     sites: list[_Site] = []
     claimed = fusion.Claims()
     for node in filter(gemms.is_gemm, graph.nodes):
@@ -83,9 +110,9 @@ def _find_sites(graph: Any, refusal: str) -> list[_Site]:
                 raise Unsupported(refusal)
             sites.append(site := _site(name, node, claimed))
         except Unsupported as reason:
-            record(Entry(name, "inductor", reason=str(reason)))
+            note(Entry(name, "inductor", reason=str(reason)))
         except Exception as error:  # A graph that we misread must not fail the model.
-            record(Entry(name, "inductor", reason=f"tilec could not read it: {first_line(error)}"))
+            note(Entry(name, "inductor", reason=f"tilec could not read it: {first_line(error)}"))
         else:
             if site.fused:
                 claimed.add(site.fused.region)

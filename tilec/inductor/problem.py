@@ -32,7 +32,7 @@ class _WrongResult(Exception):
     pass
 
 
-_UNFIT = (CompilationError, InternalError, OutOfResources, _WrongResult)
+UNFIT = (CompilationError, InternalError, OutOfResources, _WrongResult)
 
 
 class Candidate(NamedTuple):
@@ -66,7 +66,7 @@ def drafts(problem: Problem) -> list[CompiledKernel]:
     """The kernels that `measure` will launch, for compiling all at once."""
     tensors, found = [samples.empty(layout, problem.device) for layout in problem.layouts], []
     for launch, arguments in _all_calls(problem, tensors):
-        with contextlib.suppress(*_UNFIT):  # `measure` meets the same error, and reports it.
+        with contextlib.suppress(*UNFIT):  # `measure` meets the same error, and reports it.
             found += launch.drafts(*arguments)
     return found
 
@@ -96,8 +96,8 @@ def measure(problem: Problem) -> tuple[dict[str, float], list[str]]:
             if not _agree(problem, recipe, got[..., rows, :], want, rows):
                 raise _WrongResult("its result is not ATen's")
 
-    timing = _timing(problem.device)
-    times, faults = tuner.measure(calls | {_NOTHING: lambda: None}, check=check, unfit=_UNFIT, **timing)
+    timing = cold_timing(problem.device)
+    times, faults = tuner.measure(calls | {_NOTHING: lambda: None}, check=check, unfit=UNFIT, **timing)
     # The events take time too, which a GEMM and its separate epilogue would be charged twice.
     overhead = times.pop(_NOTHING)
     microseconds = {name: round(max(1e3 * (time - overhead), _LEAST_MICROSECONDS), 2) for name, time in times.items()}
@@ -105,7 +105,7 @@ def measure(problem: Problem) -> tuple[dict[str, float], list[str]]:
     return microseconds, [f"{name}: {reason}" for name, reason in reasons.items()]
 
 
-def _timing(device: Any) -> dict[str, Any]:
+def cold_timing(device: Any) -> dict[str, Any]:
     """The timer's flush fills L2 with written lines, which a short GEMM would pay to evict. Reading replaces them."""
     read = torch.zeros(_READ_BYTES // 4, dtype=torch.float32, device=device)
     return {"rounds": _ROUNDS, "place": place_of(arrays_in([read])), "after_flush": read.sum}

@@ -1,11 +1,11 @@
-"""The report: each GEMM and generated kernel that the backend met, who runs it, and why."""
+"""The report: each GEMM, searched region and generated kernel that the backend met, who runs it, and why."""
 
 import json
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
 
 from tilec.torch_private import GeneratedKernel, cached_counters
 
-_PREFIX, _ATTENTION_PREFIX = "tilec report 1 ", "tilec attention 1 "
 _kernels: dict[int, GeneratedKernel] = {}
 """One config of each, by its tuner."""
 
@@ -47,10 +47,38 @@ class Kernel:
 
 
 @dataclass(frozen=True)
+class Searched:
+    """A region for the superoptimizer, or several that share a value and so are taken together or not at all."""
+
+    gemms: str
+    runner: str
+    """`"tilec"`; `"inductor"`, if it stays as it is; or `"aten"`, after a failure at run time."""
+    operations: list[str] = field(default_factory=list)
+    kernels: list[str] = field(default_factory=list)
+    """The sizes of the searched kernels, for each region."""
+    speedup: float | None = None
+    """Its time as it is, over that of the searched kernels. None if nothing was timed."""
+    reason: str = ""
+    """Why it stays as it is."""
+    microseconds: dict[str, float] = field(default_factory=dict)
+    count: int = 1
+
+    def __str__(self) -> str:
+        parts = [f"tilec [{'] ['.join(self.kernels)}]" if self.runner == "tilec" else self.reason]
+        parts += [f"{self.speedup:.2f}× as it was"] if self.speedup else ["not timed"] * (self.runner == "tilec")
+        operations = f" ({' '.join(self.operations)})" * bool(self.operations)
+        return f"{self.count:3} × {self.gemms}{operations}: {'; '.join(parts)}"
+
+
+_PREFIXES = {Entry: "tilec report 1 ", Kernel: "tilec attention 1 ", Searched: "tilec region 1 "}
+
+
+@dataclass(frozen=True)
 class Report:
     entries: list[Entry]
     kernels: list[Kernel] = field(default_factory=list)
     attention: list[Kernel] = field(default_factory=list)
+    regions: list[Searched] = field(default_factory=list)
 
     @property
     def total(self) -> int:
@@ -71,31 +99,38 @@ class Report:
         left = [f"    {kernel.name}: triton; {kernel.reason}" for kernel in self.kernels if kernel.runner != "tilec"]
         generated = [f"tilec runs {len(self.kernels) - len(left)} of {len(self.kernels)} generated kernels", *left]
         attention = [f"{each.name}: {'; '.join(filter(None, (each.runner, each.reason)))}" for each in self.attention]
-        return "\n".join([summary, *map(str, self.entries), *attention, *generated * bool(self.kernels)])
+        counts = [sum(each.count for each in self.regions if each.runner == runner) for runner in ("tilec", "inductor")]
+        regions = [f"the search takes {counts[0]} of {sum(counts)} regions", *map(str, self.regions)]
+        rest = [*regions * bool(self.regions), *attention, *generated * bool(self.kernels)]
+        return "\n".join([summary, *map(str, self.entries), *rest])
 
 
 def report(clear: bool = False) -> Report:
     """On the graphs of this process, those from Inductor's cache too. A backward graph counts once it has run."""
-    counters = cached_counters()
-    keys = [key for key in counters if key.startswith(_PREFIX)]
-    entries = [Entry(**json.loads(key.removeprefix(_PREFIX)) | {"count": counters[key]}) for key in keys]
-    flex_keys = [key for key in counters if key.startswith(_ATTENTION_PREFIX)]
-    attention = [Kernel(**json.loads(key.removeprefix(_ATTENTION_PREFIX))) for key in flex_keys]
-    for key in keys + flex_keys if clear else ():
-        del counters[key]
+    entries = [replace(Entry(**fields), count=count) for fields, count in _recorded(Entry, clear)]
+    regions = [replace(Searched(**fields), count=count) for fields, count in _recorded(Searched, clear)]
+    attention = [Kernel(**fields) for fields, _ in _recorded(Kernel, clear)]
     settled = [(kernel.name, kernel.chosen.reason) for kernel in _kernels.values() if kernel.chosen]
     if clear:
         _kernels.clear()
     kernels = [Kernel(name, "triton" if reason else "tilec", reason) for name, reason in settled]
-    return Report(entries, kernels, attention)
+    return Report(entries, kernels, attention, regions)
+
+
+def _recorded(kind: type, clear: bool) -> list[tuple[dict[str, Any], int]]:
+    counters, prefix = cached_counters(), _PREFIXES[kind]
+    counts = {key: count for key, count in counters.items() if key.startswith(prefix)}
+    for key in counts if clear else ():
+        del counters[key]
+    return [(json.loads(key.removeprefix(prefix)), count) for key, count in counts.items()]
 
 
 def watch_kernel(kernel: GeneratedKernel) -> None:
     _kernels[id(kernel.tuner)] = kernel
 
 
-def record(entry: Entry | Kernel) -> None:
-    cached_counters()[(_PREFIX if isinstance(entry, Entry) else _ATTENTION_PREFIX) + json.dumps(asdict(entry))] += 1
+def record(entry: Entry | Kernel | Searched) -> None:
+    cached_counters()[_PREFIXES[type(entry)] + json.dumps(asdict(entry))] += 1
 
 
 def first_line(error: BaseException) -> str:

@@ -24,24 +24,21 @@ def rewrite(translation: Translation, schedule: Schedule, replaced: dict[Any, An
     with values[0].fake_mode:
         results = gemm(values, text)
 
-    def add(target: Any, arguments: tuple[Any, ...], value: Any, origin: Any) -> Any:
-        added = graph.call_function(target, arguments)
-        added.meta = {key: origin.meta[key] for key in _KEPT_METADATA if key in origin.meta} | {"val": value}
-        return added
-
     substitutes = {}
     with graph.inserting_before(max(node, *(replaced.get(each, each) for each in region.inputs)).next):
-        call = add(gemm, (tensors, text), results, node)
+        call = add_call(gemm, (tensors, text), results, node)
         product = translation.recipe.product
         if product.a_scales is not None or product.grouping:  # Only those strides suit fp8, or ATen if it takes over.
             keep_strides(call, (values, text))
-        items = [add(operator.getitem, (call, index), result, node) for index, result in enumerate(results)]
+        items = [add_call(operator.getitem, (call, index), result, node) for index, result in enumerate(results)]
         for output, index in translation.results.items():
             substitutes[output] = items[index]
             if view := _reshape_behind(output, region.chain):
                 with values[0].fake_mode:
                     value = results[index].view(output.meta["val"].shape)
-                substitutes[output] = add(torch.ops.aten.reshape.default, (items[index], view.args[1]), value, output)
+                substitutes[output] = add_call(
+                    torch.ops.aten.reshape.default, (items[index], view.args[1]), value, output
+                )
     # The graph changes its meaning only from here on, where nothing can fail.
     replaced.update(substitutes)
     for output, substitute in substitutes.items():
@@ -49,6 +46,13 @@ def rewrite(translation: Translation, schedule: Schedule, replaced: dict[Any, An
     for old in sorted({*region.chain, *region.drawn_in}, reverse=True):
         if not old.users:
             graph.erase_node(old)
+
+
+def add_call(target: Any, arguments: tuple[Any, ...], value: Any, origin: Any) -> Any:
+    """A new node, which is traced to the same line of the model as `origin`."""
+    added = origin.graph.call_function(target, arguments)
+    added.meta = {key: origin.meta[key] for key in _KEPT_METADATA if key in origin.meta} | {"val": value}
+    return added
 
 
 def _reshape_behind(node: Any, chain: list[Any]) -> Any:

@@ -57,7 +57,7 @@ def _alone(term: Term) -> Graph:
 def setting_for(program: Program, inputs: Sequence[Operand], pieces: Mapping[View, Term]) -> Setting:
     """A result that only matmuls read is rounded as they would round it. Any other stays in fp32."""
     extents, types = program.bind([each.shape for each in inputs]), {each.dtype for each in inputs}
-    dtype = types.pop() if len(types) == 1 else dtypes.float32
+    dtype = program.dtype or (types.pop() if len(types) == 1 else dtypes.float32)
     others = (term for term in walk(*pieces.values()) if term.op != "matmul")
     wide = {arg.detail.array for term in others for arg in term.args if arg.op in READS}
     arrays = {each.name: each for each in inputs}

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from tilec.dtypes import DType
 from tilec.errors import LaunchError
 from tilec.superopt.terms import Term, View
 
@@ -23,6 +24,8 @@ class Program:
     """What it computes, under each way of naming the axes that it reduces."""
     fixed: Extents
     """The extents that the function used as Python numbers."""
+    dtype: DType | None = None
+    """That of the matmuls' operands and of the result. None follows the inputs. It is not saved."""
 
     def bind(self, shapes: Sequence[Sequence[int]]) -> dict[str, int]:
         extents = dict(self.fixed)

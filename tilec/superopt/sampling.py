@@ -71,10 +71,13 @@ class Sampler:
             found += sorted(varied, key=lambda each: each.estimate)[:_SECOND_NEIGHBOURS]
         return sorted((each for each in found if not each.estimate.excess), key=lambda each: each.estimate)
 
-    def instance(self, sizes: Sizes) -> Instance:
+    def instance(self, sizes: Sizes, of_second: Sizes | None = None) -> Instance:
+        """A second kernel, if it has one, gets the best sizes by the cost model unless they are given."""
         first = Tiling(self._kernels[0], sizes, self._setting_for(sizes.splits))
         if len(self._kernels) == 1:
             return Instance(estimate(first), self._graph, (first,))
+        if of_second:
+            return self._joined(first, Tiling(self._kernels[1], of_second, first.setting))
         return self._joined(first, *self._second(sizes.splits))
 
     def _joined(self, first: Tiling, second: Tiling, of_second: Estimate | None = None) -> Instance:

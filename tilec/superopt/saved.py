@@ -29,6 +29,13 @@ _OPERANDS = (
 
 
 def write(findings: Findings, path: Path) -> None:
+    try:
+        FORMAT.write(path, record_of(findings))
+    except OSError as error:
+        raise Error(f"cannot write {path}: {error.strerror}") from None
+
+
+def record_of(findings: Findings) -> dict[str, Any]:
     program, pieces = findings.program, [piece for plan in findings.plans for piece in plan]
     roots = (*program.targets, *(term for each in pieces for term in (each.target, *(g.root for g in each.graphs))))
     number = {term: index for index, term in enumerate(walk(*roots))}
@@ -37,7 +44,7 @@ def write(findings: Findings, path: Path) -> None:
         graphs = [[number[g.root], sorted(g.grid), sorted(g.loop), sorted(g.split)] for g in piece.graphs]
         return {"target": number[piece.target], "result": piece.result, "graphs": graphs}
 
-    record = {
+    return {
         "terms": [[term.op, term.detail, *map(number.get, term.args)] for term in number],
         "name": program.name,
         "inputs": program.inputs,
@@ -45,24 +52,20 @@ def write(findings: Findings, path: Path) -> None:
         "targets": [number[target] for target in program.targets],
         "fixed": program.fixed,
         "plans": [list(map(piece_record, plan)) for plan in findings.plans],
-        "counts": [findings.counts.seen, findings.counts.pruned],
+        "counts": [{stage: each[stage] for stage in STAGES} for each in (findings.counts.seen, findings.counts.pruned)],
         "complete": findings.is_complete,
     }
-    try:
-        FORMAT.write(path, record)
-    except OSError as error:
-        raise Error(f"cannot write {path}: {error.strerror}") from None
 
 
 def read(path: Path) -> Findings:
     record = FORMAT.read(path)
     try:
-        return _findings(record)
+        return findings_in(record)
     except (AttributeError, LookupError, OverflowError, TypeError, ValueError) as error:
         raise Error(f"{path} does not hold a valid search: {error}") from None
 
 
-def _findings(record: Any) -> Findings:
+def findings_in(record: Any) -> Findings:
     terms: list[Term] = []
     for op, detail, *args in record["terms"]:
         if _OPERANDS.get(op) != len(args):

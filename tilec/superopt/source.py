@@ -54,10 +54,10 @@ def parameters_of(tiling: Tiling) -> list[str]:
     return [name for name in tiling.setting.arrays if name in read] + [view.array for view, _ in tiling.kernel.stores]
 
 
-def kernel_source(name: str, tiling: Tiling, opening: Sequence[str] = ()) -> str:
-    """`opening` holds its first statements."""
+def kernel_source(name: str, tiling: Tiling, opening: Sequence[str] = (), after_loop: Sequence[str] = ()) -> str:
+    """`opening` holds its first statements. `after_loop` follow its loop, or come next if it has none."""
     head = f"@tilec.jit\ndef {name}({', '.join(f'{array}_ptr' for array in parameters_of(tiling))}):"
-    return "\n    ".join([head, f'"""{tiling}."""', *opening, *_Writer(tiling).body()]) + "\n"
+    return "\n    ".join([head, f'"""{tiling}."""', *opening, *_Writer(tiling).body(after_loop)]) + "\n"
 
 
 class _Writer:
@@ -72,7 +72,7 @@ class _Writer:
         self._fades: dict[Term, _Tile] = {}
         self._numbers = itertools.count(1)
 
-    def body(self) -> list[str]:
+    def body(self, after_loop: Sequence[str]) -> list[str]:
         self._place_block()
         # Reads come first, since none can be moved past a reduction's barrier, and so they would wait in turn.
         for term in sorted(self._kernel.terms, key=lambda term: term.op not in READS):
@@ -82,9 +82,9 @@ class _Writer:
         for view, term in self._kernel.stores:
             self._store(view, term)
         if not self._has_loop:
-            return self._lines[Stage.BEFORE]
+            return [*after_loop, *self._lines[Stage.BEFORE]]
         loop = [f"for trip in range({self._tiling.sizes.trips}):", *(f"    {line}" for line in self._lines[Stage.LOOP])]
-        return [*self._lines[Stage.BEFORE], *loop, *self._lines[Stage.AFTER]]
+        return [*self._lines[Stage.BEFORE], *loop, *after_loop, *self._lines[Stage.AFTER]]
 
     def _place_block(self) -> None:
         inner = self._tiling.blocks

@@ -16,12 +16,14 @@ from tilec.superopt.tiling import Tiling
 
 Arrays = dict[str, Any]
 _CACHED_KERNELS = 256
+_WAIT, _LET_NEXT_START = "tl.extra.cuda.gdc_wait()", "tl.extra.cuda.gdc_launch_dependents()"
 
 
 class Step:
     """The one or two launches that compute a piece."""
 
-    def __init__(self, name: str, instance: Instance) -> None:
+    def __init__(self, name: str, instance: Instance, starts_early: bool = False) -> None:
+        """With `starts_early`, its first kernel too is launched while the one before it finishes."""
         self.instance = instance
         self.measured: float | None = None
         """Microseconds on the GPU."""
@@ -31,13 +33,15 @@ class Step:
         self.result = self._written[-1].name
         self.launches: list[tuple[Launch, list[str]]] = []
         # The second kernel starts early and waits, which hides its launch.
-        is_chained = len(tilings) == 2 and tilings[0].setting.machine.gpu.has_dependent_launch
-        openings = ["tl.extra.cuda.gdc_launch_dependents()"], ["tl.extra.cuda.gdc_wait()"]
-        texts = []
-        for kernel_name, tiling, opening in zip((name, f"{name}_merge"), tilings, openings):
-            options = _options(tiling) | ({"launch_pdl": True} if is_chained and tiling is tilings[1] else {})
+        can_chain, texts = tilings[0].setting.machine.gpu.has_dependent_launch, []
+        for kernel_name, tiling in zip((name, f"{name}_merge"), tilings):
+            waits, is_last = can_chain and (starts_early or tiling is not tilings[0]), tiling is tilings[-1]
+            opening = [_WAIT] * waits + [_LET_NEXT_START] * (can_chain and not is_last)
+            # Any sooner, the blocks of a large kernel would crowd onto the idle multiprocessors.
+            after_loop = [_LET_NEXT_START] * (can_chain and is_last and starts_early)
+            options = _options(tiling) | ({"launch_pdl": True} if waits else {})
             keywords = ", ".join(f"{key}={value}" for key, value in options.items())
-            text = kernel_source(kernel_name, tiling, opening * is_chained)
+            text = kernel_source(kernel_name, tiling, opening, after_loop)
             texts.append(f"# {kernel_name}[({tiling.blocks},)]({', '.join(parameters_of(tiling))}, {keywords})\n{text}")
             launch = Launch(_defined(kernel_name, module_source(text)), (tiling.blocks,), (), options)
             self.launches.append((launch, parameters_of(tiling)))

@@ -2,14 +2,14 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 import tilec
-from tilec.errors import OutOfResources
+from tilec.errors import CompilationError, InternalError, OutOfResources
 from tilec.ops.launch import Launch
 from tilec.ops.operands import Operand, allocate
 from tilec.runtime import driver
@@ -40,11 +40,20 @@ _WARMUP_MILLISECONDS, _TIMED_MILLISECONDS = 1, 4
 class Tuning:
     steps: tuple[Step, ...]
     is_fused: bool
+    plan: Plan
     timed: tuple[Step, ...] = ()
     """Every candidate that was run."""
 
 
-def tune(findings: Findings, inputs: Sequence[Operand], arrays: Arrays, is_timed: bool, timer: Timer | None) -> Tuning:
+def tune(
+    findings: Findings,
+    inputs: Sequence[Operand],
+    arrays: Arrays,
+    is_timed: bool,
+    timer: Timer | None,
+    timing: Mapping[str, Any] | None = None,
+) -> Tuning:
+    """`timing` has keywords of `tuner.measure`, in place of the usual ones."""
     program = findings.program
     unfused = plans.unfused(program.targets[0], program.result)
     ranked: list[tuple[float, Plan, list[_Choice]]] = []
@@ -57,8 +66,8 @@ def tune(findings: Findings, inputs: Sequence[Operand], arrays: Arrays, is_timed
             ranked.append((sum(choice.instances[0].estimate.microseconds for choice in choices), plan, choices))
             ranked.sort(key=lambda entry: entry[0])
 
-    measure = functools.partial(_measure, names=list(arrays), timer=timer)
-    tunings, timed = list[tuple[tuple[Step, ...], bool]](), list[Step]()
+    measure = functools.partial(_measure, names=list(arrays), timer=timer, timing=timing)
+    tunings, timed = list[tuple[tuple[Step, ...], bool, Plan]](), list[Step]()
     for microseconds, plan, choices in ranked:
         if tunings and (not is_timed or microseconds > _RIVAL_PLAN * ranked[0][0]):
             break
@@ -68,7 +77,7 @@ def tune(findings: Findings, inputs: Sequence[Operand], arrays: Arrays, is_timed
                 name = f"{program.name}_{number if len(plan) > 1 else 'kernel'}"
                 step = choice.fastest(name, held, measure, timed) if is_timed else choice.first_to_fit(name, held)
                 steps.append(step)
-            tunings.append((tuple(steps), len(plan) < len(unfused)))
+            tunings.append((tuple(steps), len(plan) < len(unfused), plan))
     if not tunings:
         raise OutOfResources(f"no kernel for {program.name}() fits on this GPU at these shapes")
     return Tuning(*min(tunings, key=lambda each: sum(step.microseconds for step in each[0])), tuple(timed))
@@ -122,7 +131,9 @@ def _fastest(steps: list[Step]) -> Step:
     return tuner.fastest({step: step.microseconds for step in steps})
 
 
-def _measure(steps: list[Step], arrays: Arrays, names: list[str], timer: Timer | None) -> list[Step]:
+def _measure(
+    steps: list[Step], arrays: Arrays, names: list[str], timer: Timer | None, timing: Mapping[str, Any] | None
+) -> list[Step]:
     like = next(iter(arrays.values()))
 
     @functools.cache  # The steps share their outputs.
@@ -140,12 +151,14 @@ def _measure(steps: list[Step], arrays: Arrays, names: list[str], timer: Timer |
 
     if driver.active_backend() == "cuda":
         every = [pair for step in steps for pair in launches(step)]
-        tuner.compile_ahead(lambda: [draft for launch, arguments in every for draft in launch.drafts(*arguments)])
+        with contextlib.suppress(CompilationError, InternalError):  # It comes up again when its step is tried.
+            tuner.compile_ahead(lambda: [draft for launch, arguments in every for draft in launch.drafts(*arguments)])
     calls = {step: functools.partial(run, launches(step)) for step in steps}
     if timer:
         times, _ = tuner.measure(calls, timer=lambda step: timer(Candidate(step, names, arrays)))
     else:
-        times, _ = tuner.measure(calls, warmup=_WARMUP_MILLISECONDS, rep=_TIMED_MILLISECONDS, place=_place(arrays))
+        timing = timing or {"warmup": _WARMUP_MILLISECONDS, "rep": _TIMED_MILLISECONDS, "place": _place(arrays)}
+        times, _ = tuner.measure(calls, **timing)
     for step, time in times.items():
         step.measured = time if timer else 1e3 * time
     return list(times)

@@ -1,0 +1,1 @@
+"""Gives regions of a graph to the superoptimizer, and takes its kernels where they win."""

@@ -1,0 +1,97 @@
+"""`torch.ops.tilec.region`, which compiled graphs call.
+
+Its text holds the formula, the proved graphs and the pick among them, so a graph from Inductor's cache needs no search.
+"""
+
+import functools
+import json
+import warnings
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import torch
+
+from tilec.errors import Error, KernelFault
+from tilec.inductor.gemm_operator import library
+from tilec.inductor.recipe import Step, frozen
+from tilec.inductor.reporting import Searched, first_line, record
+from tilec.inductor.search.formula import Formula
+from tilec.ops.operands import Operand, describe
+from tilec.runtime.launch.memo import remember
+from tilec.superopt import saved
+from tilec.superopt.picks import Pick, steps_of
+from tilec.superopt.program import RESULT
+from tilec.superopt.search import Findings
+
+VERSION = 1
+
+library.define("region(Tensor[] matrices, str text) -> Tensor", tags=(torch.Tag.needs_exact_strides,))
+region = torch.ops.tilec.region.default
+
+_runners: dict[Hashable, Callable[[Sequence[Any]], Any]] = {}
+
+
+def encode(formula: Formula, findings: Findings, pick: Pick) -> str:
+    return json.dumps([VERSION, formula, saved.record_of(findings), pick], separators=(",", ":"))
+
+
+@functools.lru_cache(4096)
+def decode(text: str) -> tuple[Formula, Findings, Pick]:
+    try:
+        version, *fields = json.loads(text)
+        if version != VERSION:
+            raise Error(f"this graph holds a region of format {version!r}, and tilec reads {VERSION}; compile it again")
+        (steps, dtype), search, pick = fields
+        formula = Formula(tuple(map(Step._make, frozen(steps))), dtype)
+        return formula, formula.typed(saved.findings_in(search)), Pick(*frozen(pick))
+    except (AttributeError, LookupError, TypeError, ValueError):
+        raise Error(f"this is not the text of a searched region: {text[:80]!r}") from None
+
+
+def operands_of(matrices: Sequence[Any]) -> list[Operand]:
+    """By the names that the tracer gives to arguments that have none."""
+    return [describe(f"arg{index}", matrix) for index, matrix in enumerate(matrices)]
+
+
+class Runner:
+    """The launches for one set of shapes and strides."""
+
+    def __init__(self, text: str, matrices: Sequence[Any]) -> None:
+        _, findings, pick = decode(text)
+        inputs = operands_of(matrices)
+        self._names, self.steps = [each.name for each in inputs], steps_of(findings, pick, inputs)
+
+    def __call__(self, matrices: Sequence[Any], result: Any = None) -> Any:
+        arrays = dict(zip(self._names, matrices)) | ({} if result is None else {RESULT: result})
+        for step in self.steps:
+            step(arrays)
+        return arrays[RESULT]
+
+
+def _run(matrices: Sequence[Any], text: str) -> Any:
+    key = text, *[(matrix.shape, matrix.stride(), matrix.dtype, matrix.device) for matrix in matrices]
+    try:
+        return (_runners.get(key) or remember(_runners, key, Runner(text, matrices)))(matrices)
+    except KernelFault:
+        raise  # CUDA is lost to the process, so there is nothing to fall back on.
+    except Error as error:
+        # A new alignment compiles a new variant, long after the region could have been left as it was.
+        formula = decode(text)[0]
+        name = f"a region of {', '.join('×'.join(map(str, matrix.shape)) for matrix in matrices)}"
+        reason = f"its kernel failed to compile or load at run time: {first_line(error)}"
+        record(Searched(name, "aten", reason=reason))
+        warnings.warn(f"tilec leaves {name} to ATen, since {reason}", RuntimeWarning, stacklevel=1)
+        return remember(_runners, key, functools.partial(_with_aten, formula))(matrices)
+
+
+def _with_aten(formula: Formula, matrices: Sequence[Any]) -> Any:
+    return formula.in_float32(matrices).to(getattr(torch, formula.dtype)).contiguous()
+
+
+def _result_like(matrices: Sequence[Any], text: str) -> Any:
+    formula = decode(text)[0]
+    return matrices[0].new_empty(formula.in_float32(matrices).shape, dtype=getattr(torch, formula.dtype))
+
+
+library.impl("region", _run, "CompositeExplicitAutograd")
+torch.library.register_fake(region, _result_like, lib=library)
