@@ -66,6 +66,11 @@ def is_loaded_in_loop(dot: Op, operand: ir.Value) -> bool:
     return isinstance(_made_each_trip(dot, operand), Load)
 
 
+def is_transposed_in_loop(dot: Product, a_axis: int | None) -> bool:
+    """Whether each trip loads an A of 32-bit elements the wrong way round for wgmma, so that threads must turn it."""
+    return bytes_of(dot.a) == 4 and a_axis == 0 and is_loaded_in_loop(dot, dot.a)
+
+
 def is_small(operand: ir.Value, warps: int) -> bool:
     """Whether it is small enough to stay in registers beside the accumulator."""
     return size_of(operand) * bytes_of(operand) <= MOST_OPERAND_BYTES * warps

@@ -1,4 +1,4 @@
-"""Whether a kernel gets a producer, or two blocks on a multiprocessor, when its options leave that open."""
+"""Whether a kernel may have the producer that its plan or its launch asks for, and what that leaves its consumers."""
 
 import re
 from collections.abc import Iterable
@@ -9,22 +9,21 @@ from tilec.analysis.memory import Memory
 from tilec.analysis.occupancy import registers_for
 from tilec.analysis.run_ahead import fillers_of, why_not_ahead
 from tilec.ir.cache import cached
-from tilec.ir.declare import Op
-from tilec.ir.gpu_ops import AnyMma, Copy, FromShared, IsProducer, Ring, Role, ToShared
-from tilec.ir.hardware import PROGRAMS, is_wgmma, producer_role, tiling_of
+from tilec.ir.declare import Op, attribute
+from tilec.ir.gpu_ops import AnyMma, Fetch, IsProducer, Ring, Role
+from tilec.ir.hardware import PLANNED_PRODUCER, PROGRAMS, is_wgmma, producer_role, tiling_of
 from tilec.ir.module import kernel_of, options_of
-from tilec.ir.ops import AnyAtomic, InlinePtx, Load, Print
+from tilec.ir.ops import AnyAtomic, InlinePtx, Print
 from tilec.ir.rewrite import BackwardSlice
 from tilec.ir.traverse import ancestors, ops_in, values_in, walk
-from tilec.ir.types import is_tile, shape_of, shared_layout_of, size_of
-from tilec.ir.upstream import Control, For, While
+from tilec.ir.types import is_tile, shape_of, size_of
+from tilec.ir.upstream import Control, For, Loop, While
 from tilec.layout.tiling import REGISTERS_BESIDE_WGMMA
 from tilec.targets import REGISTER_GRAIN, REGISTERS_PER_BLOCK, THREAD_REGISTERS, WARP_SIZE, WARPGROUP_WARPS
 
 MOST_CONSUMER_WARPS = 16
 PRODUCER_REGISTERS, COPYING_PRODUCER_REGISTERS = 40, 72
 """For a producer that starts TMA loads and copies vectors, and for one whose threads copy matrices."""
-_SHARE_FOR_TILES = 3 / 4
 _PLACE_IN_BLOCK = re.compile(r"%(n?tid|n?warpid|n?ctaid|n?clusterid|cluster_\w+)\b|\bbar(rier)?\.(?!warp)")
 
 
@@ -42,10 +41,6 @@ def why_one_block_each(module: ir.Module) -> str | None:
     if observes_its_block(kernel):
         return "its inline PTX asks which thread or block runs it"
     return "it prints" if walk(kernel, Print) else None
-
-
-def has_chained_dots(kernel: Op) -> bool:
-    return any(is_tile(mma.a) for mma in walk(kernel, AnyMma))
 
 
 def has_room_for_producer(module: ir.Module, consumers: int = 1) -> bool:
@@ -78,30 +73,18 @@ def has_own_schedule(kernel: Op) -> bool:
     return any(not isinstance(op, Ring) or op.explicit for op in walk(kernel, Ring, IsProducer, Role))
 
 
-def is_better_as_two_blocks(module: ir.Module) -> bool:
-    """Whether a loop that computes its dots' operands is small enough for two blocks on a multiprocessor.
+def wants_producer(module: ir.Module, unplanned: bool) -> bool:
+    """What the launch says, or else the plan, or else `unplanned`."""
+    asked = options_of(module).warp_specialize
+    return bool(attribute(module.operation, PLANNED_PRODUCER, unplanned) if asked is None else asked)
 
-    Neither has a producer. The arithmetic outweighs the dots, and four warpgroups hide more of that than two do.
-    """
+
+def streams_across_programs(module: ir.Module) -> bool:
+    """Whether no loop of its own fetches, so that a persistent producer should fetch for the programs that follow."""
     kernel, options = kernel_of(module), options_of(module)
-    if options.num_warps != 2 * WARPGROUP_WARPS or options.maxnreg is not None or has_own_schedule(kernel):
+    if not wants_producer(module, unplanned=False) or options.persistent is False or not options.gpu.has_warp_roles:
         return False
-    loops = walk(kernel, For)
-    stages_operands = any(walk(loop, ToShared) for loop in loops if PROGRAMS not in loop.attributes)
-    if not has_chained_dots(kernel) and not stages_operands:
-        return False
-    if options.warp_specialize or not options.gpu.has_wgmma or not all(map(is_wgmma, dots := walk(kernel, AnyMma))):
-        return False
-    if any(walk(loop, Copy) for loop in loops):  # Copying by threads needs too many registers for addresses.
-        return False
-    loaded = [op.result for loop in loops for op in walk(loop, Load) if is_tile(op.result)]
-    words = max(sum(size_of(dot.result) for dot in dots if dot.block == each.block) for each in dots)
-    words += sum(map(size_of, loaded))
-    if len(dots) == 1:  # The operands that it converts are live together with its accumulator.
-        words += sum(size_of(op.result) // 2 for loop in loops for op in walk(loop, FromShared))
-    shared = sum(ring.slots * ring.slot_bytes for ring in walk(kernel, Ring))
-    shared += sum(shared_layout_of(op.result).bytes for op in walk(kernel, ToShared))
-    return bool(2 * words <= REGISTERS_PER_BLOCK * _SHARE_FOR_TILES and 2 * shared < options.shared_bytes)
+    return not any(walk(loop, Fetch) for loop in walk(kernel, Loop)) and not has_own_schedule(kernel)
 
 
 def rings_for_producer(module: ir.Module) -> list[Ring]:
@@ -119,7 +102,7 @@ def _rings_that_may_lead(module: ir.Module) -> list[Ring]:
 
 def why_no_producer(module: ir.Module) -> str | None:
     kernel, options = kernel_of(module), options_of(module)
-    if options.warp_specialize is False or not options.gpu.has_warp_roles or has_own_schedule(kernel):
+    if not wants_producer(module, unplanned=True) or not options.gpu.has_warp_roles or has_own_schedule(kernel):
         return "the plan, the launch or the target rules them out"
     if options.num_warps % WARPGROUP_WARPS or options.num_warps > MOST_CONSUMER_WARPS:
         return f"they need 4, 8, 12 or 16 other warps, not {options.num_warps}"
@@ -135,9 +118,7 @@ def why_no_producer(module: ir.Module) -> str | None:
         ring.signal == "mbarriers" and ring.slots > 1 for ring in _rings_that_may_lead(module)
     ):
         return "no loop prefetches by TMA for wgmma"
-    if options.num_warps == WARPGROUP_WARPS and has_chained_dots(kernel):
-        return "one warpgroup leaves the tensor cores idle between its dots, and needs other blocks beside it"
-    return "two blocks fit a multiprocessor without them" if is_better_as_two_blocks(module) else None
+    return None
 
 
 def control_around(ops: Iterable[Op], kind: type[Control]) -> BackwardSlice:

@@ -20,7 +20,7 @@ from tilec.targets import WARP_SIZE
 PERSISTENT = "tile.persistent"
 GRID_RANK = "tile.grid_rank"
 MULTICAST = "tile.multicast"
-BLOCKS_PER_PROGRAM = "tile.blocks_per_program"
+BLOCKS_PER_PROGRAM, CLUSTER_IS_ASKED = "tile.blocks_per_program", "tile.cluster_is_asked"
 PROGRAMS_PER_BLOCK = "tile.programs_per_block"
 PLANS, PLANNED_BLOCKS, SPARE_REGISTERS = "tile.plans", "tile.planned_blocks", "tile.spare_registers"
 PLANNED_PRODUCER = "tile.planned_producer"

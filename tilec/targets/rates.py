@@ -49,6 +49,8 @@ class PerCycle:
     dependent_latency: float = 5
     shuffle_latency: float = 28
     barrier_latency: float = 30
+    cluster_latency: float = 900
+    """For the blocks of a cluster to exchange a reduction's partial results, with the wait for the slowest."""
     wgmma_latency: float = 120
     spill_latency: float = 8
     """For each register that is spilled and read back."""

@@ -7,8 +7,8 @@ from mlir import ir
 
 from tilec.analysis.plan.tiles import Place, Tiles
 from tilec.ir.declare import Op
-from tilec.ir.ops import Dot, Fold, Load, Rearrangement
-from tilec.ir.traverse import blocks_of, ops_in, walk
+from tilec.ir.ops import Dot, Fold, Load, Permute, Rearrangement
+from tilec.ir.traverse import blocks_of, ops_in, owner_of, producer, walk
 from tilec.ir.types import bytes_of, is_tile, size_of
 from tilec.ir.upstream import Control, Loop
 
@@ -20,7 +20,9 @@ class Moment(NamedTuple):
     held: Counter[Place | None]
     """The bytes of one element, summed over the tiles in each place."""
     shared_bytes: int
-    """Of operands that wait for their dots. A ring counts as one slot."""
+    """Of operands that wait for their dots."""
+    in_slots: int
+    """How many of those bytes the op's own block has fetched."""
 
 
 def moments_of(kernel: Op, tiles: Tiles) -> list[Moment]:
@@ -72,13 +74,19 @@ class _Liveness:
     def _takes_room(self, value: ir.Value) -> bool:
         return value not in self._tiles.formulas and is_tile(value)
 
+    def _is_fetched_in(self, block: ir.Block, tile: ir.Value) -> bool:
+        while permute := producer(tile, Permute):
+            tile = permute.source
+        return tile in self._tiles.fetched and owner_of(tile).block == block
+
     def _note(self, op: Op, live: set[tuple[ir.Value, bool]]) -> None:
-        held, shared = Counter[Place | None](), 0
+        held, shared, in_slots = Counter[Place | None](), 0, 0
         if isinstance(op, Dot):
             live = live - {(op.accumulator, False)} | {(op.result, False)}
         for tile, is_shared in live:
             if is_shared or tile in self._tiles.fetched:
-                shared += size_of(tile) * bytes_of(tile)
+                shared += (size := size_of(tile) * bytes_of(tile))
+                in_slots += size * self._is_fetched_in(op.block, tile)
             elif (place := self._tiles.place_of(tile)) and not (tile in self._tiles.addresses and all(place.kept)):
                 held[place] += self._tiles.width_held(tile)
-        self.moments.append(Moment(op, held, shared))
+        self.moments.append(Moment(op, held, shared, in_slots))

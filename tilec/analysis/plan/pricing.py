@@ -9,15 +9,16 @@ import math
 from typing import NamedTuple
 
 from tilec.analysis.dot_tiling import tile_over
-from tilec.analysis.occupancy import occupancy
+from tilec.analysis.occupancy import occupancy, registers_for
 from tilec.analysis.plan.pressure import Moment
 from tilec.analysis.plan.tiles import elements_held
 from tilec.analysis.plan.units import Cost, cost_of_barrier, cost_of_dot, cost_of_fold, cycles_alone, slowest
-from tilec.analysis.plan.workload import Stretch, Workload
+from tilec.analysis.plan.workload import Multiplication, Stretch, Workload
 from tilec.analysis.strategy import MOST_CONSUMER_WARPS, PRODUCER_REGISTERS
 from tilec.layout.tiling import WGMMA
 from tilec.options import Options
 from tilec.targets import PARTITIONS, REGISTER_GRAIN, REGISTERS_PER_BLOCK, THREAD_REGISTERS, WARP_SIZE, WARPGROUP_WARPS
+from tilec.targets.rates import REGISTERS_BESIDE_TILES
 
 # Fitted to what `ptxas` gives, which they miss by a fifth on average.
 _OTHER_REGISTERS, _WORKING_SHARE = 13, 1.25
@@ -35,10 +36,16 @@ class Plan(NamedTuple):
     programs_per_block: int = 1
     avoids_tma: bool = False
     """Threads copy what TMA could."""
+    blocks: int = 0
+    """If set, threads make do with as few registers as let a multiprocessor hold this many."""
+    cluster: int = 1
+    """The blocks that share each program's rows."""
 
     def __str__(self) -> str:
         words = [f"{self.warps} warp{'s' * (self.warps > 1)}", f"{self.stages} stage{'s' * (self.stages > 1)}"]
         words += ["a producer"] * self.has_producer + ["no TMA"] * self.avoids_tma
+        words += [f"registers for {self.blocks} blocks"] * bool(self.blocks)
+        words += [f"a cluster of {self.cluster} blocks"] * (self.cluster > 1)
         return ", ".join(words + [f"{self.programs_per_block} programs to a block"] * (self.programs_per_block > 1))
 
 
@@ -66,23 +73,48 @@ class Model:
         self.registers = functools.cache(self._registers)
 
     def may_have_producer(self, warps: int) -> bool:
-        is_chained = any(dot.form.keeps_rows for stretch in self._work.stretches for dot in stretch.dots)
-        # One warpgroup leaves the tensor cores idle between its chained dots; it needs other blocks beside it instead.
-        if not self._gpu.has_warp_roles or warps > MOST_CONSUMER_WARPS or (is_chained and warps == WARPGROUP_WARPS):
+        # One warpgroup leaves the tensor cores idle while it makes an operand; it needs other blocks beside it instead.
+        makes_operands = any(dot.makes_a for dot in self._dots)
+        if not self._gpu.has_warp_roles or warps > MOST_CONSUMER_WARPS or (makes_operands and warps == WARPGROUP_WARPS):
             return False
-        return self.may_use_tma(warps)
+        return self.may_use_tma(warps) and (self.has_streams or self._is_persistent)
 
     def may_use_tma(self, warps: int) -> bool:
-        """Whether it can feed wgmma in a loop."""
+        """Whether it can feed wgmma in a loop, be that the loop over programs."""
         return self._gpu.has_tma and any(
             any(each.is_prefetched and not each.is_gathered for each in stretch.transfers)
             and any(tile_over(dot.form, warps, self._gpu)[0].unit == WGMMA for dot in stretch.dots)
             for stretch in self._work.stretches
         )
 
+    def fits_twice(self, warps: int, stages: int) -> bool:
+        """Whether two blocks of two warpgroups fit a multiprocessor, in a loop that computes its dots' operands.
+
+        Such arithmetic outweighs the dots, and four warpgroups hide more of it than a producer's two consumers do.
+        """
+        loops = [stretch for stretch in self._work.stretches if stretch.is_loop]
+        computes = any(dot.makes_a or dot.staged_bytes for stretch in loops for dot in stretch.dots)
+        if warps != 2 * WARPGROUP_WARPS or not computes or not self.may_use_tma(warps):
+            return False
+        if any(tile_over(dot.form, warps, self._gpu)[0].unit != WGMMA for dot in self._dots):
+            return False
+        if any(each.is_fetch and each.is_gathered for stretch in loops for each in stretch.transfers):
+            return False  # Copying by threads needs too many registers for addresses.
+        tiles = max(self.registers_at(moment, warps) for moment in self._work.moments) / _WORKING_SHARE
+        return self._resident_blocks(Plan(warps, stages), int(tiles) + REGISTERS_BESIDE_TILES) >= 2
+
+    @property
+    def _dots(self) -> list[Multiplication]:
+        return [dot for stretch in self._work.stretches for dot in stretch.dots]
+
     @property
     def has_rings(self) -> bool:
         return any(each.is_prefetched for stretch in self._work.stretches for each in stretch.transfers)
+
+    @property
+    def has_streams(self) -> bool:
+        """Whether a loop of the program's own prefetches."""
+        return any(each.is_prefetched for stretch in self._work.stretches[1:] for each in stretch.transfers)
 
     @property
     def is_tiny(self) -> bool:
@@ -105,7 +137,8 @@ class Model:
         consumers = 2 if plan.has_producer and self._takes_turns(plan) else 1
         pool = REGISTERS_PER_BLOCK - plan.has_producer * PRODUCER_REGISTERS * WARPGROUP_WARPS * WARP_SIZE
         most = min(pool // (threads * consumers) // REGISTER_GRAIN * REGISTER_GRAIN, THREAD_REGISTERS)
-        wanted, shared = self.registers(plan.warps), self._shared_bytes(plan) * plan.programs_per_block
+        wanted, shared = self.registers(plan.warps * plan.cluster), self._shared_bytes(plan) * plan.programs_per_block
+        wanted = min(wanted, registers_for(plan.blocks, threads)) if plan.blocks else wanted
         registers, spilled = min(wanted, most), max(wanted - most, 0)
         resident = self._resident_blocks(plan, registers)
         if not resident:
@@ -126,7 +159,7 @@ class Model:
             "starting blocks": rates.block_interval / plan.programs_per_block,
         }
         times = []
-        for programs in _PROGRAMS_PER_MULTIPROCESSOR:
+        for programs in (count * plan.cluster for count in _PROGRAMS_PER_MULTIPROCESSOR):
             waves = max(programs / (resident * plan.programs_per_block), 1)
             # On a small grid, full blocks leave some multiprocessors idle and give the others more to do.
             most = max(programs, plan.programs_per_block)
@@ -167,32 +200,33 @@ class Model:
         return max(stages if plan.has_producer else min(stages, int(stretch.trips)), 1)
 
     def _shared_bytes(self, plan: Plan) -> int:
-        extra = {
-            stretch.op: (self._slots(stretch, plan) - 1)
-            * sum(t.bytes * n for t, n in stretch.transfers.items() if t.is_prefetched)
-            for stretch in self._work.stretches
-        }
-        in_rings = max(
-            extra[s.op] + sum(t.bytes * n for t, n in s.transfers.items() if t.is_prefetched)
-            for s in self._work.stretches
-        )
-        return int(
-            max([in_rings, *(moment.shared_bytes + extra.get(moment.op.parent, 0) for moment in self._work.moments)])
-        )
+        stretches = self._work.stretches
+        rings = {each.op: slots * each.streamed_bytes for each in stretches if (slots := self._slots(each, plan)) > 1}
+        needs = [
+            moment.shared_bytes + (rings[parent] - moment.in_slots if (parent := moment.op.parent) in rings else 0)
+            for moment in self._work.moments
+        ]
+        # A producer may fill any of its rings at any time. Loops whose slots are alike share one.
+        needs += [sum(set(rings.values()))] if plan.has_producer else rings.values()
+        return int(max([*needs, *(each.streamed_bytes for each in stretches)]))
 
     def _cost_of_program(self, plan: Plan, spilled: int) -> tuple[Cost, float, float]:
-        """Its needs, how long it takes alone, and how much of that is in loops with dots."""
-        rates, uses_tma = self._rates, not plan.avoids_tma and self.may_use_tma(plan.warps)
+        """Of each of its blocks: the needs, the time alone, and how much of that goes by between waits for rings."""
+        rates, may_stream = self._rates, self.has_streams or plan.has_producer
+        uses_tma = may_stream and not plan.avoids_tma and self.may_use_tma(plan.warps)
         total, alone, in_loops = Cost(), rates.tma_start * (uses_tma and not plan.has_producer), 0.0
         for index, stretch in enumerate(self._work.stretches):
             trip = Cost()
-            trip.add(self._trip(index, plan.warps, plan.has_producer, uses_tma), 1)
+            trip.add(self._trip(index, plan.warps * plan.cluster, plan.has_producer, uses_tma), 1)
+            if plan.cluster > 1:
+                trip.shared, trip.l2, trip.dram = (each / plan.cluster for each in (trip.shared, trip.l2, trip.dram))
+                trip.waits += sum(stretch.folds.values()) * rates.cluster_latency
             if stretch.dots or stretch.folds or stretch.is_loop:
                 trip.add(Cost(instructions=2, shared=2 * plan.warps, waits=rates.spill_latency), spilled)
             time = cycles_alone(trip, plan.warps, self._gpu, in_step=not plan.has_producer)
-            streamed = sum(each.bytes * count for each, count in stretch.transfers.items() if each.is_prefetched)
+            streamed = stretch.streamed_bytes
             other = sum(each.bytes * count for each, count in stretch.transfers.items()) - streamed
-            time += stretch.load_rounds * rates.load_latency + other / rates.l2_bytes
+            time += stretch.load_rounds * rates.load_latency + other / plan.cluster / rates.l2_bytes
             supply = (rates.load_latency + streamed / rates.l2_bytes) * bool(streamed)
             if (slots := self._slots(stretch, plan)) > 1:
                 ahead = 4 if plan.has_producer and self._is_persistent else slots - 1
@@ -201,7 +235,9 @@ class Model:
                 whole = stretch.trips * (time + supply)
             total.add(trip, stretch.entries * stretch.trips)
             alone += stretch.entries * whole
-            in_loops += stretch.entries * (whole - supply) * (stretch.is_loop and bool(stretch.dots))
+            dots = sum(stretch.dots.values())
+            share = bool(dots) if stretch.is_loop else (not self.has_streams) * max(dots - 1, 0) / max(dots, 1)
+            in_loops += stretch.entries * (whole - supply) * share
         return total, alone, in_loops
 
     def _cost_of_trip(self, index: int, warps: int, has_producer: bool, uses_tma: bool) -> Cost:

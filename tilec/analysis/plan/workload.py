@@ -8,6 +8,7 @@ from mlir import ir
 
 from tilec.analysis.dot_tiling import DotForm
 from tilec.analysis.memory import Memory
+from tilec.analysis.operands import is_transposed_in_loop, memory_axis
 from tilec.analysis.plan.pressure import Moment, moments_of
 from tilec.analysis.plan.tiles import Place, Tiles
 from tilec.analysis.run_ahead import why_not_ahead
@@ -33,7 +34,7 @@ class Transfer(NamedTuple):
     is_fetch: bool
     is_prefetched: bool
     needs_producer: bool
-    """It is prefetched only by a producer, as it stands under an `if` or in a `while`."""
+    """It is prefetched only by a producer, as it stands under an `if`, in a `while`, or in a kernel with no loop."""
     is_gathered: bool
     """Its addresses come from memory, so TMA cannot move it."""
     is_reused: bool
@@ -52,6 +53,8 @@ class Multiplication(NamedTuple):
     a_in_registers: bool
     staged_bytes: int
     """Of operands that threads must first store to shared memory."""
+    makes_a: bool = False
+    """Whether threads compute or transpose A before a wgmma can start."""
 
 
 def instructions_of(op: Op) -> float:
@@ -86,6 +89,11 @@ class Stretch:
     def is_loop(self) -> bool:
         return isinstance(self.op, Loop)
 
+    @property
+    def streamed_bytes(self) -> float:
+        """Of one slot of its rings."""
+        return sum(each.bytes * count for each, count in self.transfers.items() if each.is_prefetched)
+
 
 class Workload:
     def __init__(self, module: ir.Module) -> None:
@@ -98,6 +106,7 @@ class Workload:
         trips = control_around(walk(kernel, Dot), Loop)
         self.has_even_programs = not any(isinstance(op, Load) for op in trips.ops)
         """Whether no load decides how many dots a program does."""
+        self._fetches_in_loops = any(load in self._tiles.fetches for loop in walk(kernel, Loop) for load in walk(loop))
         self._block(kernel.body, self.stretches[0], 1)
 
     def _block(self, block: ir.Block, stretch: Stretch, share: float) -> None:
@@ -173,7 +182,8 @@ class Workload:
         is_fetch = op in tiles.fetches
         is_prefetched = is_fetch and isinstance(op.parent, For) and not why_not_ahead(self._memory, [op], op.parent)
         *outer, kernel, _ = ancestors(op)
-        is_irregular = not isinstance(op.parent, For) and any(isinstance(each, Loop) for each in outer)
+        is_in_loop = any(isinstance(each, Loop) for each in outer)
+        is_irregular = not isinstance(op.parent, For) and (is_in_loop or not self._fetches_in_loops)
         needs_producer = is_fetch and is_irregular and not why_not_ahead(self._memory, [op], kernel)
         facts = tiles.facts[pointer].axes
         distinct = size_of(pointer) // max(axis.constant for axis in facts)
@@ -196,4 +206,5 @@ class Workload:
                 operand = permute.source
             if operand not in self._tiles.fetched and (op := producer(operand)) and op.block == dot.block:
                 staged += size_of(operand) * bytes_of(operand)
-        return Multiplication(self._tiles.forms[dot], in_registers, staged)
+        makes_a = in_registers or is_transposed_in_loop(dot, memory_axis(dot.a, self._tiles.facts))
+        return Multiplication(self._tiles.forms[dot], in_registers, staged, makes_a)

@@ -160,7 +160,8 @@ def _load(lower: Context, op: Load) -> None:
 @lowers(Store)
 def _store(lower: Context, op: Store) -> None:
     if op.peeled:
-        lower.emit.either(_is_cut(lower, op), *(partial(_write, lower, op, n) for n in (op.peeled, op.vector)), [])
+        write = partial(_write, lower, op)
+        lower.emit.either(_is_cut(lower, op), partial(write, op.peeled), partial(write, op.vector), [])
     else:
         _write(lower, op, op.vector)
 

@@ -17,8 +17,8 @@ from tilec.analysis.dot_tiling import form_of, tile_over
 from tilec.analysis.operands import (
     comes_from_dot,
     is_computed_in_loop,
-    is_loaded_in_loop,
     is_small,
+    is_transposed_in_loop,
     memory_axis,
 )
 from tilec.ir import builder
@@ -106,7 +106,7 @@ def _map(
     must_follow_k = unit == WGMMA and bytes_of(a) != 2
     a_axis = 1 if must_follow_k or axes[0] is None else axes[0]
     b_axis = 0 if must_follow_k else 1 if axes[1] is None else axes[1]
-    is_transposed = must_follow_k and bytes_of(a) == 4 and axes[0] == 0 and is_loaded_in_loop(dot, a)
+    is_transposed = must_follow_k and is_transposed_in_loop(dot, axes[0])
     needs_work = is_transposed or (is_computed_in_loop(dot, a) and axes[0] == 1)
     in_registers = (is_chained or (needs_work and is_small(a, warps))) and grid[1] == 1 and unit != FMA
     left, right = a if in_registers else _to_shared(a, a_axis), _to_shared(b, b_axis)

@@ -15,7 +15,7 @@ from tilec.analysis.strategy import observes_its_block
 from tilec.errors import CompilationError
 from tilec.ir.declare import Op, Trait, set_attribute
 from tilec.ir.gpu_ops import Cluster
-from tilec.ir.hardware import BLOCKS_PER_PROGRAM
+from tilec.ir.hardware import BLOCKS_PER_PROGRAM, CLUSTER_IS_ASKED
 from tilec.ir.locations import source_location
 from tilec.ir.module import kernel_of, options_of, remark, set_options
 from tilec.ir.ops import AnyAtomic, Arange, Broadcast, Dot, Item, Load, Reduce, Reshape, Splat, Store
@@ -33,8 +33,8 @@ _MOST_VALUES = 128
 _MOST_ACCUMULATORS = 192
 _MOST_BESIDE_DOTS = 256
 """Larger, since such a tile is most often an operand on its way to shared memory."""
-_ROW_VALUES = 64
-_ROW_WARPS = 8
+_ROW_VALUES, _FEWEST_ROW_VALUES = 64, 16
+ROW_WARPS = 8
 _CHUNK_VALUES = 32
 
 
@@ -55,7 +55,7 @@ def split_wide_tiles(module: ir.Module) -> None:
     widest = max(makers, key=lambda op: max(map(size_of, op.results)) / most_values(op))
     size = max(map(size_of, widest.results))
     warps, blocks = options.num_warps, 1
-    row_block = _ROW_VALUES * _ROW_WARPS * WARP_SIZE
+    row_block = _ROW_VALUES * ROW_WARPS * WARP_SIZE
     # A loop over chunks that fit its warps already overlaps its loads, and would sync the cluster in every trip.
     is_chunked = size <= _CHUNK_VALUES * warps * WARP_SIZE and any(isinstance(op.parent, For) for op in makers)
     if (
@@ -64,7 +64,7 @@ def split_wide_tiles(module: ir.Module) -> None:
         and not is_chunked
         and all(_suits_cluster(op, size) for op in walk(kernel))
     ):
-        warps = _ROW_WARPS
+        warps = ROW_WARPS
         # Blocks of half the size are faster still, while the cluster stays small enough to schedule easily.
         while blocks < min(options.cluster_limit, power_of_two_part(size) // 1024) and (
             size > row_block * blocks or (2 * size > row_block * blocks and blocks < MAX_CLUSTER // 2)
@@ -78,6 +78,16 @@ def split_wide_tiles(module: ir.Module) -> None:
     elif warps != options.num_warps:
         remark(module, widest, f"a tile of {size} elements does not fit {options.num_warps} warps, so it gets {warps}")
     set_options(module, dataclasses.replace(options, num_warps=warps))
+
+
+def cluster_sizes(module: ir.Module) -> list[int]:
+    """The numbers of blocks that could share the kernel's rows, with two whole vectors for each thread."""
+    ops, options = walk(kernel_of(module)), options_of(module)
+    size = max((size_of(tile) for op in ops for tile in op.results), default=1)
+    most = min(options.cluster_limit, power_of_two_part(size) // (_FEWEST_ROW_VALUES * ROW_WARPS * WARP_SIZE))
+    if most < 2 or not options.gpu.has_clusters or not all(_suits_cluster(op, size) for op in ops):
+        return []
+    return [1 << shift for shift in range(1, most.bit_length())]
 
 
 def _spread_as_asked(module: ir.Module, requests: list[Cluster], size: int) -> None:
@@ -95,6 +105,7 @@ def _spread_as_asked(module: ir.Module, requests: list[Cluster], size: int) -> N
         remark(module, requests[0], f"the GPU has no room for a cluster of {blocks} blocks, so it gets {limit}")
     if limit > 1:
         set_attribute(module.operation, BLOCKS_PER_PROGRAM, min(blocks, limit))
+    set_attribute(module.operation, CLUSTER_IS_ASKED, True)
     for request in requests:
         erase(request)
 

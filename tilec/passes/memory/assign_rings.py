@@ -19,6 +19,7 @@ from mlir import ir
 from tilec.analysis.memory import Memory
 from tilec.analysis.run_ahead import why_not_ahead
 from tilec.analysis.shared_memory import BUFFER_ALIGNMENT, VECTOR_ALIGNMENT, aligned
+from tilec.analysis.strategy import streams_across_programs, wants_producer
 from tilec.ir import builder
 from tilec.ir.cache import cached
 from tilec.ir.declare import Op, attribute
@@ -36,7 +37,7 @@ from tilec.ir.gpu_ops import (
     TmaLoad,
     Transposed,
 )
-from tilec.ir.hardware import NUM_STAGES, PLANNED_PRODUCER, accessors, is_wgmma
+from tilec.ir.hardware import NUM_STAGES, accessors, is_wgmma
 from tilec.ir.module import kernel_of, options_of, remark
 from tilec.ir.rewrite import BackwardSlice, has_effect, replace, sweep
 from tilec.ir.traverse import (
@@ -82,9 +83,7 @@ def _merge_copies(module: ir.Module, groups: dict[tuple[Op, int], list[Fetch]]) 
     Under a producer, a later dot's operands keep their own ring, so that the dots can hold their slots apart.
     """
     has_views = any(fetch.map >= 0 for group in groups.values() for fetch in group)
-    may_have_producer = options_of(module).warp_specialize or (
-        has_views and attribute(module.operation, PLANNED_PRODUCER, True)
-    )
+    may_have_producer = options_of(module).warp_specialize or (has_views and wants_producer(module, unplanned=True))
     copied = [key for key, group in groups.items() if key[1] > 1 and any(fetch.map < 0 for fetch in group)]
     copied = [key for key in copied if isinstance(key[0].parent, For)]
     order, firsts = walk(kernel_of(module)), dict[ir.Block, tuple[Op, int]]()
@@ -106,11 +105,12 @@ def _slots(module: ir.Module, memory: Memory, fetch: Fetch) -> int:
     loop = fetch.parent
     outer = next((outer for outer in ancestors(fetch) if isinstance(outer, Loop)), None)
     if outer is None:
-        return 1
+        runs_ahead = streams_across_programs(module) and not why_not_ahead(memory, [fetch], kernel_of(module))
+        return min(max(options_of(module).num_stages, 1), 2) if runs_ahead else 1  # It may grow, once it has a place.
     stages: int = attribute(outer, NUM_STAGES, options_of(module).num_stages)
+    is_wanted = wants_producer(module, unplanned=False) and options_of(module).gpu.has_warp_roles
     if not isinstance(loop, For):  # A producer follows any control flow, where a pipeline must count trips.
-        is_wanted = options_of(module).warp_specialize or attribute(module.operation, PLANNED_PRODUCER, False)
-        has_producer = is_wanted and options_of(module).gpu.has_warp_roles and options_of(module).extra_fetches
+        has_producer = is_wanted and options_of(module).extra_fetches
         if reason := why_not_ahead(memory, [fetch], kernel_of(module)) if has_producer else "no producer fills it":
             place = "under an `if`" if isinstance(loop, If) else "in a `while`, or a loop with `break`"
             remark(module, fetch, f"load: not prefetched, as it stands {place}, and {reason}")
@@ -119,7 +119,8 @@ def _slots(module: ir.Module, memory: Memory, fetch: Fetch) -> int:
         remark(module, fetch, f"load: not prefetched, as {reason}")
         return 1
     trips = constant_of(loop.stop) if counts_trips(loop) and options_of(module).planning != "given" else None
-    return max(min(stages, stages if trips is None else int(trips)), 1)
+    # A producer's second slot is for the next program.
+    return max(min(stages, stages if trips is None else max(int(trips), 1 + is_wanted)), 1)
 
 
 def _readers(fetch: Fetch) -> list[Op]:

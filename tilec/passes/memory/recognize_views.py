@@ -26,12 +26,13 @@ from tilec.analysis.corner import Corner
 from tilec.analysis.demand import has_bound, is_dead_past
 from tilec.analysis.host import on_host
 from tilec.analysis.memory import Memory, is_float_sum, parameters_behind
+from tilec.analysis.strategy import streams_across_programs, wants_producer
 from tilec.analysis.windows import room_to_be_apart
 from tilec.ir import builder
 from tilec.ir.cache import cached
-from tilec.ir.declare import Op, attribute
+from tilec.ir.declare import Op
 from tilec.ir.gpu_ops import TMA_SUMS, AnyMma, Fetch, TmaStore
-from tilec.ir.hardware import NOT_NEGATIVE, PLANNED_PRODUCER, View, add_view, is_wgmma
+from tilec.ir.hardware import NOT_NEGATIVE, View, add_view, is_wgmma
 from tilec.ir.module import kernel_of, options_of, record, remark
 from tilec.ir.ops import Access, AddPtr, Atomic, Concat, PtrCast, Slice, Store
 from tilec.ir.rewrite import erase, replace, sweep
@@ -55,7 +56,8 @@ def recognize_views(module: ir.Module) -> None:
     kernel, options = kernel_of(module), options_of(module)
     fetches = walk(kernel, Fetch)
     # Elsewhere a tensor map costs more, at launch and on first use, than it saves.
-    streams = any(walk(loop, Fetch) for loop in walk(kernel, Loop)) and any(map(is_wgmma, walk(kernel)))
+    has_loop = any(walk(loop, Fetch) for loop in walk(kernel, Loop)) or streams_across_programs(module)
+    streams = has_loop and any(map(is_wgmma, walk(kernel)))
     if options.tma is False:
         return
     if not (options.tma or streams):
@@ -100,7 +102,7 @@ def _is_plain_sum(memory: Memory, op: Atomic) -> bool:
 def _would_stall(module: ir.Module, store: Op) -> bool:
     """Whether an innermost loop repeats it, under a plan with no producer. A launch that asks for TMA gets it."""
     options = options_of(module)
-    if options.tma or options.warp_specialize or attribute(module.operation, PLANNED_PRODUCER, True):
+    if options.tma or options.planning == "given" or wants_producer(module, unplanned=True):
         return False
     innermost = (outer for outer in ancestors(store) if isinstance(outer, Loop) and not walk(outer, Loop))
     return any(not isinstance(loop, For) or constant_of(loop.stop) != 1 for loop in innermost)

@@ -1,6 +1,6 @@
-"""Rewrites a block to follow a schedule: in place, unrolled, or with some ops a trip behind the others."""
+"""Rewrites a block to follow a schedule: in place, unrolled, or with some ops ahead of the others or behind."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from mlir import ir
 
@@ -8,8 +8,11 @@ from tilec.analysis.dependence import Dependences
 from tilec.analysis.plan.schedule import Step
 from tilec.ir import builder
 from tilec.ir.declare import Op
-from tilec.ir.rewrite import ValueMap, clone, erase, inputs_of, replace
-from tilec.ir.traverse import constant_of, terminator
+from tilec.ir.gpu_ops import ConvertLayout
+from tilec.ir.ops import Load
+from tilec.ir.rewrite import BackwardSlice, ValueMap, add_carried, clone, erase, inputs_of, replace, replace_uses
+from tilec.ir.traverse import constant_of, ops_in, terminator, walk
+from tilec.ir.types import element_of, is_tile, shape_of, tile_type
 from tilec.ir.upstream import For
 
 
@@ -22,6 +25,63 @@ def expand(graph: Dependences, steps: Sequence[Step]) -> None:
     assert graph.loop is not None
     with builder.before(graph.loop):
         _delay(graph, graph.loop, steps) if -1 in trips else _unroll(graph, graph.loop, steps, len(trips))
+
+
+def run_ahead(
+    loop: For, early: Sequence[Op], trips: int, place: int, past_the_end: Callable[[], object] = list
+) -> list[Op]:
+    """Runs some ops, and all that they need, this many trips early: in a prologue, and then at a place in the body.
+
+    Carried values that they need get a second copy that runs ahead. What they load is carried to its own trip, so a
+    load can be only one trip early. Any further needs a loop that counts trips.
+
+    Gives the ops that `sweep` must drop although they have effects.
+    """
+    needed, loaded = BackwardSlice(early), [op.result for op in early if isinstance(op, Load)]
+    assert trips == 1 or not loaded
+    carried = [index for index, argument in enumerate(loop.carried) if argument in needed.values]
+    with builder.before(loop):
+        initial = [*(loop.initial[index] for index in carried), *map(_zero_like, loaded)]
+    loop, state = add_carried(loop, initial)
+    ops, end, unwanted = [op for op in ops_in(loop.body)[:-1] if op in needed.ops], terminator(loop.body), list(early)
+    point, arguments = ops_in(loop.body)[place], [loop.index, *(loop.carried[index] for index in carried)]
+    following = [*(end.operands[index] for index in carried), *loaded]
+
+    def stage(trip: ir.Value, *state: ir.Value) -> list[ir.Value]:
+        def advance() -> list[ir.Value]:
+            mapping = dict(zip(arguments, (trip, *state), strict=False))
+            for op in ops:  # A branch is copied whole, with whatever else it holds.
+                pairs = zip(walk(clone(op, mapping)), walk(op), strict=True)
+                unwanted.extend(copy for copy, original in pairs if original not in needed.ops)
+            return [mapping.get(value, value) for value in following]
+
+        def idle() -> Sequence[ir.Value]:
+            past_the_end()
+            return state
+
+        is_inside = builder.compare("slt", trip, loop.stop)
+        return list(builder.if_else(is_inside, advance, idle, [value.type for value in state]).results)
+
+    with builder.before(loop):
+        lead = loop.step if trips == 1 else builder.constant(trips, loop.step.type)
+        if trips == 1:
+            first = stage(loop.start, *initial)
+        else:
+            first = list(builder.for_loop(loop.start, lead, loop.step, initial, stage).results)
+    with ir.InsertionPoint(point), loop.location:
+        advanced = stage(builder.arith("addi", loop.index, lead), *state)
+    for index, (before, after) in enumerate(zip(first, advanced, strict=True), len(loop.results) - len(state)):
+        loop.set_initial(index, before)
+        end.set_operand(index, after)
+    for value, now in zip(loaded, state[len(carried) :], strict=True):
+        replace_uses(value, now)
+    return unwanted
+
+
+def _zero_like(value: ir.Value) -> ir.Value:
+    if not is_tile(value):
+        return builder.constant(0, value.type)
+    return ConvertLayout(builder.constant(0, tile_type(shape_of(value), element_of(value))), value.type).result
 
 
 def _free_ops_behind(graph: Dependences, values: Iterable[ir.Value], known: Mapping[ir.Value, object]) -> list[Op]:

@@ -11,18 +11,18 @@ from mlir import ir
 from tilec.analysis.memory import Memory
 from tilec.analysis.run_ahead import why_not_ahead
 from tilec.analysis.shared_memory import scratch_bytes
-from tilec.ir import builder
 from tilec.ir.cache import cached
 from tilec.ir.declare import Op, Trait, attribute
-from tilec.ir.gpu_ops import AnyMma, ConvertLayout
+from tilec.ir.gpu_ops import AnyMma
 from tilec.ir.hardware import PROGRAMS, SPARE_REGISTERS, threads_of
 from tilec.ir.module import kernel_of, remark
 from tilec.ir.ops import Fold, Load
-from tilec.ir.rewrite import BackwardSlice, add_carried, clone, replace, sweep
-from tilec.ir.traverse import is_pure, ops_in, terminator, walk
-from tilec.ir.types import bytes_of, element_of, is_pointer, is_tile, layout_of, shape_of, tile_type
+from tilec.ir.rewrite import BackwardSlice, sweep
+from tilec.ir.traverse import is_pure, ops_in, walk
+from tilec.ir.types import bytes_of, is_pointer, is_tile, layout_of
 from tilec.ir.upstream import For, Loop
 from tilec.passes.registry import tile_pass
+from tilec.passes.schedule.expander import run_ahead
 from tilec.targets import REGISTERS_PER_BLOCK
 
 _MOST_REGISTERS, _MOST_BESIDE_DOTS = 32, 8
@@ -42,7 +42,7 @@ def load_ahead(module: ir.Module) -> None:
         for load in loads:
             remark(module, load, "load: started one trip early")
         if loads:
-            _rotate(loop, loads)
+            run_ahead(loop, loads, 1, 0)
     if any(chosen.values()):
         sweep(kernel)
 
@@ -88,35 +88,3 @@ def _is_direct(load: Load, loop: For) -> bool:
     if needed.values.intersection(loop.carried):
         return False
     return all(is_pure(op) and not scratch_bytes(op) for op in ops_in(body) if op in needed.ops)
-
-
-def _zero_like(value: ir.Value) -> ir.Value:
-    if not is_tile(value):
-        return builder.constant(0, value.type)
-    zero = builder.constant(0, tile_type(shape_of(value), element_of(value)))
-    return ConvertLayout(zero, value.type).result
-
-
-def _rotate(loop: For, loads: list[Load]) -> None:
-    body, needed = loop.body, BackwardSlice(loads).ops
-    ops, (start, trips, step) = [op for op in ops_in(body) if op in needed], (loop.start, loop.stop, loop.step)
-    types = [load.result.type for load in loads]
-
-    def loaded(trip: ir.Value, otherwise: list[ir.Value]) -> list[ir.Value]:
-        def load_all() -> list[ir.Value]:
-            mapping = {loop.index: trip}
-            for op in ops:
-                clone(op, mapping)
-            return [mapping[load.result] for load in loads]
-
-        return list(builder.if_else(builder.compare("slt", trip, trips), load_all, lambda: otherwise, types).results)
-
-    with builder.before(loop):
-        first = loaded(start, [_zero_like(load.result) for load in loads])
-    loop, current = add_carried(loop, first)
-    with ir.InsertionPoint.at_block_begin(loop.body), loop.location:
-        following = loaded(builder.arith("addi", loop.index, step), list(current))
-    end = terminator(loop.body)
-    for index, (load, now, then) in enumerate(zip(loads, current, following, strict=True), -len(loads)):
-        replace(load, [now])
-        end.set_operand(len(end.operands) + index, then)

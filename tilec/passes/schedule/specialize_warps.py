@@ -17,13 +17,11 @@ from tilec.analysis.run_ahead import fillers_of
 from tilec.analysis.strategy import (
     has_own_schedule,
     has_room_for_producer,
-    is_better_as_two_blocks,
     program_loop,
     rings_for_producer,
     why_no_producer,
 )
-from tilec.ir import builder, hardware
-from tilec.ir.declare import set_attribute
+from tilec.ir import builder
 from tilec.ir.gpu_ops import AnyMma, ConsumerId, PassTurn, Ring, RingWait, Role, TakeTurn
 from tilec.ir.module import kernel_of, options_of, remark
 from tilec.ir.ops import GridDependency
@@ -38,8 +36,6 @@ from tilec.targets import WARPGROUP_WARPS
 def specialize_warps(module: ir.Module) -> None:
     """Move the filling of rings to warps of its own."""
     kernel, options = kernel_of(module), options_of(module)
-    if is_better_as_two_blocks(module):
-        set_attribute(module.operation, hardware.RESIDENT_BLOCKS, 2)
     if not (rings := rings_for_producer(module)):
         has_loop_of_dots = any(walk(loop, AnyMma) for loop in walk(kernel, Loop))
         if has_loop_of_dots and not has_own_schedule(kernel) and (reason := why_no_producer(module)):
