@@ -1,5 +1,6 @@
 """The pass that Inductor runs on each forward and backward graph."""
 
+import contextlib
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -71,15 +72,13 @@ class GemmPass(InferenceAwarePass):  # type: ignore[misc]
             return time_all([site.problem for site in sites if self._tunes and _can_time(site.problem.device)])
 
     def _rivals(self, sites: Sequence[_Site]) -> Rivals:
-        timings = self._time(sites)
-
-        def rival(site: _Site) -> Rival | None:
-            if site.problem not in timings:
-                return None
-            return Rival(site.problem, choose(site.problem, timings[site.problem], _epilogue_share(site)).candidate)
-
-        with real_tensors():
-            return {site.bare.region.gemm.node: rival(site) for site in sites}
+        timings, rivals = self._time(sites), dict[Any, Rival | None]()
+        for site in sites:
+            with real_tensors(), contextlib.suppress(Exception):  # It comes up again in `_apply`, and is reported.
+                times = timings.get(site.problem)
+                choice = times and choose(site.problem, times, _epilogue_share(site))
+                rivals[site.bare.region.gemm.node] = choice and Rival(site.problem, choice.candidate)
+        return rivals
 
     def uuid(self) -> Any:
         """Part of the key of Inductor's cache. None turns that off."""

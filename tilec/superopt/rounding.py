@@ -1,4 +1,4 @@
-"""Keeps the graphs that are about as accurate as the function on every input, which a proof over the reals cannot say."""
+"""Keeps the graphs that are about as accurate as the function, which a proof over the reals cannot tell."""
 
 from dataclasses import replace
 

@@ -106,13 +106,18 @@ class _Space:
 
         self._looped = [(longest(frozenset([axis])), axis in kernel.split) for axis in kernel.loop]
         has_matmul = any(term.op == "matmul" for term in kernel.terms)
+        # A product with a vector is no dot, so it has no orientation.
+        has_dot = any(
+            term.op == "matmul" and all(longest(arg.axes - {term.detail}) > 1 for arg in term.args)
+            for term in kernel.terms
+        )
         self._options: list[Sequence[int]] = [
             *(_spans(extents[extent_symbol(axis)]) for axis in sorted(kernel.grid)),
             _up_to(_SPLITS, longest(kernel.split)) if kernel.split else (1,),
             _up_to(_STEPS, next_power_of_2(longest(kernel.loop))),
             _WARPS[1:] if has_matmul else _WARPS,
             _STAGES if kernel.loop and has_matmul else (1,),
-            (False, True) if has_matmul else (False,),
+            (False, True) if has_dot else (False,),
         ]
         self._points: dict[Sizes, Point] = {}
 

@@ -154,7 +154,8 @@ class _Writer:
         if dot := self._tiling.dot(term):
             return self._dot(dot, term.detail)
         if op == "matmul":
-            return self._folded("sum", term.detail, self._padded(self._elementwise("multiply", args), term.detail))
+            products = self._padded(self._elementwise("multiply", args), term.detail)
+            return products if self._tiling.is_deferred(term) else self._folded("sum", term.detail, products)
         if op in FOLDS:
             padded = self._padded(self._widened(args[0]), term.detail, "0.0" if op == "sum" else _MINUS_INFINITY)
             if op == "max" and term.detail in padded.axes and not self._is_shift(term):

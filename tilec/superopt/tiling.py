@@ -10,7 +10,7 @@ from tilec.ops.operands import Operand
 from tilec.runtime.machine import Machine
 from tilec.superopt.lowering import SPLIT, Kernel
 from tilec.superopt.program import Extents
-from tilec.superopt.terms import Stage, Term, extent_symbol
+from tilec.superopt.terms import Stage, Term, extent_symbol, spanned
 from tilec.targets import WARP_SIZE
 
 _MOST_DEFERRED_REGISTERS = 32
@@ -94,10 +94,10 @@ class Tiling:
     def is_deferred(self, term: Term) -> bool:
         """Whether a sum waits until after the loop, so that no trip has to exchange values among threads."""
         return (
-            term.op == "sum"
+            (term.op == "sum" or (term.op == "matmul" and not self.dot(term)))
             and self.sizes.trips > 1
             and [user.op for user in self.kernel.users[term]] == ["accumulate"]
-            and self.elements(term.args[0]) <= _MOST_DEFERRED_REGISTERS * self.threads
+            and math.prod(map(self._in_loop.__getitem__, spanned(term))) <= _MOST_DEFERRED_REGISTERS * self.threads
         )
 
     def __str__(self) -> str:
