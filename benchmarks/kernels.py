@@ -71,6 +71,38 @@ def attention(q, k, v, out, length, scale, D: tl.constexpr, CAUSAL: tl.constexpr
 
 
 @tilec.jit
+def rows_of(matrix, top, D: tl.constexpr, ROWS: tl.constexpr, DESCRIBED: tl.constexpr):
+    if DESCRIBED:
+        return matrix.load([top, 0])
+    else:
+        return tl.load(matrix + (top + tl.arange(0, ROWS))[:, None] * D + tl.arange(0, D)[None, :])
+
+
+@tilec.jit
+def attention_for_triton(q, k, v, out, length, scale, D: tl.constexpr, CAUSAL: tl.constexpr, DESCRIBED: tl.constexpr,
+                         ROLES: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr):  # fmt: skip
+    """What an expert would write: whole tiles, a mask on the diagonal alone, and the scale inside the exponent."""
+    head, top = tl.program_id(1) * length, (tl.num_programs(0) - 1 - tl.program_id(0)) * BM
+    queries, rows, scale = rows_of(q, head + top, D, BM, DESCRIBED), top + tl.arange(0, BM), scale * 1.44269504
+    peak, total = tl.full((BM,), -float("inf"), tl.float32), tl.zeros((BM,), tl.float32)
+    mixed, diagonal = tl.zeros((BM, D), tl.float32), top // BN * BN if CAUSAL else length
+    for MASKED in tl.static_range(1 + CAUSAL):
+        for start in tl.range(diagonal if MASKED else 0, top + BM if MASKED else diagonal, BN, warp_specialize=ROLES):
+            scores = tl.dot(queries, tl.trans(rows_of(k, head + start, D, BN, DESCRIBED)))
+            if MASKED:
+                scores = tl.where(start + tl.arange(0, BN)[None, :] <= rows[:, None], scores, -float("inf"))
+            new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)
+            weights, fade = tl.exp2(scores * scale - new_peak[:, None]), tl.exp2(peak - new_peak)
+            total, peak = total * fade + tl.sum(weights, 1), new_peak
+            mixed = tl.dot(weights.to(tl.bfloat16), rows_of(v, head + start, D, BN, DESCRIBED), mixed * fade[:, None])
+    result = (mixed / total[:, None]).to(tl.bfloat16)
+    if DESCRIBED:
+        out.store([head + top, 0], result)
+    else:
+        tl.store(out + (head + rows[:, None]) * D + tl.arange(0, D)[None, :], result)
+
+
+@tilec.jit
 def softmax(x, out, width, BLOCK: tl.constexpr):
     cols = tl.arange(0, BLOCK)
     at = tl.program_id(0) * width + cols

@@ -87,6 +87,20 @@ def attention_launch(compiler: str, head: int, causal: bool, config: tuple[int, 
     return Launch(compiler, "attention", grid, arguments, keywords, _label((BM, BN), warps, stages, options))
 
 
+def _expert_launches(head: int, causal: bool) -> Iterator[Launch]:
+    """Triton's best: by pointers, by descriptors, and by descriptors with its own producer warps."""
+    shape = ATTENTION_BATCH * ATTENTION_WIDTH // head * ATTENTION_LENGTH, head
+    choices = [(config, described, False) for config in ATTENTION_CONFIGS[1::2] for described in (False, True)]
+    choices += [((128, 128, 8, 2), True, False), ((128, 64, 8, 3), True, False)]
+    for config, described, roles in choices + [((128, 128, 4, 2), True, True)] * (not causal):
+        plain = attention_launch("triton", head, causal, config, DESCRIBED=described, ROLES=roles)
+        tiles = zip(plain.arguments, (config[0], config[1], config[1], config[0]))
+        matrices = [Described(name, shape, (rows, head)) if described else name for name, rows in tiles]
+        keywords = {name: value for name, value in plain.keywords.items() if name != "EVEN"}
+        arguments = *matrices, *plain.arguments[4:]
+        yield Launch("triton", "attention_for_triton", plain.grid, arguments, keywords, plain.label)
+
+
 def attention() -> Iterator[Case]:
     for head in (64, 128):
         for causal in (False, True):
@@ -110,6 +124,7 @@ def _attention_case(head: int, causal: bool) -> Case:
     peers = {
         "tilec": [attention_launch("tilec", head, causal, config) for config in ATTENTION_CONFIGS],
         "triton": [attention_launch("triton", head, causal, config) for config in ATTENTION_CONFIGS],
+        "triton-expert": list(_expert_launches(head, causal)),
         "cudnn": [Library("scaled_dot_product_attention", cudnn)],
     }
     shapes = dict.fromkeys(("q", "k", "v", "out"), (ATTENTION_BATCH, ATTENTION_WIDTH // head, length, head))

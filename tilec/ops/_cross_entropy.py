@@ -9,7 +9,7 @@ from tilec.ops.kernels.cross_entropy import logit_gradient, row_losses, total_lo
 from tilec.ops.launch import launch
 from tilec.ops.operands import describe, empty
 
-_CHUNK = 4096
+_CHUNK, _MANY_ROWS = 4096, 32768
 
 
 @op
@@ -33,19 +33,8 @@ def losses_and_sums(logits: Any, targets: Any, ignore_index: int, reduction: str
     if reduction == "none":
         return losses, lse, divisor
     out = empty(logits, dtypes.float32)
-    launch(
-        total_loss,
-        (1,),
-        losses,
-        targets,
-        out,
-        divisor,
-        ignored,
-        rows,
-        MEAN=reduction == "mean",
-        BLOCK=2 * _CHUNK,
-        num_warps=32,
-    )
+    tile = {"BLOCK": _CHUNK if rows <= 2 * _CHUNK else _MANY_ROWS, "num_warps": 8, "launch_pdl": True}
+    launch(total_loss, (1,), losses, targets, out, divisor, ignored, rows, MEAN=reduction == "mean", **tile)
     return out, lse, divisor
 
 
@@ -57,6 +46,6 @@ def cross_entropy_gradient(dloss: Any, logits: Any, targets: Any, lse: Any, divi
     return out
 
 
-def _tile(classes: int) -> dict[str, int]:
+def _tile(classes: int) -> dict[str, Any]:
     block = min(next_power_of_2(max(classes, 8)), _CHUNK)
-    return {"BLOCK": block, "num_warps": max(block // 1024, 1)}
+    return {"BLOCK": block, "num_warps": max(block // 1024, 1), "planning": "model"}

@@ -20,6 +20,8 @@ from tilec.ir.traverse import walk
 
 FULL_SLOT, EMPTY_SLOT, DOT, OTHER = "a full slot", "an empty slot", "a dot", "other work"
 _ALL = "all warps"
+_SHORTEST_WAIT = 48
+"""In cycles. An op that finds nothing to wait for takes about as long."""
 _WAITS = {
     FULL_SLOT: (RingWait,),
     EMPTY_SLOT: (RingAcquire,),
@@ -95,14 +97,15 @@ def read_timeline(table: Any, sites: list[Site]) -> Timeline:
     cycles = (columns[..., :2] - columns[1, 0, 0]).view(np.int32).astype(np.int64)
     cycles -= cycles[1, :, 0].min()
     nanoseconds = (columns[1:3, :, 1] - columns[1, 0, 1]).view(np.int32)
-    tracks = []
+    tracks, is_cut = [], taken > TRACKS
     for column in range(columns.shape[1]):
         numbers = columns[3:, column, 2]
         waits = [(*cycles[3 + row, column].tolist(), sites[numbers[row] - 1]) for row in np.flatnonzero(numbers)]
         end = waits[-1][1] if len(waits) == ROWS - 3 else int(cycles[2, column, 0])
+        is_cut |= len(waits) == ROWS - 3
+        waits = [wait for wait in waits if wait[1] - wait[0] > _SHORTEST_WAIT]
         tracks.append(Track(_ALL, int(columns[1, column, 3]), int(cycles[1, column, 0]), end, waits))
     # A warp has one role in every block, but may not have waited in it, and may also wait outside it.
     roles = {track.warp: site.role for track in tracks for _, _, site in track.waits if site.role != _ALL}
     tracks = [track._replace(role=roles.get(track.warp, _ALL)) for track in tracks]
-    is_cut = taken > TRACKS or any(len(track.waits) == ROWS - 3 for track in tracks)
     return Timeline(tracks, float(np.ptp(nanoseconds)) / 1e3, is_cut)

@@ -17,11 +17,15 @@ class Mbarrier:
         self._lower, self._emit, self._offset = lower, lower.emit, offset
         self.pointer = lower.shared(offset)
 
+    @property
+    def address(self) -> ir.Value:
+        return self._lower.shared_address(self._offset)
+
     def initialize(self, arrivals: int) -> None:
         self._emit.build(nvvm.mbarrier_init, self.pointer, self._emit.value(arrivals))
 
     def wait(self, parity: Index) -> None:
-        self._emit.ptx(_WAIT, "rr", [self._lower.shared_address(self._offset), self._emit.value(parity)])
+        self._emit.ptx(_WAIT, "rr", [self.address, self._emit.value(parity)])
 
     def arrive(self) -> None:
         self._emit.build(nvvm.mbarrier_arrive, None, self.pointer)

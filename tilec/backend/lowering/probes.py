@@ -7,15 +7,18 @@ four words. Row 0 counts the tracks taken, row 1 has each one's start, row 2 its
 import contextlib
 from collections.abc import Iterator
 
+from mlir import ir
+
 from tilec.backend.lowering.context import Context
+from tilec.backend.lowering.emitter import Index
+from tilec.backend.lowering.mbarriers import Mbarrier
 from tilec.ir import hardware
 from tilec.ir.declare import Op, attribute
+from tilec.ir.gpu_ops import RingUse
 
 TRACKS, ROWS, RECORD_BYTES = 1024, 8192, 16
 _ROW, _END = TRACKS * RECORD_BYTES, TRACKS * RECORD_BYTES * ROWS
 _NO_TRACK = _END + _ROW
-_SHORTEST_WAIT = 48
-"""In cycles. An op that finds nothing to wait for takes about as long."""
 _SCRATCH = ".reg .pred p, q; .reg .b32 a, b, c, d; .reg .b64 at;"
 
 
@@ -39,20 +42,43 @@ def start_track(lower: Context) -> None:
         lower.emit.store(lower.track, lower.shuffle_word(cursor, 0, "idx"))
 
 
+def _site(lower: Context, op: Op | None) -> int:
+    return 0 if lower.track is None or op is None else int(attribute(op, hardware.SITE, 0))
+
+
+def _record(lower: Context, site: int, before: str) -> str:
+    """Only the store waits for the clock. All lanes store the same words, so none is elected."""
+    return f"""setp.lt.u32 p, $0, {_END}; mad.wide.u32 at, $0, 1, {_table(lower)}; @p add.u32 $0, $0, {_ROW};
+        mov.u32 c, {site}; mov.u32 a, %clock; @p st.global.v4.u32 [at], {{{before}, a, c, c}};"""
+
+
+def _advance(lower: Context, text: str, *inputs: ir.Value) -> None:
+    emit, constraints = lower.emit, ["=r", "0", *["r"] * len(inputs)]
+    assert lower.track is not None
+    text = " ".join(f"{{ {_SCRATCH} {text} }}".split())
+    emit.store(lower.track, *emit.ptx(text, constraints, [emit.load(lower.track, emit.i32), *inputs], [emit.i32]))
+
+
 @contextlib.contextmanager
 def probed(lower: Context, op: Op) -> Iterator[None]:
-    """Records the clock before and after, and the op's number. All lanes store the same words, so none is elected."""
-    if lower.track is None or not (site := attribute(op, hardware.SITE, 0)):
+    """Records the clock before and after, and the op's number."""
+    if not (site := _site(lower, op)) or (isinstance(op, RingUse) and op.ring.signal == "mbarriers"):
         yield
         return
-    emit = lower.emit
-    (before,) = emit.ptx("mov.u32 $0, %clock;", ["=r"], [], [emit.i32])
+    (before,) = lower.emit.ptx("mov.u32 $0, %clock;", ["=r"], [], [lower.emit.i32])
     yield
-    text = f"""{{ {_SCRATCH} mov.u32 a, %clock; sub.u32 b, a, $2; setp.gt.u32 q, b, {_SHORTEST_WAIT};
-        setp.lt.and.u32 p, $0, {_END}, q; mad.wide.u32 at, $0, 1, {_table(lower)}; mov.u32 c, {site};
-        @p st.global.v4.u32 [at], {{$2, a, c, b}}; @p add.u32 $0, $0, {_ROW}; }}"""
-    text = " ".join(text.split())
-    emit.store(lower.track, *emit.ptx(text, ["=r", "0", "r"], [emit.load(lower.track, emit.i32), before], [emit.i32]))
+    _advance(lower, _record(lower, site, "$2"), before)
+
+
+def await_phase(lower: Context, op: Op | None, mbarrier: Mbarrier, parity: Index) -> None:
+    """Waits for an mbarrier. A probe costs nothing where the phase is over already."""
+    if not (site := _site(lower, op)):
+        mbarrier.wait(parity)
+        return
+    text = f"""mbarrier.test_wait.parity.shared::cta.b64 q, [$2], $3; @q bra.uni OVER; mov.u32 b, %clock;
+        WAIT: mbarrier.try_wait.parity.shared::cta.b64 q, [$2], $3; @!q bra.uni WAIT;
+        {_record(lower, site, "b")} OVER:"""
+    _advance(lower, text, mbarrier.address, lower.emit.value(parity))
 
 
 def end_track(lower: Context) -> None:

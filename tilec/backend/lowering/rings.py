@@ -9,6 +9,7 @@ from tilec.analysis.shared_memory import MBARRIER_BYTES, TURN_BYTES
 from tilec.backend.lowering.context import Buffer, Context, lowers
 from tilec.backend.lowering.emitter import Index
 from tilec.backend.lowering.mbarriers import Mbarrier
+from tilec.backend.lowering.probes import await_phase
 from tilec.ir import hardware
 from tilec.ir.declare import Op, attribute
 from tilec.ir.gpu_ops import (
@@ -141,19 +142,19 @@ def _ring(lower: Context, op: Ring) -> None:
     """The kernel's prologue has set it up."""
 
 
-def _await_free_slot(lower: Context, ring: RingState) -> None:
+def _await_free_slot(lower: Context, ring: RingState, op: Op | None = None) -> None:
     ring.filling, parity = ring.head.take()
     if ring.has_mbarriers:
         with lower.emit.when(
             ring.has_copies or lower.team.is_one_thread or lower.emit.compare("eq", lower.team.warp, 0)
         ):
-            ring.empty(ring.filling).wait(parity)
+            await_phase(lower, op, ring.empty(ring.filling), parity)
 
 
 @lowers(RingAcquire)
 def _acquire(lower: Context, op: RingAcquire) -> None:
     ring: RingState = lower[op.handle]
-    _await_free_slot(lower, ring)
+    _await_free_slot(lower, ring, op)
     if ring.orders_memory:
         lower.sync()
     if ring.fences_refills and not ring.is_multicast:
@@ -192,7 +193,7 @@ def _wait(lower: Context, op: RingWait) -> None:
     ring: RingState = lower[op.handle]
     slot, parity = ring.tail.take()
     if ring.has_mbarriers:
-        ring.full(slot).wait(parity)
+        await_phase(lower, op, ring.full(slot), parity)
     else:
         lower.emit.build(nvvm.cp_async_wait_group, op.pending)
     if ring.needs_fence:

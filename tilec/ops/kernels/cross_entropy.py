@@ -2,6 +2,7 @@
 
 import tilec
 import tilec.language as tl
+from tilec.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from tilec.ops.kernels.annotations import Value, constexpr
 from tilec.ops.kernels.rows import LOWEST
 
@@ -16,7 +17,8 @@ def row_losses(
 ) -> None:  # fmt: skip
     """A target that is no class, and is not ignored, gives NaN."""
     row = tl.program_id(0)
-    logits += row * stride
+    gdc_launch_dependents()
+    logits, target = logits + row * stride, tl.load(targets + row)
     peaks, totals = tl.full((BLOCK // _RUN,), LOWEST, tl.float32), tl.zeros((BLOCK // _RUN,), tl.float32)
     for start in range(0, classes, BLOCK):
         columns = start + tl.arange(0, BLOCK)
@@ -26,7 +28,6 @@ def row_losses(
         peaks, totals = new_peaks, totals * tl.exp(peaks - new_peaks) + tl.sum(tl.exp(runs - new_peaks[:, None]), 1)
     peak = tl.max(peaks)
     total = tl.sum(totals * tl.exp(peaks - peak))
-    target = tl.load(targets + row)
     chosen = tl.load(logits + target, (target >= 0) & (target < classes), float("nan")).to(tl.float32)
     tl.store(lse + 2 * row, peak)  # Kept apart, since a large peak would swallow the logarithm.
     tl.store(lse + 2 * row + 1, tl.log(total))
@@ -38,6 +39,7 @@ def total_loss(
     losses: Value, targets: Value, out: Value, divisor: Value, ignored: Value, rows: Value, MEAN: constexpr,
     BLOCK: constexpr,
 ) -> None:  # fmt: skip
+    gdc_wait()
     sums, counted = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.int32)
     for start in range(0, rows, BLOCK):
         at = start + tl.arange(0, BLOCK)

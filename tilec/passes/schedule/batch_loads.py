@@ -15,7 +15,15 @@ from tilec.analysis.plan.schedule import Step
 from tilec.analysis.plan.workload import instructions_of
 from tilec.ir.declare import Op, attribute
 from tilec.ir.gpu_ops import AnyMma
-from tilec.ir.hardware import BUDGET, PLANNED_BLOCKS, PROGRAMS, SPARE_REGISTERS, programs_per_block, threads_of
+from tilec.ir.hardware import (
+    BUDGET,
+    PLANNED_BLOCKS,
+    PROGRAMS,
+    SPARE_REGISTERS,
+    blocks_per_program,
+    programs_per_block,
+    threads_of,
+)
 from tilec.ir.module import kernel_of, options_of, remark, set_fact
 from tilec.ir.ops import Load
 from tilec.ir.rewrite import sweep
@@ -71,7 +79,8 @@ def _trips_at_once(module: ir.Module, loop: For, graph: Dependences, loads: list
     rates, threads = options_of(module).gpu.per_cycle, threads_of(module, loop)
     sizes = [size_of(load.result) * bytes_of(load.result) for load in loads]
     each_trip = sum(-(-size // (4 * threads)) for size in sizes)
-    block, blocks = threads * programs_per_block(module), attribute(module.operation, PLANNED_BLOCKS, 1)
+    cluster = blocks_per_program(module)
+    block, blocks = threads * programs_per_block(module) // cluster, attribute(module.operation, PLANNED_BLOCKS, 1)
     spare = attribute(module.operation, SPARE_REGISTERS)
     gained = min(registers_for(fewer := math.ceil(blocks * 3 / 4), block), THREAD_REGISTERS) - registers_for(
         blocks, block
@@ -79,7 +88,7 @@ def _trips_at_once(module: ir.Module, loop: For, graph: Dependences, loads: list
     arithmetic = (op for op in graph.nodes if is_elementwise(op))
     instructions = sum(instructions_of(op) * size_of(op.results[0]) / threads for op in arithmetic)
     limits = [
-        rates.load_latency * rates.dram_bytes / sum(sizes),
+        rates.load_latency * rates.dram_bytes * cluster / sum(sizes),
         1 + (spare / 2 + max(gained, 0)) / each_trip,
         rates.load_latency / max(instructions * rates.issue_interval, 1),
         _MOST_OPS / len(graph.nodes),

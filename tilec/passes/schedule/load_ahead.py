@@ -14,7 +14,7 @@ from tilec.analysis.shared_memory import scratch_bytes
 from tilec.ir.cache import cached
 from tilec.ir.declare import Op, Trait, attribute
 from tilec.ir.gpu_ops import AnyMma
-from tilec.ir.hardware import PROGRAMS, SPARE_REGISTERS, threads_of
+from tilec.ir.hardware import PROGRAMS, SPARE_REGISTERS, blocks_per_program, threads_of
 from tilec.ir.module import kernel_of, remark
 from tilec.ir.ops import Fold, Load
 from tilec.ir.rewrite import BackwardSlice, sweep
@@ -60,7 +60,9 @@ def _loads_of(module: ir.Module, memory: Memory, loop: For, addressing: set[Op])
     reasons = {load: _why_not_early(memory, load, loop) for load in plain}
     loads = [load for load in plain if not reasons[load]]
     most = _MOST_BESIDE_DOTS if walk(loop, AnyMma) else _MOST_REGISTERS
-    most = min(most, REGISTERS_PER_BLOCK // threads_of(module, loop) // _PARTS_OF_REGISTERS)
+    most = min(
+        most, REGISTERS_PER_BLOCK * blocks_per_program(module) // threads_of(module, loop) // _PARTS_OF_REGISTERS
+    )
     # Half, since the loads' addresses and masks come with them, and the spare registers are an estimate.
     most = max(most, min(attribute(module.operation, SPARE_REGISTERS, 0) // 2, _MOST_REGISTERS))
     if sum(_registers(op.result) for op in loads) > most:
