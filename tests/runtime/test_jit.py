@@ -169,7 +169,7 @@ def test_an_empty_grid_does_nothing(backend, grid):
     assert out[0] == 1
 
 
-@pytest.mark.parametrize("grid", [4, (), (1, 1, 1, 1), (2.0,), None, "1", (-1,), (2**31,), (1, 65536), lambda meta: 1])
+@pytest.mark.parametrize("grid", [4, (), (1, 1, 1, 2), (2.0,), None, "1", (-1,), (2**31,), (1, 65536), lambda meta: 1])
 def test_a_bad_grid(grid):
     with pytest.raises(tilec.LaunchError, match="the grid"):
         put[grid](ones(), 5)

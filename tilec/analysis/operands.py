@@ -3,6 +3,7 @@
 from mlir import ir
 
 from tilec.analysis.contiguity import Contiguity
+from tilec.analysis.nearness import nearest_axis
 from tilec.ir.declare import Op
 from tilec.ir.ops import Broadcast, Concat, Load, Permute, Product, Reshape, Splat
 from tilec.ir.traverse import is_elementwise, owner_of, producer, sources_of
@@ -33,7 +34,7 @@ def memory_axis(tile: ir.Value, facts: Contiguity) -> int | None:
     """The axis along which neighbours of an operand are read together."""
     op = producer(tile)
     if isinstance(op, Load):
-        return facts.memory_axis(op.pointer)
+        return nearest_axis(op.pointer, facts)
     if isinstance(op, Permute):
         axis = memory_axis(op.source, facts)
         return 0 if axis is None else 1 - axis

@@ -11,15 +11,17 @@ from tilec.ir.ops import Access, Load, ProgramId, Store
 from tilec.ir.rewrite import BackwardSlice
 from tilec.ir.types import shape_of
 from tilec.ir.upstream import Loop
+from tilec.layout.registers import power_of_two_part
 from tilec.targets import WARP_SIZE
 from tilec.targets.rates import ACCESS_SECTORS, PEELING_BRANCH, PEELING_TEST, UNKNOWN_TRIPS
 
 
-def widest_vector(access: Access, facts: Contiguity, axis: int) -> int:
-    """How many elements along an axis it should move at once, with peeling if that pays."""
-    masked, aligned = facts.vector(access.pointer, access.mask, axis), facts.aligned_run(access.pointer, axis)
+def widest_vector(access: Access, facts: Contiguity, axis: int, held: int) -> int:
+    """How many elements along an axis it should move at once, with peeling if that pays where a thread holds `held`."""
+    masked = facts.vector(access.pointer, access.mask, axis)
+    aligned = min(facts.aligned_run(access.pointer, axis), power_of_two_part(held) or 1)
     may_peel = isinstance(access, Store) or (isinstance(access, Load) and not access.volatile)
-    if not may_peel or masked == aligned:
+    if not may_peel or masked >= aligned:
         return masked
     peeled = (ACCESS_SECTORS + PEELING_BRANCH) / aligned + PEELING_TEST / masked
     saved = ACCESS_SECTORS / masked * (1 - _share_at_an_edge(access.mask, axis, aligned))

@@ -15,7 +15,7 @@ from tilec.ir.hardware import PLANNED_PRODUCER, PROGRAMS, is_wgmma, producer_rol
 from tilec.ir.module import kernel_of, options_of
 from tilec.ir.ops import AnyAtomic, InlinePtx, Print
 from tilec.ir.rewrite import BackwardSlice
-from tilec.ir.traverse import ancestors, ops_in, values_in, walk
+from tilec.ir.traverse import ancestors, is_used, ops_in, values_in, walk
 from tilec.ir.types import is_tile, shape_of, size_of
 from tilec.ir.upstream import Control, For, Loop, While
 from tilec.layout.tiling import REGISTERS_BESIDE_WGMMA
@@ -35,8 +35,15 @@ def observes_its_block(kernel: Op) -> bool:
 def why_one_block_each(module: ir.Module) -> str | None:
     """The reason, if any, why each program must be a block of its own, with the warps that the launch gives."""
     kernel = kernel_of(module)
-    acquires = any(access.acquires for _, access in cached(Memory, module).writers(kernel))
-    if acquires or any(walk(loop, AnyAtomic) for loop in walk(kernel, While)):
+    # To wait, a program must ask again and again.
+    memory = cached(Memory, module)
+    polls = (op for loop in walk(kernel, Loop) for op, access in memory.writers(loop) if access.acquires)
+    opaque = (not op.pure for op in walk(kernel, InlinePtx))  # It may hold a loop of its own.
+    if (
+        any(is_used(op.results[0]) for op in polls)
+        or any(opaque)
+        or any(walk(x, AnyAtomic) for x in walk(kernel, While))
+    ):
         return "its programs may wait for one another"
     if observes_its_block(kernel):
         return "its inline PTX asks which thread or block runs it"

@@ -76,7 +76,8 @@ class FromTriton:
         if _is_builtin(value) and not is_tritons(value):
             return self._function(value, inspect.unwrap(value))
         if is_a(value, "constexpr"):
-            return tl.constexpr(self(value.value))
+            is_helper = isinstance(value.value, FunctionType) and not is_tritons(value.value)
+            return self._function(value, value.value) if is_helper else tl.constexpr(self(value.value))
         if is_a(value, "pointer_type"):
             return tl.pointer_type(self(value.element_ty))
         if is_a(value, "dtype"):
@@ -102,7 +103,7 @@ class FromTriton:
         copy.__annotations__ = {name: self(annotation) for name, annotation in original.__annotations__.items()}
         copy.__kwdefaults__ = {name: self(default) for name, default in (original.__kwdefaults__ or {}).items()}
         made: Any = copy
-        if not is_a(wrapped, "ConstexprFunction"):
+        if not is_a(wrapped, "ConstexprFunction", "constexpr"):
             made = self._decorated(copy, wrapped)
             made.original = original
         self._made[id(wrapped)] = wrapped, made

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
+from tilec.frontend.from_triton import is_a, is_tritons
 from tilec.language.dependencies import MISSING, Dependencies, Path
 from tilec.language.function import TileFunction
 from tilec.language.library import home_of, is_library
@@ -41,6 +42,8 @@ class Reach(Dependencies):
     def _include_other(self, value: Any) -> None:
         kind: Any = type(value)
         if is_library(value) or (kind.__module__.startswith("tilec.") and is_library(kind)):
+            return
+        if is_tritons(value) and not is_a(value, "JITCallable", "constexpr"):  # A library too, and a large one.
             return
         if isinstance(value, type):
             for base in (*value.__mro__, *type(value).__mro__):

@@ -171,10 +171,15 @@ def constant_of(value: ir.Value) -> int | float | None:
     return int(number) if isinstance(number, bool) else number if isinstance(number, int | float) else None
 
 
+def constant_behind(value: ir.Value) -> int | float | None:
+    """The same, for a tile that may have been given a layout since."""
+    conversion = producer(value, ConvertLayout)
+    return constant_of(conversion.source if conversion else value)
+
+
 def is_zero(value: ir.Value) -> bool:
     """Whether all its bits are known to be zero, which those of -0.0 are not."""
-    conversion = producer(value, ConvertLayout)
-    return str(constant_of(conversion.source if conversion else value)) in ("0", "0.0")
+    return str(constant_behind(value)) in ("0", "0.0")
 
 
 def counts_trips(loop: For) -> bool:

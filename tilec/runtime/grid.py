@@ -20,9 +20,11 @@ def next_power_of_2(n: int) -> int:
 
 
 def checked_grid(grid: Any) -> Grid:
-    """Checks a grid of one to three extents, and pads it to three."""
+    """Checks a grid of one to three extents, and pads it to three. Triton ignores any more, so they may be 1."""
     try:
-        x, y, z = (*map(operator.index, grid), *(1, 1)[len(grid) - 1 :])
+        x, y, z, *further = (*map(operator.index, grid), 1, 1)
+        if set(further) - {1}:
+            raise ValueError
     except (TypeError, ValueError):
         raise LaunchError(f"the grid must be a tuple of one to three integers, such as (n,), not {grid!r}") from None
     if not (0 <= x <= MAX_X and 0 <= y <= MAX_Y_AND_Z and 0 <= z <= MAX_Y_AND_Z):

@@ -9,7 +9,7 @@ CONVERSION_INSTRUCTIONS = 16
 """For each element that changes layout through shared memory, with its share of the wait at two barriers."""
 ACCESS_SECTORS, STORED_SECTOR = 8, 2
 """In sectors that are read: the cost of an instruction that accesses global memory, and of a written sector."""
-PEELING_TEST, PEELING_BRANCH = 2, 8
+PEELING_TEST, PEELING_BRANCH = 2, 16
 """In the same unit: to test an element's mask for the end of a row, and to branch around a vector that it cuts."""
 UNKNOWN_TRIPS = 16
 """What a loop is taken to make if only the launch knows."""

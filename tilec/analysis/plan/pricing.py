@@ -82,7 +82,7 @@ class Model:
     def may_use_tma(self, warps: int) -> bool:
         """Whether it can feed wgmma in a loop, be that the loop over programs."""
         return self._gpu.has_tma and any(
-            any(each.is_prefetched and not each.is_gathered for each in stretch.transfers)
+            any(each.is_prefetched and each.is_window for each in stretch.transfers)
             and any(tile_over(dot.form, warps, self._gpu)[0].unit == WGMMA for dot in stretch.dots)
             for stretch in self._work.stretches
         )
@@ -98,8 +98,9 @@ class Model:
             return False
         if any(tile_over(dot.form, warps, self._gpu)[0].unit != WGMMA for dot in self._dots):
             return False
-        if any(each.is_fetch and each.is_gathered for stretch in loops for each in stretch.transfers):
-            return False  # Copying by threads needs too many registers for addresses.
+        by_threads = (each for stretch in loops for each in stretch.transfers if each.is_load and not each.is_window)
+        if any(each.place and sum(extent > 1 for extent in each.place.shape) > 1 for each in by_threads):
+            return False  # Its addresses would need too many registers.
         tiles = max(self.registers_at(moment, warps) for moment in self._work.moments) / _WORKING_SHARE
         return self._resident_blocks(Plan(warps, stages), int(tiles) + REGISTERS_BESIDE_TILES) >= 2
 
@@ -115,6 +116,11 @@ class Model:
     def has_streams(self) -> bool:
         """Whether a loop of the program's own prefetches."""
         return any(each.is_prefetched for stretch in self._work.stretches[1:] for each in stretch.transfers)
+
+    def looks_ahead(self, plan: Plan) -> bool:
+        """Whether a loop would have a second trip to fetch for, and a slot to fetch it into."""
+        loops = [each for each in self._work.stretches[1:] if each.streamed_bytes]
+        return any(each.trips > 1 and (each.stages or plan.stages) > 1 for each in loops)
 
     @property
     def is_tiny(self) -> bool:
@@ -223,7 +229,7 @@ class Model:
                 trip.waits += sum(stretch.folds.values()) * rates.cluster_latency
             if stretch.dots or stretch.folds or stretch.is_loop:
                 trip.add(Cost(instructions=2, shared=2 * plan.warps, waits=rates.spill_latency), spilled)
-            time = cycles_alone(trip, plan.warps, self._gpu, in_step=not plan.has_producer)
+            time = cycles_alone(trip, plan.warps, self._gpu, in_step=not plan.has_producer or stretch.has_barriers)
             streamed = stretch.streamed_bytes
             other = sum(each.bytes * count for each, count in stretch.transfers.items()) - streamed
             time += stretch.load_rounds * rates.load_latency + other / plan.cluster / rates.l2_bytes
@@ -248,7 +254,7 @@ class Model:
             cost.instructions += count * elements
             cost.waits += count * max(rates.dependent_latency - elements * rates.issue_interval, 0) / 2
         for transfer, count in stretch.transfers.items():
-            by_tma = transfer.is_fetch and uses_tma and not transfer.is_gathered
+            by_tma = uses_tma and transfer.is_window
             accesses = max(elements_held(transfer.place, warps, gpu) / transfer.vector, 1) * (not by_tma)
             moved = Cost(instructions=2 * accesses, shared=max(accesses * warps, transfer.bytes / rates.shared_bytes))
             moved.l2, moved.dram = (

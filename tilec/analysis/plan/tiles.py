@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from mlir import ir
 
+from tilec.analysis.affine import Conditions, NotAffine, Reader
 from tilec.analysis.contiguity import Contiguity
 from tilec.analysis.dot_tiling import DotForm, form_of, tile_over
 from tilec.analysis.formulas import formulas_in
@@ -38,6 +39,10 @@ class Place(NamedTuple):
 
     frame: Frame
     kept: tuple[bool, ...]
+
+    @property
+    def shape(self) -> Point:
+        return tuple(extent for extent, is_kept in zip(self.frame.shape, self.kept, strict=True) if is_kept)
 
 
 @cache
@@ -82,10 +87,19 @@ class Tiles:
 
     def vector_of(self, access: Access) -> int:
         axis = self.facts.memory_axis(access.pointer)
-        if axis is None:
-            return 1
-        exact = self.facts.vector(access.pointer, access.mask, axis)
-        return max(exact if self.forms else widest_vector(access, self.facts, axis), 1)
+        return 1 if axis is None else max(widest_vector(access, self.facts, axis, 1 if self.forms else CHUNK_BYTES), 1)
+
+    def is_window(self, load: Access) -> bool:
+        """Whether TMA could take it, as far as that shows before `recognize-views`."""
+        axis, reader = self.facts.memory_axis(load.pointer), Reader()
+        if axis is None or self.facts.aligned_run(load.pointer, axis) * bytes_of(load.result) < CHUNK_BYTES:
+            return False
+        try:
+            reader.address(load.pointer)
+            reader.mask(load.mask, Conditions()).by_axis()
+        except NotAffine:
+            return False
+        return True
 
     def width_held(self, tile: ir.Value) -> int:
         """Bytes of a register for one element. A broadcast takes none, and only narrow floats and loads are packed."""

@@ -35,8 +35,8 @@ class Transfer(NamedTuple):
     is_prefetched: bool
     needs_producer: bool
     """It is prefetched only by a producer, as it stands under an `if`, in a `while`, or in a kernel with no loop."""
-    is_gathered: bool
-    """Its addresses come from memory, so TMA cannot move it."""
+    is_window: bool
+    """It is a fetch that TMA can do."""
     is_reused: bool
     """Other programs read the same bytes, so they come from L2."""
 
@@ -88,6 +88,11 @@ class Stretch:
     @property
     def is_loop(self) -> bool:
         return isinstance(self.op, Loop)
+
+    @property
+    def has_barriers(self) -> bool:
+        """Whether all its warps meet in each trip, to share an operand that they have made."""
+        return any(dot.staged_bytes for dot in self.dots)
 
     @property
     def streamed_bytes(self) -> float:
@@ -195,7 +200,7 @@ class Workload:
             is_fetch,
             is_prefetched or needs_producer,
             needs_producer,
-            is_tile(pointer) and pointer not in tiles.formulas,
+            is_fetch and tiles.is_window(op),
             is_fetch or pointer not in self._of_program,
         )
 

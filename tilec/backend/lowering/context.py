@@ -67,6 +67,10 @@ class Team:
     is_one_thread: bool = False
 
 
+Operator: TypeAlias = Callable[..., ir.Value]
+"""Emits one element of a result, from one of each operand."""
+PairOperator: TypeAlias = Callable[..., list[ir.Value]]
+"""The same for up to two neighbours."""
 Rule: TypeAlias = Callable[["Context", Any], None]
 ElementRule: TypeAlias = Callable[..., ir.Value]
 RULES: dict[type[Op], Rule] = {}

@@ -15,8 +15,9 @@ from tilec.ir.declare import Op
 from tilec.ir.gpu_ops import AnyMma, MmaWait, TmaStore
 from tilec.ir.ops import Fold, Store
 from tilec.ir.traverse import blocks_of, is_elementwise, ops_in, terminator, users
-from tilec.ir.types import bits_of, has_layout, is_tile, named
+from tilec.ir.types import bits_of, has_layout, is_integer, is_tile, layout_of, named
 from tilec.ir.upstream import Control, For, Loop
+from tilec.layout.registers import power_of_two_part
 
 _MOST_UNROLLED_LOOPS, _MOST_DOTS_IN_BASIC_BLOCK = 24, 8
 """Past these, the time that ptxas takes grows with the square of a kernel's length."""
@@ -97,7 +98,20 @@ def _bind(lower: Context, values: Iterable[ir.Value], registers: Sequence[ir.Val
             halves = lower.pack.unpack(own, register_type(value))
             lower.define_by(value, dict(zip(paired_points_of(value), halves, strict=True)).__getitem__)
         else:
-            lower.define(value, own)
+            lower.define(value, _without_repeats(lower, value, own))
+
+
+def _without_repeats(lower: Context, value: ir.Value, elements: list[ir.Value]) -> list[ir.Value]:
+    """Takes the first of each run of integers that are known to be equal, which leaves the others' registers free."""
+    if not is_tile(value) or not is_integer(value):
+        return elements
+    layout, points = layout_of(value), points_of(value)
+    runs = [
+        min(known.constant, power_of_two_part(layout.run(axis)))
+        for axis, known in enumerate(lower.contiguity[value].axes)
+    ]
+    at = dict(zip(points, elements, strict=True))
+    return [at[tuple(place - place % run for place, run in zip(point, runs, strict=True))] for point in points]
 
 
 @lowers(Loop)

@@ -9,8 +9,8 @@ from typing import NamedTuple, TypeAlias
 
 from mlir import ir
 
-from tilec.backend.lowering.arithmetic import Operator, constant_element, operator_for
-from tilec.backend.lowering.context import Context, Tile, no_rule_for
+from tilec.backend.lowering.arithmetic import constant_element, operator_for
+from tilec.backend.lowering.context import Context, Operator, Tile, no_rule_for
 from tilec.backend.lowering.emitter import Index
 from tilec.backend.lowering.packing import constraint_of
 from tilec.ir.declare import Op

@@ -41,7 +41,7 @@ def multiply_packed(
         inputs = tl.load(a + rows * a_row + ks[None, :], rows < M, 0.0)
         codes = tl.load(packed + columns * packed_row + ks[:, None] // (8 // BITS), columns < N, 0)
         if BITS == 4:
-            codes = codes >> (ks[:, None] % 2 * 4) & 15
+            codes = codes >> (tl.arange(0, BK)[:, None] % 2 * 4) & 15
         scale = tl.load(scales + columns * scales_row + start // GROUP, columns < N, 0.0)
         weights = codes.to(inputs.dtype) - (1 << (BITS - 1))
         if BM <= 16:  # The product then has fewer elements to scale than the weights.

@@ -33,6 +33,7 @@ from tilec.ir.ops import (
 from tilec.ir.rewrite import erase, replace, replace_uses, sweep
 from tilec.ir.semantics import numpy_dtype, operator_of
 from tilec.ir.traverse import (
+    arithmetic_of,
     blocks_of,
     constant_of,
     is_elementwise,
@@ -45,10 +46,11 @@ from tilec.ir.traverse import (
     uses,
     walk,
 )
-from tilec.ir.types import element_name, element_of, is_tile, size_of
+from tilec.ir.types import element_name, element_of, is_tile, shape_of, size_of
 from tilec.ir.upstream import Arithmetic, Constant, For, If, Loop, Operator, Select
 from tilec.passes.registry import tile_pass
 
+_HALF_DOT_DEPTH = 16
 _RIGHT_IDENTITY: dict[Operator, int] = {
     **dict.fromkeys(("addi", "subi", "ori", "xori", "shli", "shrsi", "shrui"), 0),
     **dict.fromkeys(("muli", "divsi", "divui"), 1),
@@ -134,6 +136,8 @@ class _Simplifier:
             return self._constant(op.attributes["value"].get_splat_value().value, type_) if is_tile(type_) else None
         if isinstance(op, Arange) and size_of(op.result) == 1:
             return self._constant(op.start, type_)
+        if isinstance(op, Dot):
+            return self._narrow_dot(op)
         if isinstance(op, Rearrangement | Item):
             return self._fold_rearrangement(op)
         if not is_elementwise(op) or isinstance(op, InlinePtx | Hint):
@@ -181,6 +185,22 @@ class _Simplifier:
                     return self._merged(Dot(dot.a, dot.b, addend, product.type, dot.precision))
         return None
 
+    def _narrow_dot(self, dot: Dot) -> ir.Value | None:
+        """tf32 holds any 16-bit float exactly, so factors that were only widened need not be."""
+        widenings = [arithmetic_of(_untransposed(factor), "extf") for factor in (dot.a, dot.b)]
+        narrow = {element_name(op.lhs) if op else None for op in widenings}
+        if dot.precision == "ieee" or element_name(dot.a) != "f32" or narrow not in ({"f16"}, {"bf16"}):
+            return None
+        if shape_of(dot.a)[-1] % _HALF_DOT_DEPTH:
+            return None
+        a, b = (self._unwidened(factor) for factor in (dot.a, dot.b))
+        return self._merged(Dot(a, b, dot.accumulator, dot.result.type))
+
+    def _unwidened(self, tile: ir.Value) -> ir.Value:
+        if permute := producer(tile, Permute):
+            return self._merged(owner_of(builder.permute(self._unwidened(permute.source), permute.order)))
+        return owner_of(tile).operands[0]
+
     def _fold_rearrangement(self, op: Rearrangement | Item) -> ir.Value | None:
         type_, order = op.result.type, op.order if isinstance(op, Permute) else ()
         if op.source.type == type_ and not isinstance(op, Slice) and list(order) == sorted(order):
@@ -193,6 +213,11 @@ class _Simplifier:
         if isinstance(op, Broadcast | Reshape) and isinstance(earlier, type(op)):
             return self._merged(type(op)(earlier.source, type_))
         return None
+
+
+def _untransposed(tile: ir.Value) -> ir.Value:
+    permute = producer(tile, Permute)
+    return permute.source if permute else tile
 
 
 def _forward_unchanged(loop: For) -> None:

@@ -50,7 +50,9 @@ def choose_plan(module: ir.Module) -> None:
         return
     if pinned := _why_pinned(module, options):
         remark(module, kernel, f"plan: as the launch gives it, since {pinned}")
-        plans = [hinted]
+        # A producer leaves room for one block, and pays only if that block can go on to other programs.
+        is_alone = options.warp_specialize is None and why_one_block_each(module)
+        plans = [hinted := hinted._replace(has_producer=hinted.has_producer and not is_alone)]
     else:
         plans = _candidates(model, hinted, has_grid=bool(walk(kernel, ProgramId))) + _clusters(module, hinted)
     prices = {plan: model.price(plan) for plan in plans}
@@ -85,7 +87,7 @@ def _hinted(model: Model, options: Options, cluster: int) -> Plan:
     plan = Plan(options.num_warps, max(options.num_stages, 1), cluster=cluster)
     if not options.warp_specialize and options.maxnreg is None and model.fits_twice(plan.warps, plan.stages):
         return _as_two_blocks(model, plan)
-    is_wanted = model.has_streams if options.warp_specialize is None else options.warp_specialize
+    is_wanted = model.looks_ahead(plan) if options.warp_specialize is None else options.warp_specialize
     return plan._replace(has_producer=is_wanted and model.may_have_producer(plan.warps))
 
 
@@ -117,8 +119,9 @@ def _clusters(module: ir.Module, hinted: Plan) -> list[Plan]:
 
 def _distance(plan: Plan, hinted: Plan, model: Model) -> float:
     """In multiples of the model's error: how much a plan must gain to be trusted."""
-    # The model underrates a producer only in a loop that fills its rings.
-    if model.has_streams and model.most_trips < hinted.stages:
+    if model.most_trips <= 1:  # The model overrates TMA and a producer where one fetch is all that they do.
+        hinted = hinted._replace(avoids_tma=model.has_streams and model.may_use_tma(hinted.warps))
+    elif model.most_trips < hinted.stages:  # It underrates a producer only in a loop that fills its rings.
         hinted = hinted._replace(has_producer=plan.has_producer)
     leaps = 0 if model.is_tiny else (plan != hinted) + abs(math.log2(plan.warps / hinted.warps))
     leaps += math.log2(plan.cluster / hinted.cluster)

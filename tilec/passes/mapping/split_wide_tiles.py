@@ -8,6 +8,7 @@ then stays small enough for several to share a multiprocessor, and one can load 
 """
 
 import dataclasses
+from itertools import takewhile
 
 from mlir import ir
 
@@ -66,8 +67,9 @@ def split_wide_tiles(module: ir.Module) -> None:
     ):
         warps = ROW_WARPS
         # Blocks of half the size are faster still, while the cluster stays small enough to schedule easily.
+        held = size * _rows_loaded_first(kernel, size)
         while blocks < min(options.cluster_limit, power_of_two_part(size) // 1024) and (
-            size > row_block * blocks or (2 * size > row_block * blocks and blocks < MAX_CLUSTER // 2)
+            held > row_block * blocks or (2 * held > row_block * blocks and blocks < MAX_CLUSTER // 2)
         ):
             blocks *= 2
     while size > most_values(widest) * warps * blocks * WARP_SIZE and warps * 2 <= MAX_WARPS:
@@ -78,6 +80,12 @@ def split_wide_tiles(module: ir.Module) -> None:
     elif warps != options.num_warps:
         remark(module, widest, f"a tile of {size} elements does not fit {options.num_warps} warps, so it gets {warps}")
     set_options(module, dataclasses.replace(options, num_warps=warps))
+
+
+def _rows_loaded_first(kernel: Op, size: int) -> int:
+    """Before the first reduction, so that they are all held across it."""
+    early = takewhile(lambda op: not isinstance(op, Reduce), walk(kernel)) if walk(kernel, Reduce) else ()
+    return max(sum(isinstance(op, Load) and size_of(op.result) == size for op in early), 1)
 
 
 def cluster_sizes(module: ir.Module) -> list[int]:

@@ -19,6 +19,7 @@ from mlir import ir
 
 from tilec.analysis.contiguity import Contiguity
 from tilec.analysis.formulas import formulas_in, is_formula
+from tilec.analysis.nearness import nearest_axis
 from tilec.analysis.peeling import widest_vector
 from tilec.analysis.shared_memory import slices_in_place
 from tilec.errors import LayoutError
@@ -26,7 +27,7 @@ from tilec.ir import builder
 from tilec.ir.cache import cached
 from tilec.ir.declare import Op, Trait
 from tilec.ir.gpu_ops import AnyMma, ConvertLayout, Copy, FromShared, Pin, TmaStore, ToShared
-from tilec.ir.hardware import blocks_per_program, threads_of, tiling_of
+from tilec.ir.hardware import PROGRAMS, blocks_per_program, threads_of, tiling_of
 from tilec.ir.module import kernel_of
 from tilec.ir.ops import (
     AtomicCas,
@@ -45,7 +46,7 @@ from tilec.ir.ops import (
     ThreadAccess,
 )
 from tilec.ir.rewrite import after_definition, replace, set_type, sweep, wrap_uses
-from tilec.ir.traverse import is_elementwise, owner_of, producer, targets_of, values_in, walk
+from tilec.ir.traverse import ancestors, is_elementwise, owner_of, producer, targets_of, values_in, walk
 from tilec.ir.types import (
     bytes_of,
     element_of,
@@ -58,12 +59,12 @@ from tilec.ir.types import (
     size_of,
     tile_type,
 )
-from tilec.ir.upstream import Control
+from tilec.ir.upstream import Control, Loop
 from tilec.layout.registers import Mode, RegisterLayout, placed, power_of_two_part
 from tilec.layout.shared import CHUNK_BYTES, MAX_SWIZZLE_BYTES
 from tilec.passes.registry import Invariant, tile_pass
 from tilec.targets import SECTOR_BYTES, WARP_SIZE
-from tilec.targets.rates import ACCESS_SECTORS, STORED_SECTOR
+from tilec.targets.rates import ACCESS_SECTORS, STORED_SECTOR, UNKNOWN_TRIPS
 
 Node: TypeAlias = ir.Value | Op
 """A tile, or an op standing for the layout in which it does its work."""
@@ -132,9 +133,11 @@ class _Assignment:
         self._edges: dict[Node, list[tuple[Node, Rule]]] = defaultdict(list)
         self._conversions: dict[tuple[ir.Value, RegisterLayout], ir.Value] = {}
         # `ptxas` serialises wgmmas around a branch that only some lanes take.
-        facts, may_peel = cached(Contiguity, module), not any(isinstance(op, AnyMma) for op in ops)
+        self._facts, may_peel = cached(Contiguity, module), not any(isinstance(op, AnyMma) for op in ops)
         self._accesses: dict[Op, _Access] = {
-            op: _describe(op, facts, may_peel) for op in self._ops if isinstance(op, ThreadAccess)
+            op: _describe(op, self._facts, threads_of(module, op) * may_peel)
+            for op in self._ops
+            if isinstance(op, ThreadAccess)
         }
         self._scans = [op for op in self._ops if isinstance(op, Scan)]
         self._read = [(op.result, op.source) for op in self._ops if isinstance(op, FromShared)]
@@ -276,9 +279,10 @@ class _Assignment:
         return layout
 
     def _coalescing(self, tile: ir.Value, accesses: list[_Access], span_bytes: int | None = None) -> RegisterLayout:
-        votes = Counter(access.axis for access in accesses if access.axis is not None)
+        votes: Counter[int | None] = Counter(access.axis for access in accesses if access.axis is not None)
+        votes = votes or Counter(nearest_axis(access.op.pointer, self._facts) for access in accesses)
         longest = max(reversed(range(len(shape_of(tile)))), key=lambda axis: shape_of(tile)[axis] > 1)
-        axis = votes.most_common(1)[0][0] if votes else longest
+        axis = next((axis for axis, _ in votes.most_common() if axis is not None), longest)
         vectors = [access.vectors[axis] for access in accesses or self._broadcast_accesses[self._root(tile)]]
         run = max(vectors if accesses else [*vectors, CHUNK_BYTES // max(bytes_of(tile), 2)])
         if along := [access for access in accesses if access.axis == axis]:
@@ -425,10 +429,11 @@ def _site(tile: ir.Value, accesses: list[_Access]) -> Op:
     return accesses[0].op if accesses else owner_of(tile)
 
 
-def _describe(op: ThreadAccess, facts: Contiguity, may_peel: bool) -> _Access:
+def _describe(op: ThreadAccess, facts: Contiguity, threads: int) -> _Access:
+    """With no threads, nothing is peeled."""
     pointer, mask = op.pointer, op.mask
     axis, axes = facts.memory_axis(pointer), range(len(shape_of(pointer)))
-    vectors = [widest_vector(op, facts, along) if may_peel else facts.vector(pointer, mask, along) for along in axes]
+    vectors = [widest_vector(op, facts, along, size_of(pointer) // threads if threads else 1) for along in axes]
     if isinstance(op, Copy):
         inner = shared_layout_of(op.buffer).contiguous_axis
         vectors = [vector if along == inner else 1 for along, vector in enumerate(vectors)]
@@ -447,7 +452,8 @@ def _cost_of_run(access: _Access, axis: int, run: int) -> float:
     """
     width, vector = bytes_of(pointee_of(access.op.pointer)), min(access.vectors[axis], run)
     stored = 0 if isinstance(access.op, Load | Copy) else WARP_SIZE * min(run * width / SECTOR_BYTES, 1)
-    return (ACCESS_SECTORS + stored * STORED_SECTOR) / vector
+    loops = sum(isinstance(op, Loop) and PROGRAMS not in op.attributes for op in ancestors(access.op))
+    return float((ACCESS_SECTORS + stored * STORED_SECTOR) / vector * UNKNOWN_TRIPS**loops)
 
 
 def _set_vector(access: _Access) -> None:
