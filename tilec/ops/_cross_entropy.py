@@ -29,7 +29,8 @@ def losses_and_sums(logits: Any, targets: Any, ignore_index: int, reduction: str
         raise LaunchError(f"'reduction' must be 'mean', 'sum' or 'none', not {reduction!r}")
     (rows, classes), ignored = x.shape, operands.count("ignore_index", ignore_index, -(2**63))
     losses, lse, divisor = (empty(logits, dtypes.float32, n) for n in (rows, 2 * rows, int(reduction != "none")))
-    launch(row_losses, (rows,), logits, targets, losses, lse, ignored, classes, x.strides[0], **_tile(classes))
+    tile = _tile(classes, _CHUNK if classes <= 2 * _CHUNK else 2 * _CHUNK)
+    launch(row_losses, (rows,), logits, targets, losses, lse, ignored, classes, x.strides[0], **tile)
     if reduction == "none":
         return losses, lse, divisor
     out = empty(logits, dtypes.float32)
@@ -46,6 +47,6 @@ def cross_entropy_gradient(dloss: Any, logits: Any, targets: Any, lse: Any, divi
     return out
 
 
-def _tile(classes: int) -> dict[str, Any]:
-    block = min(next_power_of_2(max(classes, 8)), _CHUNK)
-    return {"BLOCK": block, "num_warps": max(block // 1024, 1), "planning": "model"}
+def _tile(classes: int, most: int = _CHUNK) -> dict[str, int]:
+    block = min(next_power_of_2(max(classes, 8)), most)
+    return {"BLOCK": block, "num_warps": max(block // 1024, 1)}

@@ -1,5 +1,6 @@
 """`mixture_of_experts`: checks its arguments, and launches its steps."""
 
+import functools
 from typing import Any
 
 from tilec import LaunchError, cdiv, dtypes
@@ -13,7 +14,7 @@ from tilec.ops.operands import Operand, describe, describe_optional, empty
 from tilec.runtime.machine import machine_for
 
 _MOST_EXPERTS, _MOST_CHOSEN, _MOST_TILES = 1024, 64, 65_535
-_SCANNED, _MIXED = 4096, 1024
+_SCANNED, _MIXED = 8192, 1024
 
 
 @op
@@ -37,58 +38,30 @@ def mixture_of_experts(x: Any, gate_up: Any, down: Any, experts: Any, shares: An
     block_m = 16 if choices <= 16 * count else 64 if choices <= 64 * count else 128
     if (tiles := min(choices // block_m + count, choices)) > _MOST_TILES:
         raise LaunchError(f"there can be about {_MOST_TILES * block_m:,} choices of an expert at most, but {chosen}")
-    counts, order = empty(x, dtypes.int32, count), empty(x, dtypes.int32, tiles * block_m)
-    launch(kernels.count_choices, (count,), experts, counts, choices, BLOCK=_SCANNED)
-    launch(
-        kernels.sort_choices,
-        (count,),
-        experts,
-        counts,
-        order,
-        choices,
-        EXPERTS=count,
-        BM=block_m,
-        BLOCK=_SCANNED,
-        num_warps=8,
-    )
+    counts, order, owners = (empty(x, dtypes.int32, size) for size in (count, tiles * block_m, tiles))
+    scan = {"BLOCK": _SCANNED, "num_warps": 16}
+    launch(kernels.count_choices, (count,), experts, counts, choices, **scan)
+    following = functools.partial(launch, EXPERTS=count, launch_pdl=True)
+    following(kernels.sort_choices, (count,), experts, counts, order, owners, choices, tiles, BM=block_m, **scan)
 
-    tile = {
-        "EXPERTS": count,
-        "persistent": True,  # Tiles that are not empty all take as long.
-        "BM": block_m,
-        "BK": SCALE_SPAN if is_fp8 else 64,
-        "num_warps": max(block_m // 16, 4),
-        "num_stages": 4 if machine_for(rows.device).gpu.has_wgmma else 2,
-    }
+    tile = {"BM": block_m, "BK": SCALE_SPAN if is_fp8 else 64, "num_warps": max(block_m // 16, 4)}
+    # Tiles that are not empty all take as long, so a fixed order deals them evenly.
+    tile |= {"num_stages": 4 if machine_for(rows.device).gpu.has_wgmma else 2, "persistent": True}
     block_n = 64 if is_fp8 else 128  # fp8 needs one more accumulator.
     hidden, results = empty(x, rows.dtype, tiles * block_m, inner), empty(x, rows.dtype, choices, width)
-    arguments = (
-        _with_strides(cast_to_fp8(x, True) if is_fp8 else (x, None)),
-        _with_strides(first),
-        counts,
-        order,
-        hidden,
-    )
-    launch(
+    arguments = _as_input(x, is_fp8), _with_strides(first), owners, order, hidden
+    following(
         kernels.gate_and_up, (cdiv(inner, block_n), tiles), *arguments, TOP=top, N=inner, K=width, BN=block_n, **tile
     )
-    inputs = _with_strides(cast_to_fp8(hidden, True) if is_fp8 else (hidden, None))
-    arguments = inputs, _with_strides(second), counts, order, results
-    launch(kernels.down, (cdiv(width, 2 * block_n), tiles), *arguments, N=width, K=inner, BN=2 * block_n, **tile)
+    arguments = _as_input(hidden, is_fp8), _with_strides(second), owners, order, results
+    following(kernels.down, (cdiv(width, 2 * block_n), tiles), *arguments, N=width, K=inner, BN=2 * block_n, **tile)
     out = empty(x, rows.dtype, tokens, width)
-    launch(
-        kernels.mix,
-        (tokens, cdiv(width, _MIXED)),
-        results,
-        experts,
-        shares,
-        out,
-        TOP=top,
-        EXPERTS=count,
-        N=width,
-        BLOCK=_MIXED,
-    )
+    following(kernels.mix, (tokens, cdiv(width, _MIXED)), results, experts, shares, out, TOP=top, N=width, BLOCK=_MIXED)
     return out
+
+
+def _as_input(x: Any, is_fp8: bool) -> tuple[Any, ...]:
+    return _with_strides(cast_to_fp8(x, True) if is_fp8 else (x, None))
 
 
 def _with_strides(pair: tuple[Any, ...]) -> tuple[Any, ...]:

@@ -1,10 +1,8 @@
 """A launch that is worked out once for a set of shapes, and then needs only the arrays.
 
-Its warps and stages were chosen for those shapes, of which the compiler's model knows nothing, so they are pinned,
-unless its keywords ask for `planning`.
+Its warps and stages were chosen for those shapes, of which the compiler's model knows nothing, so they are pinned.
 """
 
-import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -24,16 +22,12 @@ class Launch:
     """The arguments after those that change from call to call."""
     keywords: Mapping[str, Any]
 
-    @functools.cached_property
-    def _options(self) -> dict[str, Any]:
-        return {"planning": "given", **self.keywords}
-
     def __call__(self, *leading: Any) -> None:
-        self.kernel[self.grid](*leading, *self.trailing, stream=asked_stream.get(), **self._options)
+        self.kernel[self.grid](*leading, *self.trailing, planning="given", stream=asked_stream.get(), **self.keywords)
 
     def drafts(self, *leading: Any) -> list[CompiledKernel]:
         """What the launch would compile, for a tuner to compile beside others."""
-        return self.kernel.drafts(*leading, *self.trailing, grid=self.grid, **self._options)
+        return self.kernel.drafts(*leading, *self.trailing, grid=self.grid, planning="given", **self.keywords)
 
 
 def launch(kernel: JITFunction, grid: tuple[int, ...], /, *arguments: Any, **keywords: Any) -> None:

@@ -12,7 +12,7 @@ from tilec.backend.lowering.probes import ROWS, TRACKS
 from tilec.explain.listings import Place, places_of
 from tilec.ir import hardware
 from tilec.ir.declare import set_attribute
-from tilec.ir.gpu_ops import AnyMma, MmaWait, OrderWait, RingAcquire, RingWait, TakeTurn, TmaStore, TmaStoreWait
+from tilec.ir.gpu_ops import Mma, MmaWait, OrderWait, RingAcquire, RingWait, TakeTurn, TmaStore, TmaStoreWait
 from tilec.ir.locations import source_location
 from tilec.ir.module import kernel_of
 from tilec.ir.ops import Barrier
@@ -25,7 +25,7 @@ _SHORTEST_WAIT = 48
 _WAITS = {
     FULL_SLOT: (RingWait,),
     EMPTY_SLOT: (RingAcquire,),
-    DOT: (AnyMma, MmaWait),
+    DOT: (Mma, MmaWait),
     "a barrier": (Barrier,),
     "a turn": (OrderWait, TakeTurn),
     "a TMA store": (TmaStore, TmaStoreWait),

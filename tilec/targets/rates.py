@@ -34,12 +34,16 @@ class PerCycle:
     tile_overhead: float
     launch: float
     # The rest are for the model of plans. `python -m benchmarks.rates` on an H200 bears out `block_interval`,
-    # `shuffle_latency` and `barrier_latency`. `tma_start` and `program_overhead` are fitted to timed plans of kernels
-    # from other packages. The others are estimates.
+    # `shuffle_latency` and `barrier_latency`. The five after the first are fitted to timed plans of kernels from
+    # other packages. The others are estimates.
     block_interval: float = 140
     """Between the starts of two blocks on one multiprocessor, when all of them are starting blocks."""
-    block_latency: float = 600
+    block_latency: float = 1200
     """From the last instruction of a block to the first of the one that takes its place."""
+    busy_load_latency: float = 1400
+    """While other blocks keep memory busy."""
+    tma_issue: float = 100
+    """What starting a TMA load costs the warps that also compute."""
     tma_start: float = 1400
     """For a block to set up its mbarriers and fetch its tensor maps."""
     program_overhead: float = 4000

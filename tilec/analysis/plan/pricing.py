@@ -153,9 +153,9 @@ class Model:
         spare = min(most, REGISTERS_PER_BLOCK // (resident * threads) // REGISTER_GRAIN * REGISTER_GRAIN) - registers
         total, alone, in_loops = self._cost_of_program(plan, spilled)
         if consumers > 1 and self._has_one_stream:  # One consumer is in its loops while the other is in its epilogue.
-            steady = max(in_loops, (alone - rates.load_latency) / 2)
+            steady = max(in_loops, (alone - rates.busy_load_latency) / 2)
         elif plan.has_producer and self._is_persistent:
-            steady = alone - rates.load_latency + rates.program_overhead * (not self._has_one_stream)
+            steady = alone - rates.busy_load_latency + rates.program_overhead * (not self._has_one_stream)
         else:
             steady = alone + rates.block_latency
         units = {
@@ -232,13 +232,17 @@ class Model:
             time = cycles_alone(trip, plan.warps, self._gpu, in_step=not plan.has_producer or stretch.has_barriers)
             streamed = stretch.streamed_bytes
             other = sum(each.bytes * count for each, count in stretch.transfers.items()) - streamed
-            time += stretch.load_rounds * rates.load_latency + other / plan.cluster / rates.l2_bytes
-            supply = (rates.load_latency + streamed / rates.l2_bytes) * bool(streamed)
+            time += stretch.load_rounds * rates.busy_load_latency + other / plan.cluster / rates.l2_bytes
+            supply = (rates.busy_load_latency + streamed / rates.l2_bytes) * bool(streamed)
             if (slots := self._slots(stretch, plan)) > 1:
                 ahead = 4 if plan.has_producer and self._is_persistent else slots - 1
                 whole = supply + stretch.trips * slowest(time, supply / max(ahead, slots - 1))
             else:
-                whole = stretch.trips * (time + supply)
+                # With one slot, the fetches for each dot wait for memory by themselves.
+                rounds = min(
+                    sum(n for each, n in stretch.transfers.items() if each.is_prefetched), sum(stretch.dots.values())
+                )
+                whole = stretch.trips * (time + supply + max(rounds - 1, 0) * rates.busy_load_latency * stretch.is_loop)
             total.add(trip, stretch.entries * stretch.trips)
             alone += stretch.entries * whole
             dots = sum(stretch.dots.values())
@@ -264,6 +268,7 @@ class Model:
             cost.add(moved, count)
         if any(transfer.is_fetch for transfer in stretch.transfers) and not has_producer:
             cost.add(cost_of_barrier(warps, gpu), 2)
+            cost.waits += uses_tma * rates.tma_issue * sum(n for each, n in stretch.transfers.items() if each.is_window)
         for fold, count in stretch.folds.items():
             cost.add(cost_of_fold(fold, warps, gpu), count)
         for dot, count in stretch.dots.items():

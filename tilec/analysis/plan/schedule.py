@@ -21,7 +21,7 @@ from tilec.ir.ops import Access, Fold
 from tilec.ir.traverse import constant_of, counts_trips, is_elementwise, is_pure, walk
 from tilec.ir.types import bytes_of, is_buffer, is_tile, shape_of, size_of
 from tilec.ir.upstream import Loop
-from tilec.targets import WARP_SIZE, WARPGROUP_WARPS
+from tilec.targets import REGISTER_GRAIN, WARP_SIZE, WARPGROUP_WARPS
 from tilec.targets.rates import MODEL_ERROR, PerCycle
 
 UNROLLED_TRIPS = 4
@@ -77,8 +77,9 @@ class Scheduler:
     def best(self, registers: float) -> Schedule:
         """More code must win by more: the gain has to stand clear of the model's error."""
         self.lacks_registers = self.as_given.registers > registers and len(self.tensor) > 1
-        if len(self.tensor) > _MOST_DOTS or self.as_given.registers > registers:
+        if len(self.tensor) > _MOST_DOTS or self.as_given.registers > registers + REGISTER_GRAIN:
             return self.as_given
+        registers = max(registers, self.as_given.registers)
         found = [(1.0, self.as_given), (1 + MODEL_ERROR / 8, self._as_given.improved(registers))]
         found += [(1 + MODEL_ERROR / 2, _Body(self, steps).improved(registers)) for steps in self._stagings()]
         fitting = [(margin * each.cycles, each) for margin, each in found if each.registers <= registers]

@@ -192,6 +192,13 @@ class Workload:
         needs_producer = is_fetch and is_irregular and not why_not_ahead(self._memory, [op], kernel)
         facts = tiles.facts[pointer].axes
         distinct = size_of(pointer) // max(axis.constant for axis in facts)
+        # Each element of such a load has an index of its own, so it is most likely from a small table.
+        is_lookup = (
+            isinstance(op, Load)
+            and is_tile(pointer)
+            and pointer not in tiles.formulas
+            and tiles.facts.memory_axis(pointer) is None
+        )
         return Transfer(
             tiles.place_of(op.result if isinstance(op, Load) else pointer),
             tiles.vector_of(op),
@@ -201,7 +208,7 @@ class Workload:
             is_prefetched or needs_producer,
             needs_producer,
             is_fetch and tiles.is_window(op),
-            is_fetch or pointer not in self._of_program,
+            is_fetch or pointer not in self._of_program or is_lookup,
         )
 
     def _multiplication(self, dot: Dot) -> Multiplication:

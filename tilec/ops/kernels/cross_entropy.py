@@ -2,8 +2,9 @@
 
 import tilec
 import tilec.language as tl
-from tilec.language.extra.cuda import gdc_launch_dependents, gdc_wait
+from tilec.language.extra.cuda import gdc_wait
 from tilec.ops.kernels.annotations import Value, constexpr
+from tilec.ops.kernels.attention import LOG2_E
 from tilec.ops.kernels.rows import LOWEST
 
 _RUN = 8
@@ -17,7 +18,6 @@ def row_losses(
 ) -> None:  # fmt: skip
     """A target that is no class, and is not ignored, gives NaN."""
     row = tl.program_id(0)
-    gdc_launch_dependents()
     logits, target = logits + row * stride, tl.load(targets + row)
     peaks, totals = tl.full((BLOCK // _RUN,), LOWEST, tl.float32), tl.zeros((BLOCK // _RUN,), tl.float32)
     for start in range(0, classes, BLOCK):
@@ -25,7 +25,8 @@ def row_losses(
         values = tl.load(logits + columns, columns < classes, -float("inf")).to(tl.float32)
         runs = tl.reshape(values, BLOCK // _RUN, _RUN)
         new_peaks = tl.maximum(peaks, tl.max(runs, 1))
-        peaks, totals = new_peaks, totals * tl.exp(peaks - new_peaks) + tl.sum(tl.exp(runs - new_peaks[:, None]), 1)
+        fade, weights = tl.exp2((peaks - new_peaks) * LOG2_E), tl.exp2((runs - new_peaks[:, None]) * LOG2_E)
+        peaks, totals = new_peaks, totals * fade + tl.sum(weights, 1)
     peak = tl.max(peaks)
     total = tl.sum(totals * tl.exp(peaks - peak))
     chosen = tl.load(logits + target, (target >= 0) & (target < classes), float("nan")).to(tl.float32)

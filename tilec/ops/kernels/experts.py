@@ -2,6 +2,7 @@
 
 import tilec
 import tilec.language as tl
+from tilec.language.extra.cuda import gdc_wait
 from tilec.ops.kernels.annotations import Value, constexpr
 from tilec.ops.kernels.gemm import SCALE_SPAN
 
@@ -15,13 +16,22 @@ def count_choices(experts: Value, counts: Value, choices: Value, BLOCK: constexp
     tl.store(counts + tl.program_id(0), tl.sum(found))
 
 
-@tilec.jit
+@tilec.jit(do_not_specialize=["tiles"])
 def sort_choices(
-    experts: Value, counts: Value, order: Value, choices: Value, EXPERTS: constexpr, BM: constexpr, BLOCK: constexpr
-) -> None:
-    """Each program lists one expert's choices, from the start of a tile."""
+    experts: Value, counts: Value, order: Value, owners: Value, choices: Value, tiles: Value, EXPERTS: constexpr,
+    BM: constexpr, BLOCK: constexpr,
+) -> None:  # fmt: skip
+    """Each program lists one expert's choices in whole tiles, padded with -1. The owner of a spare tile is EXPERTS."""
+    gdc_wait()
     expert, earlier = tl.program_id(0), tl.arange(0, EXPERTS)
-    order += tl.sum(tl.cdiv(tl.load(counts + earlier, earlier < expert, 0), BM)) * BM
+    first, count = tl.sum(tl.cdiv(tl.load(counts + earlier, earlier < expert, 0), BM)), tl.load(counts + expert)
+    past = first + tl.cdiv(count, BM)
+    end = tiles if expert == EXPERTS - 1 else past
+    for start in range(first, end, BM):
+        at = start + tl.arange(0, BM)
+        tl.store(owners + at, tl.where(at < past, expert, EXPERTS), at < end)
+    order += first * BM
+    tl.store(order + count + tl.arange(0, BM), -1, count + tl.arange(0, BM) < (past - first) * BM)
     for start in range(0, choices, BLOCK):
         at = start + tl.arange(0, BLOCK)
         is_mine = tl.load(experts + at, at < choices, -1) == expert
@@ -30,14 +40,12 @@ def sort_choices(
 
 
 @tilec.jit
-def find_rows(counts: Value, order: Value, EXPERTS: constexpr, BM: constexpr) -> Value:
-    """This tile's expert, which is EXPERTS past the last tile; its rows in sorted order; which exist; their choices."""
-    tile, sizes = tl.program_id(1), tl.load(counts + tl.arange(0, EXPERTS))
-    is_done = tl.cumsum(tl.cdiv(sizes, BM)) <= tile
-    expert, first = tl.sum(is_done.to(tl.int32)), tl.sum(tl.where(is_done, tl.cdiv(sizes, BM), 0)) * BM
-    rows = tile * BM + tl.arange(0, BM)[:, None]
-    is_live = rows < first + tl.load(counts + expert, expert < EXPERTS, 0)
-    return expert, rows, is_live, tl.load(order + rows, is_live, 0)
+def find_rows(owners: Value, order: Value, BM: constexpr) -> Value:
+    """This tile's expert; its rows in sorted order; which exist; their choices."""
+    gdc_wait()
+    rows = tl.program_id(1) * BM + tl.arange(0, BM)[:, None]
+    choices = tl.load(order + rows)
+    return tl.load(owners + tl.program_id(1)), rows, choices >= 0, choices
 
 
 @tilec.jit
@@ -64,11 +72,11 @@ def project(a: Value, b: Value, expert: Value, rows: Value, is_live: Value, left
 
 @tilec.jit
 def gate_and_up(
-    x: Value, weights: Value, counts: Value, order: Value, hidden: Value, TOP: constexpr, EXPERTS: constexpr,
+    x: Value, weights: Value, owners: Value, order: Value, hidden: Value, TOP: constexpr, EXPERTS: constexpr,
     N: constexpr, K: constexpr, BM: constexpr, BN: constexpr, BK: constexpr,
 ) -> None:  # fmt: skip
     """`silu(x @ gate.T) * (x @ up.T)`, in sorted order. The rows of `x` are gathered as they are loaded."""
-    expert, rows, is_live, choices = find_rows(counts, order, EXPERTS, BM)
+    expert, rows, is_live, choices = find_rows(owners, order, BM)
     if expert < EXPERTS:
         left, tokens = tl.program_id(0) * BN, choices // TOP
         gate, up = project(x, weights, expert, tokens, is_live, left, 2, N, K, BN, BK)
@@ -78,11 +86,11 @@ def gate_and_up(
 
 @tilec.jit
 def down(
-    hidden: Value, weights: Value, counts: Value, order: Value, results: Value, EXPERTS: constexpr,
+    hidden: Value, weights: Value, owners: Value, order: Value, results: Value, EXPERTS: constexpr,
     N: constexpr, K: constexpr, BM: constexpr, BN: constexpr, BK: constexpr,
 ) -> None:  # fmt: skip
     """Each row goes back to the place of its choice."""
-    expert, rows, is_live, choices = find_rows(counts, order, EXPERTS, BM)
+    expert, rows, is_live, choices = find_rows(owners, order, BM)
     if expert < EXPERTS:
         left = tl.program_id(0) * BN
         (total,) = project(hidden, weights, expert, rows, rows >= 0, left, 1, N, K, BN, BK)
@@ -96,6 +104,7 @@ def mix(
     BLOCK: constexpr,
 ) -> None:  # fmt: skip
     """A choice that names no expert adds nothing."""
+    gdc_wait()
     token, columns = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     total = tl.zeros((BLOCK,), tl.float32)
     for rank in tl.static_range(TOP):

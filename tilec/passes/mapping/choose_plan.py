@@ -123,7 +123,7 @@ def _distance(plan: Plan, hinted: Plan, model: Model) -> float:
         hinted = hinted._replace(avoids_tma=model.has_streams and model.may_use_tma(hinted.warps))
     elif model.most_trips < hinted.stages:  # It underrates a producer only in a loop that fills its rings.
         hinted = hinted._replace(has_producer=plan.has_producer)
-    leaps = 0 if model.is_tiny else (plan != hinted) + abs(math.log2(plan.warps / hinted.warps))
+    leaps = 0 if model.is_tiny else (plan != hinted) + abs(math.log2(plan.warps / hinted.warps)) / 2
     leaps += math.log2(plan.cluster / hinted.cluster)
     return leaps / 2 + abs(plan.stages - hinted.stages) / 4 + plan.programs_per_block / 32
 

@@ -15,11 +15,11 @@ from mlir import ir
 from tilec.analysis.strategy import control_around, program_loop
 from tilec.ir import builder
 from tilec.ir.declare import set_attribute
-from tilec.ir.gpu_ops import Copy, Ring, RingPublish, TmaLoad
-from tilec.ir.hardware import MULTICAST, accessors, producer_role, storage_of
+from tilec.ir.gpu_ops import Ring, RingPublish, TmaLoad
+from tilec.ir.hardware import MULTICAST, producer_role, storage_of
 from tilec.ir.module import kernel_of, options_of, remark
 from tilec.ir.rewrite import BackwardSlice, ValueMap, clone
-from tilec.ir.traverse import sources_of, walk
+from tilec.ir.traverse import sources_of, users, walk
 from tilec.ir.types import shared_layout_of
 from tilec.ir.upstream import Control
 from tilec.passes.registry import tile_pass
@@ -59,7 +59,9 @@ def _may_share(load: TmaLoad, program: ir.Value) -> bool:
     ring = storage_of(load.buffer)
     if not isinstance(ring, Ring) or shared_layout_of(load.buffer).is_vector:
         return False
-    if ring.explicit or ring.slots == 1 or any(isinstance(op, Copy) for op in accessors(ring.result)):
+    # Under a branch of its own, the partner's threads may be copying the tile instead.
+    is_always_by_tma = any(isinstance(op, RingPublish) and op.block == load.block for op in users(ring.result))
+    if ring.explicit or ring.slots == 1 or not is_always_by_tma:
         return False
     needed = BackwardSlice(values=load.coordinates)
     # Only straight-line code is cloned for the partner, so its coordinates cannot pass through control flow.
