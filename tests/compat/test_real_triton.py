@@ -5,6 +5,7 @@ import pytest
 
 import tilec
 import tilec.language as tl
+from tilec.compat.translation import Translator
 
 triton = pytest.importorskip("triton")
 theirs = pytest.importorskip("triton.language")
@@ -56,3 +57,18 @@ def test_its_wrapper_of_a_tensor():
     x = torch.tensor([-1.5, 0, 1.5, 2]).view(torch.int32)
     apply[(1,)](triton.reinterpret(x, theirs.float32))
     assert x.view(torch.float32).tolist() == [3, 3, 4, 5]
+
+
+@theirs.constexpr
+def wider(kind):
+    return theirs.float32 if kind.is_floating() else theirs.int64
+
+
+def test_a_plain_function_under_constexpr_and_a_grid_of_four():
+    @triton.jit
+    def total(x, out):
+        theirs.store(out, theirs.sum(theirs.load(x + theirs.arange(0, 4)).to(wider(x.dtype.element_ty))))
+
+    out = np.zeros(1, np.float32)
+    Translator()(total)[(1, 1, 1, 1)](np.full(4, 60_000, np.float16), out)
+    assert out[0] == 240_000

@@ -214,3 +214,20 @@ def test_a_large_ieee_dot_loops_over_k(backend, rng, m, n, k, orders):
     compiled = exact[(1,)](a, b, out, *element_strides(a), *element_strides(b), m, n, k)
     assert_equal(out, product(a, b))
     assert backend == "interp" or m == 20 or compiled.asm["ptx"].count("fma.rn") <= 1024
+
+
+@on_hopper
+@pytest.mark.parametrize(
+    ("precision", "b_dtype", "depth"), [("tf32", np.float16, 16), ("tf32", BF16, 8), ("ieee", np.float16, 0)]
+)
+def test_factors_that_were_only_widened_stay_narrow(backend, rng, precision, b_dtype, depth):
+    @tilec.jit
+    def widened(a, b, out, PRECISION: tl.constexpr):
+        at = tl.arange(0, 64)[:, None] * 64 + tl.arange(0, 64)[None, :]
+        left, right = tl.load(a + at).to(tl.float32), tl.load(b + at).to(tl.float32)
+        tl.store(out + at, tl.dot(left, right.T, input_precision=PRECISION))
+
+    a, b = small_integers(rng, (64, 64), np.float16), small_integers(rng, (64, 64), b_dtype)
+    compiled = widened[(1,)](a, b, out := np.zeros((64, 64), np.float32), precision)
+    assert_equal(out, product(a, b.T))
+    assert any((f"m64n64k{depth}" if depth else "dot: fma") in remark for remark in compiled.remarks)

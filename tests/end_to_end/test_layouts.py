@@ -1,5 +1,6 @@
 """Tiles that hold their own index go through every change of shape, so a misplaced element names itself."""
 
+import itertools
 import re
 
 import numpy as np
@@ -8,6 +9,13 @@ import pytest
 import tilec
 import tilec.language as tl
 from tests.end_to_end.support import assert_equal, case_id, on_hopper, product, small_integers
+from tilec.backend.pass_manager import remaining_passes, run_passes
+from tilec.ir.context import ir_scope
+from tilec.ir.module import kernel_of
+from tilec.ir.ops import Load
+from tilec.ir.parse import parse_module
+from tilec.ir.traverse import walk
+from tilec.ir.types import layout_of
 
 
 def indices(shape, dtype):
@@ -255,3 +263,17 @@ def test_random_numbers_are_drawn_once_for_a_mask_and_its_data(backend):
     if backend != "interp":
         without, with_mask = (kernel.asm["ptx"].count("xor.b32") for kernel in compiled)
         assert with_mask == without > 0 == compiled[1].shared_bytes
+
+
+def test_lanes_follow_addresses_that_are_near_without_being_contiguous():
+    @tilec.jit
+    def pixels(x, out, width, row_stride, channel_stride):
+        pixel, channel = tl.arange(0, 64)[:, None], tl.arange(0, 32)[None, :]
+        at = pixel // width * row_stride + pixel % width + channel * channel_stride
+        tl.store(out + at, tl.load(x + at))
+
+    with ir_scope():
+        module = parse_module(pixels.warmup(tl.float32, tl.float32, 7, 9, 784, grid=(1,)).asm["tile"])
+        run_passes(module, list(itertools.takewhile("fuse-reductions".__ne__, remaining_passes(module))))
+        (load,) = walk(kernel_of(module), Load)
+        assert layout_of(load.result).threads[0] == (64, 0, 1)

@@ -187,3 +187,53 @@ def test_blocks_give_way_when_the_estimate_of_registers_is_low(backend, rng, mon
     compiled = column_sums[(1,)](x, out := np.zeros(8192, np.float32), 3)
     assert_equal(out, x.sum(0))
     assert compiled.plan.budget != "fixed" and compiled.spill_bytes == 0 and compiled.registers > 32
+
+
+@tilec.jit
+def chunk(a, b, c, out):
+    """No loop, and a program that leaves early."""
+    if tl.program_id(0) == 1:
+        return
+    at = tl.program_id(0) * 128 * 64 + tl.arange(0, 128)[:, None] * 64 + tl.arange(0, 64)[None, :]
+    square = tl.arange(0, 64)[:, None] * 64 + tl.arange(0, 64)[None, :]
+    first = tl.dot(tl.load(a + at), tl.load(b + square))
+    tl.store(out + at, tl.dot(first.to(tl.float16), tl.load(c + square)))
+
+
+@on_hopper
+def test_a_producer_fetches_for_the_programs_that_follow(backend, rng):
+    a, b, c = (small_integers(rng, shape, np.float16) for shape in ((11, 128, 64), (64, 64), (64, 64)))
+    out, expected = np.zeros(a.shape, np.float32), product(product(a, b), c)
+    compiled = chunk[(11,)](a, b, c, out, num_warps=8, warp_specialize=True)
+    expected[1] = 0
+    assert_equal(out, expected)
+    assert compiled.plan.persistent and sum("prefetched by producer warps" in x for x in compiled.remarks) == 3
+
+
+@on_hopper
+def test_rows_that_would_spill_together_get_a_cluster(backend, rng):
+    @tilec.jit
+    def blend(x, out, ROWS: tl.constexpr):
+        at = tl.program_id(0) * ROWS * 16384 + tl.arange(0, 16384)
+        rows = [tl.load(x + row * 16384 + at) for row in range(ROWS)]
+        peak = tl.max(rows[0] + rows[1] + rows[2] + rows[3] + rows[4] + rows[5])
+        for row in tl.static_range(ROWS):
+            tl.store(out + row * 16384 + at, rows[row] - peak)
+
+    x = small_integers(rng, (6, 16384), np.float32)
+    compiled = blend[(1,)](x, out := np.zeros_like(x), 6, num_warps=8)
+    assert_equal(out, x - x.sum(0).max())
+    assert compiled.plan.blocks_per_program > 1 and any("plan: 8 warps" in x for x in compiled.remarks)
+
+
+def test_only_a_loop_can_wait_for_other_programs():
+    @tilec.jit
+    def count(x, total, WAITS: tl.constexpr):
+        arrived = tl.atomic_add(total, 1)
+        while WAITS and arrived < tl.num_programs(0):
+            arrived = tl.atomic_add(total, 0)
+        tl.store(x + tl.program_id(0), arrived)
+
+    for waits in (False, True):
+        remarks = count.warmup(tl.int32, tl.int32, waits, grid=(8,)).remarks
+        assert any("may wait for one another" in remark for remark in remarks) == waits

@@ -1,4 +1,4 @@
-"""Rows that end within a vector, and reductions that share a barrier."""
+"""Kernels along rows: masks that end within a vector, reductions that share a barrier, and what loops carry."""
 
 import numpy as np
 import pytest
@@ -55,3 +55,29 @@ def test_independent_reductions_share_a_barrier(backend, rng, block):
     compiled = moments[(1,)](x, y, out, block)
     assert_equal(out, [x.sum(), (x * y).argmax(), y.max(), x.sum() ** 2])
     assert any("shares the barrier" in remark for remark in compiled.remarks)
+
+
+@on_hopper
+def test_a_carried_count_of_whole_vectors(backend, rng):
+    @tilec.jit
+    def count(x, out, width):
+        at, counts, totals = tl.arange(0, 1024), tl.zeros((1024,), tl.int32), tl.zeros((1024,), tl.float32)
+        for start in range(0, width, 1024):
+            totals += tl.load(x + start + at, start + at < width, 0.0)
+            counts += start + at < width
+        tl.store(out + at, totals * counts)
+
+    x, out = small_integers(rng, 2064, np.float16), np.zeros(1024, np.float32)
+    count[(1,)](x, out, 2064)
+    assert_equal(out, np.pad(x, (0, 1008)).reshape(3, 1024).sum(0) * (2 + (np.arange(1024) < 16)))
+
+
+def test_a_sigmoid_keeps_its_subnormal_results(backend):
+    @tilec.jit
+    def sigmoid(x, out):
+        tl.store(out + tl.arange(0, 8), tl.sigmoid(tl.load(x + tl.arange(0, 8))))
+
+    x, out = np.array([-np.inf, -100, -88, -80, 0, 100, np.inf, np.nan], np.float32), np.zeros(8, np.float32)
+    sigmoid[(1,)](x, out)
+    with np.errstate(over="ignore"):
+        np.testing.assert_allclose(out, 1 / (1 + np.exp(-x)), rtol=1e-4)

@@ -177,3 +177,19 @@ def test_packed_rows_are_read_as_widely_as_their_length_allows(backend, rng, dep
     codes = np.stack([packed & 15, packed >> 4], 2).reshape(64, depth)
     assert_equal(out, product(a, ((codes - 8.0) * scales[:, None]).T))
     assert bool(compiled.plan.not_negative) == (width == 16)
+
+
+@on_hopper
+def test_tiles_are_multicast_beside_what_threads_copy(backend, rng):
+    @tilec.jit
+    def gathered(a, b, indices, out, K: tl.constexpr):
+        own, ks, columns = tl.program_id(0) * 128 + tl.arange(0, 128), tl.arange(0, 32), tl.arange(0, 64)[None, :]
+        rows, total = tl.load(indices + own)[:, None], tl.zeros((128, 64), tl.float32)
+        for k in range(0, K, 32):
+            total += tl.dot(tl.load(a + rows * K + k + ks[None, :]), tl.load(b + (k + ks[:, None]) * 64 + columns))
+        tl.store(out + own[:, None] * 64 + columns, total)
+
+    a, b = small_integers(rng, (40, 320), np.float16), small_integers(rng, (320, 64), np.float16)
+    indices, out = rng.integers(0, 40, 512, np.int32), np.zeros((512, 64), np.float32)
+    assert gathered[(4,)](a, b, indices, out, 320, num_warps=8).plan.cluster == 2
+    assert_equal(out, product(a[indices], b))

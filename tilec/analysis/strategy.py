@@ -109,7 +109,7 @@ def _rings_that_may_lead(module: ir.Module) -> list[Ring]:
 
 def why_no_producer(module: ir.Module) -> str | None:
     kernel, options = kernel_of(module), options_of(module)
-    if not wants_producer(module, unplanned=True) or not options.gpu.has_warp_roles or has_own_schedule(kernel):
+    if options.warp_specialize is False or not options.gpu.has_warp_roles or has_own_schedule(kernel):
         return "the plan, the launch or the target rules them out"
     if options.num_warps % WARPGROUP_WARPS or options.num_warps > MOST_CONSUMER_WARPS:
         return f"they need 4, 8, 12 or 16 other warps, not {options.num_warps}"
@@ -125,7 +125,7 @@ def why_no_producer(module: ir.Module) -> str | None:
         ring.signal == "mbarriers" and ring.slots > 1 for ring in _rings_that_may_lead(module)
     ):
         return "no loop prefetches by TMA for wgmma"
-    return None
+    return None if wants_producer(module, unplanned=True) else "the plan does better without them"
 
 
 def control_around(ops: Iterable[Op], kind: type[Control]) -> BackwardSlice:

@@ -125,6 +125,8 @@ INSTRUCTIONS = {
 LIBRARY_INSTRUCTIONS = 24
 REGISTERS_BESIDE_TILES, REGISTERS_OF_AN_ACCESS = 24, 12
 """What a consumer needs for descriptors and counters, and for the addresses and masks of each access by its threads."""
+SPILLS_IN_L1_BYTES = 96 << 10
+"""What a block may spill before that goes to memory and back. An estimate."""
 MODEL_ERROR = 0.15
 """How far off the model of plans is taken to be, when it compares two. The mean error on an H200 was 0.12."""
 LEAST_REGISTER_SHARE, HARMLESS_SPILL_BYTES = 0.7, 8

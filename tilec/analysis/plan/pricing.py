@@ -18,7 +18,7 @@ from tilec.analysis.strategy import MOST_CONSUMER_WARPS, PRODUCER_REGISTERS
 from tilec.layout.tiling import WGMMA
 from tilec.options import Options
 from tilec.targets import PARTITIONS, REGISTER_GRAIN, REGISTERS_PER_BLOCK, THREAD_REGISTERS, WARP_SIZE, WARPGROUP_WARPS
-from tilec.targets.rates import REGISTERS_BESIDE_TILES
+from tilec.targets.rates import REGISTERS_BESIDE_TILES, SPILLS_IN_L1_BYTES
 
 # Fitted to what `ptxas` gives, which they miss by a fifth on average.
 _OTHER_REGISTERS, _WORKING_SHARE = 13, 1.25
@@ -229,6 +229,8 @@ class Model:
                 trip.waits += sum(stretch.folds.values()) * rates.cluster_latency
             if stretch.dots or stretch.folds or stretch.is_loop:
                 trip.add(Cost(instructions=2, shared=2 * plan.warps, waits=rates.spill_latency), spilled)
+                overflow = max(4 * spilled * plan.warps * WARP_SIZE - SPILLS_IN_L1_BYTES, 0)
+                trip.dram += 2 * overflow / rates.dram_bytes
             time = cycles_alone(trip, plan.warps, self._gpu, in_step=not plan.has_producer or stretch.has_barriers)
             streamed = stretch.streamed_bytes
             other = sum(each.bytes * count for each, count in stretch.transfers.items()) - streamed
