@@ -18,7 +18,8 @@ from benchmarks.harness.cases import Case
 from benchmarks.suites import SUITES
 from tilec.backend import toolkit
 
-PEERS = ["tilec", "tilec-no-tma", "tilec-edited", "triton", "triton-descriptors", "cublas", "cudnn", "torch", "copy"]
+PEERS = ["tilec", "tilec-no-tma", "tilec-edited", "triton", "triton-descriptors", "triton-expert"]
+PEERS += ["cublas", "cudnn", "torch", "copy"]
 TOLERANCE = 2e-2
 """Of the worst row's relative error. Rounding to bf16 alone gives up to 4e-3."""
 

@@ -38,7 +38,9 @@ def test_probes_change_no_decision(monkeypatch):
         matmul_kernel.warmup(*arguments, num_warps=8, arch=90, pipeline=[*passes, *marks, lowering])
         for marks in ([], [marking(1 << 40, sites)])
     )
-    steps = [re.findall(r"wgmma\.\w+|mbarrier\.(?!test)\w+|cp\.async\.\w+|bar\.\w+", x.asm["ptx"]) for x in (plain, probed)]
+    steps = [
+        re.findall(r"wgmma\.\w+|mbarrier\.(?!test)\w+|cp\.async\.\w+|bar\.\w+", x.asm["ptx"]) for x in (plain, probed)
+    ]
     assert steps[0] == steps[1] and plain.plan == probed.plan and plain.remarks == probed.remarks
     assert "%clock" not in plain.asm["ptx"] and probed.asm["ptx"].count("%clock") >= 2 * len(sites)
     assert {("producer", "an empty slot"), ("consumer", FULL_SLOT), ("consumer", DOT)} <= {x[:2] for x in sites}

@@ -237,3 +237,20 @@ def test_only_a_loop_can_wait_for_other_programs():
     for waits in (False, True):
         remarks = count.warmup(tl.int32, tl.int32, waits, grid=(8,)).remarks
         assert any("may wait for one another" in remark for remark in remarks) == waits
+
+
+@pytest.mark.parametrize("poll", ["load", "atomic"])
+def test_a_weak_poll_before_an_acquire_may_wait(poll):
+    @tilec.jit
+    def meet(flag, POLL: tl.constexpr):
+        seen = tl.atomic_add(flag, 1, sem="release")
+        if POLL == "load":
+            while tl.load(flag, cache_modifier=".cv") < tl.num_programs(0):
+                tl.debug_barrier()
+        else:
+            for _ in range(1_000_000):
+                if seen < tl.num_programs(0):
+                    seen = tl.atomic_add(flag, 0, sem="relaxed")
+        tl.atomic_add(flag, 0, sem="acquire")
+
+    assert any("may wait for one another" in remark for remark in meet.warmup(tl.int32, poll, grid=(6,)).remarks)

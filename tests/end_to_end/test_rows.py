@@ -57,6 +57,15 @@ def test_independent_reductions_share_a_barrier(backend, rng, block):
     assert any("shares the barrier" in remark for remark in compiled.remarks)
 
 
+def test_reductions_with_large_exchanges_take_turns_in_shared_memory():
+    @tilec.jit
+    def columns(x, y):
+        tile = tl.load(x + tl.arange(0, 32)[:, None] * 512 + tl.arange(0, 512)).to(tl.float32)
+        tl.store(y + tl.arange(0, 512), tl.sum(tile, 0) + tl.max(tile, 0) + tl.min(tile, 0) + tl.sum(tile * tile, 0))
+
+    assert columns.warmup(tl.int8, tl.float32, grid=(1,), num_warps=32, planning="given").metadata.shared <= 65536
+
+
 @on_hopper
 def test_a_carried_count_of_whole_vectors(backend, rng):
     @tilec.jit

@@ -52,7 +52,15 @@ def test_spills_are_traced_to_lines(capsys):
 def test_dropped_features_and_a_missing_nvdisasm_are_explained(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(disassembly, "disassemble", mock.Mock(side_effect=Error("SASS needs nvdisasm")))
     signature = "*fp16:16, " * 3 + "16, 16, 16, 16, 1, 16, 1, 64, 64, 64"
-    flags = ["-s", signature, "--num-stages=1", "--shared-limit=16384", "--html", str(tmp_path / "page.html")]
+    flags = [
+        "-s",
+        signature,
+        "--num-stages=1",
+        "--shared-limit=16384",
+        "--planning=given",
+        "--html",
+        str(tmp_path / "page.html"),
+    ]
     assert main(["explain", f"{EXAMPLES}/matmul.py:matmul_kernel", *flags]) == 0
     printed = capsys.readouterr().out
     assert "tma=False" in printed and "to fit in shared memory" in printed and "16,384 of 16,384 bytes" in printed

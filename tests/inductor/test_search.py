@@ -135,6 +135,7 @@ def with_egglog():
         (scaled, examples(dtype=torch.float32), "fake", "cannot run one of its products"),
         (lambda x, w: (x @ w).relu(), examples(), "fake", "need no search"),
         (lambda x, w: functools.reduce(torch.mul, [1.0] * 40, x) @ w, examples(), "fake", "too large"),
+        (lambda x, w: (x.float() - x.half()).to(BF16) @ w, examples(), "fake", "takes a value from itself"),
         (scaled, examples(rows=2), "fake", "needs egglog"),
     ],
 )
@@ -172,6 +173,8 @@ def test_a_search_is_used_on_another_machine_and_from_inductors_cache(with_egglo
 def test_in_fp16_no_other_value_is_rounded_than_in_the_model(with_egglog):
     x, w = torch.full((1, 3, 16), 4000.0, dtype=FP16), torch.rand(16, 16).to(FP16)
     called, region = run(lambda x, w: F.linear((x.float() * 30 / x.float().sum(-1, True)).half(), w), x, w)
+    assert called == ["region"] or "may overflow" in region.reason
+    called, region = run(lambda x, w: F.linear((x / x.sum(-1, True)).half(), w), x.float() * 30, w)
     assert called == ["region"] or "may overflow" in region.reason
 
 

@@ -1,5 +1,5 @@
 // The sum and the maximum become one reduction. The last needs the sum, and stays apart.
-// RUN: tilec-opt %S/kernels.py:normalize -s '*fp32:16, *fp32:16, *fp32:16' \
+// RUN: tilec-opt %S/kernels.py:normalize -s '*fp32:16, *fp32:16, *fp32:16' --planning=given \
 // RUN:   --print-ir-after=fuse-reductions --emit=nvvm -o /dev/null 2>&1 | filecheck %s
 // CHECK:     arith.mulf
 // CHECK:     tile.reduce %left, %{{.*}}

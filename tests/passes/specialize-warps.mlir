@@ -33,5 +33,5 @@
 // A small chain of dots goes without a producer, and shares its multiprocessor instead.
 // RUN: tilec-opt %S/kernels.py:chain -s '*fp16:16, *fp16:16, *fp16:16, *fp32:16, i32' --num-warps=8 \
 // RUN:   --print-ir-after=specialize-warps --emit=nvvm -o /dev/null 2>&1 | filecheck %s --check-prefix=PAIRED
-// PAIRED:     tile.resident_blocks = 2
 // PAIRED-NOT: tile.role
+// PAIRED:     tile.planned_blocks = 2

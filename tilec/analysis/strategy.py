@@ -13,7 +13,7 @@ from tilec.ir.declare import Op, attribute
 from tilec.ir.gpu_ops import AnyMma, Fetch, IsProducer, Ring, Role
 from tilec.ir.hardware import PLANNED_PRODUCER, PROGRAMS, is_wgmma, producer_role, tiling_of
 from tilec.ir.module import kernel_of, options_of
-from tilec.ir.ops import AnyAtomic, InlinePtx, Print
+from tilec.ir.ops import AnyAtomic, InlinePtx, Load, Print
 from tilec.ir.rewrite import BackwardSlice
 from tilec.ir.traverse import ancestors, is_used, ops_in, values_in, walk
 from tilec.ir.types import is_tile, shape_of, size_of
@@ -35,19 +35,28 @@ def observes_its_block(kernel: Op) -> bool:
 def why_one_block_each(module: ir.Module) -> str | None:
     """The reason, if any, why each program must be a block of its own, with the warps that the launch gives."""
     kernel = kernel_of(module)
-    # To wait, a program must ask again and again.
-    memory = cached(Memory, module)
-    polls = (op for loop in walk(kernel, Loop) for op, access in memory.writers(loop) if access.acquires)
-    opaque = (not op.pure for op in walk(kernel, InlinePtx))  # It may hold a loop of its own.
-    if (
-        any(is_used(op.results[0]) for op in polls)
-        or any(opaque)
-        or any(walk(x, AnyAtomic) for x in walk(kernel, While))
-    ):
+    if _may_wait(kernel, cached(Memory, module)):
         return "its programs may wait for one another"
     if observes_its_block(kernel):
         return "its inline PTX asks which thread or block runs it"
     return "it prints" if walk(kernel, Print) else None
+
+
+def _may_wait(kernel: Op, memory: Memory) -> bool:
+    """To wait, a program must ask again and again."""
+    if any(not op.pure for op in walk(kernel, InlinePtx)):  # It may hold a loop of its own.
+        return True
+    writes = [access for _, access in memory.writers(kernel)]
+    acquires = any(access.acquires for access in writes)
+    for loop in walk(kernel, Loop):
+        polls = (op for op, access in memory.writers(loop) if access.acquires or isinstance(op, AnyAtomic))
+        if acquires and any(is_used(op.results[0]) for op in polls):
+            return True
+    for loop in walk(kernel, While):
+        tested = (memory.access(op) for op in BackwardSlice([loop]).ops.intersection(walk(loop, Load)))
+        if walk(loop, AnyAtomic) or any(read and memory.overlap(read, write) for read in tested for write in writes):
+            return True
+    return False
 
 
 def has_room_for_producer(module: ir.Module, consumers: int = 1) -> bool:

@@ -1,5 +1,6 @@
 """Keeps the graphs that are about as accurate as the function, which a proof over the reals cannot tell."""
 
+from collections.abc import Collection
 from dataclasses import replace
 
 from tilec import dtypes
@@ -8,24 +9,25 @@ from tilec.superopt.search import Findings
 from tilec.superopt.terms import ACCUMULATORS, MERGES, Term, is_number, rebuild, walk
 
 
-def as_accurate(findings: Findings) -> Findings:
-    """A plan is dropped if that leaves one of its pieces with no graph."""
-    is_narrow = findings.program.dtype == dtypes.float16
+def as_accurate(findings: Findings, converted: Collection[str] = ()) -> Findings:
+    """A plan is dropped if that leaves one of its pieces with no graph.
+
+    `converted` names the inputs whose type is not that of the matmuls.
+    """
+
+    def is_accurate(graph: Graph, target: Term) -> bool:
+        found, written = _whole(graph.root), _whole(target)
+        # (x - mean) @ w loses its digits as x @ w - mean @ w, where x is near its mean.
+        if not _reduced_sums(written) <= set(walk(found)):
+            return False
+        # (x * gain) @ w / norm overflows in fp16 where (x / norm * gain) @ w does not.
+        return findings.program.dtype != dtypes.float16 or _rounded(found, converted) <= _rounded(written, converted)
 
     def filtered(piece: Piece) -> Piece:
-        return replace(piece, graphs=tuple(g for g in piece.graphs if _is_accurate(g, piece.target, is_narrow)))
+        return replace(piece, graphs=tuple(graph for graph in piece.graphs if is_accurate(graph, piece.target)))
 
     plans = (tuple(map(filtered, plan)) for plan in findings.plans)
     return replace(findings, plans=tuple(plan for plan in plans if all(piece.graphs for piece in plan)))
-
-
-def _is_accurate(graph: Graph, target: Term, is_narrow: bool) -> bool:
-    found, written = _whole(graph.root), _whole(target)
-    # (x - mean) @ w loses its digits as x @ w - mean @ w, where x is near its mean.
-    if not _reduced_sums(written) <= set(walk(found)):
-        return False
-    # (x * gain) @ w / norm overflows in fp16 where (x / norm * gain) @ w does not.
-    return not is_narrow or _rounded(found) <= _rounded(written)
 
 
 def _whole(root: Term) -> Term:
@@ -51,6 +53,7 @@ def _reduced_sums(root: Term) -> set[Term]:
     }
 
 
-def _rounded(root: Term) -> set[Term]:
-    """The computed operands of its matmuls."""
-    return {arg for term in walk(root) if term.op == "matmul" for arg in term.args if arg.args}
+def _rounded(root: Term, converted: Collection[str]) -> set[Term]:
+    """The operands of its matmuls that are computed or converted."""
+    operands = (arg for term in walk(root) if term.op == "matmul" for arg in term.args)
+    return {arg for arg in operands if arg.args or (arg.op == "load" and arg.detail.array in converted)}

@@ -43,6 +43,19 @@ class Formula(NamedTuple):
     def element(self) -> DType:
         return float_type("dtype", getattr(torch, self.dtype))
 
+    @property
+    def cancels(self) -> bool:
+        """Whether it adds a value to a multiple of itself. The model may have rounded one, and want the remainder."""
+
+        def unscaled(index: int) -> int:
+            step = self.steps[index]
+            factors = step.operands if step.operation == "mul" else ()
+            varying = [each for each in factors if self.steps[each].operation != "constant"]
+            return unscaled(varying[0]) if len(varying) == 1 else index
+
+        sums = (step.operands for step in self.steps if step.operation in ("add", "sub"))
+        return any(unscaled(left) == unscaled(right) for left, right in sums)
+
     def typed(self, findings: Findings) -> Findings:
         """A saved search has no types."""
         return replace(findings, program=replace(findings.program, dtype=self.element))

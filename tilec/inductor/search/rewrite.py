@@ -103,6 +103,8 @@ def _check(region: Region, rivals: Rivals) -> None:
 def _task(formula: Any, inputs: Sequence[Any]) -> Task:
     if len(inputs) > _MOST_INPUTS:
         raise Unsupported(f"it is too large, with more than {_MOST_INPUTS} inputs")
+    if formula.cancels:
+        raise Unsupported("it takes a value from itself, which leaves only what a cast rounded off")
     values = [_as_matrix(node) for node in inputs]
     if not all(isinstance(size, int) for value in values for size in (*value.shape, *value.stride())):
         raise Unsupported("its shapes are dynamic, and a searched kernel is for one set of sizes")

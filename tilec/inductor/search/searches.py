@@ -35,7 +35,8 @@ def findings_for(formula: Formula, inputs: Sequence[Operand]) -> Findings:
         _save(findings, path)
     if not findings.plans:
         raise Unsupported("no fused kernel was proved")
-    if not (findings := as_accurate(formula.typed(findings))).plans:
+    converted = [view.array for view, each in zip(findings.program.inputs, inputs) if each.dtype != formula.element]
+    if not (findings := as_accurate(formula.typed(findings), converted)).plans:
         raise Unsupported("every fused kernel that was proved may overflow, or lose digits, where it does not")
     return findings
 

@@ -10,7 +10,7 @@ A norm's backward pass has two or three of them for each row. Their layouts are 
 from mlir import ir
 
 from tilec.analysis.combiners import combiner_of
-from tilec.analysis.shared_memory import warp_digits
+from tilec.analysis.shared_memory import scratch_bytes, warp_digits
 from tilec.ir import builder
 from tilec.ir.declare import Op
 from tilec.ir.module import add_function, kernel_of, remark
@@ -22,7 +22,9 @@ from tilec.ir.upstream import Return
 from tilec.passes.registry import tile_pass
 
 _MOST_TILES = 4
-"""Each has scratch memory of its own, and a result that is live until its first use."""
+"""Each has a result that is live until its first use."""
+_MOST_SCRATCH = 4096
+"""Apart, they reuse the same bytes, which is what the plan counted. And beside more, one barrier is little to save."""
 
 
 @tile_pass(needs=["assign-layouts"])
@@ -38,6 +40,8 @@ def fuse_reductions(module: ir.Module) -> None:
 def _move_inputs_up(first: Reduce, second: Reduce) -> bool:
     """Puts what the second needs before the first, provided that they match and that it is only arithmetic."""
     if (first.axis, layout_of(first.tiles[0])) != (second.axis, layout_of(second.tiles[0])):
+        return False
+    if scratch_bytes(first) + scratch_bytes(second) > _MOST_SCRATCH:
         return False
     ops, needed = ops_in(first.block), BackwardSlice(values=second.operands).ops
     moved: list[Op] = [op for op in ops[ops.index(first) : ops.index(second)] if op in needed]
