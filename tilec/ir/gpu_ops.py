@@ -275,8 +275,8 @@ class TmaLoad(Op, effect=Effect.ORDERED, traits=[Trait.FILLS_BUFFER]):
 class TmaStore(Op, effect=Effect.WRITE):
     """Each warp of a `grid` of warpgroups stores its rows through a tensor map, staged in `buffers` boxes in turn.
 
-    One that `adds` is a relaxed atomic for each element. Those that are `apart` touch different elements from one
-    another, and from themselves on other trips of their innermost loop.
+    One that `adds` is a relaxed atomic for each element. Those that are `apart` need no order with one another, or
+    with themselves on other trips of their innermost loop: they touch different elements, or were asked to be relaxed.
     """
 
     value: TileOperand

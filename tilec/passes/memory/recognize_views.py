@@ -79,7 +79,7 @@ def recognize_views(module: ir.Module) -> None:
             is_apart = bool(mma) and products.keys() >= set(others) and window.is_apart_from(others)
             if others and not is_apart and not all(map(is_float_sum, (op, *others))):
                 raise NotAffine("another store or an atomic may touch the same memory")
-            found.append((window, is_apart))
+            found.append((window, is_apart or (isinstance(op, Atomic) and op.order == "relaxed")))
         except NotAffine as reason:
             remark(module, op, f"{_name_of(op)}: no TMA, as {reason}")
     for window, is_apart in found:

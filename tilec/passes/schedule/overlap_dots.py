@@ -29,7 +29,6 @@ from tilec.ir.module import kernel_of, options_of, remark
 from tilec.ir.ops import Broadcast, ThreadAccess
 from tilec.ir.rewrite import sweep
 from tilec.ir.traverse import ancestors, owners_in, users, walk
-from tilec.ir.types import is_tile
 from tilec.ir.upstream import Loop
 from tilec.passes.registry import tile_pass
 from tilec.passes.schedule.expander import expand
@@ -83,9 +82,7 @@ def _registers(module: ir.Module, dot: Op, scheduler: Scheduler) -> float:
         if op != owner and place[op] < place[owner] and value not in formulas and not isinstance(op, Broadcast)
         if not (op in outer and value in op.results) and any(place[user] > place[owner] for user in users(value))
     ]
-    others = REGISTERS_BESIDE_TILES + sum(
-        REGISTERS_OF_AN_ACCESS if is_tile(op.pointer) else 1 for op in walk(owner, ThreadAccess)
-    )
+    others = REGISTERS_BESIDE_TILES + REGISTERS_OF_AN_ACCESS * len(walk(owner, ThreadAccess))
     return consumer_registers(kernel, role) - others - sum(map(scheduler.words, live_throughout))
 
 
