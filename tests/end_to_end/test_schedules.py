@@ -1,5 +1,7 @@
 """Loops of several dots, with stores, atomics and branches, give the source's result however they are scheduled."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -193,3 +195,21 @@ def test_tiles_are_multicast_beside_what_threads_copy(backend, rng):
     indices, out = rng.integers(0, 40, 512, np.int32), np.zeros((512, 64), np.float32)
     assert gathered[(4,)](a, b, indices, out, 320, num_warps=8).plan.cluster == 2
     assert_equal(out, product(a[indices], b))
+
+
+@on_hopper
+@pytest.mark.parametrize("order", [None, "relaxed"])
+def test_only_relaxed_sums_to_listed_tiles_overlap(backend, rng, order):
+    @tilec.jit
+    def scatter(a, b, places, out, count, ORDER: tl.constexpr):
+        square = tl.arange(0, 64)[:, None] * 64 + tl.arange(0, 64)
+        for step in range(count):
+            total = tl.dot(tl.load(a + step * 4096 + square), tl.load(b + square))
+            tl.atomic_add(out + tl.load(places + step) * 4096 + square, total, sem=ORDER)
+
+    a, b = rng.integers(-2, 3, (2, 3, 64, 64)).astype(np.float16)
+    out = np.zeros((2, 64, 64), np.float32)
+    compiled = scatter[(1,)](a, b, np.int32([1, 1, 0]), out, 3, order, **WITH_PRODUCER)
+    np.testing.assert_array_equal(out, [product(a[2], b[0]), product(a[0] + a[1], b[0])])
+    assert says(compiled, "atomic: TMA")
+    assert bool(re.search(r"bulk\.wait_group\s+0;.*cp\.reduce", compiled.asm["ptx"], re.DOTALL)) == (order is None)
