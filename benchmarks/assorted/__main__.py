@@ -1,9 +1,8 @@
 """Times each case under tilec and Triton, and writes assorted.json and .md. Needs a GPU, PyTorch and Triton."""
 
-import argparse
 import contextlib
 import functools
-import os
+import itertools
 import sys
 from typing import Any
 
@@ -11,9 +10,10 @@ import torch
 
 from benchmarks.assorted import kernels
 from benchmarks.assorted.cases import CASES, Config, Problem
-from benchmarks.harness import one_process, report, timing
+from benchmarks.harness import one_process, timing
 from benchmarks.harness.cases import Case, Launch, Tensors
 from benchmarks.harness.check import overall_error
+from benchmarks.harness.command import run_suite
 
 TOLERANCE = 1e-2
 """Of the norm of the difference from Triton's result."""
@@ -63,17 +63,7 @@ def _first_result(launches: list[Launch], tensors: Tensors) -> Any:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser("python -m benchmarks.assorted", description=__doc__)
-    parser.add_argument("--filter", nargs="+", default=[""], metavar="TEXT", help="cases whose name has any of these")
-    parser.add_argument("--verbose", action="store_true", help="print every configuration's time")
-    parser.add_argument("--compile-seconds", type=float, default=300, help="leave out what is not compiled by then")
-    report.add_output_flag(parser)
-    flags = parser.parse_args()
-    if not (cases := [case_of(name, CASES[name]) for name in CASES if any(text in name for text in flags.filter)]):
-        parser.error("no case matches")
-    os.environ["TILEC_BACKEND"] = "cuda"
-    rows = one_process.measure(cases, METHOD, flags.compile_seconds)
-    return report.exit_status(report.record(rows, flags.out / "assorted", speed_ups=True, verbose=flags.verbose))
+    return run_suite("assorted", __doc__, itertools.starmap(case_of, CASES.items()), METHOD, speed_ups=True)
 
 
 if __name__ == "__main__":
