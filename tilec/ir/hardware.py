@@ -24,6 +24,8 @@ BLOCKS_PER_PROGRAM, CLUSTER_IS_ASKED = "tile.blocks_per_program", "tile.cluster_
 PROGRAMS_PER_BLOCK = "tile.programs_per_block"
 PLANS, PLANNED_BLOCKS, SPARE_REGISTERS = "tile.plans", "tile.planned_blocks", "tile.spare_registers"
 PLANNED_PRODUCER = "tile.planned_producer"
+CROWDED = "tile.crowded"
+"""On a consumer role whose tiles leave too few registers for the rest."""
 TIMELINE = "tile.timeline"
 """On the module: the address of the table that probes write."""
 SITE = "tile.site"

@@ -9,9 +9,9 @@ from tilec.backend.lowering.control import lower_block, lower_control
 from tilec.backend.lowering.ordering import ordering_barrier
 from tilec.backend.lowering.rings import outlast_partner
 from tilec.backend.lowering.tma import keep_staging_until_read
-from tilec.ir.declare import Op
+from tilec.ir.declare import Op, attribute
 from tilec.ir.gpu_ops import AnyMma, Role, TmaStore
-from tilec.ir.hardware import role_entering
+from tilec.ir.hardware import CROWDED, role_entering
 from tilec.ir.traverse import is_used, walk
 from tilec.ir.types import size_of
 from tilec.ir.upstream import If
@@ -19,7 +19,7 @@ from tilec.targets import REGISTERS_PER_BLOCK, WARP_SIZE, WARPGROUP_WARPS
 
 PRODUCER_THREADS = WARPGROUP_WARPS * WARP_SIZE
 _CONSUMER_BARRIER, _PRODUCER_BARRIER = 1, 3
-_MOST_REGISTERS = 248
+_FEWEST_REGISTERS, _MOST_REGISTERS = 24, 248
 
 
 def roles_of(kernel: Op) -> dict[str, Role]:
@@ -40,6 +40,9 @@ def _light_producer_registers(kernel: Op, warps: int, copies: int) -> int:
     """As many as the consumers can spare."""
     if warps * copies > 8:
         return 32
+    roles = roles_of(kernel)
+    if any(attribute(role, CROWDED, False) for role in roles.values()) and not handles_tiles(roles.get("producer")):
+        return _FEWEST_REGISTERS
     dots = walk(kernel, AnyMma)
     accumulators = sum(size_of(dot.result) for dot in dots) // (warps * WARP_SIZE)
     are_carried = all(isinstance(dot.accumulator, ir.BlockArgument) for dot in dots)

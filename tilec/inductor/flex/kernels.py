@@ -138,9 +138,11 @@ def flexible_gradients(
             slopes = weights * (tl.dot(values, douts.T) - mean)
             if slope_mod is not None:  # What it gives for a masked score may not be finite.
                 slopes = tl.where(weights == 0, 0.0, slope_mod((products * scale, *where, slopes), buffers))
-            dkeys = tl.dot(slopes := slopes.to(queries.dtype), queries, dkeys)
+            slopes = slopes.to(queries.dtype)
+            dqueries = tl.dot(slopes.T, keys)  # First, to be sent under the next dot.
+            dkeys = tl.dot(slopes, queries, dkeys)
             sums = start_of(dq_sums[0], dq_sums[1], batch, head, columns[:, None]) + tl.arange(0, D)[None, :]
-            tl.atomic_add(sums, tl.dot(slopes.T, keys), is_query[:, None], sem="relaxed")
+            tl.atomic_add(sums, dqueries, is_query[:, None], sem="relaxed")
     store_to(dk, batch, key_head, rows, key_count, dkeys * scale)
     store_to(dv, batch, key_head, rows, key_count, dvalues)
 

@@ -133,11 +133,12 @@ def key_gradient(
             )  # fmt: skip
             dvalues = tl.dot(weights.to(douts.dtype), douts, dvalues)
             means = tl.load(moments[1] + lse_at + columns, columns < query_count, 0.0)[None, :]
-            slopes = find_slopes(scores, weights, tl.dot(values, douts.T), means, cap)
-            dkeys = tl.dot(slopes := slopes.to(queries.dtype), queries, dkeys)
+            slopes = find_slopes(scores, weights, tl.dot(values, douts.T), means, cap).to(queries.dtype)
+            dqueries = None if dq_sums is None else tl.dot(slopes.T, keys)  # First, to be sent under the next dot.
+            dkeys = tl.dot(slopes, queries, dkeys)
             if dq_sums is not None:
                 sums = dq_sums + at + columns[:, None] * out_strides[2] + tl.arange(0, D)[None, :]
-                tl.atomic_add(sums, tl.dot(slopes.T, keys), columns[:, None] < query_count, sem="relaxed")
+                tl.atomic_add(sums, dqueries, columns[:, None] < query_count, sem="relaxed")
     at = start_of(0, dk_strides, batch, key_head, first_key)
     store_rows(dk + at, dk_strides[2], rows, key_count, dkeys * slope_factor(log2_scale, SIGN, cap))
     store_rows(dv + at, dk_strides[2], rows, key_count, dvalues)

@@ -3,7 +3,7 @@
     %0 = tile.ring {slots = 3, ...}  ->  %0 = tile.ring {slots = 6, tile.mbarriers = 229376, tile.offset = 0, ...}
                                          } attributes {tile.shared_bytes = 229472, ...}
 
-A persistent kernel has a multiprocessor to itself, so its producer's rings grow into whatever is left.
+Where a block has a multiprocessor to itself, its producer's rings grow into whatever is left.
 """
 
 from collections.abc import Sequence
@@ -26,6 +26,7 @@ from tilec.ir.locations import source_location
 from tilec.ir.module import kernel_of, options_of, remark
 from tilec.ir.traverse import walk
 from tilec.passes.registry import Invariant, tile_pass
+from tilec.targets import WARPGROUP_WARPS
 
 _DEEPEST_RING = 8
 
@@ -72,8 +73,10 @@ def allocate_shared(module: ir.Module) -> None:
             pass
     if not fits():
         raise _too_much(module, buffers, limit)
-    if attribute(module.operation, hardware.PERSISTENT, False):
+    is_persistent = attribute(module.operation, hardware.PERSISTENT, False)
+    if is_persistent or _takes_every_register(kernel):
         grow(resizable, "slots", 4)
+    if is_persistent:
         grow(stores, "buffers", 2)
         grow(resizable, "slots", _DEEPEST_RING)
     grow(stores, "buffers", 4 if prefetched else 2)
@@ -86,6 +89,12 @@ def allocate_shared(module: ir.Module) -> None:
         for op in fillers_of(ring):
             if op.has(Trait.FILLS_BUFFER):
                 remark(module, op, f"load: prefetched by producer warps through {ring.slots} stages")
+
+
+def _takes_every_register(kernel: Op) -> bool:
+    """From two warpgroups of consumers on, the roles share out all of a multiprocessor's."""
+    consumer = hardware.consumer_role(kernel)
+    return consumer is not None and consumer.warps * consumer.copies > WARPGROUP_WARPS
 
 
 def _too_much(module: ir.Module, buffers: list[Buffer], limit: int) -> OutOfResources:

@@ -14,9 +14,10 @@ from tilec.analysis.dependence import Dependences
 from tilec.analysis.formulas import formulas_in
 from tilec.analysis.plan.schedule import Schedule, Scheduler
 from tilec.analysis.strategy import consumer_registers
-from tilec.ir.declare import Op, attribute, typed
+from tilec.ir.declare import Op, attribute, set_attribute, typed
 from tilec.ir.gpu_ops import Mma
 from tilec.ir.hardware import (
+    CROWDED,
     PLANNED_BLOCKS,
     RESIDENT_BLOCKS,
     SPARE_REGISTERS,
@@ -50,7 +51,9 @@ def overlap_dots(module: ir.Module) -> None:
     for dot in sorted(dots, key=lambda dot: -len(list(ancestors(dot)))):
         graph = Dependences(module, dot.block)
         scheduler = Scheduler(graph, threads_of(module, dot), options.gpu.per_cycle)
-        schedule = scheduler.best(_registers(module, dot, scheduler))
+        schedule = scheduler.best(registers := _registers(module, dot, scheduler))
+        if schedule.registers > registers and (role := role_of(dot)):
+            set_attribute(role, CROWDED, True)
         _describe(module, dot, scheduler, schedule)
         if schedule is not scheduler.as_given:
             expand(graph, schedule.steps)
