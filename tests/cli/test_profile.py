@@ -25,7 +25,8 @@ for stages in 1, 4:
     tiles = dict(BLOCK_M=128, BLOCK_N=256, BLOCK_K=64, num_warps=8, num_stages=stages, planning="given")
     matmul_kernel[32, 16](a, b, c, 4096, 4096, 4096, 4096, 1, 4096, 1, **tiles)
     torch.testing.assert_close(c, a @ b, atol=1, rtol=0.02)
-ops.attention(*torch.randn(3, 4, 16, 4096, 128, dtype=torch.bfloat16, device="cuda"))
+for batch in 4, 2:
+    ops.attention(*torch.randn(3, batch, 16, 4096, 128, dtype=torch.bfloat16, device="cuda"))
 sys.exit(0)
 """
 
@@ -45,6 +46,16 @@ def test_probes_change_no_decision(monkeypatch):
     assert "%clock" not in plain.asm["ptx"] and probed.asm["ptx"].count("%clock") >= 2 * len(sites)
     assert {("producer", "an empty slot"), ("consumer", FULL_SLOT), ("consumer", DOT)} <= {x[:2] for x in sites}
     assert probed.spill_bytes == 0 and "serialized" not in probed.cubin.log
+
+
+def test_each_timeline_is_compiled_for_its_own_table(monkeypatch, tmp_path):
+    monkeypatch.setenv("TILEC_BACKEND", "cuda")
+    monkeypatch.setenv("TILEC_CACHE_DIR", str(tmp_path))
+    *passes, lowering = tilec.default_pipeline()
+    arguments = *[tl.bfloat16] * 3, 512, 512, 512, 512, 1, 512, 1, 16, 16, 16
+    for address in (1 << 40, 1 << 40, 1 << 41):
+        probed = matmul_kernel.warmup(*arguments, arch=90, pipeline=[*passes, marking(address, sites := []), lowering])
+        assert str(address) in probed.asm["ptx"] and sites
 
 
 def recorded():
@@ -168,9 +179,9 @@ def test_a_starved_matmul_waits_for_its_loads(tmp_path, monkeypatch):
     (script := tmp_path / "script.py").write_text(SCRIPT)
     flags = "--trace", tmp_path / "trace.json", "--html", tmp_path, script
     printed = subprocess.check_output([sys.executable, "-m", "tilec.cli.main", "profile", *flags], text=True)
-    starved, fed, attention = (
+    starved, *others = (
         sum(map(int, re.findall(r"(\d+)% +(?:consumer|all warps) +a full slot", part)))
         for part in printed.split("Measured")[1:]
     )
-    assert starved > 2 * max(fed, attention)
-    assert len(list(tmp_path.glob("*.html"))) == 3 and json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    assert starved > 2 * max(others) and "could not be counted" not in printed
+    assert len(list(tmp_path.glob("*.html"))) == 4 and json.loads((tmp_path / "trace.json").read_text())["traceEvents"]

@@ -42,11 +42,11 @@ class Work(NamedTuple):
 def count_work(kernel: tilec.JITFunction, grid: Any, arguments: Mapping[str, Any]) -> Work:
     """It may write the arguments."""
     counters = torch.zeros(2 * _most_parameters(arguments) + 2, dtype=torch.int64, device="cuda")
-    names: list[str] = []
+    names, start = list[str](), counters.data_ptr()
 
     def count(op: Op, index: int, amount: int) -> None:
         with builder.before(op):
-            address = builder.constant(counters.data_ptr() + 8 * index, "i64")
+            address = builder.constant(start + 8 * index, "i64")
             pointer, always = PtrCast(address, pointer_to(named("i64"))).result, builder.constant(1, "i1")
             Atomic(pointer, always, builder.constant(amount, "i64"), named("i64"), "add", order="relaxed")
 

@@ -41,14 +41,14 @@ class Pass:
 
     @property
     def is_outside(self) -> bool:
-        """Whether it is a user's, and not one of tilec's own."""
-        return not str(self.run.__module__).startswith("tilec.")
+        """Whether its name does not say what it does: it is a user's, or it was made for one launch."""
+        return not str(self.run.__module__).startswith("tilec.") or "<locals>" in self.run.__qualname__
 
 
 PASSES: dict[str, Pass] = {}
 RETIRED = {"interleave-dots": "overlap-dots"}
 _REVISIONS: dict[str, Pass] = {}
-"""Users' passes as `name@number`, so that two definitions of one name never share compiled code."""
+"""Outside passes as `name@number`, so that two definitions of one name never share compiled code."""
 
 
 @overload

@@ -13,7 +13,7 @@ import torch
 
 import tilec
 from tilec.backend.compiler import CompiledKernel
-from tilec.backend.lowering.probes import ROWS, TRACKS
+from tilec.backend.lowering.probes import ROWS, TRACKS, is_within_one_span
 from tilec.compare import bounds
 from tilec.compare.copies import Copies
 from tilec.compare.launches import brief
@@ -98,8 +98,8 @@ def _measure(
     calls, sites = {"plain": lambda: kernel[grid](**arguments)}, list[Site]()
     calls["plain"]()
     copies.forget_unchanged()
-    table = torch.zeros((ROWS, TRACKS, 4) if with_timeline else (1,), dtype=torch.int32, device="cuda")
     if with_timeline:
+        table = _new_table()
         *passes, lowering = arguments.get("pipeline") or tilec.default_pipeline()
         probed = arguments | {"pipeline": [*passes, marking(table.data_ptr(), sites), lowering]}
         calls["probed"] = lambda: kernel[grid](**probed)
@@ -116,3 +116,8 @@ def _measure(
         profile.timeline = read_timeline(table[:, : table[0, 0, 0]].cpu().numpy().view(np.uint32), sites)
     copies.restore()
     profile.work = bounds.count_work(kernel, grid, arguments)
+
+
+def _new_table() -> Any:
+    table = torch.zeros((ROWS, TRACKS, 4), dtype=torch.int32, device="cuda")
+    return table if is_within_one_span(table.data_ptr()) else _new_table()  # This one is held meanwhile.

@@ -1,7 +1,8 @@
 """Reads the clock around marked ops, for `tilec profile --timeline`. It comes after every decision of the compiler.
 
 The first warp of each warpgroup on multiprocessor 0, or in block 0, takes a *track*: a column in a table of records of
-four words. Row 0 counts the tracks taken, row 1 has each one's start, row 2 its end, and later rows its waits.
+four words. Row 0 counts the tracks taken, row 1 has each one's start, row 2 its end, and later rows its waits. A
+track's cursor is the low word of its next record's address, so the table must lie within one span of 4 GiB.
 """
 
 import contextlib
@@ -19,11 +20,16 @@ from tilec.ir.gpu_ops import RingUse
 TRACKS, ROWS, RECORD_BYTES = 1024, 8192, 16
 _ROW, _END = TRACKS * RECORD_BYTES, TRACKS * RECORD_BYTES * ROWS
 _NO_TRACK = _END + _ROW
+_SPAN = 1 << 32
 _SCRATCH = ".reg .pred p, q; .reg .b32 a, b, c, d; .reg .b64 at;"
 
 
 def _table(lower: Context) -> int:
     return int(attribute(lower.module.operation, hardware.TIMELINE, 0))
+
+
+def is_within_one_span(table: int) -> bool:
+    return table % _SPAN + _NO_TRACK < _SPAN
 
 
 def start_track(lower: Context) -> None:
@@ -37,7 +43,8 @@ def start_track(lower: Context) -> None:
             mov.u32 $0, {TRACKS}; mov.u64 at, {table}; @p atom.global.add.u32 $0, [at], 1;
             setp.lt.u32 q, $0, {TRACKS}; mad.wide.u32 at, $0, {RECORD_BYTES}, at;
             @q st.global.v4.u32 [at + {_ROW}], {{a, b, c, d}};
-            mad.lo.u32 $0, $0, {RECORD_BYTES}, {3 * _ROW}; selp.u32 $0, $0, {_NO_TRACK}, q; }}"""
+            mad.lo.u32 $0, $0, {RECORD_BYTES}, {table % _SPAN + 3 * _ROW};
+            selp.u32 $0, $0, {table % _SPAN + _NO_TRACK}, q; }}"""
         (cursor,) = lower.emit.ptx(" ".join(text.split()), ["=r"], [], [lower.emit.i32])
         lower.emit.store(lower.track, lower.shuffle_word(cursor, 0, "idx"))
 
@@ -47,9 +54,10 @@ def _site(lower: Context, op: Op | None) -> int:
 
 
 def _record(lower: Context, site: int, before: str) -> str:
-    """Only the store waits for the clock. All lanes store the same words, so none is elected."""
-    return f"""setp.lt.u32 p, $0, {_END}; mad.wide.u32 at, $0, 1, {_table(lower)}; @p add.u32 $0, $0, {_ROW};
-        mov.u32 c, {site}; mov.u32 a, %clock; @p st.global.v4.u32 [at], {{{before}, a, c, c}};"""
+    """Only the store waits for the clock. All lanes store the same words, so none is elected. The last is unused."""
+    high, low = divmod(_table(lower), _SPAN)
+    return f"""setp.lt.u32 p, $0, {low + _END}; mov.u32 c, {high}; mov.b64 at, {{$0, c}}; mov.u32 c, {site};
+        mov.u32 a, %clock; @p st.global.v4.u32 [at], {{{before}, a, c, d}}; @p add.u32 $0, $0, {_ROW};"""
 
 
 def _advance(lower: Context, text: str, *inputs: ir.Value) -> None:
@@ -84,7 +92,7 @@ def await_phase(lower: Context, op: Op | None, mbarrier: Mbarrier, parity: Index
 def end_track(lower: Context) -> None:
     """Records the clock and the time."""
     if lower.track is not None:
-        text = f"""{{ {_SCRATCH} mov.u32 a, %clock; mov.u32 b, %globaltimer_lo; setp.lt.u32 p, $0, {_NO_TRACK};
-            and.b32 c, $0, {_ROW - 1}; mad.wide.u32 at, c, 1, {_table(lower) + 2 * _ROW};
-            @p st.global.v2.u32 [at], {{a, b}}; }}"""
+        text = f"""{{ {_SCRATCH} mov.u32 a, %clock; mov.u32 b, %globaltimer_lo;
+            sub.u32 c, $0, {_table(lower) % _SPAN}; setp.lt.u32 p, c, {_NO_TRACK}; and.b32 c, c, {_ROW - 1};
+            mad.wide.u32 at, c, 1, {_table(lower) + 2 * _ROW}; @p st.global.v2.u32 [at], {{a, b}}; }}"""
         lower.emit.ptx(" ".join(text.split()), ["r"], [lower.emit.load(lower.track, lower.emit.i32)])
