@@ -69,7 +69,9 @@ def main() -> int:
     entrants = [
         Peer(case, peer, flags.device, flags.verbose, flags.search) for case, peers in wanted.items() for peer in peers
     ]
-    rows = many_processes.measure(entrants, jobs=flags.jobs, seconds=flags.seconds, rounds=_ROUNDS, wait_for_all=False)
+    # Training is sensitive to a busy host, so nothing is timed beside a compile unless its memory is needed.
+    waits = flags.jobs >= len(entrants)
+    rows = many_processes.measure(entrants, jobs=flags.jobs, seconds=flags.seconds, rounds=_ROUNDS, wait_for_all=waits)
     return report.exit_status(report.record(rows, flags.out / "pytorch", speed_ups=True))
 
 
