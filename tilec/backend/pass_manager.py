@@ -14,7 +14,7 @@ from tilec import forks
 from tilec.backend.faults import is_refusal, our_fault
 from tilec.backend.pipeline import ANYWHERE, SINCE_RELEASE, default_pipeline, departures, pipeline
 from tilec.errors import CompilationError, Error, InternalError, OutOfResources, SourceLocation
-from tilec.ir.cache import caching, note_edit
+from tilec.ir.cache import cached, caching, note_edit
 from tilec.ir.declare import set_attribute
 from tilec.ir.locations import source_location
 from tilec.ir.module import HISTORY, history_of, kernel_of, options_of, remark, set_options
@@ -143,7 +143,7 @@ def _run_pass(module: ir.Module, name: str, run: Callable[[ir.Module], None], ve
             run(module)
     seconds = time.perf_counter() - start
     if verifies or not is_own:
-        verify_own_work(module)
+        cached(verify_own_work, module)
         if found and found.ensures and (breach := found.ensures.find_breach(module)) is not None:
             raise InternalError(f"it promises {found.ensures.text}", source_location(breach))
     return seconds
