@@ -28,6 +28,17 @@ def test_a_vector_in_which_the_mask_ends_is_peeled(backend, rng, dtype):
     assert "ld.global.v4.b32" in compiled.asm["ptx"] and "st.global.v4.b32" in compiled.asm["ptx"]
 
 
+def test_an_aligned_vector_beside_unaligned_rows_is_not_peeled():
+    @tilec.jit
+    def scale_rows(x, gain, width):
+        columns = tl.arange(0, 1024)
+        at, inside = x + tl.program_id(0) * width + columns, columns < width
+        tl.store(at, tl.load(at, inside) * tl.load(gain + columns, inside), inside)
+
+    compiled = scale_rows.warmup(tl.float16, tl.float16, 931, grid=(8,), num_warps=1)
+    assert "in which the mask ends" not in "\n".join(compiled.remarks)
+
+
 def test_a_mask_that_may_cut_every_vector_is_not_peeled():
     @tilec.jit
     def thin_out(x, step):

@@ -23,9 +23,14 @@ def widest_vector(access: Access, facts: Contiguity, axis: int, held: int) -> in
     may_peel = isinstance(access, Store) or (isinstance(access, Load) and not access.volatile)
     if not may_peel or masked >= aligned:
         return masked
-    peeled = (ACCESS_SECTORS + PEELING_BRANCH) / aligned + PEELING_TEST / masked
+    peeled = ACCESS_SECTORS / aligned + peeling_cost(aligned, masked)
     saved = ACCESS_SECTORS / masked * (1 - _share_at_an_edge(access.mask, axis, aligned))
     return aligned if peeled < saved else masked
+
+
+def peeling_cost(vector: int, masked_alike: int) -> float:
+    """In sectors for each element."""
+    return PEELING_BRANCH / vector + PEELING_TEST / masked_alike if masked_alike < vector else 0
 
 
 def _share_at_an_edge(mask: ir.Value, axis: int, vector: int) -> float:

@@ -20,7 +20,7 @@ from mlir import ir
 from tilec.analysis.contiguity import Contiguity
 from tilec.analysis.formulas import formulas_in, is_formula
 from tilec.analysis.nearness import nearest_axis
-from tilec.analysis.peeling import widest_vector
+from tilec.analysis.peeling import peeling_cost, widest_vector
 from tilec.analysis.shared_memory import slices_in_place
 from tilec.errors import LayoutError
 from tilec.ir import builder
@@ -453,7 +453,8 @@ def _cost_of_run(access: _Access, axis: int, run: int) -> float:
     width, vector = bytes_of(pointee_of(access.op.pointer)), min(access.vectors[axis], run)
     stored = 0 if isinstance(access.op, Load | Copy) else WARP_SIZE * min(run * width / SECTOR_BYTES, 1)
     loops = sum(isinstance(op, Loop) and PROGRAMS not in op.attributes for op in ancestors(access.op))
-    return float((ACCESS_SECTORS + stored * STORED_SECTOR) / vector * UNKNOWN_TRIPS**loops)
+    cost = (ACCESS_SECTORS + stored * STORED_SECTOR) / vector + peeling_cost(vector, access.masked_alike)
+    return float(cost * UNKNOWN_TRIPS**loops)
 
 
 def _set_vector(access: _Access) -> None:
