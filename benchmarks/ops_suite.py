@@ -58,7 +58,7 @@ NORM_WIDTHS, NORM_ELEMENTS = (128, 1024, 4096, 32768), 2**27
 
 def _ahead(planned: launch.Launch, *leading: Any) -> Launch:
     name = f"{planned.kernel.__module__}.{planned.kernel.__name__}"
-    return ImportedLaunch("tilec", name, planned.grid, (*leading, *planned.trailing), dict(planned.keywords), name)
+    return ImportedLaunch("tilec", name, planned.grid, (*leading, *planned.trailing), planned.pinned_keywords, name)
 
 
 def _operand(name: str, shape: tuple[int, ...]) -> operands.Operand:

@@ -47,7 +47,8 @@ def launch_of(compiler: str, problem: Problem, config: GemmConfig | None = None)
     features = "".join(f" {'' if wanted else 'no-'}{name}" for name, wanted in config.options.items())
     m, n, _, warps, stages, _ = config.tiling
     label = f"{m}x{n} w{warps} s{stages}{features.replace(' persistent', '')}"
-    return ProductLaunch(compiler, "", planned.grid, arguments, dict(planned.keywords), label, element_types=types)
+    keywords = planned.pinned_keywords if compiler == "tilec" else dict(planned.keywords)
+    return ProductLaunch(compiler, "", planned.grid, arguments, keywords, label, element_types=types)
 
 
 def triton_configs(problem: Problem) -> list[GemmConfig]:

@@ -167,20 +167,21 @@ def test_widths_give_the_fewest_and_fullest_waves(M, N, tile):
 
 
 @pytest.mark.parametrize("grouping, M", [("dense", 4096), ("contiguous", 4096), ("masked", 256)])
-def test_hopper_gets_the_fast_path(monkeypatch, grouping, M):
+@pytest.mark.parametrize("K", [512, 1024])  # The first is unrolled whole.
+def test_hopper_gets_the_fast_path(monkeypatch, grouping, M, K):
     monkeypatch.setenv("TILEC_TARGET", "sm_90a")
     a_groups, b_groups = (4,) * (grouping == "masked"), (4,) * (grouping != "dense")
     arrays = _grouped.Arguments(
-        np.zeros((*a_groups, M, 1024), float8_e4m3fn),
-        ones(*a_groups, 8, M, dtype=np.float32).mT,
-        *pair((*b_groups, 7168, 1024), 56),
+        np.zeros((*a_groups, M, K), float8_e4m3fn),
+        ones(*a_groups, K // 128, M, dtype=np.float32).mT,
+        *pair((*b_groups, 7168, K), 56),
         np.empty((*a_groups, M, 7168), bfloat16),
         np.empty(M, np.int32) if grouping == "contiguous" else None,
         np.empty(4, np.int32) if grouping == "masked" else None,
     )
     described = _grouped.Arguments(*(None if array is None else describe("", array) for array in arrays))
     launch = _grouped.make_plan(grouping, described, M, typical_machine(), None).launch
-    compiled = launch.kernel.warmup(*arrays, *launch.trailing, grid=launch.grid, **launch.keywords)
+    compiled = launch.kernel.warmup(*arrays, *launch.trailing, grid=launch.grid, **launch.pinned_keywords)
     assert compiled.plan.persistent and len(compiled.plan.tensor_maps) == 4
     assert "wgmma.mma_async" in compiled.asm["ptx"] and compiled.spill_bytes == 0
     assert "serialized" not in compiled.products.ptxas_log

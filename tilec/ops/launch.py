@@ -5,6 +5,7 @@ Its warps and stages were chosen for those shapes, of which the compiler's model
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from tilec import JITFunction
@@ -22,12 +23,16 @@ class Launch:
     """The arguments after those that change from call to call."""
     keywords: Mapping[str, Any]
 
+    @cached_property
+    def pinned_keywords(self) -> dict[str, Any]:
+        return {**self.keywords, "planning": "given"}
+
     def __call__(self, *leading: Any) -> None:
-        self.kernel[self.grid](*leading, *self.trailing, planning="given", stream=asked_stream.get(), **self.keywords)
+        self.kernel[self.grid](*leading, *self.trailing, stream=asked_stream.get(), **self.pinned_keywords)
 
     def drafts(self, *leading: Any) -> list[CompiledKernel]:
         """What the launch would compile, for a tuner to compile beside others."""
-        return self.kernel.drafts(*leading, *self.trailing, grid=self.grid, planning="given", **self.keywords)
+        return self.kernel.drafts(*leading, *self.trailing, grid=self.grid, **self.pinned_keywords)
 
 
 def launch(kernel: JITFunction, grid: tuple[int, ...], /, *arguments: Any, **keywords: Any) -> None:

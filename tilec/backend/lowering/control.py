@@ -8,13 +8,14 @@ from tilec.backend.lowering.arithmetic import lower_elementwise
 from tilec.backend.lowering.context import Context, lowers, no_rule_for, paired_points_of, points_of, rule_for
 from tilec.backend.lowering.emitter import ROLLED, parsed
 from tilec.backend.lowering.formulas import define_formula
+from tilec.backend.lowering.mma import pinned
 from tilec.backend.lowering.packing import register_type
 from tilec.backend.lowering.probes import probed
 from tilec.backend.lowering.scaling import lower_twice_scaled
 from tilec.ir.declare import Op
 from tilec.ir.gpu_ops import AnyMma, MmaWait, TmaStore
 from tilec.ir.ops import Fold, Store
-from tilec.ir.traverse import blocks_of, is_elementwise, ops_in, terminator, users
+from tilec.ir.traverse import blocks_of, constant_of, is_elementwise, ops_in, terminator, users, walk
 from tilec.ir.types import bits_of, has_layout, is_integer, is_tile, layout_of, named
 from tilec.ir.upstream import Control, For, Loop
 from tilec.layout.registers import power_of_two_part
@@ -124,4 +125,10 @@ def lower_control(lower: Context, op: Control) -> None:
         with emit.inside(lowered, region, _types(block.arguments)) as arguments:
             _bind(lower, block.arguments, arguments)
             emit.op(terminator(block).name, lower_block(lower, block))
-    _bind(lower, op.results, list(lowered.results))
+    results = list(lowered.results)
+    if isinstance(op, For) and constant_of(op.stop) == 1 and walk(op, MmaWait):
+        # LLVM drops this loop, and would sink its sums past later dots, whose results would then all be live at once.
+        sums = [result for result in results if result.type == emit.f32]
+        fixed = dict(zip(sums, pinned(lower, sums) if sums else (), strict=True))
+        results = [fixed.get(result, result) for result in results]
+    _bind(lower, op.results, results)

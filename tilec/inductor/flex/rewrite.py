@@ -98,4 +98,4 @@ def _compile(values: list[Any], text: str) -> None:
         examples = [x and torch.empty_strided(x[0].shape, x[0].strides, dtype=x[1], device="meta") for x in layouts]
         for launch in launches(examples, text, flex(examples, text)):
             types = map_aggregate(launch.trailing, lambda x: element_type(x.dtype) if torch.is_tensor(x) else x)
-            launch.kernel.warmup(*types, grid=launch.grid, planning="given", **launch.keywords)
+            launch.kernel.warmup(*types, grid=launch.grid, **launch.pinned_keywords)

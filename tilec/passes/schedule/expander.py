@@ -141,9 +141,12 @@ def _unroll(graph: Dependences, loop: For, steps: Sequence[Step], count: int) ->
             trips[trip].run(op)
         return trips[-1].next_of(loop.carried)
 
-    rounds = builder.arith("divsi", builder.arith("maxsi", loop.stop, 0), count)
+    if (trips := constant_of(loop.stop)) is None:
+        rounds = builder.arith("divsi", builder.arith("maxsi", loop.stop, 0), count)
+    else:
+        rounds = builder.constant(max(trips, 0) // count, loop.stop.type)
     results = builder.for_loop(loop.start, rounds, loop.step, loop.initial, unrolled).results
-    if (trips := constant_of(loop.stop)) is not None and trips % count == 0:
+    if trips is not None and trips % count == 0:
         replace(loop, results)
         erase(loop)
         return
