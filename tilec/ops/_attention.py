@@ -16,8 +16,6 @@ from tilec.runtime.machine import Machine, machine_for
 
 MOST_HEAD_SIZE = 256
 _MOST_ON_GRID_AXIS, _FINISHED = 65_535, 2048
-_LONG_SEQUENCE = 8192
-"""From here a head's tiles fill most of a wave, so a fixed order would deal causal work unevenly."""
 FARTHEST = 2**30
 """Counts of keys are cut to this, so that the kernels' sums of them fit 32 bits."""
 
@@ -135,8 +133,6 @@ def _launches(
     keywords = keywords | {"D": head_size, "BM": config.block_m, "BN": config.block_n, **config.options}
     keywords |= {"num_warps": config.warps, "num_stages": config.stages}
     rows = tiled.shape[2]
-    if keywords.get("CAUSAL", mask.ahead is not None) and rows >= _LONG_SEQUENCE:
-        keywords["persistent"] = False
     tiles = cdiv(rows, config.block_m) if sequences is None else rows // config.block_m + sequences + 2
     for first in range(0, batch, _MOST_ON_GRID_AXIS):
         grid = tiles, tiled.shape[1], min(batch - first, _MOST_ON_GRID_AXIS)

@@ -1,0 +1,118 @@
+"""The order in which a persistent kernel's blocks take its programs. Any order gives the same results.
+
+Where one load follows only the grid's first axis and another follows the second, as a matmul's do, consecutive programs
+form a rectangular *patch* and share operands in L2.
+
+Where programs loop for longer along one axis, as under a causal mask, they are dealt in *rounds* of one for each block,
+and every other round goes backwards. That evens out the blocks' work only where length changes steadily from one
+program to the next. So the programs are sorted by length within *bands* of a few heads, which L2 can hold. Bands rise
+and fall in turn, and the last one ends with its shortest programs.
+"""
+
+from collections import Counter
+from functools import partial, reduce
+
+from mlir import ir
+
+from tilec.analysis.strategy import control_around
+from tilec.ir import builder
+from tilec.ir.declare import Op
+from tilec.ir.gpu_ops import AnyMma, Copy, TmaLoad
+from tilec.ir.ops import ProgramId
+from tilec.ir.rewrite import BackwardSlice
+from tilec.ir.traverse import applies, is_elementwise, walk
+from tilec.ir.types import bits_of
+from tilec.ir.upstream import For, Loop
+
+_PATCH_HEIGHT = 16
+_ROUNDS_IN_A_BAND = 4
+"""With fewer, the turns between bands leave the blocks uneven. With more, fewer programs share what they load."""
+
+_add, _subtract, _multiply = (partial(builder.arith, name) for name in ("addi", "subi", "muli"))
+
+
+class ProgramOrder:
+    def __init__(self, kernel: Op, may_balance: bool) -> None:
+        trips = control_around(walk(kernel, AnyMma), Loop)
+        uneven_axes = sorted(_axes(trips)) if may_balance else []
+        self._grows = {axis: _grows_along(axis, kernel, trips) for axis in uneven_axes}
+        followed = [_axes(BackwardSlice([op])) - {2} for op in walk(kernel, TmaLoad, Copy)]
+        self._in_patches = {0} in followed and any(1 in axes for axes in followed)
+
+    def position(self, index: ir.Value, blocks: ir.Value, total: ir.Value, grid: list[ir.Value]) -> list[ir.Value]:
+        """It does not read the block's id, as `multicast` reuses it for the other block."""
+        if not self._grows:
+            return _position(index, grid, self._in_patches)
+        to_go, axis = _from_the_end(index, blocks, total), min(self._grows)
+        position = _position(to_go, grid) if axis == len(grid) - 1 else _in_bands(to_go, blocks, total, grid, axis)
+        return [at if self._grows.get(axis, True) else _mirrored(at, grid[axis]) for axis, at in enumerate(position)]
+
+
+def product(extents: list[ir.Value]) -> ir.Value:
+    return reduce(_multiply, extents)
+
+
+def _axes(needed: BackwardSlice) -> set[int]:
+    return {op.axis for op in needed.ops if isinstance(op, ProgramId)}
+
+
+def _grows_along(axis: int, kernel: Op, trips: BackwardSlice) -> bool:
+    """Whether later programs seem to loop for longer, going by the signs with which their id enters the counts."""
+    signs = Counter[ir.Value]()
+    ops = [op for op in walk(kernel) if op in trips.ops]
+    for op in ops:
+        if isinstance(op, ProgramId):
+            signs[op.result] = op.axis == axis
+        elif applies(op, "subi"):
+            signs[op.result] = signs[op.lhs] - signs[op.rhs]
+        elif is_elementwise(op) and bits_of(op.results[0]) > 1:
+            signs[op.results[0]] = sum(signs[operand] for operand in op.operands)
+    return sum(signs[op.stop] for op in ops if isinstance(op, For)) >= 0
+
+
+def _split(index: ir.Value, extent: ir.Value) -> tuple[ir.Value, ir.Value]:
+    return builder.arith("divui", index, extent), builder.arith("remui", index, extent)
+
+
+def _parts(count: ir.Value, size: ir.Value) -> ir.Value:
+    """Rounds up, and cannot overflow."""
+    return _add(builder.arith("divui", _subtract(count, 1), size), 1)
+
+
+def _mirrored(index: ir.Value, extent: ir.Value) -> ir.Value:
+    return _subtract(_subtract(extent, 1), index)
+
+
+def _mirrored_if_odd(count: ir.Value, index: ir.Value, extent: ir.Value) -> ir.Value:
+    return builder.select(builder.compare("ne", builder.arith("andi", count, 1), 0), _mirrored(index, extent), index)
+
+
+def _from_the_end(index: ir.Value, blocks: ir.Value, total: ir.Value) -> ir.Value:
+    """How many programs come after this one in serpentine order. The last round may be short, so it goes forwards."""
+    round_, block = _split(index, blocks)
+    rounds_to_go = _mirrored(round_, _parts(total, blocks))
+    return _mirrored(_add(_subtract(index, block), _mirrored_if_odd(rounds_to_go, block, blocks)), total)
+
+
+def _in_bands(index: ir.Value, blocks: ir.Value, total: ir.Value, grid: list[ir.Value], axis: int) -> list[ir.Value]:
+    """A *head* is a place on all the other axes."""
+    others = grid[:axis] + grid[axis + 1 :]
+    heads = product(others)
+    width = _parts(heads, _parts(total, _multiply(blocks, _ROUNDS_IN_A_BAND)))
+    band, index = _split(index, _multiply(width, grid[axis]))
+    first = _multiply(band, width)
+    rank, head = _split(index, builder.arith("minui", _subtract(heads, first), width))
+    position = _position(_add(first, head), others)
+    return [*position[:axis], _mirrored_if_odd(band, rank, grid[axis]), *position[axis:]]
+
+
+def _position(index: ir.Value, grid: list[ir.Value], in_patches: bool = False) -> list[ir.Value]:
+    if len(grid) == 1:
+        return [index]
+    if len(grid) == 3 or not in_patches:
+        last, index = _split(index, product(grid[:-1]))
+        return [*_position(index, grid[:-1], in_patches), last]
+    band, index = _split(index, _multiply(grid[1], _PATCH_HEIGHT))
+    top = _multiply(band, _PATCH_HEIGHT)
+    y, x = _split(index, builder.arith("minui", _subtract(grid[0], top), _PATCH_HEIGHT))
+    return [_add(top, x), y]
