@@ -4,6 +4,7 @@ import json
 
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import tilec
 from tests.inductor.support import assert_same, calls, integers
@@ -74,6 +75,21 @@ def test_the_model_decides_only_among_candidates_that_are_near(run, clock, step,
     clock.step = step
     _, entry = run()
     assert f"{entry.schedule} fused" == [name for name in clock.asked[0] if "fused" in name][place]
+
+
+@pytest.mark.parametrize(
+    ("rows", "activation", "counts"), [(16, torch.relu, (5, 5)), (4096, torch.relu, (2, 2)), (4096, torch.tanh, (5, 2))]
+)
+def test_a_large_product_has_few_candidates_unless_its_epilogue_is_costly(monkeypatch, rows, activation, counts):
+    def note(problems):
+        candidates.extend(candidate for each in problems for candidate in each.candidates())
+        return {}
+
+    candidates = []
+    monkeypatch.setattr(graph_pass, "time_all", note)
+    a, w = torch.empty(rows, 2048, dtype=torch.bfloat16), torch.empty(2048, 4096, dtype=torch.bfloat16)
+    graph_pass.GemmPass()(make_fx(lambda a, w: activation(a @ w), tracing_mode="fake")(a, w).graph)
+    assert tuple(sum(each.is_fused == kind for each in candidates) for kind in (True, False)) == counts
 
 
 def test_a_win_by_just_the_margin_is_a_win(run, clock):

@@ -41,6 +41,8 @@ OPERATIONS = {
     **LOGIC,
 }
 """Each one's text in the tile language. Its name is that of the function in `torch` with the same meaning."""
+COSTLY = {*_IN_LANGUAGE, *_IN_LIBDEVICE, "div", "reciprocal", "sqrt", "pow"} - {"abs", "ceil", "floor"}
+"""Those that take a special function unit, or many instructions."""
 
 
 class Apply(NamedTuple):

@@ -12,10 +12,11 @@ from tilec.backend.compiler import CompiledKernel
 from tilec.errors import CompilationError, InternalError, OutOfResources
 from tilec.inductor import reference, samples
 from tilec.inductor.plan import Call, Plan, finishing_launch, inputs_of
+from tilec.inductor.pointwise import COSTLY
 from tilec.inductor.recipe import Recipe, Schedule, Step
 from tilec.inductor.reporting import first_line
 from tilec.inductor.samples import Layout
-from tilec.inductor.schedules import best_schedules
+from tilec.inductor.schedules import best_schedules, worth_timing
 from tilec.runtime.machine import machine_for
 from tilec.tuning import tuner
 from tilec.tuning.places import arrays_in, place_of
@@ -56,7 +57,10 @@ class Problem(NamedTuple):
         """In the cost model's order, the fused ones first."""
         tensors = [samples.empty(layout, "meta") for layout in self.layouts]
         schedules = best_schedules(self.bare.product, tensors, machine_for(self.device.index))
-        return [Candidate(schedule, is_fused) for is_fused in (True, False)[not self.fused :] for schedule in schedules]
+        bare, fused = schedules[: worth_timing(self.bare.product, tensors)], list[Schedule]()
+        if self.fused:  # The model knows nothing of the epilogue, and a costly one may favour any tile.
+            fused = schedules if any(step.operation in COSTLY for step in self.fused.steps) else bare
+        return [*(Candidate(schedule, True) for schedule in fused), *(Candidate(schedule, False) for schedule in bare)]
 
     def recipe(self, candidate: Candidate) -> Recipe:
         return self.fused if self.fused and candidate.is_fused else self.bare

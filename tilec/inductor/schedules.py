@@ -27,6 +27,8 @@ _STEP_BYTES, _SPLITS, _SHORTEST_SPLIT = (128, 256), (1, 2, 4, 8), 512
 _FEWEST_STAGES, _MOST_STAGES = 4, 8
 _COPIED_STAGES = 3
 _TIMED, _SLOWEST_WORTH_TIMING = 5, 2.0
+_LARGE, _TIMED_IF_LARGE = 512, 2
+"""With M, N and K all this large, the better of the model's first two is within about 1% of the best of five."""
 _MOST_SPARSE = 2
 """Of the timed schedules, how many may leave half of the GPU idle."""
 _SLOWEST_WORTH_KEEPING = 1.25
@@ -49,6 +51,13 @@ def best_schedules(product: Product, tensors: Sequence[Any], machine: Machine) -
             kept[kind] = schedule
             sparse += is_sparse
     return [*_for_vectors(product, tensors), *kept.values()][:_TIMED]
+
+
+def worth_timing(product: Product, tensors: Sequence[Any]) -> int:
+    """How many of the best schedules, where the loop over K takes nearly all of the time."""
+    gemm = _gemm(product, tensors)
+    is_plain = gemm.is_aligned and gemm.itemsize == 2 and not product.grouping
+    return _TIMED_IF_LARGE if is_plain and min(gemm.M, gemm.N, gemm.K) >= _LARGE else _TIMED
 
 
 def suited(tuned: Schedule, product: Product, tensors: Sequence[Any], machine: Machine) -> Schedule:
