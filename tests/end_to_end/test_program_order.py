@@ -24,7 +24,7 @@ def triangle(x, out, tickets, AXIS: tl.constexpr, RISES: tl.constexpr):
 
 @on_hopper
 @pytest.mark.parametrize("rises", [True, False])
-@pytest.mark.parametrize(("grid", "axis"), [((5, 7, 1), 0), ((2, 3, 7), 1), ((3, 2, 4), 2), ((1, 1, 1), 0)])
+@pytest.mark.parametrize(("grid", "axis"), [((9, 5, 1), 0), ((2, 8, 3), 1), ((3, 5, 2), 0), ((3, 2, 4), 2)])
 def test_each_program_runs_once(backend, grid, axis, rises):
     out = np.zeros(grid, np.float32)
     triangle[grid](np.ones((16, 16), np.float16), out, None, axis, rises, persistent=True, num_warps=1)

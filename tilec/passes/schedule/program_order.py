@@ -26,7 +26,7 @@ from tilec.ir.upstream import For, Loop
 
 _PATCH_HEIGHT = 16
 _ROUNDS_IN_A_BAND = 4
-"""With fewer, the turns between bands leave the blocks uneven. With more, fewer programs share what they load."""
+"""With fewer, the turns between bands leave the blocks uneven. With more, a band's operands outgrow L2."""
 
 _add, _subtract, _multiply = (partial(builder.arith, name) for name in ("addi", "subi", "muli"))
 
@@ -35,17 +35,19 @@ class ProgramOrder:
     def __init__(self, kernel: Op, may_balance: bool) -> None:
         trips = control_around(walk(kernel, AnyMma), Loop)
         uneven_axes = sorted(_axes(trips)) if may_balance else []
-        self._grows = {axis: _grows_along(axis, kernel, trips) for axis in uneven_axes}
+        self._slopes = {axis: _slope_along(axis, kernel, trips) for axis in uneven_axes}
         followed = [_axes(BackwardSlice([op])) - {2} for op in walk(kernel, TmaLoad, Copy)]
         self._in_patches = {0} in followed and any(1 in axes for axes in followed)
 
     def position(self, index: ir.Value, blocks: ir.Value, total: ir.Value, grid: list[ir.Value]) -> list[ir.Value]:
         """It does not read the block's id, as `multicast` reuses it for the other block."""
-        if not self._grows:
+        if not self._slopes:
             return _position(index, grid, self._in_patches)
-        to_go, axis = _from_the_end(index, blocks, total), min(self._grows)
-        position = _position(to_go, grid) if axis == len(grid) - 1 else _in_bands(to_go, blocks, total, grid, axis)
-        return [at if self._grows.get(axis, True) else _mirrored(at, grid[axis]) for axis, at in enumerate(position)]
+        to_go = _from_the_end(index, blocks, total)
+        # Along the last axis, programs are sorted as they are.
+        sloped = [axis for axis in range(len(grid) - 1) if self._slopes.get(axis)]
+        position = _in_bands(to_go, blocks, total, grid, sloped[0]) if sloped else _position(to_go, grid)
+        return [_mirrored(at, grid[axis]) if self._slopes.get(axis) == -1 else at for axis, at in enumerate(position)]
 
 
 def product(extents: list[ir.Value]) -> ir.Value:
@@ -56,18 +58,25 @@ def _axes(needed: BackwardSlice) -> set[int]:
     return {op.axis for op in needed.ops if isinstance(op, ProgramId)}
 
 
-def _grows_along(axis: int, kernel: Op, trips: BackwardSlice) -> bool:
-    """Whether later programs seem to loop for longer, going by the signs with which their id enters the counts."""
+def _slope_along(axis: int, kernel: Op, trips: BackwardSlice) -> int:
+    """1 if later programs seem to loop for longer, -1 for less long, or 0. It goes by the id's sign in the counts.
+
+    Only innermost loops count. An outer one is more likely a stride over the grid, which gives each program as much.
+    """
     signs = Counter[ir.Value]()
     ops = [op for op in walk(kernel) if op in trips.ops]
     for op in ops:
         if isinstance(op, ProgramId):
             signs[op.result] = op.axis == axis
         elif applies(op, "subi"):
-            signs[op.result] = signs[op.lhs] - signs[op.rhs]
+            signs[op.result] = _sign(signs[op.lhs] - signs[op.rhs])
         elif is_elementwise(op) and bits_of(op.results[0]) > 1:
-            signs[op.results[0]] = sum(signs[operand] for operand in op.operands)
-    return sum(signs[op.stop] for op in ops if isinstance(op, For)) >= 0
+            signs[op.results[0]] = _sign(sum(signs[operand] for operand in op.operands))
+    return _sign(sum(signs[op.stop] for op in ops if isinstance(op, For) and trips.ops.isdisjoint(walk(op, Loop))))
+
+
+def _sign(number: int) -> int:
+    return (number > 0) - (number < 0)
 
 
 def _split(index: ir.Value, extent: ir.Value) -> tuple[ir.Value, ir.Value]:
@@ -98,12 +107,15 @@ def _in_bands(index: ir.Value, blocks: ir.Value, total: ir.Value, grid: list[ir.
     """A *head* is a place on all the other axes."""
     others = grid[:axis] + grid[axis + 1 :]
     heads = product(others)
-    width = _parts(heads, _parts(total, _multiply(blocks, _ROUNDS_IN_A_BAND)))
+    # Of one head's programs, only one in `_ROUNDS_IN_A_BAND` run at once, and at least two must, to share their loads.
+    is_banded = builder.compare("sge", grid[axis], 2 * _ROUNDS_IN_A_BAND)
+    width = builder.select(is_banded, _parts(heads, _parts(total, _multiply(blocks, _ROUNDS_IN_A_BAND))), 1)
     band, index = _split(index, _multiply(width, grid[axis]))
     first = _multiply(band, width)
     rank, head = _split(index, builder.arith("minui", _subtract(heads, first), width))
     position = _position(_add(first, head), others)
-    return [*position[:axis], _mirrored_if_odd(band, rank, grid[axis]), *position[axis:]]
+    rank = _mirrored_if_odd(builder.select(is_banded, band, 0), rank, grid[axis])
+    return [*position[:axis], rank, *position[axis:]]
 
 
 def _position(index: ir.Value, grid: list[ir.Value], in_patches: bool = False) -> list[ir.Value]:
