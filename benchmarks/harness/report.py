@@ -14,6 +14,7 @@ VERSION = 2
 Results = dict[str, Any]
 """As in the JSON file."""
 _COLOURS = {"tilec": "#d1495b", "tilec-no-tma": "#eaa9b1", "triton": "#00798c", "triton-descriptors": "#7fc4ce"}
+_COLOURS["triton-expert"] = _COLOURS["triton-descriptors"]
 _LIBRARY_COLOUR, _COPY_COLOUR = "#edae49", "#9aa0a6"
 
 
