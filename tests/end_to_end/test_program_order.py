@@ -24,7 +24,7 @@ def triangle(x, out, tickets, AXIS: tl.constexpr, RISES: tl.constexpr):
 
 @on_hopper
 @pytest.mark.parametrize("rises", [True, False])
-@pytest.mark.parametrize(("grid", "axis"), [((9, 5, 1), 0), ((2, 8, 3), 1), ((3, 5, 2), 0), ((3, 2, 4), 2)])
+@pytest.mark.parametrize(("grid", "axis"), [((17, 3, 1), 0), ((2, 16, 2), 1), ((3, 5, 2), 0), ((3, 2, 4), 2)])
 def test_each_program_runs_once(backend, grid, axis, rises):
     out = np.zeros(grid, np.float32)
     triangle[grid](np.ones((16, 16), np.float16), out, None, axis, rises, persistent=True, num_warps=1)
@@ -35,9 +35,9 @@ def test_each_program_runs_once(backend, grid, axis, rises):
 @pytest.mark.parametrize("backend", ["sim-sm_90a"], indirect=True)
 @pytest.mark.parametrize("rises", [True, False])
 def test_blocks_finish_together(backend, monkeypatch, rises):
-    monkeypatch.setattr(launchers, "_SIMULATED_CLUSTERS", blocks := 9)
-    trips, tickets = np.zeros((8, 8), np.float32), np.zeros(65, np.int32)
-    triangle[8, 8](np.ones((16, 16), np.float16), trips, tickets, 0, rises, persistent=True, num_warps=1)
+    monkeypatch.setattr(launchers, "_SIMULATED_CLUSTERS", blocks := 13)
+    trips, tickets = np.zeros((16, 4), np.float32), np.zeros(65, np.int32)
+    triangle[16, 4](np.ones((16, 16), np.float16), trips, tickets, 0, rises, persistent=True, num_warps=1)
     # The simulator runs one block after another.
     ends = np.cumsum([len(range(block, trips.size, blocks)) for block in range(blocks - 1)])
     work = [part.sum() for part in np.split(trips.ravel()[np.argsort(tickets[1:])], ends)]

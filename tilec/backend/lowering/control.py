@@ -15,8 +15,8 @@ from tilec.backend.lowering.scaling import lower_twice_scaled
 from tilec.ir.declare import Op
 from tilec.ir.gpu_ops import AnyMma, MmaWait, TmaStore
 from tilec.ir.ops import Fold, Store
-from tilec.ir.traverse import blocks_of, constant_of, is_elementwise, ops_in, terminator, users, walk
-from tilec.ir.types import bits_of, has_layout, is_integer, is_tile, layout_of, named
+from tilec.ir.traverse import applies, blocks_of, constant_of, is_elementwise, ops_in, producer, terminator, users, walk
+from tilec.ir.types import bits_of, element_name, has_layout, is_integer, is_tile, layout_of, named
 from tilec.ir.upstream import Control, For, Loop
 from tilec.layout.registers import power_of_two_part
 
@@ -125,10 +125,9 @@ def lower_control(lower: Context, op: Control) -> None:
         with emit.inside(lowered, region, _types(block.arguments)) as arguments:
             _bind(lower, block.arguments, arguments)
             emit.op(terminator(block).name, lower_block(lower, block))
-    results = list(lowered.results)
+    _bind(lower, op.results, list(lowered.results))
     if isinstance(op, For) and constant_of(op.stop) == 1 and walk(op, MmaWait):
         # LLVM drops this loop, and would sink its sums past later dots, whose results would then all be live at once.
-        sums = [result for result in results if result.type == emit.f32]
-        fixed = dict(zip(sums, pinned(lower, sums) if sums else (), strict=True))
-        results = [fixed.get(result, result) for result in results]
-    _bind(lower, op.results, results)
+        for result, total in zip(op.results, terminator(op.body).operands, strict=True):
+            if is_tile(result) and element_name(result) == "f32" and applies(producer(total), "addf"):
+                lower.define(result, pinned(lower, lower[result].elements))

@@ -9,7 +9,6 @@ program to the next. So the programs are sorted by length within *bands* of a fe
 and fall in turn, and the last one ends with its shortest programs.
 """
 
-from collections import Counter
 from functools import partial, reduce
 
 from mlir import ir
@@ -27,6 +26,8 @@ from tilec.ir.upstream import For, Loop
 _PATCH_HEIGHT = 16
 _ROUNDS_IN_A_BAND = 4
 """With fewer, the turns between bands leave the blocks uneven. With more, a band's operands outgrow L2."""
+_FEWEST_SHARING = 4
+"""Fewer programs that read the same keys would be bound by memory, if L2 cannot keep those for the next round."""
 
 _add, _subtract, _multiply = (partial(builder.arith, name) for name in ("addi", "subi", "muli"))
 
@@ -59,20 +60,22 @@ def _axes(needed: BackwardSlice) -> set[int]:
 
 
 def _slope_along(axis: int, kernel: Op, trips: BackwardSlice) -> int:
-    """1 if later programs seem to loop for longer, -1 for less long, or 0. It goes by the id's sign in the counts.
+    """-1 if later programs seem to loop for less long, 0 if for just as long, or else 1. It goes by the id's sign.
 
     Only innermost loops count. An outer one is more likely a stride over the grid, which gives each program as much.
     """
-    signs = Counter[ir.Value]()
+    signs: dict[ir.Value, int] = {}
     ops = [op for op in walk(kernel) if op in trips.ops]
     for op in ops:
-        if isinstance(op, ProgramId):
-            signs[op.result] = op.axis == axis
-        elif applies(op, "subi"):
-            signs[op.result] = _sign(signs[op.lhs] - signs[op.rhs])
-        elif is_elementwise(op) and bits_of(op.results[0]) > 1:
-            signs[op.results[0]] = _sign(sum(signs[operand] for operand in op.operands))
-    return _sign(sum(signs[op.stop] for op in ops if isinstance(op, For) and trips.ops.isdisjoint(walk(op, Loop))))
+        if isinstance(op, ProgramId) and op.axis == axis:
+            signs[op.result] = 1
+        elif is_elementwise(op) and bits_of(op.results[0]) > 1 and not signs.keys().isdisjoint(op.operands):
+            terms = [signs.get(operand, 0) for operand in op.operands]
+            signs[op.results[0]] = _sign(terms[0] - terms[1] if applies(op, "subi") else sum(terms))
+    loops = [op for op in ops if isinstance(op, Loop) and trips.ops.isdisjoint(walk(op, Loop))]
+    slopes = [signs.get(loop.stop) if isinstance(loop, For) else 1 for loop in loops]
+    known = [slope for slope in slopes if slope is not None]
+    return 0 if not known else -1 if sum(known) < 0 else 1
 
 
 def _sign(number: int) -> int:
@@ -107,8 +110,8 @@ def _in_bands(index: ir.Value, blocks: ir.Value, total: ir.Value, grid: list[ir.
     """A *head* is a place on all the other axes."""
     others = grid[:axis] + grid[axis + 1 :]
     heads = product(others)
-    # Of one head's programs, only one in `_ROUNDS_IN_A_BAND` run at once, and at least two must, to share their loads.
-    is_banded = builder.compare("sge", grid[axis], 2 * _ROUNDS_IN_A_BAND)
+    # Of one head's programs, only one in `_ROUNDS_IN_A_BAND` run at once, and they alone share its loads.
+    is_banded = builder.compare("sge", grid[axis], _FEWEST_SHARING * _ROUNDS_IN_A_BAND)
     width = builder.select(is_banded, _parts(heads, _parts(total, _multiply(blocks, _ROUNDS_IN_A_BAND))), 1)
     band, index = _split(index, _multiply(width, grid[axis]))
     first = _multiply(band, width)
