@@ -116,6 +116,7 @@ def _hash_by_identity(op: ir.Operation) -> int:
 
 # MLIR 22 compares ops by identity but hashes them by content, so a set would lose an op as soon as it was edited.
 ir.Operation.__hash__ = ir.OpView.__hash__ = _hash_by_identity
+ir.Module.__hash__ = lambda module: _hash_by_identity(module.operation)
 
 if TYPE_CHECKING:
 
