@@ -1,7 +1,6 @@
 """`torch.ops.tilec.gemm`, which compiled graphs call."""
 
 import functools
-import warnings
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -11,7 +10,7 @@ from tilec.errors import Error, KernelFault
 from tilec.inductor import reference
 from tilec.inductor.plan import Plan
 from tilec.inductor.recipe import decode
-from tilec.inductor.reporting import Entry, first_line, record
+from tilec.inductor.reporting import Entry, record_fallback
 from tilec.inductor.schedules import suited
 from tilec.inductor.shapes import shape_of
 from tilec.runtime.launch.memo import remember
@@ -36,9 +35,7 @@ def _run(tensors: Sequence[Any], text: str) -> list[Any]:
         # A new size or alignment compiles a new variant, long after the graph could have been left to Inductor.
         recipe = _decode(text)[0]
         name = f"{recipe.aten.operator.partition('.')[0]} {'×'.join(map(str, shape_of(recipe.product, tensors)))}"
-        reason = f"its kernel failed to compile or load at run time: {first_line(error)}"
-        record(Entry(name, "aten", reason=reason))
-        warnings.warn(f"tilec leaves {name} to ATen, since {reason}", RuntimeWarning, stacklevel=1)
+        record_fallback(Entry, name, error)
         return remember(_plans, key, functools.partial(reference.evaluate, recipe))(tensors)
 
 

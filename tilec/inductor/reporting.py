@@ -1,6 +1,7 @@
 """The report: each GEMM, searched region and generated kernel that the backend met, who runs it, and why."""
 
 import json
+import warnings
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
@@ -131,6 +132,13 @@ def watch_kernel(kernel: GeneratedKernel) -> None:
 
 def record(entry: Entry | Kernel | Searched) -> None:
     cached_counters()[_PREFIXES[type(entry)] + json.dumps(asdict(entry))] += 1
+
+
+def record_fallback(kind: type[Entry | Searched], name: str, error: Exception) -> None:
+    """ATen runs a GEMM or a region, after the graph was compiled for tilec to."""
+    reason = f"its kernel failed to compile or load at run time: {first_line(error)}"
+    record(kind(name, "aten", reason=reason))
+    warnings.warn(f"tilec leaves {name} to ATen, since {reason}", RuntimeWarning, stacklevel=2)
 
 
 def first_line(error: BaseException) -> str:

@@ -5,7 +5,6 @@ Its text holds the formula, the proved graphs and the pick among them, so a grap
 
 import functools
 import json
-import warnings
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -14,7 +13,7 @@ import torch
 from tilec.errors import Error, KernelFault
 from tilec.inductor.gemm_operator import library
 from tilec.inductor.recipe import Step, frozen
-from tilec.inductor.reporting import Searched, first_line, record
+from tilec.inductor.reporting import Searched, record_fallback
 from tilec.inductor.search.formula import Formula
 from tilec.ops.operands import Operand, describe
 from tilec.runtime.launch.memo import remember
@@ -78,9 +77,7 @@ def _run(matrices: Sequence[Any], text: str) -> Any:
         # A new alignment compiles a new variant, long after the region could have been left as it was.
         formula = decode(text)[0]
         name = f"a region of {', '.join('×'.join(map(str, matrix.shape)) for matrix in matrices)}"
-        reason = f"its kernel failed to compile or load at run time: {first_line(error)}"
-        record(Searched(name, "aten", reason=reason))
-        warnings.warn(f"tilec leaves {name} to ATen, since {reason}", RuntimeWarning, stacklevel=1)
+        record_fallback(Searched, name, error)
         return remember(_runners, key, functools.partial(_with_aten, formula))(matrices)
 
 
