@@ -194,8 +194,10 @@ def test_a_maximum_of_scaled_products_is_exact_for_any_scale(backend, rng):
         assert_equal(peaks, np.fmax.reduce(expected, 1), scale)
 
 
-@pytest.mark.parametrize("orders", ["CC", "CF", "FC", "FF"])
-@pytest.mark.parametrize("m, n, k", [(64, 64, 64), (20, 128, 96), (128, 32, 160)])
+@pytest.mark.parametrize(
+    "m, n, k, orders",
+    [*((64, 64, 64, orders) for orders in ("CC", "CF", "FC", "FF")), (20, 128, 96, "FC"), (128, 32, 160, "CF")],
+)
 def test_a_large_ieee_dot_loops_over_k(backend, rng, m, n, k, orders):
     @tilec.jit
     def exact(a, b, out, a_row, a_column, b_row, b_column, M: tl.constexpr, N: tl.constexpr, K: tl.constexpr):

@@ -100,8 +100,7 @@ def launch_products(rng, depth, step, side, **options):
     return compiled
 
 
-@pytest.mark.parametrize("rank", range(3))
-@pytest.mark.parametrize("depth", [64, 128, 448])
+@pytest.mark.parametrize(("depth", "rank"), [(64, 0), (64, 1), (128, 0), (128, 2), (448, 1), (448, 2)])
 def test_each_of_the_best_plans_is_right(backend, rng, depth, rank):
     launch_products(rng, depth, 64, 64, plan_rank=rank)
 

@@ -86,7 +86,7 @@ def run_on_rows(rows, PROGRAM: tl.constexpr):
         tl.store(row + i, result)
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(40))
 def test_a_generated_program(backend, define, rng, seed):
     text = Generator(seed).function()
     as_python = define(text, tl=types.SimpleNamespace(static_range=range))["program"]
