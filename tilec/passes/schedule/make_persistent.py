@@ -42,7 +42,7 @@ def make_persistent(module: ir.Module) -> None:
     if reason := _why_not(module, trips, bool(wanted)):
         remark(module, kernel, f"not persistent, as {reason}")
         return
-    order = ProgramOrder(kernel, may_balance=programs_per_block(module) == 1)
+    order = ProgramOrder(kernel, trips, may_balance=programs_per_block(module) == 1)
     body = kernel.body
     ops, ids = [op for op in ops_in(body)[:-1] if not isinstance(op, Ring)], walk(kernel, ProgramId)
     rank = 1 + max((op.axis for op in ids), default=0)

@@ -13,10 +13,9 @@ from functools import partial, reduce
 
 from mlir import ir
 
-from tilec.analysis.strategy import control_around
 from tilec.ir import builder
 from tilec.ir.declare import Op
-from tilec.ir.gpu_ops import AnyMma, Copy, TmaLoad
+from tilec.ir.gpu_ops import Copy, TmaLoad
 from tilec.ir.ops import ProgramId
 from tilec.ir.rewrite import BackwardSlice
 from tilec.ir.traverse import applies, is_elementwise, walk
@@ -33,8 +32,8 @@ _add, _subtract, _multiply = (partial(builder.arith, name) for name in ("addi", 
 
 
 class ProgramOrder:
-    def __init__(self, kernel: Op, may_balance: bool) -> None:
-        trips = control_around(walk(kernel, AnyMma), Loop)
+    def __init__(self, kernel: Op, trips: BackwardSlice, may_balance: bool) -> None:
+        """`trips` is what decides how often the kernel's dots run."""
         uneven_axes = sorted(_axes(trips)) if may_balance else []
         self._slopes = {axis: _slope_along(axis, kernel, trips) for axis in uneven_axes}
         followed = [_axes(BackwardSlice([op])) - {2} for op in walk(kernel, TmaLoad, Copy)]
