@@ -75,6 +75,15 @@ def test_reading_records():
     assert timeline.shares() == {slot: 0.5, Site("consumer", OTHER): 0.45, dot: 0.05}
 
 
+def test_a_wait_within_another_is_counted_once():
+    table, (slot, dot) = np.zeros((7, 1, 4), np.uint32), (sites := [Site("all warps", x) for x in (FULL_SLOT, DOT)])
+    table[0, 0, 0], table[2, 0, 0] = 1, 1000
+    table[3:, 0, :3] = [[0, 100, 1], [300, 400, 1], [500, 600, 1], [200, 800, 2]]
+    timeline = read_timeline(table, sites)
+    assert timeline.shares() == {slot: 0.3, dot: 0.4, Site("all warps", OTHER): 0.3}
+    assert [start for start, _, _ in timeline.tracks[0].waits] == [0, 200, 300, 400, 500, 600]
+
+
 def test_a_warp_keeps_its_role_outside_it_and_where_it_never_waits():
     table, sites = np.zeros((6, 2, 4), np.uint32), [Site("producer", FULL_SLOT), Site("all warps", "a barrier")]
     table[0, 0, 0], table[2, :, 0], table[3:5, 0, :3] = 2, 500, [[0, 100, 1], [200, 400, 2]]

@@ -1,5 +1,6 @@
 """Marks the ops at which a kernel's warps may wait, and reads what the probes recorded there."""
 
+import itertools
 from collections import Counter
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -11,12 +12,25 @@ import tilec
 from tilec.backend.lowering.probes import ROWS, TRACKS
 from tilec.explain.listings import Place, places_of
 from tilec.ir import hardware
-from tilec.ir.declare import set_attribute
-from tilec.ir.gpu_ops import Mma, MmaWait, OrderWait, RingAcquire, RingWait, TakeTurn, TmaStore, TmaStoreWait
+from tilec.ir.declare import Op, set_attribute
+from tilec.ir.gpu_ops import (
+    Mma,
+    MmaStart,
+    MmaWait,
+    OrderArrive,
+    OrderWait,
+    RingAcquire,
+    RingRelease,
+    RingWait,
+    TakeTurn,
+    TmaStore,
+    TmaStoreWait,
+)
 from tilec.ir.locations import source_location
 from tilec.ir.module import kernel_of
 from tilec.ir.ops import Barrier
-from tilec.ir.traverse import walk
+from tilec.ir.traverse import is_pure, ops_in, walk
+from tilec.ir.types import has_layout, is_tile
 
 FULL_SLOT, EMPTY_SLOT, DOT, OTHER = "a full slot", "an empty slot", "a dot", "other work"
 _ALL = "all warps"
@@ -25,17 +39,21 @@ _SHORTEST_WAIT = 48
 _WAITS = {
     FULL_SLOT: (RingWait,),
     EMPTY_SLOT: (RingAcquire,),
-    DOT: (Mma, MmaWait),
+    DOT: (Mma, MmaStart, MmaWait),
     "a barrier": (Barrier,),
     "a turn": (OrderWait, TakeTurn),
     "a TMA store": (TmaStore, TmaStoreWait),
 }
+_OF_WGMMAS = OrderWait, MmaStart, MmaWait
 
 
 class Site(NamedTuple):
     role: str
     awaits: str
     places: tuple[Place, ...] = ()
+
+
+Wait = tuple[int, int, Site]
 
 
 class Track(NamedTuple):
@@ -45,7 +63,7 @@ class Track(NamedTuple):
     warp: int
     start: int
     end: int
-    waits: list[tuple[int, int, Site]]
+    waits: list[Wait]
 
 
 @dataclass
@@ -79,13 +97,47 @@ def marking(address: int, sites: list[Site]) -> Any:
     def mark_waits(module: ir.Module) -> None:
         sites.clear()
         set_attribute(module.operation, hardware.TIMELINE, address)
-        for awaits, kinds in _WAITS.items():
-            for op in walk(kernel_of(module), *kinds):
-                role = hardware.role_of(op)
-                sites.append(Site(role.role if role else _ALL, awaits, places_of(source_location(op))))
-                set_attribute(op, hardware.SITE, len(sites))
+        for first, last in _spans(kernel_of(module)):
+            role, awaits = hardware.role_of(last), next(name for name in _WAITS if isinstance(last, _WAITS[name]))
+            sites.append(Site(role.role if role else _ALL, awaits, places_of(source_location(last))))
+            set_attribute(first, hardware.SITE_START, len(sites))
+            set_attribute(last, hardware.SITE, len(sites))
 
     return mark_waits
+
+
+def _spans(kernel: Op) -> list[tuple[Op, Op]]:
+    """The first and last op of each. A warp stalls in starting a wgmma as well as in waiting for one.
+
+    Probes take time, so such ops share one, with the turn that they take, if no arithmetic lies between them.
+    """
+    spans, waits = list[tuple[Op, Op]](), tuple(itertools.chain(*_WAITS.values()))
+    for block in dict.fromkeys(op.block for op in walk(kernel, *waits)):
+        for _, run in itertools.groupby(ops_in(block), _is_brief):
+            sites = [op for op in run if isinstance(op, waits)]
+            if joined := [op for op in sites if isinstance(op, _OF_WGMMAS)]:
+                spans.append((joined[0], joined[-1]))
+            spans += [(op, op) for op in sites if op not in joined]
+    return spans
+
+
+def _is_brief(op: Op) -> bool:
+    if isinstance(op, (*_OF_WGMMAS, OrderArrive, RingWait, RingRelease)):
+        return True
+    return is_pure(op) and not any(map(has_layout, filter(is_tile, op.results)))
+
+
+def _flattened(waits: list[Wait]) -> list[Wait]:
+    """They come in the order of their ends. One that lies within another is cut out of it."""
+    flat: list[Wait] = []
+    for start, end, site in waits:
+        pieces = []
+        while flat and flat[-1][0] >= start:
+            inner = flat.pop()
+            pieces += [(inner[1], end, site), inner]
+            end = inner[0]
+        flat += [(start, end, site), *reversed(pieces)]
+    return flat
 
 
 def read_timeline(table: Any, sites: list[Site]) -> Timeline:
@@ -103,7 +155,7 @@ def read_timeline(table: Any, sites: list[Site]) -> Timeline:
         waits = [(*cycles[3 + row, column].tolist(), sites[numbers[row] - 1]) for row in np.flatnonzero(numbers)]
         end = waits[-1][1] if len(waits) == ROWS - 3 else int(cycles[2, column, 0])
         is_cut |= len(waits) == ROWS - 3
-        waits = [wait for wait in waits if wait[1] - wait[0] > _SHORTEST_WAIT]
+        waits = [wait for wait in _flattened(waits) if wait[1] - wait[0] > _SHORTEST_WAIT]
         tracks.append(Track(_ALL, int(columns[1, column, 3]), int(cycles[1, column, 0]), end, waits))
     # A warp has one role in every block, but may not have waited in it, and may also wait outside it.
     roles = {track.warp: site.role for track in tracks for _, _, site in track.waits if site.role != _ALL}

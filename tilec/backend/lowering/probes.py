@@ -49,8 +49,8 @@ def start_track(lower: Context) -> None:
         lower.emit.store(lower.track, lower.shuffle_word(cursor, 0, "idx"))
 
 
-def _site(lower: Context, op: Op | None) -> int:
-    return 0 if lower.track is None or op is None else int(attribute(op, hardware.SITE, 0))
+def _site(lower: Context, op: Op | None, mark: str = hardware.SITE) -> int:
+    return 0 if lower.track is None or op is None else int(attribute(op, mark, 0))
 
 
 def _record(lower: Context, site: int, before: str) -> str:
@@ -69,13 +69,15 @@ def _advance(lower: Context, text: str, *inputs: ir.Value) -> None:
 
 @contextlib.contextmanager
 def probed(lower: Context, op: Op) -> Iterator[None]:
-    """Records the clock before and after, and the op's number."""
-    if not (site := _site(lower, op)) or (isinstance(op, RingUse) and op.ring.signal == "mbarriers"):
+    """Records the clock before a span's first op and after its last, and its number."""
+    if isinstance(op, RingUse) and op.ring.signal == "mbarriers":
         yield
         return
-    (before,) = lower.emit.ptx("mov.u32 $0, %clock;", ["=r"], [], [lower.emit.i32])
+    if site := _site(lower, op, hardware.SITE_START):
+        (lower.span_starts[site],) = lower.emit.ptx("mov.u32 $0, %clock;", ["=r"], [], [lower.emit.i32])
     yield
-    _advance(lower, _record(lower, site, "$2"), before)
+    if site := _site(lower, op):
+        _advance(lower, _record(lower, site, "$2"), lower.span_starts[site])
 
 
 def await_phase(lower: Context, op: Op | None, mbarrier: Mbarrier, parity: Index) -> None:
