@@ -6,13 +6,20 @@ from typing import NamedTuple
 
 from mlir import ir
 
-from tilec.analysis.shared_memory import BUFFER_ALIGNMENT, MBARRIER_BYTES, TURN_BYTES, aligned, owned_bytes
+from tilec.analysis.shared_memory import (
+    BUFFER_ALIGNMENT,
+    CLUSTER_BUFFERS,
+    MBARRIER_BYTES,
+    TURN_BYTES,
+    aligned,
+    alternates,
+    owned_bytes,
+)
 from tilec.ir import hardware
 from tilec.ir.declare import Op, attribute
 from tilec.ir.gpu_ops import Ring, RingPublish, RingWait, TakeTurn, TmaStore, ToShared
 from tilec.ir.hardware import accessors, blocks_per_program, is_specialized, role_of
 from tilec.ir.module import kernel_of
-from tilec.ir.ops import Reduce
 from tilec.ir.traverse import ancestor_in, ancestors, users, walk
 from tilec.ir.upstream import If, Loop
 from tilec.layout.shared import CHUNK_BYTES
@@ -127,7 +134,7 @@ def place(module: ir.Module, buffers: list[Buffer]) -> Placement:
         if isinstance(op, Ring) and op.signal == "mbarriers":
             attributes.append((op, hardware.MBARRIERS, total))
             total += 2 * op.slots * MBARRIER_BYTES + TURN_BYTES * takes_turns
-        elif isinstance(op, Reduce) and blocks_per_program(module) > 1:
+        elif alternates(module, op):
             attributes.append((op, hardware.MBARRIERS, total))
-            total += MBARRIER_BYTES
+            total += CLUSTER_BUFFERS * MBARRIER_BYTES
     return Placement(total, attributes)

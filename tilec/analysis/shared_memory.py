@@ -9,8 +9,8 @@ from mlir import ir
 
 from tilec.ir.declare import Op
 from tilec.ir.gpu_ops import ConvertLayout, Ring, TmaStore, ToShared
-from tilec.ir.hardware import view_of
-from tilec.ir.ops import AnyAtomic, Fold, Gather, Histogram, Load, Reshape, Scan, Slice
+from tilec.ir.hardware import blocks_per_program, view_of
+from tilec.ir.ops import AnyAtomic, Fold, Gather, Histogram, Load, Reduce, Reshape, Scan, Slice
 from tilec.ir.traverse import is_used
 from tilec.ir.types import bytes_of, has_layout, is_tile, layout_of, shape_of, shared_layout_of, size_of
 from tilec.layout.registers import Digit, Mode, Point, RegisterLayout, placed
@@ -25,6 +25,9 @@ BUFFER_ALIGNMENT = 1024
 VECTOR_ALIGNMENT = 128
 """What TMA asks of a buffer with no swizzle."""
 MBARRIER_BYTES = 8
+CLUSTER_BUFFERS = 2
+"""A reduction across a cluster alternates between its buffers, so a loop needs no barrier. Every warp sends its part
+only after it has read the last result, so none can get two turns ahead of another."""
 TURN_BYTES = 16
 """For each of two consumers that take turns, its slot and parity in a ring."""
 WARP_ROWS = 16
@@ -162,6 +165,10 @@ def scratch_bytes(op: Op) -> int:
     return 0
 
 
+def alternates(module: ir.Module, op: Op) -> bool:
+    return isinstance(op, Reduce) and blocks_per_program(module) > 1
+
+
 def owned_bytes(module: ir.Module, op: Op) -> int:
     if isinstance(op, Ring):
         return op.slots * op.slot_bytes
@@ -169,4 +176,4 @@ def owned_bytes(module: ir.Module, op: Op) -> int:
         return shared_layout_of(op.result).bytes
     if isinstance(op, TmaStore):
         return op.buffers * layout_of(op.value).thread_count // WARP_SIZE * store_box(module, op).bytes
-    return scratch_bytes(op)
+    return scratch_bytes(op) * (CLUSTER_BUFFERS if alternates(module, op) else 1)

@@ -18,7 +18,6 @@ from tilec.ir.cache import cached
 from tilec.ir.declare import Op, attribute
 from tilec.ir.locations import source_location
 from tilec.ir.module import kernel_of, options_of
-from tilec.ir.ops import Reduce
 from tilec.ir.traverse import walk
 from tilec.ir.types import is_tile, layout_of, named
 from tilec.ir.upstream import For
@@ -127,10 +126,12 @@ class Context:
         self.declarations: dict[str, str] = {}
         """Functions and globals that the kernel refers to, as text, by symbol."""
         self.tensor_maps: dict[int, ir.Value] = {}
-        self.phases: dict[Reduce, ir.Value] = {}
-        """For each reduction across a cluster, the cell with its mbarrier's parity."""
+        self.exchanges: dict[Op, ir.Value] = {}
+        """For each reduction across a cluster, the cell that counts how often it has run."""
         self.awaits_cluster: Op | None = None
         """The reduction that waits for the cluster to have set up its mbarriers, if the prologue does not."""
+        self.span_starts: dict[int, ir.Value] = {}
+        """The clock at the start of each span that is probed."""
         self.track: ir.Value | None = None
         """Under a profile's timeline, the cell with the place of the next record."""
         self.grid: Sequence[ir.Value] = ()

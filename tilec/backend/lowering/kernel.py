@@ -1,6 +1,7 @@
 """The kernel's entry point: its parameters, its prologue, and the plan for launching it."""
 
 import dataclasses
+import itertools
 import re
 
 from mlir import ir
@@ -8,6 +9,7 @@ from mlir.dialects import nvvm
 from mlir.passmanager import PassManager
 
 from tilec.analysis.interface import interface_of
+from tilec.analysis.shared_memory import CLUSTER_BUFFERS, MBARRIER_BYTES
 from tilec.backend.lowering import inline_ptx, memory, mma, program, reductions, shapes  # noqa: F401 - for their rules
 from tilec.backend.lowering.context import Context
 from tilec.backend.lowering.control import lower_block
@@ -119,10 +121,10 @@ def _prologue(lower: Context, kernel: Function, plan: LaunchPlan) -> None:
     emit = lower.emit
     rings = [RingState(lower, op) for op in walk(kernel, Ring)]
     lower.values.update((ring.op.result, ring) for ring in rings)
-    lower.phases = {op: emit.cell() for op in walk(kernel, Reduce) if hardware.MBARRIERS in op.attributes}
-    for cell in lower.phases.values():
+    lower.exchanges = {op: emit.cell() for op in walk(kernel, Reduce) if hardware.MBARRIERS in op.attributes}
+    for cell in lower.exchanges.values():
         emit.store(cell, 0)
-    if not lower.phases and not any(ring.has_mbarriers for ring in rings):
+    if not lower.exchanges and not any(ring.has_mbarriers for ring in rings):
         return
     with emit.when(emit.compare("eq", lower.special("tid.x"), 0)):
         for tensor_map in lower.tensor_maps.values():
@@ -130,13 +132,13 @@ def _prologue(lower: Context, kernel: Function, plan: LaunchPlan) -> None:
         for ring in rings:
             if ring.has_mbarriers:
                 ring.initialize()
-        for op in lower.phases:
-            Mbarrier(lower, attribute(op, hardware.MBARRIERS)).initialize(1)
+        for op, buffer in itertools.product(lower.exchanges, range(CLUSTER_BUFFERS)):
+            Mbarrier(lower, attribute(op, hardware.MBARRIERS) + buffer * MBARRIER_BYTES).initialize(1)
         emit.build(nvvm.fence_mbarrier_init)
     if plan.cluster > 1:
         emit.build(nvvm.cluster_arrive_relaxed)
         first = next(
-            (op for op in walk(kernel, Reduce, Barrier) if op in lower.phases or isinstance(op, Barrier)), None
+            (op for op in walk(kernel, Reduce, Barrier) if op in lower.exchanges or isinstance(op, Barrier)), None
         )
         if isinstance(first, Reduce) and first.block == kernel.body:
             lower.awaits_cluster = first

@@ -8,7 +8,7 @@ from mlir import ir
 from mlir.dialects import nvvm
 
 from tilec.analysis.combiners import combiner_of, commutes
-from tilec.analysis.shared_memory import partial_offsets, warp_digits
+from tilec.analysis.shared_memory import CLUSTER_BUFFERS, MBARRIER_BYTES, partial_offsets, warp_digits
 from tilec.backend.lowering.context import Context, lowers
 from tilec.backend.lowering.control import lower_block
 from tilec.backend.lowering.emitter import Condition, Index
@@ -56,6 +56,8 @@ class _Partials:
         self._lower, self._base = lower, lower.allocation(op)
         self._types = [register_type(tile) for tile in op.tiles]
         self._offsets = partial_offsets(op.tiles, count)
+        if op in lower.exchanges:
+            self._base = lower.emit.add(self._base, lower.emit.mul(_exchange(lower, op)[0], self._offsets[-1]))
         self.bytes = count * sum(max(width_of(type_), 4) for type_ in self._types)
 
     def words(self, index: Index, displacement: int) -> list[list[tuple[Index, int]]]:
@@ -82,6 +84,12 @@ class _Partials:
             for places in self.words(index, displacement)
         )
         return [lower.pack.from_full_words(words, type_) for words, type_ in zip(loaded, self._types, strict=True)]
+
+
+def _exchange(lower: Context, op: Fold) -> tuple[Index, Index]:
+    """Which of its buffers a reduction across a cluster uses this time, and the parity of that one's mbarrier."""
+    made = lower.emit.load(lower.exchanges[op], lower.emit.i32)
+    return lower.emit.rem(made, CLUSTER_BUFFERS), lower.emit.rem(lower.emit.div(made, CLUSTER_BUFFERS), 2)
 
 
 def _flat(lower: Context, coordinates: Sequence[Index], shape: Sequence[int]) -> Index:
@@ -151,15 +159,15 @@ def _publish(
     # Lane i sends to block i, and each block waits for its bytes: no cluster-wide barrier, and no fence.
     if op == lower.awaits_cluster:
         emit.build(nvvm.cluster_wait)
-    barrier, phase = Mbarrier(lower, attribute(op, MBARRIERS)), lower.phases[op]
+    buffer, parity = _exchange(lower, op)
+    barrier = Mbarrier(lower, emit.add(attribute(op, MBARRIERS), emit.mul(buffer, MBARRIER_BYTES)))
     with emit.when(emit.compare("eq", lower.special("tid.x"), 0)):
         barrier.arrive_expecting(partials.bytes)
     with emit.when(emit.compare("ult", lower.lane, lower.blocks_per_program)):
         for entry in entries:
             partials.write(*entry, lambda offset, at, word: barrier.send(lower.lane, emit.add(offset, at), word))
-    parity = emit.load(phase, emit.i32)
     barrier.wait(parity)
-    emit.store(phase, emit.xor(parity, 1))
+    emit.store(lower.exchanges[op], emit.add(emit.load(lower.exchanges[op], emit.i32), 1))
 
 
 class _Scan:

@@ -17,7 +17,7 @@ from mlir import ir
 from tilec.analysis.affine import are_distinct
 from tilec.analysis.memory import Memory, MemoryEffect
 from tilec.analysis.placement import buffers_of, share_staging
-from tilec.analysis.shared_memory import owned_bytes, scratch_bytes, shares_result
+from tilec.analysis.shared_memory import alternates, owned_bytes, scratch_bytes, shares_result
 from tilec.ir import builder, hardware
 from tilec.ir.cache import cached
 from tilec.ir.declare import Op, attribute
@@ -226,7 +226,7 @@ class _Hazards:
         events: list[_Shared | _Global] = []
         if event := self._global(op):
             events.append(event)
-        if scratch_bytes(op):
+        if scratch_bytes(op) and not alternates(self._module, op):
             assert not (self._is_cluster and shares_result(op))
             return [*events, _Shared(op, True)], not self._is_cluster, [_Shared(op, False)]
         if isinstance(op, ToShared | TmaStore):
