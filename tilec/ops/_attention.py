@@ -159,8 +159,7 @@ def attention_gradients(
     first = (k, v, out, dout, dq) if deterministic else (None, None, out, dout, dq_sums)
     for each in _launches(query_gradient, arrays[0], arrays, sequences, mask, config, {}):
         each(q, *first, lse, dlse, moments, *ends, *factors)
-    alone = {"persistent": False} if mask.ahead is not None and not deterministic else {}
-    for each in _launches(key_gradient, arrays[1], arrays, sequences, mask, config, alone):
+    for each in _launches(key_gradient, arrays[1], arrays, sequences, mask, config, {}):
         each(q, k, v, dout, dk, dv, dq_sums, moments, _batched(describe("", dk)).strides[:3], *ends, *factors)
     if not deterministic:
         launch(finish_queries, (cdiv(count, _FINISHED),), dq_sums, dq, count, *factors, BLOCK=_FINISHED)

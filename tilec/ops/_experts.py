@@ -1,6 +1,7 @@
 """`mixture_of_experts`: checks its arguments, and launches its steps."""
 
 import functools
+import math
 from typing import Any
 
 from tilec import LaunchError, cdiv, dtypes
@@ -15,6 +16,9 @@ from tilec.runtime.machine import machine_for
 
 _MOST_EXPERTS, _MOST_CHOSEN, _MOST_TILES = 1024, 64, 65_535
 _SCANNED, _MIXED = 8192, 1024
+_HEIGHTS = 16, 64, 128, 144
+_ROWS_AS_SLOW_AS_WEIGHTS = 64
+"""A tile takes about this many rows longer than its height, to read its weights."""
 
 
 @op
@@ -35,29 +39,49 @@ def mixture_of_experts(x: Any, gate_up: Any, down: Any, experts: Any, shares: An
     count, width, inner = _check(rows, weights, chosen, describe("shares", shares))
     (tokens, top), is_fp8 = chosen.shape, first[1] is not None
     choices = tokens * top
-    block_m = 16 if choices <= 16 * count else 64 if choices <= 64 * count else 128
+    gpu = machine_for(rows.device).gpu
+    block_m = _tile_height(choices / count, _HEIGHTS if gpu.has_wgmma and not is_fp8 else _HEIGHTS[:-1])
     if (tiles := min(choices // block_m + count, choices)) > _MOST_TILES:
         raise LaunchError(f"there can be about {_MOST_TILES * block_m:,} choices of an expert at most, but {chosen}")
-    counts, order, owners = (empty(x, dtypes.int32, size) for size in (count, tiles * block_m, tiles))
+    counts, order, places, owners = (empty(x, dtypes.int32, size) for size in (count, tiles * block_m, choices, tiles))
     scan = {"BLOCK": _SCANNED, "num_warps": 16}
     launch(kernels.count_choices, (count,), experts, counts, choices, **scan)
     following = functools.partial(launch, EXPERTS=count, launch_pdl=True)
-    following(kernels.sort_choices, (count,), experts, counts, order, owners, choices, tiles, BM=block_m, **scan)
+    following(
+        kernels.sort_choices, (count,), experts, counts, order, places, owners, choices, tiles, BM=block_m, **scan
+    )
 
-    tile = {"BM": block_m, "BK": SCALE_SPAN if is_fp8 else 64, "num_warps": max(block_m // 16, 4)}
+    tile = {"BM": block_m, "BK": SCALE_SPAN if is_fp8 else 64, "num_warps": 8 if block_m > 64 else 4}
     # Tiles that are not empty all take as long, so a fixed order deals them evenly.
-    tile |= {"num_stages": 4 if machine_for(rows.device).gpu.has_wgmma else 2, "persistent": True}
+    tile |= {"num_stages": 4 if gpu.has_wgmma else 2, "persistent": True}
     block_n = 64 if is_fp8 else 128  # fp8 needs one more accumulator.
-    hidden, results = empty(x, rows.dtype, tiles * block_m, inner), empty(x, rows.dtype, choices, width)
+    hidden, results = (empty(x, rows.dtype, tiles * block_m, size) for size in (inner, width))
     arguments = _as_input(x, is_fp8), _with_strides(first), owners, order, hidden
     following(
         kernels.gate_and_up, (cdiv(inner, block_n), tiles), *arguments, TOP=top, N=inner, K=width, BN=block_n, **tile
     )
-    arguments = _as_input(hidden, is_fp8), _with_strides(second), owners, order, results
-    following(kernels.down, (cdiv(width, 2 * block_n), tiles), *arguments, N=width, K=inner, BN=2 * block_n, **tile)
+    factors, grid = (_as_input(hidden, is_fp8), _with_strides(second)), (cdiv(width, 2 * block_n), tiles)
+    following(kernels.down, grid, *factors, owners, results, N=width, K=inner, BN=2 * block_n, **tile)
     out = empty(x, rows.dtype, tokens, width)
-    following(kernels.mix, (tokens, cdiv(width, _MIXED)), results, experts, shares, out, TOP=top, N=width, BLOCK=_MIXED)
+    following(
+        kernels.mix,
+        (tokens, cdiv(width, _MIXED)),
+        results,
+        places,
+        experts,
+        shares,
+        out,
+        TOP=top,
+        N=width,
+        BLOCK=_MIXED,
+    )
     return out
+
+
+def _tile_height(mean: float, heights: tuple[int, ...]) -> int:
+    """The cheapest for an expert that is chosen two standard deviations more often than the mean, if at random."""
+    rows = max(math.ceil(mean + 2 * math.sqrt(mean)), 1)
+    return min(heights, key=lambda height: cdiv(rows, height) * (height + _ROWS_AS_SLOW_AS_WEIGHTS))
 
 
 def _as_input(x: Any, is_fp8: bool) -> tuple[Any, ...]:

@@ -19,6 +19,7 @@ def row_losses(
     """A target that is no class, and is not ignored, gives NaN."""
     row = tl.program_id(0)
     logits, target = logits + row * stride, tl.load(targets + row)
+    chosen = tl.load(logits + target, (target >= 0) & (target < classes), float("nan")).to(tl.float32)
     peaks, totals = tl.full((BLOCK // _RUN,), LOWEST, tl.float32), tl.zeros((BLOCK // _RUN,), tl.float32)
     for start in range(0, classes, BLOCK):
         columns = start + tl.arange(0, BLOCK)
@@ -29,7 +30,6 @@ def row_losses(
         peaks, totals = new_peaks, totals * fade + tl.sum(weights, 1)
     peak = tl.max(peaks)
     total = tl.sum(totals * tl.exp(peaks - peak))
-    chosen = tl.load(logits + target, (target >= 0) & (target < classes), float("nan")).to(tl.float32)
     tl.store(lse + 2 * row, peak)  # Kept apart, since a large peak would swallow the logarithm.
     tl.store(lse + 2 * row + 1, tl.log(total))
     tl.store(losses + row, tl.where(target == ignored, 0.0, peak - chosen + tl.log(total)))

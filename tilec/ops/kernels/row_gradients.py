@@ -60,7 +60,7 @@ def norm_moments(
         tl.store(moments + 4 * row + index, moment)
 
 
-@tilec.jit
+@tilec.jit(do_not_specialize=["count"])
 def norm_gradient(
     x: Value, dy: Value, weight: Value, moments: Value, dx: Value, dweight: Value, dbias: Value, eps: Value,
     count: Value, width: Value, CENTERED: constexpr, ROWS: constexpr, BLOCK: constexpr,

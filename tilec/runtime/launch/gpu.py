@@ -202,7 +202,7 @@ class LoadedKernel:
         """How many blocks run at once, where that matters. It is 0 if the context has no room for one cluster."""
         if self._plan.programs_per_block > 1 or (self._plan.cluster == 1 and not self._plan.persistent):
             return 0
-        return _count_resident_blocks(self._compiled, self._device, self._context.multiprocessors)
+        return count_resident_blocks(self._compiled, self._device, self._context.multiprocessors)
 
 
 def load_function(compiled: CompiledKernel, device: driver.Device) -> Any:
@@ -230,7 +230,7 @@ def load_function(compiled: CompiledKernel, device: driver.Device) -> Any:
     return function
 
 
-def _count_resident_blocks(compiled: CompiledKernel, device: driver.Device, multiprocessors: int) -> int:
+def count_resident_blocks(compiled: CompiledKernel, device: driver.Device, multiprocessors: int) -> int:
     api, plan, function = driver.cuda(), compiled.plan, load_function(compiled, device)
     doing = f"asking how many blocks of {plan.name} fit"
 
