@@ -2,6 +2,7 @@
 
 import functools
 import re
+from pathlib import Path
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -92,17 +93,27 @@ def _machine(target: Target) -> Any:
 
 
 def _link_libdevice(module: Any, context: Any) -> None:
-    library = llvm.parse_bitcode(toolkit.find_libdevice().read_bytes(), context)
-    library.triple, library.data_layout = module.triple, module.data_layout
-    defined = set()
-    for function in library.functions:
-        if not function.is_declaration and function.linkage == llvm.Linkage.external:
-            function.linkage = "linkonce_odr"  # The linker then takes only the functions that are called.
-            defined.add(function.name)
-    module.link_in(library)
+    called = frozenset(function.name for function in module.functions if function.name.startswith("__nv_"))
+    part = _part_of_libdevice(toolkit.find_libdevice(), module.triple, module.data_layout, called)
+    module.link_in(llvm.parse_bitcode(part, context))
     for function in module.functions:
-        if function.name in defined:
+        if function.linkage == llvm.Linkage.linkonce_odr:
             function.linkage = "internal"
+
+
+@functools.lru_cache(256)
+def _part_of_libdevice(path: Path, triple: str, data_layout: str, names: frozenset[str]) -> bytes:
+    """These functions and what they call. Reading all of it takes as long as a small kernel's passes."""
+    declarations = "\n".join(f'declare void @"{name}"()' for name in sorted(names))
+    with llvm.create_context() as context, llvm.parse_assembly(declarations, context) as part:
+        library = llvm.parse_bitcode(path.read_bytes(), context)
+        part.triple = library.triple = triple
+        part.data_layout = library.data_layout = data_layout
+        for function in library.functions:
+            if not function.is_declaration and function.linkage == llvm.Linkage.external:
+                function.linkage = "linkonce_odr"  # The linker then takes only the functions that are called.
+        part.link_in(library)
+        return bytes(part.as_bitcode())
 
 
 def _optimize(module: Any, machine: Any, in_full: bool) -> None:
