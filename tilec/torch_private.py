@@ -242,6 +242,8 @@ class GeneratedKernel:
     def __init__(self, tuner: Any, config: Any) -> None:
         self.tuner, self.config = tuner, config
         self.name, self.mode = name_of(tuner), tuner.inductor_meta["tilec"]
+        self.is_first_choice = tuner.configs is not None
+        """Whether it is among the configs that Inductor starts from."""
         self.keeps_cubin = bool(tuner.inductor_meta.get("store_cubin"))
         self._meta = meta = tuner._create_compile_meta(config)
         self.arch = meta["cc"] if meta["device_type"] != "cpu" else None
@@ -284,13 +286,22 @@ def take_generated_kernels(mark: Callable[[], Mapping[str, Any]], compile: Calla
     from torch._inductor.codegen.triton import TritonKernel
     from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 
-    describe = TritonKernel.inductor_meta_common.__func__
+    describe, precompile_given = TritonKernel.inductor_meta_common.__func__, CachingAutotuner.precompile
 
     def precompile(tuner: Any, config: Any) -> Any:
         if "tilec" in tuner.inductor_meta:
             return compile(GeneratedKernel(tuner, config))
         return tuner._precompile_without_tilec(config)
 
+    def precompile_all(tuner: Any, warm_cache_only: bool = False, **keywords: Any) -> None:
+        precompile_given(tuner, warm_cache_only, **keywords)
+        if warm_cache_only and "tilec" in tuner.inductor_meta:
+            # Inductor adds configs by their registers, one at a time in the parent. Ours are known without a GPU.
+            tuner._make_launchers = lambda: None
+            tuner._dynamic_scale_rblock()
+            del tuner._make_launchers
+
+    CachingAutotuner.precompile = precompile_all
     TritonKernel.inductor_meta_common = classmethod(lambda kind: describe(kind) | dict(mark()))
     CachingAutotuner._precompile_without_tilec = CachingAutotuner._precompile_config
     CachingAutotuner._precompile_config = precompile

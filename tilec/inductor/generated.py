@@ -80,7 +80,9 @@ class Compiled:
         compiled = _Typed(source)(source.function).warmup(**examples, **source.options, **arch)
         if config.backend() not in (None, "cuda"):
             return SimpleNamespace(hash=compiled.hash, n_regs=0, n_spills=0, shared=0)
-        figures = {"n_regs": compiled.n_regs, "n_spills": compiled.n_spills, "shared": compiled.shared_bytes}
+        # Inductor halves a reduction until it needs 32 registers. tilec takes more on purpose, so once is enough.
+        registers = compiled.n_regs if source.is_first_choice else None
+        figures = {"n_regs": registers, "n_spills": compiled.n_spills, "shared": compiled.shared_bytes}
         return SimpleNamespace(hash=compiled.hash, **figures)
 
     def _example(self, name: str, kind: Any) -> Any:
