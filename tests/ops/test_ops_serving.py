@@ -64,7 +64,7 @@ def exact_experts(x, gate_up, down, experts, shares):
     return out
 
 
-@pytest.mark.parametrize(("tokens", "in_fp8"), [(9, False), (100, False), (9, True), (100, True)])
+@pytest.mark.parametrize(("tokens", "in_fp8"), [(9, False), (100, False), (170, False), (9, True), (100, True)])
 def test_mixture_of_experts(backend, rng, normal, tokens, in_fp8):
     width, inner = (128, 128) if in_fp8 else (72, 40)
     x = normal(tokens, width, dtype=ml_dtypes.bfloat16)

@@ -7,6 +7,7 @@ import pytest
 
 import tilec
 import tilec.language as tl
+from tests.end_to_end.support import on_hopper
 from tilec import ops
 from tilec.ops import fp8
 
@@ -57,6 +58,12 @@ def test_very_wide_and_very_many_rows(interp, shape):
         bias,
     )
     assert_like_float64(lambda x: ops.rms_norm(x, eps=0.1), lambda x: F.rms_norm(x, shape[-1:], eps=0.1), x)
+
+
+@on_hopper
+def test_a_cluster_finds_the_gradient_of_a_wide_norm(backend):
+    x, weight, bias = leaf(3, 12_000), leaf(12_000), leaf(12_000)
+    assert_like_float64(ops.layer_norm, lambda x, w, b: F.layer_norm(x, (12_000,), w, b), x, weight, bias)
 
 
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])

@@ -43,38 +43,25 @@ def mixture_of_experts(x: Any, gate_up: Any, down: Any, experts: Any, shares: An
     block_m = _tile_height(choices / count, _HEIGHTS if gpu.has_wgmma and not is_fp8 else _HEIGHTS[:-1])
     if (tiles := min(choices // block_m + count, choices)) > _MOST_TILES:
         raise LaunchError(f"there can be about {_MOST_TILES * block_m:,} choices of an expert at most, but {chosen}")
-    counts, order, places, owners = (empty(x, dtypes.int32, size) for size in (count, tiles * block_m, choices, tiles))
+    counts, order, owners = (empty(x, dtypes.int32, size) for size in (count, tiles * block_m, tiles))
     scan = {"BLOCK": _SCANNED, "num_warps": 16}
     launch(kernels.count_choices, (count,), experts, counts, choices, **scan)
     following = functools.partial(launch, EXPERTS=count, launch_pdl=True)
-    following(
-        kernels.sort_choices, (count,), experts, counts, order, places, owners, choices, tiles, BM=block_m, **scan
-    )
+    following(kernels.sort_choices, (count,), experts, counts, order, owners, choices, tiles, BM=block_m, **scan)
 
     tile = {"BM": block_m, "BK": SCALE_SPAN if is_fp8 else 64, "num_warps": 8 if block_m > 64 else 4}
     # Tiles that are not empty all take as long, so a fixed order deals them evenly.
     tile |= {"num_stages": 4 if gpu.has_wgmma else 2, "persistent": True}
     block_n = 64 if is_fp8 else 128  # fp8 needs one more accumulator.
-    hidden, results = (empty(x, rows.dtype, tiles * block_m, size) for size in (inner, width))
+    hidden, results = empty(x, rows.dtype, tiles * block_m, inner), empty(x, rows.dtype, choices, width)
     arguments = _as_input(x, is_fp8), _with_strides(first), owners, order, hidden
     following(
         kernels.gate_and_up, (cdiv(inner, block_n), tiles), *arguments, TOP=top, N=inner, K=width, BN=block_n, **tile
     )
     factors, grid = (_as_input(hidden, is_fp8), _with_strides(second)), (cdiv(width, 2 * block_n), tiles)
-    following(kernels.down, grid, *factors, owners, results, N=width, K=inner, BN=2 * block_n, **tile)
+    following(kernels.down, grid, *factors, owners, order, results, N=width, K=inner, BN=2 * block_n, **tile)
     out = empty(x, rows.dtype, tokens, width)
-    following(
-        kernels.mix,
-        (tokens, cdiv(width, _MIXED)),
-        results,
-        places,
-        experts,
-        shares,
-        out,
-        TOP=top,
-        N=width,
-        BLOCK=_MIXED,
-    )
+    following(kernels.mix, (tokens, cdiv(width, _MIXED)), results, experts, shares, out, TOP=top, N=width, BLOCK=_MIXED)
     return out
 
 

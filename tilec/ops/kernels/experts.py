@@ -18,13 +18,10 @@ def count_choices(experts: Value, counts: Value, choices: Value, BLOCK: constexp
 
 @tilec.jit(do_not_specialize=["tiles"])
 def sort_choices(
-    experts: Value, counts: Value, order: Value, places: Value, owners: Value, choices: Value, tiles: Value,
-    EXPERTS: constexpr, BM: constexpr, BLOCK: constexpr,
+    experts: Value, counts: Value, order: Value, owners: Value, choices: Value, tiles: Value, EXPERTS: constexpr,
+    BM: constexpr, BLOCK: constexpr,
 ) -> None:  # fmt: skip
-    """Each program lists one expert's choices in whole tiles, padded with -1. The owner of a spare tile is EXPERTS.
-
-    `places` says where in that `order` each choice is.
-    """
+    """Each program lists one expert's choices in whole tiles, padded with -1. The owner of a spare tile is EXPERTS."""
     gdc_wait()
     expert, earlier = tl.program_id(0), tl.arange(0, EXPERTS)
     first, count = tl.sum(tl.cdiv(tl.load(counts + earlier, earlier < expert, 0), BM)), tl.load(counts + expert)
@@ -33,22 +30,22 @@ def sort_choices(
     for start in range(first, end, BM):
         at = start + tl.arange(0, BM)
         tl.store(owners + at, tl.where(at < past, expert, EXPERTS), at < end)
-    listed, padding = first * BM, first * BM + count + tl.arange(0, BM)
-    tl.store(order + padding, -1, padding < past * BM)
+    order += first * BM
+    tl.store(order + count + tl.arange(0, BM), -1, count + tl.arange(0, BM) < (past - first) * BM)
     for start in range(0, choices, BLOCK):
         at = start + tl.arange(0, BLOCK)
         is_mine = tl.load(experts + at, at < choices, -1) == expert
-        rows = listed + tl.cumsum(is_mine.to(tl.int32)) - 1
-        tl.store(order + rows, at, is_mine)
-        tl.store(places + at, rows, is_mine)
-        listed += tl.sum(is_mine.to(tl.int32))
+        tl.store(order + tl.cumsum(is_mine.to(tl.int32)) - 1, at, is_mine)
+        order += tl.sum(is_mine.to(tl.int32))
 
 
 @tilec.jit
-def find_rows(owners: Value, BM: constexpr) -> Value:
-    """This tile's expert, and its rows in sorted order."""
+def find_rows(owners: Value, order: Value, BM: constexpr) -> Value:
+    """This tile's expert; its rows in sorted order; which exist; their choices."""
     gdc_wait()
-    return tl.load(owners + tl.program_id(1)), tl.program_id(1) * BM + tl.arange(0, BM)[:, None]
+    rows = tl.program_id(1) * BM + tl.arange(0, BM)[:, None]
+    choices = tl.load(order + rows)
+    return tl.load(owners + tl.program_id(1)), rows, choices >= 0, choices
 
 
 @tilec.jit
@@ -79,33 +76,32 @@ def gate_and_up(
     N: constexpr, K: constexpr, BM: constexpr, BN: constexpr, BK: constexpr,
 ) -> None:  # fmt: skip
     """`silu(x @ gate.T) * (x @ up.T)`, in sorted order. The rows of `x` are gathered as they are loaded."""
-    expert, rows = find_rows(owners, BM)
-    choices = tl.load(order + rows)
+    expert, rows, is_live, choices = find_rows(owners, order, BM)
     if expert < EXPERTS:
         left, tokens = tl.program_id(0) * BN, choices // TOP
-        gate, up = project(x, weights, expert, tokens, choices >= 0, left, 2, N, K, BN, BK)
+        gate, up = project(x, weights, expert, tokens, is_live, left, 2, N, K, BN, BK)
         columns = left + tl.arange(0, BN)[None, :]
         tl.store(hidden + rows * N + columns, gate * tl.sigmoid(gate) * up, columns < N)
 
 
 @tilec.jit
 def down(
-    hidden: Value, weights: Value, owners: Value, results: Value, EXPERTS: constexpr,
+    hidden: Value, weights: Value, owners: Value, order: Value, results: Value, EXPERTS: constexpr,
     N: constexpr, K: constexpr, BM: constexpr, BN: constexpr, BK: constexpr,
 ) -> None:  # fmt: skip
-    """The results stay in sorted order, so that whole tiles are stored."""
-    expert, rows = find_rows(owners, BM)
+    """Each row goes back to the place of its choice."""
+    expert, rows, is_live, choices = find_rows(owners, order, BM)
     if expert < EXPERTS:
         left = tl.program_id(0) * BN
         (total,) = project(hidden, weights, expert, rows, rows >= 0, left, 1, N, K, BN, BK)
         columns = left + tl.arange(0, BN)[None, :]
-        tl.store(results + rows * N + columns, total, columns < N)
+        tl.store(results + choices * N + columns, total, is_live & (columns < N))
 
 
 @tilec.jit
 def mix(
-    results: Value, places: Value, experts: Value, shares: Value, out: Value, TOP: constexpr, EXPERTS: constexpr,
-    N: constexpr, BLOCK: constexpr,
+    results: Value, experts: Value, shares: Value, out: Value, TOP: constexpr, EXPERTS: constexpr, N: constexpr,
+    BLOCK: constexpr,
 ) -> None:  # fmt: skip
     """A choice that names no expert adds nothing."""
     gdc_wait()
@@ -116,5 +112,5 @@ def mix(
         expert = tl.load(experts + choice)
         is_expert = (expert >= 0) & (expert < EXPERTS)
         share = tl.load(shares + choice, is_expert, 0.0).to(tl.float32)
-        total += share * tl.load(results + tl.load(places + choice) * N + columns, is_expert & (columns < N), 0.0)
+        total += share * tl.load(results + choice * N + columns, is_expert & (columns < N), 0.0)
     tl.store(out + token * N + columns, total, columns < N)
