@@ -178,5 +178,6 @@ def test_a_bias_makes_way_for_a_gather(backend, rng):
     q, k = small_integers(rng, (64, 32), np.float16), small_integers(rng, (32, 256), np.float16)
     bias, table = (small_integers(rng, shape, np.float32) for shape in ((64, 256), 16384))
     out = np.zeros((64, 128), np.float32)
-    gathered[(1,)](q, k, bias, table, out, 2, num_warps=8)
+    remarks = "\n".join(gathered[(1,)](q, k, bias, table, out, 2, num_warps=8).remarks)
+    assert "load: not prefetched, as shared memory has no room" in remarks and "had no room for" not in remarks
     assert_equal(out, table[np.abs(product(q, k) - bias).astype(int)].reshape(64, 2, 128).sum(1))

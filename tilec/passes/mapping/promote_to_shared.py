@@ -20,7 +20,7 @@ from tilec.ir.declare import Op, attribute
 from tilec.ir.gpu_ops import AnyMma, Fetch, FromShared, Ring, ToShared
 from tilec.ir.hardware import NUM_STAGES
 from tilec.ir.module import kernel_of, options_of, remark
-from tilec.ir.ops import Broadcast, Concat, Load, Permute, Reshape
+from tilec.ir.ops import Broadcast, Concat, Gather, Load, Permute, Reshape
 from tilec.ir.rewrite import has_effect, replace, sweep
 from tilec.ir.traverse import is_elementwise, ops_in, producer, users, walk
 from tilec.ir.types import (
@@ -120,7 +120,8 @@ def _shared_bytes(module: ir.Module, more: Iterable[Op]) -> int:
 
     ops = [*walk(kernel_of(module), Fetch, ToShared), *more]
     rings = sum(owned_bytes(module, ring) for ring in walk(kernel_of(module), Ring))
-    return rings + sum(stages(op) * size_of(op.result) * bytes_of(op.result) for op in ops)
+    tables = max((size_of(op.source) * bytes_of(op.source) for op in walk(kernel_of(module), Gather)), default=0)
+    return rings + tables + sum(stages(op) * size_of(op.result) * bytes_of(op.result) for op in ops)
 
 
 def _buffer_for(load: Load, facts: Contiguity) -> ir.Type | None:
