@@ -93,3 +93,16 @@ def test_one_block_reads_what_another_of_its_cluster_wrote(backend):
     x = np.arange(32768, dtype=np.int32)
     assert reverse[(1,)](x).plan.blocks_per_program > 1
     assert_equal(x, np.roll(np.arange(32768), 16384) + 1)
+
+
+@on_hopper
+def test_a_loop_of_reductions_across_a_cluster_needs_no_barrier(backend, rng):
+    @tilec.jit
+    def row_sums(sums, x, rows):
+        for row in range(rows):
+            tl.store(sums + row, tl.sum(tl.load(x + row * 32768 + tl.arange(0, 32768))))
+
+    x, sums = small_integers(rng, (5, 32768), np.float32), np.zeros(5, np.float32)
+    compiled = row_sums[(1,)](sums, x, 5)
+    assert_equal(sums, x.sum(1))
+    assert compiled.plan.blocks_per_program > 1 and compiled.asm["ptx"].count("barrier.cluster.wait") == 1

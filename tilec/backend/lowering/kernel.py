@@ -16,6 +16,7 @@ from tilec.backend.lowering.control import lower_block
 from tilec.backend.lowering.mbarriers import Mbarrier
 from tilec.backend.lowering.packing import register_type, width_of
 from tilec.backend.lowering.probes import end_track, start_track
+from tilec.backend.lowering.reductions import cluster_arrivals
 from tilec.backend.lowering.rings import PAIR, RingState
 from tilec.backend.lowering.roles import PRODUCER_THREADS, roles_of
 from tilec.backend.lowering.tma import keep_staging_until_read, plan_tensor_map
@@ -133,7 +134,9 @@ def _prologue(lower: Context, kernel: Function, plan: LaunchPlan) -> None:
             if ring.has_mbarriers:
                 ring.initialize()
         for op, buffer in itertools.product(lower.exchanges, range(CLUSTER_BUFFERS)):
-            Mbarrier(lower, attribute(op, hardware.MBARRIERS) + buffer * MBARRIER_BYTES).initialize(1)
+            Mbarrier(lower, attribute(op, hardware.MBARRIERS) + buffer * MBARRIER_BYTES).initialize(
+                cluster_arrivals(lower, op)
+            )
         emit.build(nvvm.fence_mbarrier_init)
     if plan.cluster > 1:
         emit.build(nvvm.cluster_arrive_relaxed)

@@ -14,10 +14,12 @@ from tilec.backend.lowering.control import lower_block
 from tilec.backend.lowering.emitter import Condition, Index
 from tilec.backend.lowering.mbarriers import Mbarrier
 from tilec.backend.lowering.packing import register_type, width_of
-from tilec.ir.declare import attribute
+from tilec.ir.declare import Op, attribute
 from tilec.ir.hardware import MBARRIERS
 from tilec.ir.ops import Fold, Reduce, Scan
+from tilec.ir.traverse import ancestors
 from tilec.ir.types import layout_of
+from tilec.ir.upstream import Loop
 from tilec.layout.registers import Digit, Mode, Point, RegisterLayout, placed, row_major_strides
 
 Item: TypeAlias = Sequence[ir.Value]
@@ -84,6 +86,11 @@ class _Partials:
             for places in self.words(index, displacement)
         )
         return [lower.pack.from_full_words(words, type_) for words, type_ in zip(loaded, self._types, strict=True)]
+
+
+def cluster_arrivals(lower: Context, op: Op) -> int:
+    """On the mbarrier of a reduction across a cluster: the block's own, and in a loop one from every block."""
+    return 1 + lower.blocks_per_program * any(isinstance(outer, Loop) for outer in ancestors(op))
 
 
 def _exchange(lower: Context, op: Fold) -> tuple[Index, Index]:
@@ -166,6 +173,10 @@ def _publish(
     with emit.when(emit.compare("ult", lower.lane, lower.blocks_per_program)):
         for entry in entries:
             partials.write(*entry, lambda offset, at, word: barrier.send(lower.lane, emit.add(offset, at), word))
+    if cluster_arrivals(lower, op) > 1:  # Says that this block has read the other buffer, which the next trip fills.
+        emit.op("nvvm.barrier0")
+        with emit.when(emit.compare("ult", lower.special("tid.x"), lower.blocks_per_program)):
+            barrier.arrive_in(lower.lane)
     barrier.wait(parity)
     emit.store(lower.exchanges[op], emit.add(emit.load(lower.exchanges[op], emit.i32), 1))
 
