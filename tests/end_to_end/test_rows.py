@@ -101,3 +101,43 @@ def test_a_sigmoid_keeps_its_subnormal_results(backend):
     sigmoid[(1,)](x, out)
     with np.errstate(over="ignore"):
         np.testing.assert_allclose(out, 1 / (1 + np.exp(-x)), rtol=1e-4)
+
+
+@tilec.jit
+def add_rows(x, y, out, sums, first, width, rows, ROWS: tl.constexpr, BLOCK: tl.constexpr):
+    row, total = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.zeros((ROWS, 1), tl.float32)
+    for start in range(0, width, BLOCK):
+        columns = start + tl.arange(0, BLOCK)[None, :]
+        at, inside = first + row * width + columns, (row < rows) & (columns < width)
+        values = tl.load(x + at, inside, 3).to(tl.float32) + tl.load(y + at + 1, inside, 0).to(tl.float32)
+        total += tl.sum(values, 1, keep_dims=True)
+        tl.store(out + at, values, inside)
+    tl.store(sums + row, total, row < rows)
+
+
+@on_hopper
+@pytest.mark.parametrize(
+    ("dtype", "width", "rows", "block", "warps"),
+    [
+        (np.float16, 931, 1, 1024, 2),
+        (np.int8, 1029, 4, 1024, 2),
+        (np.float32, 3, 1, 2048, 1),
+        (np.int16, 515, 2, 512, 2),
+    ],
+)
+def test_unaligned_rows_move_as_vectors(backend, rng, dtype, width, rows, block, warps):
+    x, y = small_integers(rng, 5 + 9 * width, dtype), small_integers(rng, 6 + 9 * width, dtype)
+    sums, expected = np.zeros(9, np.float32), x.copy()
+    expected[5:] += y[6:]
+    launch = add_rows[(tilec.cdiv(9, rows),)]
+    compiled = launch(x, y, out := x.copy(), sums, 5, width, 9, rows, block, num_warps=warps, planning="given")
+    assert_equal(out, expected)
+    assert_equal(sums, expected[5:].reshape(9, width).sum(1) + 3 * (-width % block))
+    assert "ld.global.v4.b32" in compiled.asm["ptx"] and "st.global.v4.b32" in compiled.asm["ptx"]
+
+
+@on_hopper
+def test_the_sum_of_an_unaligned_row_is_the_same_wherever_it_lies(backend, rng):
+    x, sums = np.tile(rng.standard_normal(931).astype(np.float16), 10), np.zeros(9, np.float32)
+    add_rows[(9,)](x, np.zeros_like(x), x.copy(), sums, 0, 931, 9, 1, 1024, num_warps=2)
+    assert len(set(sums)) == 1

@@ -1,7 +1,10 @@
-"""Whether an access should move vectors although its mask may end within one, which is then *peeled* off.
+"""Whether an access should move vectors although some of its elements fill none, and must be *peeled* off.
 
-`offsets < n` with an odd `n` cuts one vector of a whole array. Without peeling, that makes every access a scalar.
+`offsets < n` with an odd `n` cuts one vector of a whole array, and rows of 931 start within one. Without peeling,
+either makes every access a scalar. The second also needs *staging*, to hand out elements in shared memory.
 """
+
+import math
 
 from mlir import ir
 
@@ -9,11 +12,19 @@ from tilec.analysis.affine import Bound, Conditions, NotAffine, Reader
 from tilec.analysis.contiguity import Contiguity
 from tilec.ir.ops import Access, Load, ProgramId, Store
 from tilec.ir.rewrite import BackwardSlice
-from tilec.ir.types import shape_of
+from tilec.ir.types import bytes_of, pointee_of, shape_of
 from tilec.ir.upstream import Loop
-from tilec.layout.registers import power_of_two_part
+from tilec.layout.registers import Mode, RegisterLayout, power_of_two_part
+from tilec.layout.shared import CHUNK_BYTES
 from tilec.targets import WARP_SIZE
-from tilec.targets.rates import ACCESS_SECTORS, PEELING_BRANCH, PEELING_TEST, UNKNOWN_TRIPS
+from tilec.targets.rates import (
+    ACCESS_SECTORS,
+    PEELING_BRANCH,
+    PEELING_TEST,
+    STAGED_ELEMENT,
+    STAGED_PIECE,
+    UNKNOWN_TRIPS,
+)
 
 
 def widest_vector(access: Access, facts: Contiguity, axis: int, held: int) -> int:
@@ -31,6 +42,31 @@ def widest_vector(access: Access, facts: Contiguity, axis: int, held: int) -> in
 def peeling_cost(vector: int, masked_alike: int) -> float:
     """In sectors for each element."""
     return PEELING_BRANCH / vector + PEELING_TEST / masked_alike if masked_alike < vector else 0
+
+
+def may_stage(access: Access, facts: Contiguity, axis: int) -> bool:
+    """Whether its rows are not aligned, and its mask leaves only the first elements of each."""
+    is_plain = isinstance(access, Store) or (isinstance(access, Load) and not access.volatile)
+    if not is_plain or facts.aligned_run(access.pointer, axis) * facts[access.pointer].unit == CHUNK_BYTES:
+        return False
+    if facts[access.mask].axes[axis].constant == shape_of(access.mask)[axis]:
+        return True
+    reader = Reader()
+    try:
+        lower = reader.mask(access.mask, Conditions()).by_axis().lower
+    except NotAffine:
+        return False
+    return reader.assumed == Conditions() and not any(axis in each.slack.axes for each in lower)
+
+
+def staging_cost(access: Access, layout: RegisterLayout, axis: int, contiguous: int, room: int) -> float:
+    """In sectors for each element. It is infinite unless each warp holds contiguous pieces, and all fit in `room`."""
+    offsets, width = layout.offsets_along(axis), bytes_of(pointee_of(access.pointer))
+    lanes, piece = layout.digits[0].mode, len(offsets) * WARP_SIZE
+    is_in_pieces = lanes == Mode(WARP_SIZE, axis, 1) and offsets[-1] == piece - WARP_SIZE and contiguous % piece == 0
+    if not is_in_pieces or piece * width > room:
+        return math.inf
+    return ACCESS_SECTORS * width / CHUNK_BYTES + STAGED_ELEMENT + STAGED_PIECE / len(offsets)
 
 
 def _share_at_an_edge(mask: ir.Value, axis: int, vector: int) -> float:

@@ -13,6 +13,7 @@ from tilec.analysis.shared_memory import (
     TURN_BYTES,
     aligned,
     alternates,
+    is_staged,
     owned_bytes,
 )
 from tilec.ir import hardware
@@ -63,7 +64,9 @@ def buffers_of(module: ir.Module) -> list[Buffer]:
 
 
 def share_staging(module: ir.Module, first: Op, second: Op) -> bool:
-    """Whether they are TMA stores that can use the same bytes, as each warp waits for its own part to be read."""
+    """Whether they can use the same bytes, as each warp has its own part, and waits for that to be read."""
+    if is_staged(first) and is_staged(second):
+        return True
     are_stores = (
         isinstance(first, TmaStore) and isinstance(second, TmaStore) and len({role_of(first), role_of(second)}) == 1
     )
@@ -97,6 +100,7 @@ def _lifetime(module: ir.Module, op: Op, position: dict[Op, int]) -> Buffer:
             ]
     else:
         touching = [op, *(accessors(op.result) if isinstance(op, ToShared) else ())]
+    is_concurrent = is_concurrent or is_staged(op)
     # Sharing a few bytes would cost a barrier.
     if is_concurrent or blocks_per_program(module) > 1 or owned_bytes(module, op) <= _TOO_SMALL_TO_SHARE:
         return Buffer(op, 0, len(position), copies)

@@ -7,12 +7,14 @@ from functools import cache
 
 from mlir import ir
 
+from tilec.ir.cache import cached
 from tilec.ir.declare import Op
 from tilec.ir.gpu_ops import ConvertLayout, Ring, TmaStore, ToShared
 from tilec.ir.hardware import blocks_per_program, view_of
-from tilec.ir.ops import AnyAtomic, Fold, Gather, Histogram, Load, Reduce, Reshape, Scan, Slice
-from tilec.ir.traverse import is_used
-from tilec.ir.types import bytes_of, has_layout, is_tile, layout_of, shape_of, shared_layout_of, size_of
+from tilec.ir.module import kernel_of, options_of
+from tilec.ir.ops import AnyAtomic, Fold, Gather, Histogram, Load, Reduce, Reshape, Scan, Slice, ThreadAccess
+from tilec.ir.traverse import is_used, walk
+from tilec.ir.types import bytes_of, has_layout, is_tile, layout_of, pointee_of, shape_of, shared_layout_of, size_of
 from tilec.layout.registers import Digit, Mode, Point, RegisterLayout, placed
 from tilec.layout.shared import CHUNK_BYTES, MAX_SWIZZLE_BYTES, SharedLayout, padded_mapping
 from tilec.layout.shuffles import plan_shuffles
@@ -26,8 +28,7 @@ VECTOR_ALIGNMENT = 128
 """What TMA asks of a buffer with no swizzle."""
 MBARRIER_BYTES = 8
 CLUSTER_BUFFERS = 2
-"""A reduction across a cluster alternates between its buffers, so a loop needs no barrier. Every warp sends its part
-only after it has read the last result, so none can get two turns ahead of another."""
+"""A reduction across a cluster alternates between its buffers, so a loop needs no barrier of the cluster."""
 TURN_BYTES = 16
 """For each of two consumers that take turns, its slot and parity in a ring."""
 WARP_ROWS = 16
@@ -165,6 +166,20 @@ def scratch_bytes(op: Op) -> int:
     return 0
 
 
+def is_staged(op: Op) -> bool:
+    return isinstance(op, ThreadAccess) and op.staged
+
+
+def staging_bytes(module: ir.Module) -> int:
+    """Of one warp. All staged accesses use the same, and it has room for any shift."""
+    pieces = (
+        len(layout_of(op.pointer).offsets_along(op.along)) * WARP_SIZE * bytes_of(pointee_of(op.pointer))
+        for op in walk(kernel_of(module), ThreadAccess)
+        if op.staged
+    )
+    return max(pieces) + CHUNK_BYTES
+
+
 def alternates(module: ir.Module, op: Op) -> bool:
     return isinstance(op, Reduce) and blocks_per_program(module) > 1
 
@@ -176,4 +191,6 @@ def owned_bytes(module: ir.Module, op: Op) -> int:
         return shared_layout_of(op.result).bytes
     if isinstance(op, TmaStore):
         return op.buffers * layout_of(op.value).thread_count // WARP_SIZE * store_box(module, op).bytes
+    if is_staged(op):
+        return options_of(module).num_warps * cached(staging_bytes, module)
     return scratch_bytes(op) * (CLUSTER_BUFFERS if alternates(module, op) else 1)

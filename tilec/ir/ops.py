@@ -259,7 +259,8 @@ class Access(Op, abstract=True):
 class ThreadAccess(Access, abstract=True):
     """Each thread moves its own elements: `vector` at once, `along` an axis where `contiguous` are consecutive.
 
-    If the mask may end within a vector, that one is moved in runs of `peeled` elements.
+    If the mask may end within a vector, that one is moved in runs of `peeled` elements. In a `staged` load or store,
+    each warp holds a contiguous piece of a row, whose mask is a prefix, and moves it through shared memory.
     """
 
     _: KW_ONLY
@@ -267,6 +268,7 @@ class ThreadAccess(Access, abstract=True):
     along: int = 0
     contiguous: int = 1
     peeled: int = 0
+    staged: bool = False
 
 
 class Load(ThreadAccess, effect=Effect.READ):

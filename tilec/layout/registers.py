@@ -141,6 +141,15 @@ class RegisterLayout:
         return RegisterLayout(shape, modes)
 
     @staticmethod
+    def in_pieces(shape: Point, threads: int, axis: int) -> RegisterLayout:
+        """Each warp holds a contiguous piece along `axis`, as long as can be, and deals it out to its lanes in turn."""
+        modes, warps = [Mode(WARP_SIZE, axis, 1)], threads // WARP_SIZE
+        for other in (other for other in reversed(range(len(shape))) if other != axis):
+            modes.append(Mode(math.gcd(warps, shape[other]), other, 1))
+            warps //= modes[-1].extent
+        return RegisterLayout(shape, [*modes, Mode(warps, axis, shape[axis] // warps)])
+
+    @staticmethod
     def in_strips(shape: Point, threads: int, axis: int, run: int, across: int, depth: int) -> RegisterLayout:
         """As `blocked`, but a thread also holds `depth` neighbours along `across`, or as many as leave none idle."""
         spare = math.prod(shape) // math.gcd(math.prod(shape), threads * math.gcd(run, shape[axis]))

@@ -12,6 +12,7 @@ from tilec.backend.lowering.mma import pinned
 from tilec.backend.lowering.packing import register_type
 from tilec.backend.lowering.probes import probed
 from tilec.backend.lowering.scaling import lower_twice_scaled
+from tilec.backend.lowering.staging import lower_in_turn
 from tilec.ir.declare import Op
 from tilec.ir.gpu_ops import AnyMma, MmaWait, TmaStore
 from tilec.ir.ops import Fold, Store
@@ -32,19 +33,21 @@ def lower_block(lower: Context, block: ir.Block, may_fuse: bool = True) -> list[
     *ops, end = ops_in(block)
     streamed, dots = _streamed(ops), [op for op in ops if isinstance(op, AnyMma)]
     cuts = set(dots[_MOST_DOTS_IN_BASIC_BLOCK::_MOST_DOTS_IN_BASIC_BLOCK])
-    for op in ops:
-        with op.location:
-            if cuts and op in cuts:
-                lower.end_basic_block()
-            if len(op.results) == 1 and is_tile(op.result) and not has_layout(op.result):
-                define_formula(lower, op)
-            elif rule := rule_for(op):
-                with probed(lower, op):
-                    rule(lower, op)
-            elif not is_elementwise(op):
-                raise no_rule_for(op)
-            elif op in streamed or not lower_twice_scaled(lower, op):
-                lower_elementwise(lower, op, may_fuse, op in streamed)
+
+    def lower_op(op: Op) -> None:
+        if cuts and op in cuts:
+            lower.end_basic_block()
+        if len(op.results) == 1 and is_tile(op.result) and not has_layout(op.result):
+            define_formula(lower, op)
+        elif rule := rule_for(op):
+            with probed(lower, op):
+                rule(lower, op)
+        elif not is_elementwise(op):
+            raise no_rule_for(op)
+        elif op in streamed or not lower_twice_scaled(lower, op):
+            lower_elementwise(lower, op, may_fuse, op in streamed)
+
+    lower_in_turn(lower, ops, lower_op)
     return _flatten(lower, end.operands)
 
 

@@ -4,6 +4,7 @@ An element is computed when it is first wanted, in the block where its op stands
 one address and one mask, and what a loop does not change is computed before the loop.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
@@ -62,7 +63,12 @@ def distribute(lower: Context, formula: Formula, layout: RegisterLayout) -> Tile
     return Tile(layout.values, lambda point: _evaluate(lower, formula, tuple(map(Coordinate, origin, point, aligned))))
 
 
-def _evaluate(lower: Context, root: Formula, position: Position) -> ir.Value:
+def element_at(lower: Context, formula: Formula, coordinates: Sequence[Index]) -> ir.Value:
+    """Any element, computed in the current block. The formula must not slice, or reshape but for axes of 1."""
+    return _evaluate(lower, formula, tuple(Coordinate(each, 0) for each in coordinates), hoists=False)
+
+
+def _evaluate(lower: Context, root: Formula, position: Position, hoists: bool = True) -> ir.Value:
     emit = lower.emit
     if (value := emit.recall((root, position))) is not None:
         return value
@@ -77,7 +83,7 @@ def _evaluate(lower: Context, root: Formula, position: Position) -> ir.Value:
             if missing := [(source, inner) for source, known in zip(formula.inputs, inputs) if known is None]:
                 work += missing
                 continue
-            with emit.outside(formula.depth), formula.op.location:
+            with emit.outside(formula.depth if hoists else emit.depth), formula.op.location:
                 value = emit.keep(key, _apply(lower, formula, at, inputs))
         work.pop()
     return value

@@ -128,14 +128,26 @@ def _read(lower: Context, op: Load | Copy, guard: Condition, longest: int) -> di
         if repeats and (first := tuple(at - at % n for at, n in zip(run[0], repeats, strict=True))) != run[0]:
             values.update((point, values[moved(first, op.along, index)]) for index, point in enumerate(run))
             continue
-        types, condition = pack.word_types(element, len(run)), emit.both(guard, mask[run[0]])
-        fill = [] if condition is True else [_in_register(lower, word) for word in pack.words([other[p] for p in run])]
-        text = f"{_opcode(op, 'ld.global', types)} {_registers(0, len(types))}, [${len(types)}];"
-        words = _guarded(lower, condition, text, [pointer[run[0]]], [emit.i16] if types == [emit.i8] else types, fill)
-        if types == [emit.i8]:
-            words = [emit.pure("arith.trunci", words, emit.i8)]
+        fill = pack.words([other[point] for point in run])
+        words = read_words(lower, op, emit.both(guard, mask[run[0]]), pointer[run[0]], fill)
         values.update(zip(run, pack.unpack(words, element), strict=True))
     return values
+
+
+def read_words(
+    lower: Context, op: Load | Copy, guard: Condition, pointer: ir.Value, fill: Sequence[ir.Value]
+) -> list[ir.Value]:
+    """One instruction. Where the guard fails, it gives `fill`."""
+    emit, types = lower.emit, [word.type for word in fill]
+    held = [_in_register(lower, word) for word in fill]
+    text = f"{_opcode(op, 'ld.global', types)} {_registers(0, len(types))}, [${len(types)}];"
+    words = _guarded(lower, guard, text, [pointer], [word.type for word in held], held)
+    return [emit.pure("arith.trunci", words, emit.i8)] if types == [emit.i8] else words
+
+
+def write_words(lower: Context, op: Store, guard: Condition, pointer: ir.Value, words: Sequence[ir.Value]) -> None:
+    text = f"{_opcode(op, 'st.global', [word.type for word in words])} [$0], {_registers(1, len(words))};"
+    _guarded(lower, guard, text, [pointer, *(_in_register(lower, word) for word in words)])
 
 
 def _define_from_owners(lower: Context, op: Load | AnyAtomic, values: dict[Point, ir.Value]) -> None:
@@ -171,9 +183,7 @@ def _write(lower: Context, op: Store, longest: int) -> list[ir.Value]:
     owns = lower.owns(op.pointer)
     for run in _runs(op, longest):
         words = lower.pack.words([value[point] for point in run])
-        text = f"{_opcode(op, 'st.global', [word.type for word in words])} [$0], {_registers(1, len(words))};"
-        inputs = [pointer[run[0]], *(_in_register(lower, word) for word in words)]
-        _guarded(lower, lower.emit.both(owns, mask[run[0]]), text, inputs)
+        write_words(lower, op, lower.emit.both(owns, mask[run[0]]), pointer[run[0]], words)
     return []
 
 

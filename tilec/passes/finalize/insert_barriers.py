@@ -53,10 +53,13 @@ class _Shared(NamedTuple):
 
 class _Global(NamedTuple):
     access: MemoryEffect
-    address: tuple[ir.Value, ir.Type] | None
-    """Pointers and their layout. Two accesses that share these, with distinct pointers, use the same threads."""
+    address: tuple[ir.Value, ir.Type, bool] | None
+    """Pointers, their layout, and whether they are staged. Two accesses that share these, with distinct pointers, use
+    the same threads, or warps that synchronise in between."""
     is_tma_store: bool = False
     is_apart: bool = False
+    is_scalar_store: bool = False
+    """One thread makes them all."""
 
 
 Pending = frozenset[_Shared | _Global]
@@ -117,7 +120,7 @@ def _fence_before_tma(kernel: Op, memory: Memory) -> None:
                 ProxyFence()
 
 
-def _address(op: Op) -> tuple[ir.Value, ir.Type] | None:
+def _address(op: Op) -> tuple[ir.Value, ir.Type, bool] | None:
     if not isinstance(op, Load | Store | Atomic):
         return None
     pointer = op.pointer
@@ -125,7 +128,7 @@ def _address(op: Op) -> tuple[ir.Value, ir.Type] | None:
     if isinstance(op, Load) and (not is_tile(pointer) or layout_of(pointer).is_replicated):
         return None
     conversion = producer(pointer, ConvertLayout)
-    return conversion.source if conversion else pointer, pointer.type
+    return conversion.source if conversion else pointer, pointer.type, op.staged
 
 
 class _Hazards:
@@ -181,7 +184,8 @@ class _Hazards:
 
     def _global(self, op: Op) -> _Global | None:
         access, is_apart = self._memory.access(op), isinstance(op, TmaStore) and op.apart
-        return access and _Global(access, _address(op), isinstance(op, TmaStore), is_apart)
+        is_scalar_store = isinstance(op, Store) and not is_tile(op.pointer)
+        return access and _Global(access, _address(op), isinstance(op, TmaStore), is_apart, is_scalar_store)
 
     def _next_trip(self, event: _Shared | _Global, loop: Op) -> _Shared | _Global | None:
         if isinstance(event, _Shared):
@@ -241,6 +245,8 @@ class _Hazards:
         if isinstance(old, _Global) and isinstance(new, _Global):
             if old.access.acquires or new.access.releases:
                 return True
+            if old.is_scalar_store and new.is_scalar_store:
+                return False
             same_thread = old.address and old.address == new.address and are_distinct(old.address[0])
             return (
                 not same_thread and not (old.is_apart and new.is_apart) and self._memory.overlap(old.access, new.access)

@@ -9,6 +9,7 @@ anchor their groups; then the largest group left takes the layout in which its a
 propagates through reductions and changes of shape, and where two choices meet, a conversion goes between them.
 """
 
+import contextlib
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable
 from functools import partial
@@ -20,15 +21,15 @@ from mlir import ir
 from tilec.analysis.contiguity import Contiguity
 from tilec.analysis.formulas import formulas_in, is_formula
 from tilec.analysis.nearness import nearest_axis
-from tilec.analysis.peeling import peeling_cost, widest_vector
+from tilec.analysis.peeling import may_stage, peeling_cost, staging_cost, widest_vector
 from tilec.analysis.shared_memory import slices_in_place
 from tilec.errors import LayoutError
 from tilec.ir import builder
 from tilec.ir.cache import cached
 from tilec.ir.declare import Op, Trait
-from tilec.ir.gpu_ops import AnyMma, ConvertLayout, Copy, FromShared, Pin, TmaStore, ToShared
-from tilec.ir.hardware import PROGRAMS, blocks_per_program, threads_of, tiling_of
-from tilec.ir.module import kernel_of
+from tilec.ir.gpu_ops import AnyMma, ConvertLayout, Copy, FromShared, Pin, Ring, Role, TmaStore, ToShared
+from tilec.ir.hardware import PROGRAMS, blocks_per_program, programs_per_block, threads_of, tiling_of
+from tilec.ir.module import kernel_of, options_of
 from tilec.ir.ops import (
     AtomicCas,
     Broadcast,
@@ -72,6 +73,8 @@ Rule: TypeAlias = Callable[[RegisterLayout], RegisterLayout | None]
 
 _RELOADED_VALUES = 2
 _RECOMPUTED_OPS = 4
+_SHARES_OF_MEMORY = 2
+"""Staging gets one, so that the buffers of conversions and reductions still fit."""
 
 
 class _Access(NamedTuple):
@@ -83,6 +86,8 @@ class _Access(NamedTuple):
     contiguous: int
     constant: list[int]
     """Along each axis, how many elements of a load are sure to be the same."""
+    staging_room: int
+    """The bytes of shared memory that a warp may stage it in; 0 if it cannot be staged."""
 
 
 def _without_layout(module: ir.Module) -> Op | None:
@@ -134,8 +139,11 @@ class _Assignment:
         self._conversions: dict[tuple[ir.Value, RegisterLayout], ir.Value] = {}
         # `ptxas` serialises wgmmas around a branch that only some lanes take.
         self._facts, may_peel = cached(Contiguity, module), not any(isinstance(op, AnyMma) for op in ops)
+        options = options_of(module)
+        room = options.shared_bytes // _SHARES_OF_MEMORY // options.num_warps // programs_per_block(module)
+        room *= may_peel and not walk(kernel_of(module), Ring, Role)
         self._accesses: dict[Op, _Access] = {
-            op: _describe(op, self._facts, threads_of(module, op) * may_peel)
+            op: _describe(op, self._facts, threads_of(module, op) * may_peel, room * (op.mask in self._free))
             for op in self._ops
             if isinstance(op, ThreadAccess)
         }
@@ -285,11 +293,18 @@ class _Assignment:
         axis = next((axis for axis, _ in votes.most_common() if axis is not None), longest)
         vectors = [access.vectors[axis] for access in accesses or self._broadcast_accesses[self._root(tile)]]
         run = max(vectors if accesses else [*vectors, CHUNK_BYTES // max(bytes_of(tile), 2)])
+        shape, threads = shape_of(tile), threads_of(self._module, _site(tile, accesses))
         if along := [access for access in accesses if access.axis == axis]:
             runs = [run >> halvings for halvings in range(run.bit_length())]
-            run = min(runs, key=lambda run: sum(_cost_of_run(access, axis, run) for access in along))
+            costs = {run: sum(_cost_of_run(access, axis, run) for access in along) for run in runs}
+            run = min(costs, key=costs.__getitem__)
+            with contextlib.suppress(LayoutError):
+                if any(access.staging_room for access in along):
+                    pieces = RegisterLayout.in_pieces(shape, threads, axis)
+                    if sum(_cost_of_run(access, axis, 1, pieces) for access in along) < costs[run]:
+                        return pieces
         span = span_bytes // bytes_of(pointee_of(accesses[0].op.pointer)) if span_bytes else None
-        return RegisterLayout.blocked(shape_of(tile), threads_of(self._module, _site(tile, accesses)), axis, run, span)
+        return RegisterLayout.blocked(shape, threads, axis, run, span)
 
     def _for_accesses_like(self, op: Op, layout: RegisterLayout) -> RegisterLayout:
         """Accesses through the same tile of pointers share a layout, which must suit them all."""
@@ -429,7 +444,7 @@ def _site(tile: ir.Value, accesses: list[_Access]) -> Op:
     return accesses[0].op if accesses else owner_of(tile)
 
 
-def _describe(op: ThreadAccess, facts: Contiguity, threads: int) -> _Access:
+def _describe(op: ThreadAccess, facts: Contiguity, threads: int, room: int) -> _Access:
     """With no threads, nothing is peeled."""
     pointer, mask = op.pointer, op.mask
     axis, axes = facts.memory_axis(pointer), range(len(shape_of(pointer)))
@@ -441,10 +456,17 @@ def _describe(op: ThreadAccess, facts: Contiguity, threads: int) -> _Access:
     constant = [1] * len(axes)
     if isinstance(op, Load) and not op.volatile and producer(op.other, Splat):
         constant = [min(facts[tile].axes[along].constant for tile in (pointer, mask)) for along in axes]
-    return _Access(op, axis, vectors, facts[mask].axes[axis or 0].constant, contiguous, constant)
+    room *= bool(room) and axis is not None and max(constant) == 1 and may_stage(op, facts, axis)
+    return _Access(op, axis, vectors, facts[mask].axes[axis or 0].constant, contiguous, constant, room)
 
 
-def _cost_of_run(access: _Access, axis: int, run: int) -> float:
+def _saved_by_staging(access: _Access, layout: RegisterLayout) -> float:
+    if not access.staging_room or access.axis is None:
+        return 0
+    return max(ACCESS_SECTORS - staging_cost(access.op, layout, access.axis, access.contiguous, access.staging_room), 0)
+
+
+def _cost_of_run(access: _Access, axis: int, run: int, pieces: RegisterLayout | None = None) -> float:
     """In sectors for each element of a lane, if neighbouring lanes hold neighbouring runs of this length.
 
     A run that is longer than the vector leaves gaps between the lanes. A load finds the rest of each sector in L1,
@@ -454,6 +476,7 @@ def _cost_of_run(access: _Access, axis: int, run: int) -> float:
     stored = 0 if isinstance(access.op, Load | Copy) else WARP_SIZE * min(run * width / SECTOR_BYTES, 1)
     loops = sum(isinstance(op, Loop) and PROGRAMS not in op.attributes for op in ancestors(access.op))
     cost = (ACCESS_SECTORS + stored * STORED_SECTOR) / vector + peeling_cost(vector, access.masked_alike)
+    cost -= _saved_by_staging(access, pieces) if pieces else 0
     return float(cost * UNKNOWN_TRIPS**loops)
 
 
@@ -467,6 +490,7 @@ def _set_vector(access: _Access) -> None:
     if access.axis is not None:
         op.along, op.vector, op.contiguous = access.axis, vectors[access.axis], access.contiguous
         op.peeled = access.masked_alike if access.masked_alike < op.vector else 0
+        op.staged = _saved_by_staging(access, layout) > 0
 
 
 def _for_concat(op: Concat) -> RegisterLayout:

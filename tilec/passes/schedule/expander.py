@@ -6,13 +6,14 @@ from mlir import ir
 
 from tilec.analysis.dependence import Dependences
 from tilec.analysis.plan.schedule import Step
+from tilec.analysis.shared_memory import is_staged
 from tilec.ir import builder
 from tilec.ir.declare import Op
 from tilec.ir.gpu_ops import ConvertLayout
 from tilec.ir.ops import Load
 from tilec.ir.rewrite import BackwardSlice, ValueMap, add_carried, clone, erase, inputs_of, replace, replace_uses
-from tilec.ir.traverse import constant_of, ops_in, terminator, walk
-from tilec.ir.types import element_of, is_tile, shape_of, tile_type
+from tilec.ir.traverse import constant_of, ops_in, owner_of, producer, terminator, walk
+from tilec.ir.types import element_of, has_layout, is_tile, shape_of, tile_type
 from tilec.ir.upstream import For
 
 
@@ -60,6 +61,11 @@ def run_ahead(
             return state
 
         is_inside = builder.compare("slt", trip, loop.stop)
+        if any(map(is_staged, early)):  # Such a load would wait for memory at the end of its branch.
+            results = advance()
+            for result in results:
+                _mask_off(owner_of(result), is_inside)
+            return results
         return list(builder.if_else(is_inside, advance, idle, [value.type for value in state]).results)
 
     with builder.before(loop):
@@ -76,6 +82,19 @@ def run_ahead(
     for value, now in zip(loaded, state[len(carried) :], strict=True):
         replace_uses(value, now)
     return unwanted
+
+
+def _mask_off(load: Op, is_wanted: ir.Value) -> None:
+    """A mask that is a formula stays one."""
+    assert isinstance(load, Load)
+    conversion = producer(load.mask, ConvertLayout)
+    mask = conversion.source if conversion and not has_layout(conversion.source) else load.mask
+    with builder.before(load):
+        wanted = builder.splat(is_wanted, shape_of(mask)) if is_tile(mask) else is_wanted
+        if has_layout(mask):
+            wanted = ConvertLayout(wanted, mask.type).result
+        mask = builder.arith("andi", mask, wanted)
+        load.mask = mask if mask.type == load.mask.type else ConvertLayout(mask, load.mask.type).result
 
 
 def _zero_like(value: ir.Value) -> ir.Value:
