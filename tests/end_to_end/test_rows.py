@@ -139,5 +139,31 @@ def test_unaligned_rows_move_as_vectors(backend, rng, dtype, width, rows, block,
 @on_hopper
 def test_the_sum_of_an_unaligned_row_is_the_same_wherever_it_lies(backend, rng):
     x, sums = np.tile(rng.standard_normal(931).astype(np.float16), 10), np.zeros(9, np.float32)
-    add_rows[(9,)](x, np.zeros_like(x), x.copy(), sums, 0, 931, 9, 1, 1024, num_warps=2)
+    add_rows[(9,)](x, np.zeros_like(x), x.copy(), sums, 0, 931, 9, 1, 1024, num_warps=2, planning="given")
     assert len(set(sums)) == 1
+
+
+@on_hopper
+def test_an_odd_number_of_unaligned_rows_in_a_loop(backend, rng):
+    @tilec.jit
+    def copy_rows(x, out, rows, width):
+        row = tl.arange(0, 3)[:, None]
+        for start in range(0, width, 1024):
+            columns = start + tl.arange(0, 1024)[None, :]
+            at, inside = row * width + columns, (row < rows) & (columns < width)
+            tl.store(out + at, tl.load(x + at, inside), inside)
+
+    x, out = small_integers(rng, (2, 1501), np.float16), np.zeros((2, 1501), np.float16)
+    compiled = copy_rows[(1,)](x, out, 2, 1501, num_warps=1, planning="given")
+    assert "through shared memory" in "\n".join(compiled.remarks)
+    assert_equal(out, x)
+
+
+def test_staging_makes_way_for_a_gather():
+    @tilec.jit
+    def look_up(table, indices, out, first):
+        at = first + tl.arange(0, 16384)
+        tl.store(out + at, tl.gather(tl.load(table + tl.arange(0, 32768)), tl.load(indices + at), 0))
+
+    compiled = look_up.warmup(tl.float32, tl.int32, tl.float32, 3, num_warps=16, arch=80)
+    assert "no room to stage them" in "\n".join(compiled.remarks) and compiled.shared_bytes == 4 * 32768

@@ -59,12 +59,12 @@ def may_stage(access: Access, facts: Contiguity, axis: int) -> bool:
     return reader.assumed == Conditions() and not any(axis in each.slack.axes for each in lower)
 
 
-def staging_cost(access: Access, layout: RegisterLayout, axis: int, contiguous: int, room: int) -> float:
-    """In sectors for each element. It is infinite unless each warp holds contiguous pieces, and all fit in `room`."""
+def staging_cost(access: Access, layout: RegisterLayout, axis: int, contiguous: int) -> float:
+    """In sectors for each element. It is infinite unless each warp holds contiguous pieces."""
     offsets, width = layout.offsets_along(axis), bytes_of(pointee_of(access.pointer))
     lanes, piece = layout.digits[0].mode, len(offsets) * WARP_SIZE
     is_in_pieces = lanes == Mode(WARP_SIZE, axis, 1) and offsets[-1] == piece - WARP_SIZE and contiguous % piece == 0
-    if not is_in_pieces or piece * width > room:
+    if not is_in_pieces:
         return math.inf
     return ACCESS_SECTORS * width / CHUNK_BYTES + STAGED_ELEMENT + STAGED_PIECE / len(offsets)
 

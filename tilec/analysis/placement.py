@@ -12,9 +12,9 @@ from tilec.analysis.shared_memory import (
     MBARRIER_BYTES,
     TURN_BYTES,
     aligned,
-    alternates,
     is_staged,
     owned_bytes,
+    reduces_across_cluster,
 )
 from tilec.ir import hardware
 from tilec.ir.declare import Op, attribute
@@ -64,7 +64,7 @@ def buffers_of(module: ir.Module) -> list[Buffer]:
 
 
 def share_staging(module: ir.Module, first: Op, second: Op) -> bool:
-    """Whether they can use the same bytes, as each warp has its own part, and waits for that to be read."""
+    """Two TMA stores can use the same bytes, as can two staged accesses: each warp waits for its own part."""
     if is_staged(first) and is_staged(second):
         return True
     are_stores = (
@@ -138,7 +138,7 @@ def place(module: ir.Module, buffers: list[Buffer]) -> Placement:
         if isinstance(op, Ring) and op.signal == "mbarriers":
             attributes.append((op, hardware.MBARRIERS, total))
             total += 2 * op.slots * MBARRIER_BYTES + TURN_BYTES * takes_turns
-        elif alternates(module, op):
+        elif reduces_across_cluster(module, op):
             attributes.append((op, hardware.MBARRIERS, total))
             total += CLUSTER_BUFFERS * MBARRIER_BYTES
     return Placement(total, attributes)

@@ -180,7 +180,7 @@ def staging_bytes(module: ir.Module) -> int:
     return max(pieces) + CHUNK_BYTES
 
 
-def alternates(module: ir.Module, op: Op) -> bool:
+def reduces_across_cluster(module: ir.Module, op: Op) -> bool:
     return isinstance(op, Reduce) and blocks_per_program(module) > 1
 
 
@@ -193,4 +193,4 @@ def owned_bytes(module: ir.Module, op: Op) -> int:
         return op.buffers * layout_of(op.value).thread_count // WARP_SIZE * store_box(module, op).bytes
     if is_staged(op):
         return options_of(module).num_warps * cached(staging_bytes, module)
-    return scratch_bytes(op) * (CLUSTER_BUFFERS if alternates(module, op) else 1)
+    return scratch_bytes(op) * (CLUSTER_BUFFERS if reduces_across_cluster(module, op) else 1)

@@ -274,7 +274,8 @@ class ThreadAccess(Access, abstract=True):
 class Load(ThreadAccess, effect=Effect.READ):
     """Reads global memory where the mask holds, else gives `other`. `vector` elements `along` an axis move at once.
 
-    Along each axis, runs of `constant` elements are the same, and are read once.
+    Along each axis, runs of `constant` elements are the same, and are read once. A vector in which the mask ends is
+    read in runs of `peeled`. A `staged` load or store moves [unaligned rows](architecture.md#layouts) as vectors.
     """
 
     other: Operand

@@ -66,9 +66,9 @@ def mixture_of_experts(x: Any, gate_up: Any, down: Any, experts: Any, shares: An
 
 
 def _tile_height(mean: float, heights: tuple[int, ...]) -> int:
-    """The cheapest for an expert that is chosen two standard deviations more often than the mean, if at random."""
-    rows = max(math.ceil(mean + 2 * math.sqrt(mean)), 1)
-    return min(heights, key=lambda height: cdiv(rows, height) * (height + _ROWS_AS_SLOW_AS_WEIGHTS))
+    """The cheapest on average, if experts are chosen at random. An expert's last tile costs as much as a full one."""
+    loads = [max(round(mean + deviations * math.sqrt(mean)), 1) for deviations in (-1.5, -0.5, 0.5, 1.5)]
+    return min(heights, key=lambda each: sum(cdiv(load, each) for load in loads) * (each + _ROWS_AS_SLOW_AS_WEIGHTS))
 
 
 def _as_input(x: Any, is_fp8: bool) -> tuple[Any, ...]:

@@ -70,17 +70,18 @@ def element_at(lower: Context, formula: Formula, coordinates: Sequence[Index]) -
 
 def _evaluate(lower: Context, root: Formula, position: Position, hoists: bool = True) -> ir.Value:
     emit = lower.emit
-    if (value := emit.recall((root, position))) is not None:
+    if (value := emit.recall((root, position, hoists))) is not None:
         return value
     # Not recursive: an unrolled loop can chain thousands of ops.
-    work = [(root, position)]
+    work = [(root, position, hoists)]
     while work:
-        formula, at = key = work[-1]
+        formula, at, _ = key = work[-1]
         if (value := emit.recall(key)) is None:
             inner = at if formula.operator else _source_position(lower, formula.op, at)
             inner = tuple(map(Coordinate.first_of_run, inner, formula.runs)) or inner
-            inputs = [emit.recall((source, inner)) for source in formula.inputs]
-            if missing := [(source, inner) for source, known in zip(formula.inputs, inputs) if known is None]:
+            keys = [(source, inner, hoists) for source in formula.inputs]
+            inputs = list(map(emit.recall, keys))
+            if missing := [each for each, known in zip(keys, inputs) if known is None]:
                 work += missing
                 continue
             with emit.outside(formula.depth if hoists else emit.depth), formula.op.location:

@@ -86,7 +86,7 @@ class _Piece:
 
 
 def _count(lower: Context, op: Load | Store, first: Point, length: int) -> Index:
-    """The lanes search for the end of the mask together, which takes two steps for up to 1,024 elements."""
+    """Finds where the mask ends. Each step tests one element in each lane, and narrows the search to a 32nd."""
     emit, axis, conversion = lower.emit, op.along, producer(op.mask, ConvertLayout)
     if lower.contiguity[op.mask].axes[axis].constant >= length:
         mask = lower[op.mask][first]

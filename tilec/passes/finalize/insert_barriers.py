@@ -17,7 +17,7 @@ from mlir import ir
 from tilec.analysis.affine import are_distinct
 from tilec.analysis.memory import Memory, MemoryEffect
 from tilec.analysis.placement import buffers_of, share_staging
-from tilec.analysis.shared_memory import alternates, owned_bytes, scratch_bytes, shares_result
+from tilec.analysis.shared_memory import owned_bytes, reduces_across_cluster, scratch_bytes, shares_result
 from tilec.ir import builder, hardware
 from tilec.ir.cache import cached
 from tilec.ir.declare import Op, attribute
@@ -59,7 +59,7 @@ class _Global(NamedTuple):
     is_tma_store: bool = False
     is_apart: bool = False
     is_scalar_store: bool = False
-    """One thread makes them all."""
+    """The same thread makes every store of a scalar, so two need no barrier."""
 
 
 Pending = frozenset[_Shared | _Global]
@@ -230,7 +230,7 @@ class _Hazards:
         events: list[_Shared | _Global] = []
         if event := self._global(op):
             events.append(event)
-        if scratch_bytes(op) and not alternates(self._module, op):
+        if scratch_bytes(op) and not reduces_across_cluster(self._module, op):
             assert not (self._is_cluster and shares_result(op))
             return [*events, _Shared(op, True)], not self._is_cluster, [_Shared(op, False)]
         if isinstance(op, ToShared | TmaStore):

@@ -21,15 +21,17 @@ from mlir import ir
 from tilec.analysis.contiguity import Contiguity
 from tilec.analysis.formulas import formulas_in, is_formula
 from tilec.analysis.nearness import nearest_axis
+from tilec.analysis.occupancy import occupancy
 from tilec.analysis.peeling import may_stage, peeling_cost, staging_cost, widest_vector
+from tilec.analysis.placement import buffers_of, place
 from tilec.analysis.shared_memory import slices_in_place
 from tilec.errors import LayoutError
 from tilec.ir import builder
 from tilec.ir.cache import cached
-from tilec.ir.declare import Op, Trait
+from tilec.ir.declare import Op, Trait, attribute
 from tilec.ir.gpu_ops import AnyMma, ConvertLayout, Copy, FromShared, Pin, Ring, Role, TmaStore, ToShared
-from tilec.ir.hardware import PROGRAMS, blocks_per_program, programs_per_block, threads_of, tiling_of
-from tilec.ir.module import kernel_of, options_of
+from tilec.ir.hardware import PLANNED_BLOCKS, PROGRAMS, blocks_per_program, programs_per_block, threads_of, tiling_of
+from tilec.ir.module import kernel_of, options_of, remark
 from tilec.ir.ops import (
     AtomicCas,
     Broadcast,
@@ -73,8 +75,6 @@ Rule: TypeAlias = Callable[[RegisterLayout], RegisterLayout | None]
 
 _RELOADED_VALUES = 2
 _RECOMPUTED_OPS = 4
-_SHARES_OF_MEMORY = 2
-"""Staging gets one, so that the buffers of conversions and reductions still fit."""
 
 
 class _Access(NamedTuple):
@@ -86,8 +86,7 @@ class _Access(NamedTuple):
     contiguous: int
     constant: list[int]
     """Along each axis, how many elements of a load are sure to be the same."""
-    staging_room: int
-    """The bytes of shared memory that a warp may stage it in; 0 if it cannot be staged."""
+    may_stage: bool
 
 
 def _without_layout(module: ir.Module) -> Op | None:
@@ -114,6 +113,20 @@ def assign_layouts(module: ir.Module) -> None:
         for pin in walk(kernel, Pin):
             replace(pin, pin.operands)
         sweep(kernel)
+        _unstage_if_crowded(module)
+
+
+def _unstage_if_crowded(module: ir.Module) -> None:
+    """Staging must not cost a multiprocessor any of the blocks that the plan counts on."""
+    staged, options = [op for op in walk(kernel_of(module), ThreadAccess) if op.staged], options_of(module)
+    if not staged:
+        return
+    programs = programs_per_block(module)
+    threads, size = options.num_warps * WARP_SIZE * programs, place(module, buffers_of(module)).bytes * programs
+    resident = occupancy(options, threads=threads, registers=1, shared_bytes=size).blocks
+    for op in staged if resident < attribute(module.operation, PLANNED_BLOCKS, 1) else ():
+        op.staged = False
+        remark(module, op, "unaligned rows: not moved as vectors, as shared memory has no room to stage them")
 
 
 def _try(rule: Rule, layout: RegisterLayout) -> RegisterLayout | None:
@@ -139,11 +152,9 @@ class _Assignment:
         self._conversions: dict[tuple[ir.Value, RegisterLayout], ir.Value] = {}
         # `ptxas` serialises wgmmas around a branch that only some lanes take.
         self._facts, may_peel = cached(Contiguity, module), not any(isinstance(op, AnyMma) for op in ops)
-        options = options_of(module)
-        room = options.shared_bytes // _SHARES_OF_MEMORY // options.num_warps // programs_per_block(module)
-        room *= may_peel and not walk(kernel_of(module), Ring, Role)
+        stages = may_peel and not walk(kernel_of(module), Ring, Role)
         self._accesses: dict[Op, _Access] = {
-            op: _describe(op, self._facts, threads_of(module, op) * may_peel, room * (op.mask in self._free))
+            op: _describe(op, self._facts, threads_of(module, op) * may_peel, stages and op.mask in self._free)
             for op in self._ops
             if isinstance(op, ThreadAccess)
         }
@@ -299,7 +310,7 @@ class _Assignment:
             costs = {run: sum(_cost_of_run(access, axis, run) for access in along) for run in runs}
             run = min(costs, key=costs.__getitem__)
             with contextlib.suppress(LayoutError):
-                if any(access.staging_room for access in along):
+                if any(access.may_stage for access in along):
                     pieces = RegisterLayout.in_pieces(shape, threads, axis)
                     if sum(_cost_of_run(access, axis, 1, pieces) for access in along) < costs[run]:
                         return pieces
@@ -444,7 +455,7 @@ def _site(tile: ir.Value, accesses: list[_Access]) -> Op:
     return accesses[0].op if accesses else owner_of(tile)
 
 
-def _describe(op: ThreadAccess, facts: Contiguity, threads: int, room: int) -> _Access:
+def _describe(op: ThreadAccess, facts: Contiguity, threads: int, stages: bool) -> _Access:
     """With no threads, nothing is peeled."""
     pointer, mask = op.pointer, op.mask
     axis, axes = facts.memory_axis(pointer), range(len(shape_of(pointer)))
@@ -456,14 +467,14 @@ def _describe(op: ThreadAccess, facts: Contiguity, threads: int, room: int) -> _
     constant = [1] * len(axes)
     if isinstance(op, Load) and not op.volatile and producer(op.other, Splat):
         constant = [min(facts[tile].axes[along].constant for tile in (pointer, mask)) for along in axes]
-    room *= bool(room) and axis is not None and max(constant) == 1 and may_stage(op, facts, axis)
-    return _Access(op, axis, vectors, facts[mask].axes[axis or 0].constant, contiguous, constant, room)
+    stages = stages and axis is not None and max(constant) == 1 and may_stage(op, facts, axis)
+    return _Access(op, axis, vectors, facts[mask].axes[axis or 0].constant, contiguous, constant, stages)
 
 
 def _saved_by_staging(access: _Access, layout: RegisterLayout) -> float:
-    if not access.staging_room or access.axis is None:
+    if not access.may_stage or access.axis is None:
         return 0
-    return max(ACCESS_SECTORS - staging_cost(access.op, layout, access.axis, access.contiguous, access.staging_room), 0)
+    return max(ACCESS_SECTORS - staging_cost(access.op, layout, access.axis, access.contiguous), 0)
 
 
 def _cost_of_run(access: _Access, axis: int, run: int, pieces: RegisterLayout | None = None) -> float:
