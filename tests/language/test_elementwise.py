@@ -141,3 +141,9 @@ def test_inline_ptx(compute):
     x = np.arange(8, dtype=np.int32)
     got = compute("tl.inline_asm_elementwise('add.s32 $0, $1, $2;', '=r, r, r', [x, 5], tl.int32, True, 1)", x=x)
     assert_array_equal(got, x + 5)
+
+
+def test_inline_ptx_takes_immediates(compute):
+    x = np.arange(8, dtype=np.int32)
+    call = "tl.inline_asm_elementwise('lop3.b32 $0, $1, $2, $3, $4;', '=r,r,n,i,n', [x, 5, 8, 0xEA], tl.int32, True, 1)"
+    assert_array_equal(compute(call, x=x), x & 5 | 8)

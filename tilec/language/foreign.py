@@ -23,9 +23,9 @@ def _check_registers(asm: str, constraints: str, outputs: int, inputs: int) -> N
     """LLVM ends the process on constraints that do not match the operands."""
     entries = [entry for entry in constraints.split(",") if not re.fullmatch(r"~\{\w+\}", entry)]
     for entry in entries:
-        if not re.fullmatch(r"(=&?)?[bchrlfdn]|\d+", entry):
+        if not re.fullmatch(r"(=&?)?[bchrlfd]|[ni]|\d+", entry):
             raise CompilationError(
-                f"{entry!r} is not a PTX constraint; use b, c, h, r, l, f or d, after = for a result"
+                f"{entry!r} is not a PTX constraint; use b, c, h, r, l, f or d, after = for a result, or n for a constant"
             )
     if [entry.startswith("=") for entry in entries] != [True] * outputs + [False] * inputs:
         raise CompilationError(

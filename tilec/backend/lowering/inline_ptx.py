@@ -9,6 +9,8 @@ from tilec.ir.locations import source_location
 from tilec.ir.ops import InlinePtx
 from tilec.ir.types import bits_of, named
 
+_IMMEDIATES = "n", "i"
+
 
 @lowers(InlinePtx)
 def _inline_ptx(lower: Context, op: InlinePtx) -> None:
@@ -22,13 +24,17 @@ def _inline_ptx(lower: Context, op: InlinePtx) -> None:
         message = "the constraints name {} outputs and {} inputs, but the values need {} and {} registers"
         raise CompilationError(message.format(*given, *expected), source_location(op))
     letters = [constraint.lstrip("=&") for constraint in constraints if constraint[:1] not in ("~", "")]
-    types = [_type_for(op, letters[int(c)] if c.isdigit() and int(c) < given[0] else c) for c in letters]
+    letters = [letters[int(c)] if c.isdigit() and int(c) < given[0] else c for c in letters]
+    types, of_inputs = [_type_for(op, letter) for letter in letters[: given[0]]], letters[given[0] :]
     outputs: list[list[ir.Value]] = [[] for _ in op.outputs]
     for start in range(0, size, count):
         groups = [[column[min(start + i, size - 1)] for i in range(count)] for column in columns]
         words = [word for group in groups for word in _to_registers(lower, group)]
-        inputs = [_fit(lower, word, type_) for word, type_ in zip(words, types[given[0] :], strict=True)]
-        found = iter(emit.ptx(op.text, constraints, inputs, types[: given[0]], op.pure))
+        inputs = [
+            word if letter in _IMMEDIATES else _fit(lower, word, _type_for(op, letter))
+            for word, letter in zip(words, of_inputs, strict=True)
+        ]
+        found = iter(emit.ptx(op.text, constraints, inputs, types, op.pure))
         for result, shape, output in zip(op.outputs, shapes, outputs, strict=True):
             output += pack.unpack([_fit(lower, next(found), word) for word in shape], register_type(result))[:count]
     for result, output in zip(op.outputs, outputs, strict=True):
@@ -49,7 +55,9 @@ def _to_registers(lower: Context, values: list[ir.Value]) -> list[ir.Value]:
 def _type_for(op: InlinePtx, letter: str) -> ir.Type:
     types = {"b": "i1", "c": "i16", "h": "i16", "r": "i32", "f": "f32", "l": "i64", "d": "f64"}
     if letter not in types:
-        message = f"unknown constraint {letter!r}: use one of {', '.join(types)}, or the number of an output"
+        message = (
+            f"unknown constraint {letter!r}: use one of {', '.join(types)}; for an input, also n or an output's number"
+        )
         raise CompilationError(message, source_location(op))
     return named(types[letter])
 
