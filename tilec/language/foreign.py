@@ -25,7 +25,7 @@ def _check_registers(asm: str, constraints: str, outputs: int, inputs: int) -> N
     for entry in entries:
         if not re.fullmatch(r"(=&?)?[bchrlfd]|[ni]|\d+", entry):
             raise CompilationError(
-                f"{entry!r} is not a PTX constraint; use b, c, h, r, l, f or d, after = for a result, or n for a constant"
+                f"{entry!r} is not a PTX constraint; use b, c, h, r, l, f, d or n, with = before a result"
             )
     if [entry.startswith("=") for entry in entries] != [True] * outputs + [False] * inputs:
         raise CompilationError(

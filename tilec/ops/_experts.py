@@ -17,8 +17,8 @@ from tilec.runtime.machine import machine_for
 _MOST_EXPERTS, _MOST_CHOSEN, _MOST_TILES = 1024, 64, 65_535
 _SCANNED, _MIXED = 8192, 1024
 _HEIGHTS = 16, 64, 128, 144
-_ROWS_AS_SLOW_AS_WEIGHTS = 64
-"""A tile takes about this many rows longer than its height, to read its weights."""
+_ROWS_AS_SLOW_AS_WEIGHTS = 96
+"""A tile takes about this many rows longer than its height, to read its weights. Timed on an H100."""
 
 
 @op

@@ -11,8 +11,9 @@ ACCESS_SECTORS, STORED_SECTOR = 8, 2
 """In sectors that are read: the cost of an instruction that accesses global memory, and of a written sector."""
 PEELING_TEST, PEELING_BRANCH = 2, 16
 """In the same unit: to test an element's mask for the end of a row, and to branch around a vector that it cuts."""
-STAGED_ELEMENT, STAGED_PIECE = 2, 32
-"""In the same unit: to pass an unaligned row's element through shared memory, and to set up a warp's piece of it."""
+STAGED_ELEMENT, STAGED_PIECE = 2, 48
+"""In the same unit: to pass an unaligned row's element through shared memory, and to set up a warp's piece of it.
+On an H100, softmax gains from that at 16 elements to a thread, and loses at 8."""
 UNKNOWN_TRIPS = 16
 """What a loop is taken to make if only the launch knows."""
 
