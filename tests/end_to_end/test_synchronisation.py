@@ -34,7 +34,10 @@ def steps_of(compiled):
         "bar.sync": "barrier",
         "nvvm.barrier0": "barrier",
         "llvm.fence": "fence",
-        "llvm.atomicrmw": "atomic",
+        "atom.relaxed": "atomic",
+        "red.relaxed": "atomic",
+        "atom.acquire": "acquire",
+        "atom.acq_rel": "acquire",
     }
     return " ".join(names[found] for found in re.findall("|".join(map(re.escape, names)), compiled.asm["nvvm"]))
 
@@ -91,7 +94,7 @@ def test_no_load_starts_before_a_spin_ends(backend, rng, size, sem):
     flags[:] = 0
     compiled = relay[(2,)](flags, a.copy(), a, c, size, sem, warp_specialize=True)
     assert compiled.plan.threads == 128 and not compiled.plan.persistent
-    assert "barrier fence atomic" in steps_of(compiled) and "atomic fence" in steps_of(compiled)
+    assert "barrier fence atomic" in steps_of(compiled) and re.search("atomic fence|acquire", steps_of(compiled))
 
 
 @on_hopper
@@ -330,3 +333,13 @@ def test_inline_ptx_reads_no_memory_in_the_padding(backend):
     x, out = np.arange(931, dtype=np.int32), np.zeros(931, np.int32)
     by_hand[(1,)](x, out)
     assert_equal(out, x)
+
+
+@pytest.mark.parametrize("name", ["add", "max", "xchg", "or"])
+def test_a_scalar_atomic_carries_its_own_order_and_scope(name):
+    @tilec.jit
+    def update(x, out, FUNCTION: tl.constexpr):
+        tl.store(out, FUNCTION(x, 1, scope="sys"))
+
+    ptx = update.warmup(tl.int32, tl.int32, getattr(tl, f"atomic_{name}"), arch=90).asm["ptx"]
+    assert "atom.acq_rel.sys.global" in ptx and "fence" not in ptx

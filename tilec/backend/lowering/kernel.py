@@ -10,7 +10,7 @@ from mlir.passmanager import PassManager
 
 from tilec.analysis.interface import interface_of
 from tilec.analysis.shared_memory import CLUSTER_BUFFERS, MBARRIER_BYTES
-from tilec.backend.lowering import inline_ptx, memory, mma, program, reductions, shapes  # noqa: F401 - for their rules
+from tilec.backend.lowering import atomics, inline_ptx, memory, mma, program, shapes  # noqa: F401 - for their rules
 from tilec.backend.lowering.context import Context
 from tilec.backend.lowering.control import lower_block
 from tilec.backend.lowering.mbarriers import Mbarrier

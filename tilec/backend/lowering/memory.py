@@ -1,10 +1,10 @@
-"""Loads, stores and atomics on global memory. They are inline PTX where NVVM has no predicated or hinted form."""
+"""Loads and stores on global memory. They are inline PTX where NVVM has no predicated or hinted form."""
 
 from collections.abc import Iterator, Sequence
 from functools import partial, reduce
 
 from mlir import ir
-from mlir.dialects import llvm, nvvm
+from mlir.dialects import nvvm
 
 from tilec.analysis.shared_memory import SMALLEST_ASYNC_BYTES, shares_result
 from tilec.backend.lowering.context import Context, Tile, lowers, points_of
@@ -14,17 +14,14 @@ from tilec.backend.lowering.shapes import buffer_tile
 from tilec.backend.lowering.shared import SharedTile
 from tilec.ir.gpu_ops import Copy, CopyScalar
 from tilec.ir.module import remark
-from tilec.ir.ops import AnyAtomic, Atomic, AtomicCas, Load, Store, ThreadAccess
-from tilec.ir.traverse import is_used, is_zero
-from tilec.ir.types import bytes_of, element_name, is_tile, layout_of, named, pointee_of
+from tilec.ir.ops import AnyAtomic, Load, Store, ThreadAccess
+from tilec.ir.traverse import is_zero
+from tilec.ir.types import bytes_of, is_tile, layout_of, pointee_of
 from tilec.layout.registers import Mode, Point, RegisterLayout, moved
 from tilec.layout.shared import CHUNK_BYTES, dense_mapping
 
-_SCOPES = {"cta": "block", "gpu": "device", "sys": None}
-_UPDATES = {"and": "_and", "or": "_or", "xor": "_xor"}
 
-
-def _runs(op: ThreadAccess, longest: int = 16) -> Iterator[list[Point]]:
+def runs_of(op: ThreadAccess, longest: int = 16) -> Iterator[list[Point]]:
     """The groups of a thread's elements that move at once."""
     count, axis = min(op.vector, longest), op.along
     for point in points_of(op.pointer):
@@ -34,7 +31,7 @@ def _runs(op: ThreadAccess, longest: int = 16) -> Iterator[list[Point]]:
             yield [moved(point, axis, i) for i in range(count)]
 
 
-def _addresses(lower: Context, op: ThreadAccess) -> Tile:
+def addresses_of(lower: Context, op: ThreadAccess) -> Tile:
     """Within a contiguous run, each address is the first one plus a constant, which costs no instruction."""
     pointers: Tile = lower[op.pointer]
     run, axis, width = op.contiguous, op.along, bytes_of(pointee_of(op.pointer))
@@ -47,7 +44,7 @@ def _addresses(lower: Context, op: ThreadAccess) -> Tile:
     return Tile(pointers.points, address)
 
 
-def _registers(first: int, count: int) -> str:
+def register_list(first: int, count: int) -> str:
     return f"${first}" if count == 1 else "{" + ", ".join(f"${first + i}" for i in range(count)) + "}"
 
 
@@ -60,12 +57,12 @@ def _opcode(op: Load | Store | Copy, base: str, words: Sequence[ir.Type]) -> str
     return f"{base}{hint}{f'.v{len(words)}' * (len(words) > 1)}.b{8 * width_of(words[0])}"
 
 
-def _in_register(lower: Context, word: ir.Value) -> ir.Value:
+def in_register(lower: Context, word: ir.Value) -> ir.Value:
     """PTX has no registers of 8 bits."""
     return lower.emit.pure("arith.extui", [word], lower.emit.i16) if word.type == lower.emit.i8 else word
 
 
-def _guarded(
+def guarded(
     lower: Context,
     guard: Condition,
     text: str,
@@ -97,7 +94,7 @@ def _is_cut(lower: Context, op: ThreadAccess) -> ir.Value:
     """Whether the mask ends within one of this thread's vectors."""
     emit, mask = lower.emit, lower[op.mask]
     either, differences = partial(emit.arith, "ori"), []
-    for run in _runs(op):
+    for run in runs_of(op):
         masks = [mask[point] for point in run[:: op.peeled]]
         differences.append(emit.arith("xori", reduce(either, masks), reduce(partial(emit.arith, "andi"), masks)))
     return reduce(either, differences)
@@ -107,7 +104,7 @@ def _loaded(lower: Context, op: Load | Copy, guard: Condition = True) -> dict[Po
     remark(lower.module, op, f"load: into registers, {_describe_width(op)}")
     if not op.peeled:
         return _read(lower, op, guard, op.vector)
-    runs, element = list(_runs(op)), register_type(op.other)
+    runs, element = list(runs_of(op)), register_type(op.other)
 
     def words(longest: int) -> list[ir.Value]:
         values = _read(lower, op, guard, longest)
@@ -120,11 +117,11 @@ def _loaded(lower: Context, op: Load | Copy, guard: Condition = True) -> dict[Po
 
 def _read(lower: Context, op: Load | Copy, guard: Condition, longest: int) -> dict[Point, ir.Value]:
     emit, pack = lower.emit, lower.pack
-    pointer, mask, other = _addresses(lower, op), lower[op.mask], lower[op.other]
+    pointer, mask, other = addresses_of(lower, op), lower[op.mask], lower[op.other]
     element = register_type(op.other)
     values: dict[Point, ir.Value] = {}
     repeats = op.constant if isinstance(op, Load) else ()
-    for run in _runs(op, longest):
+    for run in runs_of(op, longest):
         if repeats and (first := tuple(at - at % n for at, n in zip(run[0], repeats, strict=True))) != run[0]:
             values.update((point, values[moved(first, op.along, index)]) for index, point in enumerate(run))
             continue
@@ -139,18 +136,18 @@ def read_words(
 ) -> list[ir.Value]:
     """One instruction. Where the guard fails, it gives `fill`."""
     emit, types = lower.emit, [word.type for word in fill]
-    held = [_in_register(lower, word) for word in fill]
-    text = f"{_opcode(op, 'ld.global', types)} {_registers(0, len(types))}, [${len(types)}];"
-    words = _guarded(lower, guard, text, [pointer], [word.type for word in held], held)
+    held = [in_register(lower, word) for word in fill]
+    text = f"{_opcode(op, 'ld.global', types)} {register_list(0, len(types))}, [${len(types)}];"
+    words = guarded(lower, guard, text, [pointer], [word.type for word in held], held)
     return [emit.pure("arith.trunci", words, emit.i8)] if types == [emit.i8] else words
 
 
 def write_words(lower: Context, op: Store, guard: Condition, pointer: ir.Value, words: Sequence[ir.Value]) -> None:
-    text = f"{_opcode(op, 'st.global', [word.type for word in words])} [$0], {_registers(1, len(words))};"
-    _guarded(lower, guard, text, [pointer, *(_in_register(lower, word) for word in words)])
+    text = f"{_opcode(op, 'st.global', [word.type for word in words])} [$0], {register_list(1, len(words))};"
+    guarded(lower, guard, text, [pointer, *(in_register(lower, word) for word in words)])
 
 
-def _define_from_owners(lower: Context, op: Load | AnyAtomic, values: dict[Point, ir.Value]) -> None:
+def define_from_owners(lower: Context, op: Load | AnyAtomic, values: dict[Point, ir.Value]) -> None:
     if shares_result(op):
         layout = layout_of(op.result) if is_tile(op.result) else RegisterLayout([1], [Mode(lower.team.threads)])
         mapping = dense_mapping(layout.shape, bytes_of(op.result))
@@ -166,7 +163,7 @@ def _define_from_owners(lower: Context, op: Load | AnyAtomic, values: dict[Point
 
 @lowers(Load)
 def _load(lower: Context, op: Load) -> None:
-    _define_from_owners(lower, op, _loaded(lower, op, lower.owns(op.result) if shares_result(op) else True))
+    define_from_owners(lower, op, _loaded(lower, op, lower.owns(op.result) if shares_result(op) else True))
 
 
 @lowers(Store)
@@ -179,9 +176,9 @@ def _store(lower: Context, op: Store) -> None:
 
 
 def _write(lower: Context, op: Store, longest: int) -> list[ir.Value]:
-    pointer, mask, value = _addresses(lower, op), lower[op.mask], lower[op.value]
+    pointer, mask, value = addresses_of(lower, op), lower[op.mask], lower[op.value]
     owns = lower.owns(op.pointer)
-    for run in _runs(op, longest):
+    for run in runs_of(op, longest):
         words = lower.pack.words([value[point] for point in run])
         write_words(lower, op, lower.emit.both(owns, mask[run[0]]), pointer[run[0]], words)
     return []
@@ -190,7 +187,7 @@ def _write(lower: Context, op: Store, longest: int) -> list[ir.Value]:
 @lowers(Copy)
 def _copy(lower: Context, op: Copy) -> None:
     emit, layout = lower.emit, layout_of(op.pointer)
-    pointer, mask = _addresses(lower, op), lower[op.mask]
+    pointer, mask = addresses_of(lower, op), lower[op.mask]
     buffer, size = buffer_tile(lower, op.buffer), op.vector * bytes_of(op.buffer)
     if size < SMALLEST_ASYNC_BYTES or not is_zero(op.other):
         buffer.write(layout, _loaded(lower, op).__getitem__)
@@ -198,7 +195,7 @@ def _copy(lower: Context, op: Copy) -> None:
     remark(lower.module, op, f"load: cp.async, {_describe_width(op)}")
     policy = nvvm.LoadCacheModifierKind.CG if size == 16 else nvvm.LoadCacheModifierKind.CA
     with emit.when(lower.owns(op.pointer)):
-        for point, *_ in _runs(op):
+        for point, *_ in runs_of(op):
             # What is not read is filled with zeros.
             read = None if emit.number(mask[point]) == 1 else emit.select(mask[point], size, 0)
             target = buffer.pointer(layout.digits, point)
@@ -212,77 +209,3 @@ def _copy_scalar(lower: Context, op: CopyScalar) -> None:
     with emit.when(lower.leads()):
         read, policy = None if emit.number(mask) == 1 else emit.select(mask, size, 0), nvvm.LoadCacheModifierKind.CA
         emit.build(nvvm.cp_async_shared_global, lower.shared(target), pointer, size, policy, cp_size=read)
-
-
-def _fence(lower: Context, op: AnyAtomic, is_needed: bool) -> None:
-    """One fence on each side of a tile's relaxed atomics orders them all."""
-    if is_needed:
-        with lower.emit.when(lower.owns(op.result)):
-            lower.emit.build(llvm.fence, llvm.AtomicOrdering.acq_rel, syncscope=_SCOPES[op.scope])
-
-
-def _adds_vectors(lower: Context, op: Atomic) -> bool:
-    name = element_name(op.result)
-    if op.kind != "fadd" or is_used(op.result) or op.vector == 1:
-        return False
-    return name == "f16" or (lower.gpu.has_vector_atomics and name in ("bf16", "f32"))
-
-
-def _add_vectors(lower: Context, op: Atomic) -> None:
-    pointer, mask, value = _addresses(lower, op), lower[op.mask], lower[op.value]
-    name = element_name(op.result)
-    for run in _runs(op, 16 if lower.gpu.has_vector_atomics else 2):
-        values = [value[point] for point in run]
-        words = values if name == "f32" else lower.pack.words(values)
-        vector = f".v{len(words)}" * (len(words) > 1)
-        kind = f"{vector}.f32" if name == "f32" else f".noftz{vector}.{name}x2"
-        text = f"red.relaxed.{op.scope}.global.add{kind} [$0], {_registers(1, len(words))};"
-        _guarded(lower, lower.emit.both(lower.owns(op.result), mask[run[0]]), text, [pointer[run[0]], *words])
-
-
-def _move_atomically(lower: Context, op: Atomic, pointer: ir.Value, value: ir.Value) -> ir.Value:
-    emit, (word,) = lower.emit, lower.pack.words([value])
-    held, suffix = _in_register(lower, word), f"relaxed.{op.scope}.global.b{8 * width_of(word.type)}"
-    if op.kind == "store":
-        _guarded(lower, True, f"st.{suffix} [$0], $1;", [pointer, held])
-        return emit.nullary("llvm.mlir.zero", value.type)
-    words = _guarded(lower, True, f"ld.{suffix} $0, [$1];", [pointer], [held.type])
-    return lower.pack.unpack(
-        [emit.pure("arith.trunci", words, emit.i8)] if word.type == emit.i8 else words, value.type
-    )[0]
-
-
-@lowers(Atomic, AtomicCas)
-def _atomic(lower: Context, op: Atomic | AtomicCas) -> None:
-    emit, pack, element = lower.emit, lower.pack, register_type(op.result)
-    pointer, mask, *data = (lower[operand] for operand in op.operands)
-    relaxed, scope = llvm.AtomicOrdering.monotonic, _SCOPES[op.scope]
-
-    def update(point: Point) -> list[ir.Value]:
-        if isinstance(op, Atomic) and op.kind in ("load", "store"):
-            return [_move_atomically(lower, op, pointer[point], data[0][point])]
-        if isinstance(op, Atomic) and op.kind != "xchg":
-            operator = getattr(llvm.AtomicBinOp, _UPDATES.get(op.kind, op.kind))
-            return [emit.build(llvm.atomicrmw, operator, pointer[point], data[0][point], relaxed, syncscope=scope)]
-        words = [pack.words([tile[point]])[0] for tile in data]
-        if isinstance(op, Atomic):
-            old = emit.build(llvm.atomicrmw, llvm.AtomicBinOp.xchg, pointer[point], words[0], relaxed, syncscope=scope)
-        else:
-            pair = [named(f"!llvm.struct<({words[0].type}, i1)>")]
-            swap = emit.build(llvm.cmpxchg, pointer[point], *words, relaxed, relaxed, syncscope=scope, results=pair)
-            (old,) = emit.fields(swap, [words[0].type])
-        return pack.unpack([old], element)
-
-    access = lower.memory.access(op)
-    assert access is not None
-    _fence(lower, op, access.releases)
-    if isinstance(op, Atomic) and _adds_vectors(lower, op) and not access.acquires:
-        _add_vectors(lower, op)
-        return
-    owns, zero = lower.owns(op.result), emit.nullary("llvm.mlir.zero", element)
-    values = {
-        point: emit.either(emit.both(owns, mask[point]), partial(update, point), lambda: [zero], [element])[0]
-        for point in pointer.points
-    }
-    _fence(lower, op, access.acquires)
-    _define_from_owners(lower, op, values)
