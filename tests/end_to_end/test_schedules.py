@@ -169,6 +169,19 @@ def test_the_loads_of_several_trips_start_together(backend, rng):
     assert backend == "interp" or says(compiled, "trips start together")
 
 
+def test_a_long_branch_counts_against_unrolling():
+    @tilec.jit
+    def square_some(x, lengths, rows):
+        for row in range(rows):
+            if tl.load(lengths + row) > 1:
+                tile = tl.load(x + row * 64 + tl.arange(0, 64))
+                for _ in tl.static_range(100):
+                    tile = tile * tile + 1
+                tl.store(x + row * 64 + tl.arange(0, 64), tile)
+
+    assert not says(square_some.warmup(tl.float32, tl.int32, 100, num_warps=1, arch=90), "trips start together")
+
+
 @on_hopper
 @pytest.mark.parametrize(("depth", "width"), [(128, 16), (80, 8)])
 def test_packed_rows_are_read_as_widely_as_their_length_allows(backend, rng, depth, width):

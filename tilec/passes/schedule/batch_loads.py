@@ -85,13 +85,13 @@ def _trips_at_once(module: ir.Module, loop: For, graph: Dependences, loads: list
     gained = min(registers_for(fewer := math.ceil(blocks * 3 / 4), block), THREAD_REGISTERS) - registers_for(
         blocks, block
     )
-    arithmetic = (op for op in graph.nodes if is_elementwise(op))
+    arithmetic = (inner for op in graph.nodes for inner in (op, *walk(op)) if is_elementwise(inner))
     instructions = sum(instructions_of(op) * size_of(op.results[0]) / threads for op in arithmetic)
     limits = [
         rates.load_latency * rates.dram_bytes * cluster / sum(sizes),
         1 + (spare / 2 + max(gained, 0)) / each_trip,
         rates.load_latency / max(instructions * rates.issue_interval, 1),
-        _MOST_OPS / len(graph.nodes),
+        _MOST_OPS / sum(1 + len(walk(op)) for op in graph.nodes),
         constant_of(loop.stop) or _UNROLLINGS[0],
     ]
     count = next((count for count in _UNROLLINGS if count <= min(limits)), 1)
