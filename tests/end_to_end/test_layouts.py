@@ -277,3 +277,33 @@ def test_lanes_follow_addresses_that_are_near_without_being_contiguous():
         run_passes(module, list(itertools.takewhile("fuse-reductions".__ne__, remaining_passes(module))))
         (load,) = walk(kernel_of(module), Load)
         assert layout_of(load.result).threads[0] == (64, 0, 1)
+
+
+@pytest.mark.parametrize(("dtype", "warps"), [(np.float16, 1), (np.int64, 2)])
+def test_a_split_across_lanes_trades_elements_by_shuffles(backend, dtype, warps):
+    @tilec.jit
+    def hadamard(x):
+        row = tl.load(x + tl.arange(0, 256))
+        for stage in tl.static_range(8):
+            low, high = tl.split(row.reshape(1 << stage, 2, 128 >> stage).permute(0, 2, 1))
+            row = tl.join(low + high, low - high).permute(0, 2, 1).reshape(256)
+        tl.store(x + tl.arange(0, 256), row)
+
+    x, signs = indices((256,), dtype) % 5, np.ones((1, 1))
+    for _ in range(8):
+        signs = np.block([[signs, signs], [signs, -signs]])
+    expected, compiled = signs @ x, hadamard[(1,)](x, num_warps=warps, planning="given")
+    assert_equal(x, expected)
+    assert backend == "interp" or compiled.asm["ptx"].count("st.shared") <= 12
+
+
+def test_column_sums_are_spread_over_threads_before_their_atomics(backend):
+    @tilec.jit
+    def column_sums(a, out):
+        tile = tl.load(a + places((64, 64)))
+        tl.atomic_add(out + tl.arange(0, 64) * 2, tl.sum(tl.dot(tile, tile), 0))
+
+    a, out = indices((64, 64), np.float16) % 3, np.zeros(128, np.float32)
+    compiled = column_sums[(1,)](a, out, planning="given")
+    assert_equal(out[::2], product(a, a).sum(0))
+    assert backend == "interp" or compiled.asm["ptx"].count("red.relaxed") <= 2

@@ -17,7 +17,7 @@ from tilec.ir.traverse import is_used, walk
 from tilec.ir.types import bytes_of, has_layout, is_tile, layout_of, pointee_of, shape_of, shared_layout_of, size_of
 from tilec.layout.registers import Digit, Mode, Point, RegisterLayout, placed
 from tilec.layout.shared import CHUNK_BYTES, MAX_SWIZZLE_BYTES, SharedLayout, padded_mapping
-from tilec.layout.shuffles import plan_shuffles
+from tilec.layout.shuffles import plan_shuffles, plan_swaps
 from tilec.layout.swizzle import SwizzledLayout
 from tilec.targets import WARP_SIZE
 from tilec.targets.rates import BARRIER_CYCLES
@@ -81,7 +81,9 @@ def converts_by_shuffles(source: RegisterLayout, target: RegisterLayout, element
     exchange = exchange_cycles(source, target, element_bytes)
     if len(target.values) > exchange or not (plan := plan_shuffles(source, target)):
         return False
-    return sum(map(len, plan.values())) * max(element_bytes // 4, 1) <= exchange
+    swaps = plan_swaps(source, target)
+    shuffles = len(swaps) * len(plan) // 2 if swaps else sum(map(len, plan.values()))
+    return shuffles * max(element_bytes // 4, 1) <= exchange
 
 
 def exchange_cycles(source: RegisterLayout, target: RegisterLayout, element_bytes: int) -> float:
@@ -104,9 +106,9 @@ def bins_at_once(histogram: Histogram) -> int:
     return max((count for count in range(span, _MOST_BINS + 1, span) if bins % count == 0), default=span)
 
 
-def slices_in_place(op: Slice) -> bool:
+def slices_in_place(op: Slice, layout: RegisterLayout) -> bool:
     """Whether each thread already holds its elements."""
-    span = layout_of(op.source).span(op.axis)
+    span = layout.span(op.axis)
     return span == 1 or (op.step == 1 and op.start % span == 0 == shape_of(op.result)[op.axis] % span)
 
 
@@ -117,7 +119,7 @@ def reads_by_index(op: Op) -> bool:
     if isinstance(op, Reshape):
         source, result = (layout_of(tile).mapping[0].table() for tile in (op.source, op.result))
         return bool((source != result).any())
-    return isinstance(op, Gather) or not slices_in_place(op)
+    return isinstance(op, Gather) or not slices_in_place(op, layout_of(op.source))
 
 
 def warp_digits(layout: RegisterLayout, axis: int) -> list[Digit]:

@@ -218,6 +218,16 @@ class RegisterLayout:
         """The extent along `axis` after which the pattern of threads repeats."""
         return max((mode.stride * mode.extent for mode in self.threads if mode.axis == axis), default=1)
 
+    def halved_span(self, axis: int) -> RegisterLayout:
+        """The threads that are farthest apart along `axis` trade places with a thread's own values along another."""
+        spare = [mode for mode in self.value_modes if mode.axis != axis and mode.extent % 2 == 0]
+        along = [mode for mode in self.threads if mode.axis == axis and mode.extent % 2 == 0]
+        if not spare or not along:
+            raise LayoutError(f"no thread of {self.mapping} can hold more along axis {axis}")
+        given, taken = max(along, key=lambda mode: mode.stride), max(spare, key=lambda mode: (-mode.axis, mode.stride))
+        halves = given._replace(extent=given.extent // 2), Mode(2, taken.axis, taken.stride * taken.extent // 2)
+        return RegisterLayout(self.shape, (new for old in self.threads for new in (halves if old == given else [old])))
+
     def with_shape(self, shape: Sequence[int]) -> RegisterLayout:
         """The same threads over a longer or shorter tile."""
         return RegisterLayout(shape, self.threads)

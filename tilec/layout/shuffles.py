@@ -1,7 +1,7 @@
 """How a tile changes layout without leaving its warps."""
 
 from functools import lru_cache
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from tilec.layout.registers import Point, RegisterLayout
 from tilec.targets import WARP_SIZE
@@ -34,6 +34,23 @@ def _lane_bits(layout: RegisterLayout) -> set[tuple[int, int, int]]:
 def stays_in_thread(source: RegisterLayout, target: RegisterLayout) -> bool:
     """Of a conversion within warps: whether each thread already has its elements, and only has to pick them."""
     return _lane_bits(source) <= _lane_bits(target)
+
+
+class Swap(NamedTuple):
+    """A bit of the lane trades places with a bit of a thread's values. Each of those is an axis and a stride."""
+
+    lane: int
+    before: tuple[int, int]
+    after: tuple[int, int]
+
+
+def plan_swaps(source: RegisterLayout, target: RegisterLayout) -> list[Swap] | None:
+    """Of a conversion within warps, if such swaps make it. Each sends half of a thread's elements to one other lane."""
+    before, after = ({lane: (axis, stride) for lane, axis, stride in _lane_bits(each)} for each in (source, target))
+    if before.keys() != after.keys():
+        return None
+    swaps = [Swap(lane, before[lane], after[lane]) for lane in sorted(before) if before[lane] != after[lane]]
+    return None if any(swap.after in before.values() for swap in swaps) else swaps
 
 
 @lru_cache(maxsize=256)

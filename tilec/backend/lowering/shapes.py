@@ -20,7 +20,7 @@ from tilec.ir.ops import Broadcast, Concat, Gather, Histogram, Item, Permute, Re
 from tilec.ir.types import bytes_of, has_layout, layout_of, shape_of, shared_layout_of
 from tilec.layout.registers import Point, RegisterLayout, moved, placed
 from tilec.layout.shared import dense_mapping
-from tilec.layout.shuffles import plan_shuffles, stays_in_thread
+from tilec.layout.shuffles import Swap, plan_shuffles, plan_swaps, stays_in_thread
 
 
 def _plus(first: Point, second: Point) -> Point:
@@ -40,7 +40,11 @@ def _convert_layout(lower: Context, op: ConvertLayout) -> None:
         return
     layout = layout_of(op.source)
     if converts_by_shuffles(layout, target, bytes_of(op.result)):
-        lower.define_by(op.result, partial(_shuffled, lower, source, layout, target))
+        swaps = plan_swaps(layout, target)
+        moved_to = (
+            _swapped(lower, source, swaps).__getitem__ if swaps else partial(_shuffled, lower, source, layout, target)
+        )
+        lower.define_by(op.result, moved_to)
         return
     plan = plan_exchange(layout, target, bytes_of(op.result))
     scratch = SharedTile(lower, lower.allocation(op), plan.mapping, register_type(op.result))
@@ -53,6 +57,18 @@ def _convert_layout(lower: Context, op: ConvertLayout) -> None:
         lower.sync()
         values.update((_plus(corner, point), v) for point, v in scratch.read(target.with_shape(plan.chunk)).items())
     lower.define_by(op.result, values.__getitem__)
+
+
+def _swapped(lower: Context, tile: Tile, swaps: list[Swap]) -> dict[Point, ir.Value]:
+    emit, values = lower.emit, dict(zip(tile.points, tile.elements, strict=True))
+    for lane, before, (axis, stride) in swaps:
+        is_upper, held, values = emit.compare("ne", emit.arith("andi", lower.lane, lane), 0), values, {}
+        for point in (point for point in held if not point[axis] & stride):
+            low, high = held[point], held[moved(point, axis, stride)]
+            received = lower.shuffle(emit.select(is_upper, low, high), lane, "bfly")
+            values[point] = emit.select(is_upper, received, low)
+            values[moved(point, *before)] = emit.select(is_upper, high, received)
+    return values
 
 
 def _shuffled(lower: Context, tile: Tile, source: RegisterLayout, target: RegisterLayout, point: Point) -> ir.Value:

@@ -24,7 +24,7 @@ from tilec.analysis.nearness import nearest_axis
 from tilec.analysis.occupancy import occupancy
 from tilec.analysis.peeling import may_stage, peeling_cost, staging_cost, widest_vector
 from tilec.analysis.placement import buffers_of, place
-from tilec.analysis.shared_memory import slices_in_place
+from tilec.analysis.shared_memory import exchange_cycles, slices_in_place
 from tilec.errors import LayoutError
 from tilec.ir import builder
 from tilec.ir.cache import cached
@@ -33,6 +33,7 @@ from tilec.ir.gpu_ops import AnyMma, ConvertLayout, Copy, FromShared, Pin, Ring,
 from tilec.ir.hardware import PLANNED_BLOCKS, PROGRAMS, blocks_per_program, programs_per_block, threads_of, tiling_of
 from tilec.ir.module import kernel_of, options_of, remark
 from tilec.ir.ops import (
+    Atomic,
     AtomicCas,
     Broadcast,
     Concat,
@@ -237,12 +238,13 @@ class _Assignment:
         elif isinstance(op, Permute):
             self._edge(op.source, op.result, lambda layout: layout.permuted(op.order))
             self._edge(op.result, op.source, lambda layout: layout.permuted(_inverse(op.order)))
-        elif isinstance(op, Reshape | Slice | Concat):
+        elif isinstance(op, Slice):
+            self._edge(op.source, op.result, lambda layout: _for_slice(op, layout).with_shape(shape_of(op.result)))
+        elif isinstance(op, Reshape | Concat):
             change = RegisterLayout.reshaped if isinstance(op, Reshape) else RegisterLayout.with_shape
             for operand in op.operands:
                 self._edge(operand, op.result, partial(change, shape=shape_of(op.result)))
-                if not isinstance(op, Slice):
-                    self._edge(op.result, operand, partial(change, shape=shape_of(operand)))
+                self._edge(op.result, operand, partial(change, shape=shape_of(operand)))
 
     def _anchor(self) -> list[Node]:
         wishes: list[tuple[int, Node, RegisterLayout]] = []
@@ -325,7 +327,15 @@ class _Assignment:
     def _for_access(self, access: _Access, layout: RegisterLayout) -> RegisterLayout:
         """The data's layout, unless it would waste so much of each sector that a conversion is cheaper."""
         pointer = access.op.pointer
-        if access.axis is None or size_of(pointer) < 4 * layout.thread_count or blocks_per_program(self._module) > 1:
+        if blocks_per_program(self._module) > 1:
+            return layout
+        if isinstance(access.op, Atomic):  # After a reduction, a few lanes may hold it all, and would go one by one.
+            spread = self._coalescing(pointer, [access], MAX_SWIZZLE_BYTES)
+            if (len(layout.values) - len(spread.values)) * ACCESS_SECTORS > exchange_cycles(
+                layout, spread, bytes_of(access.op.value)
+            ):
+                return spread
+        if access.axis is None or size_of(pointer) < 4 * layout.thread_count:
             return layout
         covered = layout.run(access.axis)
         for digit in layout.digits:
@@ -365,6 +375,8 @@ class _Assignment:
             return _pinned(op)
         if isinstance(op, Broadcast):
             return layout_of(op.result).collapsed(shape_of(operand))
+        if isinstance(op, Slice):
+            return _for_slice(op, self._own(op, operand))
         if isinstance(op, Concat):
             return _for_concat(op).with_shape(shape_of(operand))
         return layout_of(op.result) if isinstance(op, Gather) and index == 1 else self._own(op, operand)
@@ -382,7 +394,7 @@ class _Assignment:
             return layout_of(op.source).permuted(op.order)
         if isinstance(op, Reshape):
             return _try(partial(RegisterLayout.reshaped, shape=shape_of(result)), layout_of(op.source)) or assigned
-        if isinstance(op, Concat) or (isinstance(op, Slice) and slices_in_place(op)):
+        if isinstance(op, Concat) or (isinstance(op, Slice) and slices_in_place(op, layout_of(op.source))):
             return layout_of(op.first if isinstance(op, Concat) else op.source).with_shape(shape_of(result))
         return assigned
 
@@ -502,6 +514,12 @@ def _set_vector(access: _Access) -> None:
         op.along, op.vector, op.contiguous = access.axis, vectors[access.axis], access.contiguous
         op.peeled = access.masked_alike if access.masked_alike < op.vector else 0
         op.staged = _saved_by_staging(access, layout) > 0
+
+
+def _for_slice(op: Slice, layout: RegisterLayout) -> RegisterLayout:
+    """If one trade between threads would let each slice its own elements, as for `tl.split`, the layout after it."""
+    traded = None if slices_in_place(op, layout) else _try(partial(RegisterLayout.halved_span, axis=op.axis), layout)
+    return traded if traded and slices_in_place(op, traded) else layout
 
 
 def _for_concat(op: Concat) -> RegisterLayout:
