@@ -170,6 +170,17 @@ def test_a_search_is_used_on_another_machine_and_from_inductors_cache(with_egglo
     assert reports[0] == reports[1] and "the search takes 1 of 1 regions" in str(reports[0])
 
 
+@pytest.mark.parametrize("backend", ["interp", "sim"])
+def test_regions_that_differ_only_in_their_weights_share_their_launches(with_egglog, monkeypatch, backend):
+    def model(x, *weights):
+        normed = x / x.sum(-1, keepdim=True)
+        return [F.linear(normed, each).relu() for each in weights]
+
+    monkeypatch.setenv("TILEC_BACKEND", backend)
+    called, region = run(model, examples()[0], *(torch.rand(rows, 16).to(BF16) for rows in (40, 8, 24)))
+    assert called.count("region") == 1 and "for 3 regions side by side" in region.kernels[0]
+
+
 def test_in_fp16_no_other_value_is_rounded_than_in_the_model(with_egglog):
     x, w = torch.full((1, 3, 16), 4000.0, dtype=FP16), torch.rand(16, 16).to(FP16)
     called, region = run(lambda x, w: F.linear((x.float() * 30 / x.float().sum(-1, True)).half(), w), x, w)
@@ -234,5 +245,5 @@ def test_a_mistake_of_ours_is_reported_and_changes_nothing(monkeypatch):
 
 
 def test_a_text_of_another_version_is_refused():
-    with pytest.raises(Error, match="format 2"):
-        region_operator.decode(json.dumps([2]))
+    with pytest.raises(Error, match="format 99"):
+        region_operator.decode(json.dumps([99]))

@@ -54,15 +54,36 @@ def parameters_of(tiling: Tiling) -> list[str]:
     return [name for name in tiling.setting.arrays if name in read] + [view.array for view, _ in tiling.kernel.stores]
 
 
-def kernel_source(name: str, tiling: Tiling, opening: Sequence[str] = (), after_loop: Sequence[str] = ()) -> str:
-    """`opening` holds its first statements. `after_loop` follow its loop, or come next if it has none."""
-    head = f"@tilec.jit\ndef {name}({', '.join(f'{array}_ptr' for array in parameters_of(tiling))}):"
-    return "\n    ".join([head, f'"""{tiling}."""', *opening, *_Writer(tiling).body(after_loop)]) + "\n"
+def kernel_source(
+    name: str, tiling: Tiling, opening: Sequence[str] = (), after_loop: Sequence[str] = (), is_helper: bool = False
+) -> str:
+    """`opening` holds its first statements. `after_loop` follow its loop, or come next if it has none.
+
+    A helper takes the number of its block first, in place of asking for the program's.
+    """
+    parameters = ["block"] * is_helper + [f"{array}_ptr" for array in parameters_of(tiling)]
+    body = _Writer(tiling, "block" if is_helper else "tl.program_id(0)").body(after_loop)
+    return (
+        "\n    ".join([f"@tilec.jit\ndef {name}({', '.join(parameters)}):", f'"""{tiling}."""', *opening, *body]) + "\n"
+    )
+
+
+def side_by_side_source(name: str, tilings: Sequence[Tiling], opening: Sequence[str], after_loop: Sequence[str]) -> str:
+    """One kernel that gives each tiling a run of its programs. It takes the arrays of each in turn."""
+    helpers, parameters, lines, first = [], [], list(opening), 0
+    for number, tiling in enumerate(tilings):
+        helpers.append(kernel_source(f"{name}_part_{number}", tiling, (), after_loop, is_helper=True))
+        parameters += (own := [f"{array}_{number}_ptr" for array in parameters_of(tiling)])
+        test = f"{'elif' if number else 'if'} tl.program_id(0) < {first + tiling.blocks}:"
+        lines += ["else:" if tiling is tilings[-1] else test]
+        lines += [f"    {name}_part_{number}(tl.program_id(0) - {first}, {', '.join(own)})"]
+        first += tiling.blocks
+    return "\n\n".join([*helpers, "\n    ".join([f"@tilec.jit\ndef {name}({', '.join(parameters)}):", *lines]) + "\n"])
 
 
 class _Writer:
-    def __init__(self, tiling: Tiling) -> None:
-        self._tiling, self._kernel = tiling, tiling.kernel
+    def __init__(self, tiling: Tiling, block: str) -> None:
+        self._tiling, self._kernel, self._block = tiling, tiling.kernel, block
         self._has_loop = tiling.sizes.trips > 1
         straight: list[str] = []
         self._lines = {stage: [] if self._has_loop else straight for stage in Stage}
@@ -91,7 +112,7 @@ class _Writer:
         for axis, count in self._tiling.grid.items():
             is_outermost, inner = inner == self._tiling.blocks, inner // count
             if count > 1:
-                place = "tl.program_id(0)" + f" // {inner}" * (inner > 1) + f" % {count}" * (not is_outermost)
+                place = self._block + f" // {inner}" * (inner > 1) + f" % {count}" * (not is_outermost)
                 self._write(f"{axis}_block = {place}")
 
     def _write(self, line: str, stage: Stage | None = None) -> None:

@@ -11,7 +11,7 @@ from tilec import JITFunction
 from tilec.ops.launch import Launch
 from tilec.ops.operands import allocate
 from tilec.superopt.sampling import Instance
-from tilec.superopt.source import kernel_source, module_source, parameters_of
+from tilec.superopt.source import kernel_source, module_source, parameters_of, side_by_side_source
 from tilec.superopt.tiling import Tiling
 
 Arrays = dict[str, Any]
@@ -24,7 +24,7 @@ class Step:
 
     def __init__(self, name: str, instance: Instance, starts_early: bool = False) -> None:
         """With `starts_early`, its first kernel too is launched while the one before it finishes."""
-        self.instance = instance
+        self.name, self.instance = name, instance
         self.measured: float | None = None
         """Microseconds on the GPU."""
         tilings = instance.tilings
@@ -32,14 +32,9 @@ class Step:
         self._written = [self.operands[view.array] for tiling in tilings for view, _ in tiling.kernel.stores]
         self.result = self._written[-1].name
         self.launches: list[tuple[Launch, list[str]]] = []
-        # The second kernel starts early and waits, which hides its launch.
-        can_chain, texts = tilings[0].setting.machine.gpu.has_dependent_launch, []
-        for kernel_name, tiling in zip((name, f"{name}_merge"), tilings):
-            waits, is_last = can_chain and (starts_early or tiling is not tilings[0]), tiling is tilings[-1]
-            opening = [_WAIT] * waits + [_LET_NEXT_START] * (can_chain and not is_last)
-            # Any sooner, the blocks of a large kernel would crowd onto the idle multiprocessors.
-            after_loop = [_LET_NEXT_START] * (can_chain and is_last and starts_early)
-            options = _options(tiling) | ({"launch_pdl": True} if waits else {})
+        texts = []
+        for kernel_name, tiling, opening, after_loop in _chained(name, tilings, starts_early):
+            options = _options(tiling) | ({"launch_pdl": True} if _WAIT in opening else {})
             keywords = ", ".join(f"{key}={value}" for key, value in options.items())
             text = kernel_source(kernel_name, tiling, opening, after_loop)
             texts.append(f"# {kernel_name}[({tiling.blocks},)]({', '.join(parameters_of(tiling))}, {keywords})\n{text}")
@@ -67,6 +62,26 @@ class Step:
         return ((launch, [arrays[name] for name in names]) for launch, names in self.launches)
 
 
+class SideBySide:
+    """Steps of one graph and the same sizes, on different arrays. They share their launches, and so fill the GPU."""
+
+    def __init__(self, steps: Sequence[Step]) -> None:
+        self._steps, self._launches = steps, []
+        for place, (name, first, opening, after_loop) in enumerate(
+            _chained(steps[0].name, steps[0].instance.tilings, True)
+        ):
+            tilings = [step.instance.tilings[place] for step in steps]
+            options = _options(first) | {"persistent": False, "multicast": False, "launch_pdl": _WAIT in opening}
+            kernel = _defined(name, module_source(side_by_side_source(name, tilings, opening, after_loop)))
+            self._launches.append(Launch(kernel, (sum(tiling.blocks for tiling in tilings),), (), options))
+
+    def __call__(self, of_each: Sequence[Arrays]) -> None:
+        """Adds each step's result to its arrays."""
+        bound = [step.bound(arrays) for step, arrays in zip(self._steps, of_each, strict=True)]
+        for launch, *parts in zip(self._launches, *bound, strict=True):
+            launch(*(array for _, arguments in parts for array in arguments))
+
+
 @dataclass(frozen=True)
 class Candidate:
     """A step as a timer sees it: a function of the program's arrays."""
@@ -83,6 +98,18 @@ class Candidate:
 
     def __str__(self) -> str:
         return str(self.step.instance)
+
+
+def _chained(
+    name: str, tilings: Sequence[Tiling], starts_early: bool
+) -> Iterator[tuple[str, Tiling, list[str], list[str]]]:
+    """Each kernel, with what opens it and what follows its loop. A second starts early, to hide its launch."""
+    can_chain = tilings[0].setting.machine.gpu.has_dependent_launch
+    for kernel_name, tiling in zip((name, f"{name}_merge"), tilings):
+        waits, is_last = can_chain and (starts_early or tiling is not tilings[0]), tiling is tilings[-1]
+        opening = [_WAIT] * waits + [_LET_NEXT_START] * (can_chain and not is_last)
+        # Any sooner, the blocks of a large kernel would crowd onto the idle multiprocessors.
+        yield kernel_name, tiling, opening, [_LET_NEXT_START] * (can_chain and is_last and starts_early)
 
 
 def _options(tiling: Tiling) -> dict[str, Any]:

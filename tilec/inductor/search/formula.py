@@ -44,6 +44,12 @@ class Formula(NamedTuple):
         return float_type("dtype", getattr(torch, self.dtype))
 
     @property
+    def weights(self) -> set[int]:
+        """The places of the inputs that are a product's right operand."""
+        operands = (self.steps[step.operands[1]] for step in self.steps if step.operation == "matmul")
+        return {step.operands[0] for step in operands if step.operation == "input"}
+
+    @property
     def cancels(self) -> bool:
         """Whether it adds a value to a multiple of itself. The model may have rounded one, and want the remainder."""
 
@@ -69,6 +75,11 @@ class Formula(NamedTuple):
             else:
                 values.append(matrices[operands[0]] if operation == "input" else float(constant))
         return values[-1]
+
+    def each_region(self, matrices: Sequence[Any]) -> list[Sequence[Any]]:
+        """Cuts the inputs of several regions, given one after another, into those of each."""
+        count = sum(step.operation == "input" for step in self.steps)
+        return [matrices[start : start + count] for start in range(0, len(matrices), count)]
 
     def in_float32(self, matrices: Sequence[Any]) -> Any:
         """The check on a new kernel, and the fallback if one fails."""

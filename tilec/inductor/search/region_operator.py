@@ -1,6 +1,7 @@
 """`torch.ops.tilec.region`, which compiled graphs call.
 
 Its text holds the formula, the proved graphs and the pick among them, so a graph from Inductor's cache needs no search.
+It may be given the inputs of several regions of that formula, one after another, and then runs them side by side.
 """
 
 import functools
@@ -21,10 +22,11 @@ from tilec.superopt import saved
 from tilec.superopt.picks import Pick, steps_of
 from tilec.superopt.program import RESULT
 from tilec.superopt.search import Findings
+from tilec.superopt.steps import SideBySide
 
-VERSION = 1
+VERSION = 2
 
-library.define("region(Tensor[] matrices, str text) -> Tensor", tags=(torch.Tag.needs_exact_strides,))
+library.define("region(Tensor[] matrices, str text) -> Tensor[]", tags=(torch.Tag.needs_exact_strides,))
 region = torch.ops.tilec.region.default
 
 _runners: dict[Hashable, Callable[[Sequence[Any]], Any]] = {}
@@ -56,15 +58,19 @@ class Runner:
     """The launches for one set of shapes and strides."""
 
     def __init__(self, text: str, matrices: Sequence[Any]) -> None:
-        _, findings, pick = decode(text)
-        inputs = operands_of(matrices)
-        self._names, self.steps = [each.name for each in inputs], steps_of(findings, pick, inputs)
+        formula, findings, pick = decode(text)
+        self._formula, inputs = formula, list(map(operands_of, formula.each_region(matrices)))
+        self._names = [each.name for each in inputs[0]]
+        steps = zip(*(steps_of(findings, pick, each) for each in inputs), strict=True)
+        self._steps = [SideBySide(alike) if len(alike) > 1 else alike[0] for alike in steps]
 
-    def __call__(self, matrices: Sequence[Any], result: Any = None) -> Any:
-        arrays = dict(zip(self._names, matrices)) | ({} if result is None else {RESULT: result})
-        for step in self.steps:
-            step(arrays)
-        return arrays[RESULT]
+    def __call__(self, matrices: Sequence[Any], results: Sequence[Any] = ()) -> list[Any]:
+        of_each = [dict(zip(self._names, own)) for own in self._formula.each_region(matrices)]
+        for arrays, result in zip(of_each, results):
+            arrays[RESULT] = result
+        for step in self._steps:
+            step(of_each) if isinstance(step, SideBySide) else step(*of_each)
+        return [arrays[RESULT] for arrays in of_each]
 
 
 def _run(matrices: Sequence[Any], text: str) -> Any:
@@ -81,14 +87,14 @@ def _run(matrices: Sequence[Any], text: str) -> Any:
         return remember(_runners, key, functools.partial(_with_aten, formula))(matrices)
 
 
-def _with_aten(formula: Formula, matrices: Sequence[Any]) -> Any:
-    return formula.in_float32(matrices).to(getattr(torch, formula.dtype)).contiguous()
+def _with_aten(formula: Formula, matrices: Sequence[Any]) -> list[Any]:
+    dtype = getattr(torch, formula.dtype)
+    return [formula.in_float32(own).to(dtype).contiguous() for own in formula.each_region(matrices)]
 
 
-def _result_like(matrices: Sequence[Any], text: str) -> Any:
-    formula = decode(text)[0]
-    return matrices[0].new_empty(formula.in_float32(matrices).shape, dtype=getattr(torch, formula.dtype))
+def _results_like(matrices: Sequence[Any], text: str) -> list[Any]:
+    return _with_aten(decode(text)[0], matrices)
 
 
 library.impl("region", _run, "CompositeExplicitAutograd")
-torch.library.register_fake(region, _result_like, lib=library)
+torch.library.register_fake(region, _results_like, lib=library)

@@ -1,6 +1,7 @@
 """Decides on each group of regions, puts calls of the operator in the place of those that win, and reports them all."""
 
 import itertools
+import operator
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -16,7 +17,7 @@ from tilec.inductor.reporting import Searched, first_line, record
 from tilec.inductor.rewrite import add_call
 from tilec.inductor.samples import Layout, empty, layout_of
 from tilec.inductor.search import region_operator, timing
-from tilec.inductor.search.formula import formula_of
+from tilec.inductor.search.formula import Formula, formula_of
 from tilec.inductor.search.meanings import matrix_shape
 from tilec.inductor.search.regions import Region, groups_in
 from tilec.inductor.search.searches import findings_for
@@ -27,13 +28,14 @@ from tilec.torch_private import real_tensors
 _MOST_OPERATIONS, _MOST_INPUTS = 32, 8
 _MOST_ROWS = 128
 """With more, products are bound by arithmetic, which a fused kernel repeats in every block."""
-_reshape = torch.ops.aten.reshape.default
+_reshape, _permute = torch.ops.aten.reshape.default, torch.ops.aten.permute.default
 
 Rivals = Mapping[Any, Rival | None]
 """For the node of each GEMM that tilec could run. None where nothing is timed."""
 
 
 class _Replacement(NamedTuple):
+    roots: list[Any]
     inputs: list[Any]
     text: str
     kernels: str
@@ -47,9 +49,8 @@ def take_regions(graph: Any, rivals: Rivals) -> None:
         return
     replaced: dict[Any, Any] = {}
     # All are decided first, since a rewrite erases nodes that later regions read.
-    for group, replacements in [(group, _decide(group, rivals)) for group in groups]:
-        for region, replacement in zip(group, replacements):
-            _rewrite(region.root, replacement, replaced)
+    for replacement in [each for group in groups for each in _decide(group, rivals)]:
+        _rewrite(replacement, replaced)
     for root in replaced:
         _erase_unused(root)
 
@@ -63,10 +64,13 @@ def _decide(group: Sequence[Region], rivals: Rivals) -> list[_Replacement]:
             _check(region, rivals)
         formulas, inputs = zip(*map(formula_of, group))
         operations = list(dict.fromkeys(each for formula in formulas for each in formula.operations))
+        roots = [[region.root] for region in group]
+        if _may_run_side_by_side(group, formulas, inputs):
+            formulas, inputs, roots = formulas[:1], (list(itertools.chain(*inputs)),), [list(itertools.chain(*roots))]
         tasks = list(map(_task, formulas, inputs))
         with real_tensors():
             picks, microseconds = _tune(group, tasks, rivals)
-            replacements = list(map(_replacement, tasks, picks, inputs))
+            replacements = list(map(_replacement, roots, tasks, picks, inputs))
     except KernelFault:
         raise  # CUDA is lost to the process, so there is nothing to fall back on.
     except Exception as error:
@@ -100,8 +104,33 @@ def _check(region: Region, rivals: Rivals) -> None:
         raise Unsupported(f"it is too large, with more than {_MOST_OPERATIONS} operators")
 
 
-def _task(formula: Any, inputs: Sequence[Any]) -> Task:
-    if len(inputs) > _MOST_INPUTS:
+def _may_run_side_by_side(group: Sequence[Region], formulas: Sequence[Formula], inputs: Sequence[list[Any]]) -> bool:
+    """Whether they differ only in their weights, as queries, keys and values do, and all can be had at the first."""
+    first = min(region.root for region in group)
+    if (
+        len(group) == 1
+        or len(set(formulas)) > 1
+        or not all(_can_precede(node, first) for own in inputs for node in own)
+    ):
+        return False
+    widths = [matrix_shape(region.root)[1] for region in group]
+    depths = {matrix_shape(inputs[0][at])[0] for at in formulas[0].weights}  # An adapter has two.
+    return (
+        min(widths) > 1
+        and len(depths) == 1
+        and all(
+            [matrix_shape(node)[1] for node in alike] == widths if at in formulas[0].weights else len(set(alike)) == 1
+            for at, alike in enumerate(zip(*inputs, strict=True))
+        )
+    )
+
+
+def _can_precede(node: Any, point: Any) -> bool:
+    return bool(node < point or (node.target is _permute and node.args[0] < point))
+
+
+def _task(formula: Formula, inputs: Sequence[Any]) -> Task:
+    if len(formula.each_region(inputs)[0]) > _MOST_INPUTS:
         raise Unsupported(f"it is too large, with more than {_MOST_INPUTS} inputs")
     if formula.cancels:
         raise Unsupported("it takes a value from itself, which leaves only what a cast rounded off")
@@ -110,7 +139,7 @@ def _task(formula: Any, inputs: Sequence[Any]) -> Task:
         raise Unsupported("its shapes are dynamic, and a searched kernel is for one set of sizes")
     layouts, device = tuple(map(layout_of, values)), values[0].device
     with real_tensors():
-        operands = region_operator.operands_of([empty(layout, device) for layout in layouts])
+        operands = region_operator.operands_of([empty(layout, device) for layout in timing.joined(formula, layouts)])
         return Task(formula, findings_for(formula, operands), layouts, device)
 
 
@@ -132,10 +161,11 @@ def _dense_layout(node: Any) -> Layout:
     return layout_of(node.meta["val"])._replace(shape=(rows, columns), strides=(columns, 1), offset=0)
 
 
-def _replacement(task: Task, pick: Pick, inputs: list[Any]) -> _Replacement:
-    operands = region_operator.operands_of([empty(layout, task.device) for layout in task.layouts])
+def _replacement(roots: list[Any], task: Task, pick: Pick, inputs: list[Any]) -> _Replacement:
+    operands = region_operator.operands_of([empty(layout, task.device) for layout in task.as_one().layouts])
     kernels = "; then ".join(str(step.instance) for step in steps_of(task.findings, pick, operands))
-    return _Replacement(inputs, region_operator.encode(task.formula, task.findings, pick), kernels)
+    kernels += f", for {len(roots)} regions side by side" * (len(roots) > 1)
+    return _Replacement(roots, inputs, region_operator.encode(task.formula, task.findings, pick), kernels)
 
 
 def _as_matrix(node: Any) -> Any:
@@ -143,20 +173,29 @@ def _as_matrix(node: Any) -> Any:
         return value.reshape(matrix_shape(node))
 
 
-def _rewrite(root: Any, replacement: _Replacement, replaced: dict[Any, Any]) -> None:
+def _rewrite(replacement: _Replacement, replaced: dict[Any, Any]) -> None:
     """`replaced` has the new node for each root that was rewritten, and gains this one's."""
-    value = root.meta["val"]
-    with value.fake_mode:
-        result = value.new_empty(matrix_shape(root))
-        shaped = result.view(value.shape)
-    with root.graph.inserting_before(root):
+    first, results = min(replacement.roots), [_new_matrix(root) for root in replacement.roots]
+    for node in dict.fromkeys(replacement.inputs):
+        if first < node:
+            first.prepend(node)
+    with first.graph.inserting_before(first):
         matrices = [
-            add_call(_reshape, (replaced.get(node, node), list(matrix_shape(node))), _as_matrix(node), root)
+            add_call(_reshape, (replaced.get(node, node), list(matrix_shape(node))), _as_matrix(node), first)
             for node in replacement.inputs
         ]
-        call = add_call(region_operator.region, (matrices, replacement.text), result, root)
-        replaced[root] = add_call(_reshape, (call, list(value.shape)), shaped, root)
-    root.replace_all_uses_with(replaced[root])
+        call = add_call(region_operator.region, (matrices, replacement.text), results, first)
+        for index, (root, result) in enumerate(zip(replacement.roots, results, strict=True)):
+            item, shape = add_call(operator.getitem, (call, index), result, root), list(root.meta["val"].shape)
+            with result.fake_mode:
+                replaced[root] = add_call(_reshape, (item, shape), result.view(shape), root)
+    for root in replacement.roots:
+        root.replace_all_uses_with(replaced[root])
+
+
+def _new_matrix(node: Any) -> Any:
+    with (value := node.meta["val"]).fake_mode:
+        return value.new_empty(matrix_shape(node))
 
 
 def _erase_unused(root: Any) -> None:

@@ -30,15 +30,33 @@ _LEAST_MICROSECONDS = 0.5
 
 
 class Task(NamedTuple):
-    """A region to tune."""
+    """A region to tune, or several of one formula that run side by side."""
 
     formula: Formula
     findings: Findings
     layouts: tuple[Layout, ...]
+    """Of the inputs of each region in turn."""
     device: Any
 
     def __repr__(self) -> str:
         return repr((VERSION, self.formula, saved.record_of(self.findings), self.layouts))
+
+    def as_one(self) -> "Task":
+        return self._replace(layouts=joined(self.formula, self.layouts))
+
+
+def joined(formula: Formula, layouts: Sequence[Layout]) -> tuple[Layout, ...]:
+    """The inputs of one region whose weights have the columns of all. It stands for them in tuning."""
+    regions = formula.each_region(layouts)
+    if len(regions) == 1:
+        return tuple(layouts)
+
+    def widened(alike: Sequence[Layout]) -> Layout:
+        (rows, _), columns = alike[0].shape, sum(layout.shape[1] for layout in alike)
+        strides = (1, alike[0].strides[1]) if alike[0].strides[0] == 1 < rows else (columns, 1)
+        return alike[0]._replace(shape=(rows, columns), strides=strides)
+
+    return tuple(widened(alike) if at in formula.weights else alike[0] for at, alike in enumerate(zip(*regions)))
 
 
 class Rival(NamedTuple):
@@ -54,6 +72,7 @@ _known: dict[str, dict[str, float]] = {}
 
 def untimed_pick(task: Task) -> Pick:
     """The first by the cost model that fits. Raises Unsupported."""
+    task = task.as_one()
     return _tune(task, [samples.empty(layout, task.device) for layout in task.layouts], is_timed=False)[0]
 
 
@@ -61,7 +80,7 @@ def timed_pick(task: Task) -> Pick:
     """Raises Unsupported."""
 
     def measure() -> dict[str, float]:
-        pick, microseconds = _tune(task, _random_matrices(task), is_timed=True)
+        pick, microseconds = _tune(one := task.as_one(), _random_matrices(one), is_timed=True)
         return {json.dumps(pick): round(microseconds, 2)}
 
     (text,) = _once(measure, task, "the sizes", repr(task))
@@ -124,26 +143,25 @@ def _tune(task: Task, matrices: Sequence[Any], is_timed: bool) -> tuple[Pick, fl
 
 def _random_matrices(task: Task) -> list[Any]:
     """Scaled so that products are near 1. PyTorch's global generator is left alone."""
-    steps, generator = task.formula.steps, torch.Generator(task.device).manual_seed(0)
-    right_operands = [steps[step.operands[1]] for step in steps if step.operation == "matmul"]
-    weights = {step.operands[0] for step in right_operands if step.operation == "input"}
+    generator = torch.Generator(task.device).manual_seed(0)
     matrices = [samples.empty(layout, task.device) for layout in task.layouts]
-    for place, matrix in enumerate(matrices):
+    for place, matrix in (pair for own in task.formula.each_region(matrices) for pair in enumerate(own)):
         storage = matrix.new_empty(0).set_(matrix.untyped_storage())
-        storage.normal_(0, len(matrix) ** -0.5 if place in weights else 1, generator=generator)
+        storage.normal_(0, len(matrix) ** -0.5 if place in task.formula.weights else 1, generator=generator)
     return matrices
 
 
 def _checked_call(task: Task, pick: Pick) -> Callable[[], Any]:
     matrices = _random_matrices(task)
     runner = Runner(encode(task.formula, task.findings, pick), matrices)
-    want = task.formula.in_float32(matrices)
+    wanted, dtype = list(map(task.formula.in_float32, task.formula.each_region(matrices))), task.formula.dtype
     # Or a tile that it skipped might show what a candidate left in the same memory.
-    got = runner(matrices, torch.full_like(want, torch.nan, dtype=getattr(torch, task.formula.dtype)).contiguous())
-    is_finite = want.to(got.dtype).isfinite()
-    error, size = (x.where(is_finite, 0).norm() for x in (got.double() - want, want.double()))
-    if not is_finite.any() or not error <= _ERROR_OF_ROUNDING * size:
-        raise Unsupported("on random data, its searched kernel does not give ATen's result")
+    outputs = [torch.full_like(want, torch.nan, dtype=getattr(torch, dtype)).contiguous() for want in wanted]
+    for got, want in zip(runner(matrices, outputs), wanted, strict=True):
+        is_finite = want.to(got.dtype).isfinite()
+        error, size = (x.where(is_finite, 0).norm() for x in (got.double() - want, want.double()))
+        if not is_finite.any() or not error <= _ERROR_OF_ROUNDING * size:
+            raise Unsupported("on random data, its searched kernel does not give ATen's result")
     return functools.partial(runner, matrices)
 
 
