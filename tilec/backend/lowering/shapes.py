@@ -60,14 +60,19 @@ def _convert_layout(lower: Context, op: ConvertLayout) -> None:
 
 
 def _swapped(lower: Context, tile: Tile, swaps: list[Swap]) -> dict[Point, ir.Value]:
-    emit, values = lower.emit, dict(zip(tile.points, tile.elements, strict=True))
+    emit, pack, values = lower.emit, lower.pack, dict(zip(tile.points, tile.elements, strict=True))
+    element = tile.elements[0].type
     for lane, before, (axis, stride) in swaps:
-        is_upper, held, values = emit.compare("ne", emit.arith("andi", lower.lane, lane), 0), values, {}
-        for point in (point for point in held if not point[axis] & stride):
-            low, high = held[point], held[moved(point, axis, stride)]
-            received = lower.shuffle(emit.select(is_upper, low, high), lane, "bfly")
-            values[point] = emit.select(is_upper, received, low)
-            values[moved(point, *before)] = emit.select(is_upper, high, received)
+        is_upper = emit.compare("ne", emit.arith("andi", lower.lane, lane), 0)
+        points = sorted(point for point in values if not point[axis] & stride)
+        lows, highs = (pack.words([values[moved(point, axis, by)] for point in points]) for by in (0, stride))
+        sent = (emit.select(is_upper, low, high) for low, high in zip(lows, highs, strict=True))
+        received = [lower.shuffle(word, lane, "bfly") for word in sent]
+        lows, highs = (
+            list(map(partial(emit.select, is_upper), *pair)) for pair in ((received, lows), (highs, received))
+        )
+        places = [*points, *(moved(point, *before) for point in points)]
+        values = dict(zip(places, pack.unpack([*lows, *highs], element), strict=True))
     return values
 
 
