@@ -307,3 +307,15 @@ def test_column_sums_are_spread_over_threads_before_their_atomics(backend):
     compiled = column_sums[(1,)](a, out, planning="given")
     assert_equal(out[::2], product(a, a).sum(0))
     assert backend == "interp" or compiled.asm["ptx"].count("red.relaxed") <= 2
+
+
+@pytest.mark.parametrize("rows", [32, 128])
+def test_an_odd_factor_of_the_warps_stays_out_of_the_lanes(backend, rows):
+    @tilec.jit
+    def transpose(x, out, ROWS: tl.constexpr):
+        at = tl.arange(0, ROWS * 3)
+        tl.store(out + at, tl.load(x + at).reshape(ROWS, 3).trans().reshape(ROWS * 3))
+
+    x, out = indices((rows, 3), np.int32), np.zeros((3, rows), np.int32)
+    transpose[(1,)](x, out, rows, num_warps=12, planning="given")
+    assert_equal(out, x.T)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import operator
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
@@ -107,6 +108,11 @@ class RegisterLayout:
         object.__setattr__(self, "threads", _merged(threads))
         if any(self.shape[mode.axis] % (mode.extent * mode.stride) for mode in self.threads if mode.stride):
             raise LayoutError(f"the threads {self._flat(self.threads)} do not divide a tile of shape {self.shape}")
+        units = itertools.accumulate((mode.extent for mode in self.threads), operator.mul, initial=1)
+        if any(
+            low < WARP_SIZE < high and (WARP_SIZE % low or high % WARP_SIZE) for low, high in itertools.pairwise(units)
+        ):
+            raise LayoutError(f"the threads {self._flat(self.threads)} do not split evenly into lanes and warps")
         if math.prod(mode.extent for mode in (*self.value_modes, *self.threads) if mode.stride) != math.prod(shape):
             raise LayoutError(f"the threads {self._flat(self.threads)} do not tile the shape {self.shape}")
 
