@@ -247,3 +247,12 @@ def test_a_mistake_of_ours_is_reported_and_changes_nothing(monkeypatch):
 def test_a_text_of_another_version_is_refused():
     with pytest.raises(Error, match="format 99"):
         region_operator.decode(json.dumps([99]))
+
+
+def test_regions_that_share_a_bias_run_one_by_one(with_egglog):
+    def model(x, bias, *weights):
+        normed = x / x.sum(-1, keepdim=True)
+        return [normed @ each + bias for each in weights]
+
+    called, _ = run(model, examples()[0], *(torch.rand(shape).to(BF16) for shape in (8, (16, 8), (16, 8))))
+    assert called == ["region"] * 2

@@ -147,3 +147,5 @@ def test_inline_ptx_takes_immediates(compute):
     x = np.arange(8, dtype=np.int32)
     call = "tl.inline_asm_elementwise('lop3.b32 $0, $1, $2, $3, $4;', '=r,r,n,i,n', [x, 5, 8, 0xEA], tl.int32, True, 1)"
     assert_array_equal(compute(call, x=x), x & 5 | 8)
+    with pytest.raises(tilec.CompilationError, match="constant integer of 32 or 64 bits, not fp32"):
+        compute(call.replace("5,", "5.0,"), x=x)

@@ -19,6 +19,10 @@ def _pack(pack: Any, operands: list[tensor]) -> int:
     return count
 
 
+def _registers(element: Any, pack: int) -> int:
+    return -(-pack // max(4 // int(element.itemsize), 1))
+
+
 def _check_registers(asm: str, constraints: str, outputs: int, inputs: int) -> None:
     """LLVM ends the process on constraints that do not match the operands."""
     entries = [entry for entry in constraints.split(",") if not re.fullmatch(r"~\{\w+\}", entry)]
@@ -49,10 +53,13 @@ def inline_asm_elementwise(asm: str, constraints: str, args: Any, dtype: Any, is
         raise CompilationError("inline PTX needs at least one result; give it a dummy one")
     constraints = "".join(constraints.split())
     outputs, inputs = (
-        sum(-(-count // max(4 // each.itemsize, 1)) for each in group)
-        for group in (elements, [x.dtype for x in operands])
+        sum(_registers(each, count) for each in group) for group in (elements, [x.dtype for x in operands])
     )
     _check_registers(asm, constraints, outputs, inputs)
+    of_inputs = (x.dtype for x in operands for _ in range(_registers(x.dtype, count)))
+    for entry, element in zip(constraints.split(",")[outputs:], of_inputs):
+        if entry in ("n", "i") and not (element.is_int() and element.itemsize >= 4):
+            raise CompilationError(f"the constraint {entry!r} takes a constant integer of 32 or 64 bits, not {element}")
     types = [(element, common_shape(*operands)) for element in elements]
     results = emitter().emit(
         "tile.inline_ptx", operands, types, text=asm, constraints=constraints, pack=count, pure=bool(is_pure)

@@ -45,7 +45,7 @@ class Swap(NamedTuple):
 
 
 def plan_swaps(source: RegisterLayout, target: RegisterLayout) -> list[Swap] | None:
-    """Of a conversion within warps, if such swaps make it. Each sends half of a thread's elements to one other lane."""
+    """The swaps that turn one layout into the other, or None. Each sends half of a thread's elements to one lane."""
     before, after = ({lane: (axis, stride) for lane, axis, stride in _lane_bits(each)} for each in (source, target))
     if before.keys() != after.keys():
         return None

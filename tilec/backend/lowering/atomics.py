@@ -1,4 +1,8 @@
-"""Atomics on global memory. They are inline PTX where PTX has the instruction, as LLVM drops its order and scope."""
+"""Atomics on global memory.
+
+LLVM drops the order and the scope of an `atomicrmw` that is one instruction, so those are inline PTX. It keeps them for
+compare-and-swap, and for its loops of that.
+"""
 
 from functools import partial
 
@@ -77,7 +81,7 @@ def _update(lower: Context, op: Atomic, order: str, guard: Condition, pointer: i
     return lower.pack.unpack(old, value.type)[0]
 
 
-def _update_by_llvm(lower: Context, op: Atomic | AtomicCas, order: str, pointer: ir.Value, *data: ir.Value) -> ir.Value:
+def _other_access(lower: Context, op: Atomic | AtomicCas, order: str, pointer: ir.Value, *data: ir.Value) -> ir.Value:
     emit, scope, relaxed = lower.emit, _SCOPES[op.scope], llvm.AtomicOrdering.monotonic
     if isinstance(op, Atomic) and op.kind in ("load", "store"):
         return _move_atomically(lower, op, pointer, *data)
@@ -107,8 +111,8 @@ def _atomic(lower: Context, op: Atomic | AtomicCas) -> None:
         guard, operands = emit.both(lower.owns(op.result), mask[point]), [tile[point] for tile in (pointer, *data)]
         if isinstance(op, Atomic) and _instruction(lower, op):
             return _update(lower, op, order, guard, *operands)
-        zero, by_llvm = emit.nullary("llvm.mlir.zero", element), partial(_update_by_llvm, lower, op, order, *operands)
-        return emit.either(guard, lambda: [by_llvm()], lambda: [zero], [element])[0]
+        zero, other = emit.nullary("llvm.mlir.zero", element), partial(_other_access, lower, op, order, *operands)
+        return emit.either(guard, lambda: [other()], lambda: [zero], [element])[0]
 
     _fence(lower, op, is_fenced and access.releases)
     if isinstance(op, Atomic) and _adds_vectors(lower, op) and not access.acquires:

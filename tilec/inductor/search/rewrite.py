@@ -1,5 +1,6 @@
 """Decides on each group of regions, puts calls of the operator in the place of those that win, and reports them all."""
 
+import contextlib
 import itertools
 import operator
 from collections.abc import Mapping, Sequence
@@ -7,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tilec.errors import KernelFault
+from tilec.errors import Error, KernelFault
 from tilec.inductor import gemms
 from tilec.inductor.choice import MARGIN
 from tilec.inductor.fusion import is_barrier, nodes_after, stream_of
@@ -25,7 +26,7 @@ from tilec.inductor.search.timing import AS_IT_IS, SEARCHED, Rival, Task
 from tilec.superopt.picks import Pick, steps_of
 from tilec.torch_private import real_tensors
 
-_MOST_OPERATIONS, _MOST_INPUTS = 32, 8
+_MOST_OPERATIONS, _MOST_INPUTS, _MOST_SIDE_BY_SIDE = 32, 8, 8
 _MOST_ROWS = 128
 """With more, products are bound by arithmetic, which a fused kernel repeats in every block."""
 _reshape, _permute = torch.ops.aten.reshape.default, torch.ops.aten.permute.default
@@ -64,10 +65,7 @@ def _decide(group: Sequence[Region], rivals: Rivals) -> list[_Replacement]:
             _check(region, rivals)
         formulas, inputs = zip(*map(formula_of, group))
         operations = list(dict.fromkeys(each for formula in formulas for each in formula.operations))
-        roots = [[region.root] for region in group]
-        if _may_run_side_by_side(group, formulas, inputs):
-            formulas, inputs, roots = formulas[:1], (list(itertools.chain(*inputs)),), [list(itertools.chain(*roots))]
-        tasks = list(map(_task, formulas, inputs))
+        roots, inputs, tasks = _tasks(group, formulas, inputs)
         with real_tensors():
             picks, microseconds = _tune(group, tasks, rivals)
             replacements = list(map(_replacement, roots, tasks, picks, inputs))
@@ -104,17 +102,28 @@ def _check(region: Region, rivals: Rivals) -> None:
         raise Unsupported(f"it is too large, with more than {_MOST_OPERATIONS} operators")
 
 
+def _tasks(
+    group: Sequence[Region], formulas: Sequence[Formula], inputs: Sequence[list[Any]]
+) -> tuple[list[list[Any]], Sequence[list[Any]], list[Task]]:
+    """With the roots and the inputs of each. That is one for the whole group, if its regions can run side by side."""
+    if _may_run_side_by_side(group, formulas, inputs):
+        every = list(itertools.chain(*inputs))
+        with contextlib.suppress(Error, Unsupported):  # As when they share a bias, which fits no joined weights.
+            return [[region.root for region in group]], [every], [_task(formulas[0], every)]
+    return [[region.root] for region in group], inputs, list(map(_task, formulas, inputs))
+
+
 def _may_run_side_by_side(group: Sequence[Region], formulas: Sequence[Formula], inputs: Sequence[list[Any]]) -> bool:
     """Whether they differ only in their weights, as queries, keys and values do, and all can be had at the first."""
     first = min(region.root for region in group)
     if (
-        len(group) == 1
+        not 1 < len(group) <= _MOST_SIDE_BY_SIDE
         or len(set(formulas)) > 1
         or not all(_can_precede(node, first) for own in inputs for node in own)
     ):
         return False
     widths = [matrix_shape(region.root)[1] for region in group]
-    depths = {matrix_shape(inputs[0][at])[0] for at in formulas[0].weights}  # An adapter has two.
+    depths = {matrix_shape(inputs[0][at])[0] for at in formulas[0].weights}  # An adapter's weights do not line up.
     return (
         min(widths) > 1
         and len(depths) == 1
@@ -126,6 +135,7 @@ def _may_run_side_by_side(group: Sequence[Region], formulas: Sequence[Formula], 
 
 
 def _can_precede(node: Any, point: Any) -> bool:
+    """A weight's transpose may come later, since `_rewrite` moves it up."""
     return bool(node < point or (node.target is _permute and node.args[0] < point))
 
 
