@@ -109,13 +109,16 @@ def marking(address: int, sites: list[Site]) -> Any:
 def _spans(kernel: Op) -> list[tuple[Op, Op]]:
     """The first and last op of each. A warp stalls in starting a wgmma as well as in waiting for one.
 
-    Probes take time, so such ops share one, with the turn that they take, if no arithmetic lies between them.
+    Probes take time, so such ops share one, with the turn that they take, if no arithmetic lies between them. Where
+    warpgroups take turns, a wait amid arithmetic gets none: `ptxas` moves it up, and a probe would hold it in place.
     """
     spans, waits = list[tuple[Op, Op]](), tuple(itertools.chain(*_WAITS.values()))
     for block in dict.fromkeys(op.block for op in walk(kernel, *waits)):
+        takes_turns = any(isinstance(op, OrderWait) for op in ops_in(block))
         for _, run in itertools.groupby(ops_in(block), _is_brief):
             sites = [op for op in run if isinstance(op, waits)]
-            if joined := [op for op in sites if isinstance(op, _OF_WGMMAS)]:
+            joined = [op for op in sites if isinstance(op, _OF_WGMMAS)]
+            if joined and not (takes_turns and all(isinstance(op, MmaWait) for op in joined)):
                 spans.append((joined[0], joined[-1]))
             spans += [(op, op) for op in sites if op not in joined]
     return spans
