@@ -107,9 +107,10 @@ def _chained(
     can_chain = tilings[0].setting.machine.gpu.has_dependent_launch
     for kernel_name, tiling in zip((name, f"{name}_merge"), tilings):
         waits, is_last = can_chain and (starts_early or tiling is not tilings[0]), tiling is tilings[-1]
-        opening = [_WAIT] * waits + [_LET_NEXT_START] * (can_chain and not is_last)
-        # Any sooner, the blocks of a large kernel would crowd onto the idle multiprocessors.
-        yield kernel_name, tiling, opening, [_LET_NEXT_START] * (can_chain and is_last and starts_early)
+        # The blocks of a large kernel that started sooner would crowd onto any idle multiprocessors.
+        is_soon = not is_last or (starts_early and tiling.blocks >= 2 * tiling.setting.machine.multiprocessors)
+        opening = [_WAIT] * waits + [_LET_NEXT_START] * (can_chain and is_soon)
+        yield kernel_name, tiling, opening, [_LET_NEXT_START] * (can_chain and starts_early and not is_soon)
 
 
 def _options(tiling: Tiling) -> dict[str, Any]:
