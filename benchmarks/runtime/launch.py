@@ -88,7 +88,9 @@ def autotuned(compiler: str) -> Call:
 def bare_call() -> Call:
     """`cuLaunchKernel` through cuda-python, with its parameters packed ahead."""
     x, out, api = _random(8), _random(8), driver.cuda()
-    function = gpu.load_function(kernels_under("tilec").copy_one.warmup(x, out), driver.current_device())
+    function = gpu.load_function(
+        kernels_under("tilec").copy_one.warmup(x, out, planning="given"), driver.current_device()
+    )
     addresses = (ctypes.c_void_p * 2)(x.data_ptr(), out.data_ptr())
     table = (ctypes.c_void_p * 2)(ctypes.addressof(addresses), ctypes.addressof(addresses) + 8)
     arguments = function, 1, 1, 1, 128, 1, 1, 0, api.CUstream(0), ctypes.addressof(table), 0
