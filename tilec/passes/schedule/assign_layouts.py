@@ -14,24 +14,21 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Callable
 from functools import partial
 from math import gcd, prod
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
 from mlir import ir
 
 from tilec.analysis.contiguity import Contiguity
 from tilec.analysis.formulas import formulas_in, is_formula
 from tilec.analysis.nearness import nearest_axis
-from tilec.analysis.occupancy import occupancy
-from tilec.analysis.peeling import may_stage, peeling_cost, staging_cost, widest_vector
-from tilec.analysis.placement import buffers_of, place
 from tilec.analysis.shared_memory import exchange_cycles, slices_in_place
 from tilec.errors import LayoutError
 from tilec.ir import builder
 from tilec.ir.cache import cached
-from tilec.ir.declare import Op, Trait, attribute
+from tilec.ir.declare import Op, Trait
 from tilec.ir.gpu_ops import AnyMma, ConvertLayout, Copy, FromShared, Pin, Ring, Role, TmaStore, ToShared
-from tilec.ir.hardware import PLANNED_BLOCKS, PROGRAMS, blocks_per_program, programs_per_block, threads_of, tiling_of
-from tilec.ir.module import kernel_of, options_of, remark
+from tilec.ir.hardware import blocks_per_program, threads_of, tiling_of
+from tilec.ir.module import kernel_of
 from tilec.ir.ops import (
     Atomic,
     AtomicCas,
@@ -46,11 +43,10 @@ from tilec.ir.ops import (
     Reshape,
     Scan,
     Slice,
-    Splat,
     ThreadAccess,
 )
 from tilec.ir.rewrite import after_definition, replace, set_type, sweep, wrap_uses
-from tilec.ir.traverse import ancestors, is_elementwise, owner_of, producer, targets_of, values_in, walk
+from tilec.ir.traverse import is_elementwise, owner_of, producer, targets_of, values_in, walk
 from tilec.ir.types import (
     bytes_of,
     element_of,
@@ -63,12 +59,19 @@ from tilec.ir.types import (
     size_of,
     tile_type,
 )
-from tilec.ir.upstream import Control, Loop
-from tilec.layout.registers import Mode, RegisterLayout, placed, power_of_two_part
+from tilec.ir.upstream import Control
+from tilec.layout.registers import Mode, RegisterLayout, placed
 from tilec.layout.shared import CHUNK_BYTES, MAX_SWIZZLE_BYTES
 from tilec.passes.registry import Invariant, tile_pass
-from tilec.targets import SECTOR_BYTES, WARP_SIZE
-from tilec.targets.rates import ACCESS_SECTORS, STORED_SECTOR, UNKNOWN_TRIPS
+from tilec.passes.schedule.access_widths import (
+    AccessFacts,
+    cost_of_run,
+    describe_access,
+    set_vector,
+    unstage_if_crowded,
+)
+from tilec.targets import SECTOR_BYTES
+from tilec.targets.rates import ACCESS_SECTORS
 
 Node: TypeAlias = ir.Value | Op
 """A tile, or an op standing for the layout in which it does its work."""
@@ -76,18 +79,6 @@ Rule: TypeAlias = Callable[[RegisterLayout], RegisterLayout | None]
 
 _RELOADED_VALUES = 2
 _RECOMPUTED_OPS = 4
-
-
-class _Access(NamedTuple):
-    op: ThreadAccess
-    axis: int | None
-    vectors: list[int]
-    """Along each axis."""
-    masked_alike: int
-    contiguous: int
-    constant: list[int]
-    """Along each axis, how many elements of a load are sure to be the same."""
-    may_stage: bool
 
 
 def _without_layout(module: ir.Module) -> Op | None:
@@ -114,20 +105,7 @@ def assign_layouts(module: ir.Module) -> None:
         for pin in walk(kernel, Pin):
             replace(pin, pin.operands)
         sweep(kernel)
-        _unstage_if_crowded(module)
-
-
-def _unstage_if_crowded(module: ir.Module) -> None:
-    """Staging must not cost a multiprocessor any of the blocks that the plan counts on."""
-    staged, options = [op for op in walk(kernel_of(module), ThreadAccess) if op.staged], options_of(module)
-    if not staged:
-        return
-    programs = programs_per_block(module)
-    threads, size = options.num_warps * WARP_SIZE * programs, place(module, buffers_of(module)).bytes * programs
-    resident = occupancy(options, threads=threads, registers=1, shared_bytes=size).blocks
-    for op in staged if resident < attribute(module.operation, PLANNED_BLOCKS, 1) else ():
-        op.staged = False
-        remark(module, op, "unaligned rows: not moved as vectors, as shared memory has no room to stage them")
+        unstage_if_crowded(module)
 
 
 def _try(rule: Rule, layout: RegisterLayout) -> RegisterLayout | None:
@@ -154,8 +132,8 @@ class _Assignment:
         # `ptxas` serialises wgmmas around a branch that only some lanes take.
         self._facts, may_peel = cached(Contiguity, module), not any(isinstance(op, AnyMma) for op in ops)
         stages = may_peel and not walk(kernel_of(module), Ring, Role)
-        self._accesses: dict[Op, _Access] = {
-            op: _describe(op, self._facts, threads_of(module, op) * may_peel, stages and op.mask in self._free)
+        self._accesses: dict[Op, AccessFacts] = {
+            op: describe_access(op, self._facts, threads_of(module, op) * may_peel, stages and op.mask in self._free)
             for op in self._ops
             if isinstance(op, ThreadAccess)
         }
@@ -163,7 +141,7 @@ class _Assignment:
         self._read = [(op.result, op.source) for op in self._ops if isinstance(op, FromShared)]
         self._written = [(op.source, op.result) for op in self._ops if isinstance(op, ToShared)]
         """The tiles that are read from buffers, and those that are written to them, each with its buffer."""
-        self._broadcast_accesses: dict[Node, list[_Access]] = defaultdict(list)
+        self._broadcast_accesses: dict[Node, list[AccessFacts]] = defaultdict(list)
         """For each group, the accesses of the tiles that are broadcast into it, which will follow its layout."""
 
     def _handles_tiles(self, op: Op) -> bool:
@@ -282,7 +260,7 @@ class _Assignment:
                     self._layouts[target] = layout
                     queue.append(target)
 
-    def _chosen(self, tile: ir.Value, accesses: list[_Access]) -> RegisterLayout:
+    def _chosen(self, tile: ir.Value, accesses: list[AccessFacts]) -> RegisterLayout:
         """For a group that nothing anchors."""
         root, shape, threads = self._root(tile), shape_of(tile), threads_of(self._module, _site(tile, accesses))
         read = [shared_layout_of(buffer) for held, buffer in self._read if self._root(held) == root]
@@ -299,7 +277,7 @@ class _Assignment:
             return RegisterLayout.in_strips(shape, threads, axis, layout.run(axis), min(scanned), prod(shape))
         return layout
 
-    def _coalescing(self, tile: ir.Value, accesses: list[_Access], span_bytes: int | None = None) -> RegisterLayout:
+    def _coalescing(self, tile: ir.Value, accesses: list[AccessFacts], span_bytes: int | None = None) -> RegisterLayout:
         votes: Counter[int | None] = Counter(access.axis for access in accesses if access.axis is not None)
         votes = votes or Counter(nearest_axis(access.op.pointer, self._facts) for access in accesses)
         longest = max(reversed(range(len(shape_of(tile)))), key=lambda axis: shape_of(tile)[axis] > 1)
@@ -309,12 +287,12 @@ class _Assignment:
         shape, threads = shape_of(tile), threads_of(self._module, _site(tile, accesses))
         if along := [access for access in accesses if access.axis == axis]:
             runs = [run >> halvings for halvings in range(run.bit_length())]
-            costs = {run: sum(_cost_of_run(access, axis, run) for access in along) for run in runs}
+            costs = {run: sum(cost_of_run(access, axis, run) for access in along) for run in runs}
             run = min(costs, key=costs.__getitem__)
             with contextlib.suppress(LayoutError):
                 if any(access.may_stage for access in along):
                     pieces = RegisterLayout.in_pieces(shape, threads, axis)
-                    if sum(_cost_of_run(access, axis, 1, pieces) for access in along) < costs[run]:
+                    if sum(cost_of_run(access, axis, 1, pieces) for access in along) < costs[run]:
                         return pieces
         span = span_bytes // bytes_of(pointee_of(accesses[0].op.pointer)) if span_bytes else None
         return RegisterLayout.blocked(shape, threads, axis, run, span)
@@ -324,7 +302,7 @@ class _Assignment:
         tied = [access for other, access in self._accesses.items() if self._root(other) == self._root(op)]
         return next((wanted for access in tied if (wanted := self._for_access(access, layout)) != layout), layout)
 
-    def _for_access(self, access: _Access, layout: RegisterLayout) -> RegisterLayout:
+    def _for_access(self, access: AccessFacts, layout: RegisterLayout) -> RegisterLayout:
         """The data's layout, unless it would waste so much of each sector that a conversion is cheaper."""
         pointer = access.op.pointer
         if blocks_per_program(self._module) > 1:
@@ -437,7 +415,7 @@ class _Assignment:
             copy = builder.create(op.name, operands, [type_], **dict(op.attributes.items()))
         if isinstance(copy, Load):
             self._accesses[copy] = self._accesses[op]._replace(op=copy)
-            _set_vector(self._accesses[copy])
+            set_vector(self._accesses[copy])
         return copy.result
 
     def _rewrite(self) -> None:
@@ -452,7 +430,7 @@ class _Assignment:
                     with builder.after(op):
                         wrap_uses(result, partial(_convert, assigned))
             if isinstance(op, ThreadAccess) and not isinstance(op, AtomicCas):
-                _set_vector(self._accesses[op])
+                set_vector(self._accesses[op])
 
 
 def _pinned(pin: Pin) -> RegisterLayout:
@@ -463,57 +441,8 @@ def _convert(type_: ir.Type, tile: ir.Value) -> ir.Value:
     return ConvertLayout(tile, type_).result
 
 
-def _site(tile: ir.Value, accesses: list[_Access]) -> Op:
+def _site(tile: ir.Value, accesses: list[AccessFacts]) -> Op:
     return accesses[0].op if accesses else owner_of(tile)
-
-
-def _describe(op: ThreadAccess, facts: Contiguity, threads: int, stages: bool) -> _Access:
-    """With no threads, nothing is peeled."""
-    pointer, mask = op.pointer, op.mask
-    axis, axes = facts.memory_axis(pointer), range(len(shape_of(pointer)))
-    vectors = [widest_vector(op, facts, along, size_of(pointer) // threads if threads else 1) for along in axes]
-    if isinstance(op, Copy):
-        inner = shared_layout_of(op.buffer).contiguous_axis
-        vectors = [vector if along == inner else 1 for along, vector in enumerate(vectors)]
-    contiguous = 1 if axis is None else facts[pointer].axes[axis].contiguous
-    constant = [1] * len(axes)
-    if isinstance(op, Load) and not op.volatile and producer(op.other, Splat):
-        constant = [min(facts[tile].axes[along].constant for tile in (pointer, mask)) for along in axes]
-    stages = stages and axis is not None and max(constant) == 1 and may_stage(op, facts, axis)
-    return _Access(op, axis, vectors, facts[mask].axes[axis or 0].constant, contiguous, constant, stages)
-
-
-def _saved_by_staging(access: _Access, layout: RegisterLayout) -> float:
-    if not access.may_stage or access.axis is None:
-        return 0
-    return max(ACCESS_SECTORS - staging_cost(access.op, layout, access.axis, access.contiguous), 0)
-
-
-def _cost_of_run(access: _Access, axis: int, run: int, pieces: RegisterLayout | None = None) -> float:
-    """In sectors for each element of a lane, if neighbouring lanes hold neighbouring runs of this length.
-
-    A run that is longer than the vector leaves gaps between the lanes. A load finds the rest of each sector in L1,
-    but a store has to send the sector again.
-    """
-    width, vector = bytes_of(pointee_of(access.op.pointer)), min(access.vectors[axis], run)
-    stored = 0 if isinstance(access.op, Load | Copy) else WARP_SIZE * min(run * width / SECTOR_BYTES, 1)
-    loops = sum(isinstance(op, Loop) and PROGRAMS not in op.attributes for op in ancestors(access.op))
-    cost = (ACCESS_SECTORS + stored * STORED_SECTOR) / vector + peeling_cost(vector, access.masked_alike)
-    cost -= _saved_by_staging(access, pieces) if pieces else 0
-    return float(cost * UNKNOWN_TRIPS**loops)
-
-
-def _set_vector(access: _Access) -> None:
-    layout = layout_of(access.op.pointer)
-    vectors = [min(vector, power_of_two_part(layout.run(axis))) for axis, vector in enumerate(access.vectors)]
-    constant = tuple(min(run, power_of_two_part(layout.run(axis))) for axis, run in enumerate(access.constant))
-    op = access.op
-    if isinstance(op, Load):
-        op.constant = constant if max(constant) > 1 else ()
-    if access.axis is not None:
-        op.along, op.vector, op.contiguous = access.axis, vectors[access.axis], access.contiguous
-        op.peeled = access.masked_alike if access.masked_alike < op.vector else 0
-        op.staged = _saved_by_staging(access, layout) > 0
 
 
 def _for_slice(op: Slice, layout: RegisterLayout) -> RegisterLayout:
