@@ -271,9 +271,22 @@ class GeneratedKernel:
         scope = {"runner": run, "math": math, "torch": torch, "triton": sys.modules["triton"]}
         return result._gen_launcher_code(scope, taken, ["(grid_0, grid_1, grid_2)", "stream", *passed])
 
-    def milliseconds(self, launcher: Any, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> float:
-        """On copies of the arguments that the kernel updates."""
-        return float(self.tuner.bench(launcher, *arguments, **keywords))
+    @contextlib.contextmanager
+    def rehearsal(
+        self, arguments: Sequence[Any], keywords: Mapping[str, Any]
+    ) -> Iterator[Callable[[], tuple[list[Any], dict[str, Any]]]]:
+        """Gives what makes the arguments for one more run. Those that the kernel updates are copied, or put back."""
+        tuner, saved = self.tuner, self.tuner.copy_args_to_cpu_if_needed(*arguments, **keywords)
+
+        def fresh() -> tuple[list[Any], dict[str, Any]]:
+            tuner.restore_args_from_cpu(saved)
+            tuner.reset_to_zero_args(*arguments, **keywords)
+            return tuple(tuner.maybe_clone_args(saved, *arguments, **keywords))
+
+        try:
+            yield fresh
+        finally:
+            tuner.restore_args_from_cpu(saved)
 
     @property
     def chosen(self) -> Any:
@@ -282,7 +295,10 @@ class GeneratedKernel:
 
 
 def take_generated_kernels(mark: Callable[[], Mapping[str, Any]], compile: Callable[[GeneratedKernel], Any]) -> None:
-    """What `mark` gives is written into each kernel's text. Those that have "tilec" there go to `compile`."""
+    """What `mark` gives is written into each kernel's text. Those that have "tilec" there go to `compile`.
+
+    Their launchers time themselves, with `milliseconds(arguments, keywords)`.
+    """
     from torch._inductor.codegen.triton import TritonKernel
     from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 
@@ -301,6 +317,13 @@ def take_generated_kernels(mark: Callable[[], Mapping[str, Any]], compile: Calla
             tuner._dynamic_scale_rblock()
             del tuner._make_launchers
 
+    def bench(tuner: Any, launcher: Any, *arguments: Any, with_profiler: bool = False, **keywords: Any) -> Any:
+        if "tilec" in tuner.inductor_meta and tuner.device_props.type == "cuda" and not with_profiler:
+            with contextlib.suppress(RuntimeError):  # Inductor knows which errors only rule out the config.
+                return launcher.milliseconds(arguments, keywords)
+        return bench_given(tuner, launcher, *arguments, with_profiler=with_profiler, **keywords)
+
+    bench_given, CachingAutotuner.bench = CachingAutotuner.bench, bench
     CachingAutotuner.precompile = precompile_all
     TritonKernel.inductor_meta_common = classmethod(lambda kind: describe(kind) | dict(mark()))
     CachingAutotuner._precompile_without_tilec = CachingAutotuner._precompile_config

@@ -5,7 +5,7 @@ import pytest
 
 import tilec
 import tilec.language as tl
-from tests.end_to_end.support import assert_equal, product, small_integers
+from tests.end_to_end.support import BF16, assert_equal, on_hopper, product, small_integers
 
 
 @tilec.jit
@@ -53,3 +53,32 @@ def test_packed_weights(backend, rng, rows, pack, group, spelling, order, depth,
     if backend != "interp" and first % 16 == 0 == depth % 16:
         said = " ".join(compiled.remarks)
         assert f"repeated {pack} x 1" in said and "A from registers" in said and "1 byte at a time" not in said
+
+
+@tilec.jit
+def scaled_in_fp32(codes, scales, identity, out, ZERO: tl.constexpr, MASK: tl.constexpr):
+    i = tl.arange(0, 16)
+    at = i[:, None] * 16 + i[None, :]
+    weights = ((tl.load(codes + at) & MASK).to(tl.float32) - ZERO) * tl.load(scales + i)[:, None].to(tl.float32)
+    tl.store(out + at, tl.dot(weights.to(identity.dtype.element_ty), tl.load(identity + at)))
+
+
+@on_hopper
+@pytest.mark.parametrize(
+    "dtype, scale_type, zero, mask, is_narrowed",
+    [
+        (BF16, BF16, 8, 15, True),
+        (np.float16, np.float16, -300, 255, True),
+        (BF16, BF16, -300, 255, False),  # bf16 lacks 301.
+        (BF16, BF16, 7.3, 15, False),
+        (BF16, np.float16, 8, 15, False),
+    ],
+)
+def test_weights_are_scaled_in_16_bits_only_if_they_round_alike(
+    backend, rng, dtype, scale_type, zero, mask, is_narrowed
+):
+    codes, scales = np.arange(256, dtype=np.uint8).reshape(16, 16), rng.normal(size=16).astype(scale_type)
+    compiled = scaled_in_fp32[(1,)](codes, scales, np.eye(16, dtype=dtype), out := np.zeros((16, 16)), zero, mask)
+    exact = ((codes & mask).astype(np.float32) - np.float32(zero)) * scales.astype(np.float32)[:, None]
+    assert_equal(out, exact.astype(dtype))
+    assert any("arithmetic: done in" in remark for remark in compiled.remarks) == is_narrowed

@@ -1,4 +1,4 @@
-"""A persistent kernel runs each program once, and gives its blocks equal work."""
+"""Whatever their order, programs run once each, and the blocks get equal work."""
 
 import numpy as np
 import pytest
@@ -6,14 +6,18 @@ import pytest
 import tilec
 import tilec.language as tl
 from tests.end_to_end.support import assert_equal, on_hopper
+from tilec.passes.schedule import start_longest_first
 from tilec.runtime.launch import launchers
 
 
 @tilec.jit
-def triangle(x, out, tickets, AXIS: tl.constexpr, RISES: tl.constexpr):
+def triangle(x, out, tickets, AXIS: tl.constexpr, RISES: tl.constexpr, lengths=None):
     i, total = tl.arange(0, 16), tl.zeros((16, 16), tl.float32)
     tile = tl.program_id(AXIS)
-    for _ in range(0 if RISES else tile, tile + 1 if RISES else tl.num_programs(AXIS)):
+    first, end = 0 if RISES else tile, tile + 1 if RISES else tl.num_programs(AXIS)
+    if lengths is not None:
+        first, end = 0, tl.load(lengths + tile)
+    for _ in range(first, end):
         ones = tl.load(x + i[:, None] * 16 + i[None, :])
         total += tl.dot(ones, ones)
     program = (tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)) * tl.num_programs(2) + tl.program_id(2)
@@ -42,3 +46,35 @@ def test_blocks_finish_together(backend, monkeypatch, rises):
     ends = np.cumsum([len(range(block, trips.size, blocks)) for block in range(blocks - 1)])
     work = [part.sum() for part in np.split(trips.ravel()[np.argsort(tickets[1:])], ends)]
     assert max(work) <= 1.1 * np.mean(work), work
+
+
+def trips_in_order_of_start(grid, axis, rises, lengths=None):
+    trips, tickets = np.zeros(grid, np.float32), np.zeros(1 + np.prod(grid), np.int32)
+    triangle[grid](np.ones((16, 16), np.float16), trips, tickets, axis, rises, lengths, num_warps=1)
+    tile = np.indices(grid)[axis]
+    assert_equal(trips, lengths[tile] if lengths is not None else tile + 1 if rises else grid[axis] - tile)
+    return trips.ravel()[np.argsort(tickets[1:])].tolist()
+
+
+@on_hopper
+@pytest.mark.parametrize(
+    ("grid", "axis", "rises", "lengths"),
+    [
+        ((5, 3, 2), 0, True, None),
+        ((5, 3, 2), 0, False, None),
+        ((2, 4, 3), 1, True, None),
+        ((3, 2, 4), 2, True, None),
+        ((4, 3, 1), 0, True, np.int32([0, 1, 1, 3])),
+        ((4, 1, 3), 0, True, np.int64([5, 2, 1, 0])),
+    ],
+)
+def test_the_longest_programs_start_first(backend, grid, axis, rises, lengths):
+    started = trips_in_order_of_start(grid, axis, rises, lengths)
+    assert backend.startswith("cuda") or started == sorted(started, reverse=True)
+
+
+@pytest.mark.parametrize("backend", ["sim-sm_90a"], indirect=True)
+def test_earlier_heads_and_even_ends_keep_the_order_of_the_grid(backend, monkeypatch):
+    assert trips_in_order_of_start((3, 2, 1), 0, False, np.int32([1, 2, 1])) == [1, 2, 1] * 2
+    monkeypatch.setattr(start_longest_first, "_ROUNDS_IN_THE_BAND", 7 / 132)
+    assert trips_in_order_of_start((3, 2, 2), 0, 1) == [1, 2, 3, 3, 3, 3, 2, 2, 2, 1, 1, 1]

@@ -17,7 +17,7 @@ from tilec.ir.declare import Op, typed
 from tilec.ir.gpu_ops import Ring, RingBuffer, RingRelease, RingUse, RingWait
 from tilec.ir.hardware import is_specialized, storage_of
 from tilec.ir.module import kernel_of
-from tilec.ir.ops import Broadcast, Permute, Reshape, Splat
+from tilec.ir.ops import Broadcast, Load, Permute, Reshape, Splat
 from tilec.ir.rewrite import has_effect, inputs_of
 from tilec.ir.traverse import applies, is_pure, ops_in, producer, walk
 from tilec.ir.types import is_buffer, is_tile
@@ -64,6 +64,14 @@ class Dependences:
                 sources = self.behind(self.following[value]) - seen
                 seen |= sources
                 work += [(source, distance + 1) for source in sources]
+        return found
+
+    def independent_loads(self) -> list[Op]:
+        """Those that follow nothing but one another, in any trip."""
+        found: list[Op] = []
+        for op in self.nodes:
+            if isinstance(op, Load) and all(before in found for before, _ in self.after[op]):
+                found.append(op)
         return found
 
     def _is_free(self, op: Op) -> bool:

@@ -224,3 +224,10 @@ class Ranges:
             distance = self._add_or_mul("mul", trips, self._range(increment.amount, optimistic, depth), bits)
             found = self._add_or_mul("add", found, distance, bits)
         return found
+
+
+def byte_range(conversion: Arithmetic, ranges: Ranges) -> tuple[int, int] | None:
+    """The least and the greatest integer that it makes a float of, if they fit a byte, signed or not."""
+    found, bits = ranges[conversion.lhs], bits_of(conversion.lhs)
+    least, most = (0, 2**bits - 1) if found.least < 0 and conversion.operator == "uitofp" else (found.least, found.most)
+    return (least, most) if bits >= 8 and ((least >= -128 and most < 128) or (least >= 0 and most < 256)) else None

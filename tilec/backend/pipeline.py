@@ -8,13 +8,13 @@ from tilec.options import Options
 from tilec.passes.registry import PASSES, find_pass, with_successors
 
 STAGES = {
-    "canonical": "check-schedule widen-offsets simplify prove-signs normalize-loops split-batched-dots pad-tiles "
-    "simplify",
+    "canonical": "check-schedule widen-offsets simplify prove-signs narrow-arithmetic normalize-loops "
+    "split-batched-dots pad-tiles simplify",
     "mapping": "compact-loads split-wide-tiles trim-rows swap-operands choose-plan map-tensor-cores "
     "promote-to-shared defer-scales skip-masks",
     "memory": "demand-tma recognize-views fetch-small-loads simplify assign-rings",
-    "schedule": "make-persistent assign-roles specialize-warps multicast overlap-dots batch-loads spend-registers "
-    "assign-layouts fuse-reductions fit-rings load-ahead schedule-mma pipeline",
+    "schedule": "make-persistent start-longest-first assign-roles specialize-warps multicast overlap-dots batch-loads "
+    "spend-registers assign-layouts fuse-reductions fit-rings load-ahead schedule-mma pipeline",
     "finalize": "allocate-shared insert-barriers stagger-warpgroups",
 }
 """The pass `some-name` of a stage is the file `passes/STAGE/some_name.py`."""
@@ -22,7 +22,15 @@ STAGES = {
 ANYWHERE = ("simplify", "prove-signs")
 """These may run at any point, or not at all."""
 
-SINCE_RELEASE = ("compact-loads", "choose-plan", "batch-loads", "fuse-reductions", "fit-rings")
+SINCE_RELEASE = (
+    "narrow-arithmetic",
+    "compact-loads",
+    "choose-plan",
+    "start-longest-first",
+    "batch-loads",
+    "fuse-reductions",
+    "fit-rings",
+)
 """IR and pipelines from the first release lack these, and are whole without them."""
 
 for _stage, _names in STAGES.items():

@@ -12,8 +12,11 @@ from tilec.backend.toolkit import Cubin
 from tilec.errors import OutOfResources
 from tilec.launch_plan import LaunchPlan
 from tilec.options import Options
-from tilec.targets.rates import HARMLESS_SPILL_BYTES, LEAST_REGISTER_SHARE
+from tilec.targets.rates import HARMLESS_SPILL_BYTES, LEAST_REGISTER_SHARE, SPILL_BYTES_WORTH_HALF_THE_BLOCKS
 
+LOADS_STARTED = "// loads started"
+_NEVER_TAKEN = "{ .reg .pred p; .reg .b32 n; mov.u32 n, %nctaid.x; setp.eq.s32 p, n, 0; @p trap; }"
+"""`ptxas` moves nothing across a branch. So a budget that cannot hold all of a trip's loads spills, and is dropped."""
 _BUDGET = re.compile(r"^(\.reqntid .*\n)(?:\.minnctapersm (\d+)\n)?", re.MULTILINE)
 
 
@@ -24,13 +27,14 @@ def assemble_in_budget(
     best, found = (ptx, assemble(ptx)), _BUDGET.search(ptx)
     if not plan or plan.budget == "fixed" or not found:
         return best
+    asked = int(found[2] or 0)
 
     def attempt(blocks: int) -> tuple[str, Cubin]:
         text = ptx[: found.end(1)] + f".minnctapersm {blocks}\n" * bool(blocks) + ptx[found.end() :]
+        text = text.replace(LOADS_STARTED, _NEVER_TAKEN) if blocks > max(asked, 1) else text
         return text, assemble(text)
 
-    asked = int(found[2] or 0)
-    if best[1].spill_bytes > HARMLESS_SPILL_BYTES:
+    if best[1].spill_bytes > (SPILL_BYTES_WORTH_HALF_THE_BLOCKS if asked == 2 else HARMLESS_SPILL_BYTES):
         # With no budget, `ptxas` picks a number of blocks itself, and may spill to reach it.
         for blocks in [0] * (asked > 1) + [1] * (asked != 1):
             best = min(best, attempt(blocks), key=lambda each: each[1].spill_bytes)

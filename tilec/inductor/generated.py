@@ -1,4 +1,4 @@
-"""Compiles the Triton kernels that Inductor writes. Inductor still picks their configs, and times them.
+"""Compiles the Triton kernels that Inductor writes. Inductor still proposes their configs, and keeps the fastest.
 
 A kernel of a graph that is compiled for this backend is marked in its text, so no cache mistakes it for Inductor's own.
 The mark imports this module, in compile workers too. A worker leaves its work in tilec's disk cache, where the first
@@ -6,7 +6,7 @@ launch finds it.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from types import FunctionType, SimpleNamespace
 from typing import Any
 
@@ -19,9 +19,12 @@ from tilec.inductor.reporting import first_line, watch_kernel
 from tilec.runtime.cache.fingerprint import compiler_fingerprint
 from tilec.targets import target_for
 from tilec.torch_private import GeneratedKernel
+from tilec.tuning import tuner
+from tilec.tuning.places import current_place
 
 WHERE_TUNED, ALWAYS, FASTEST = MODES = "auto", "always", "fastest"
 _ALIGNED_INTEGER, _ANY_INTEGER = 16, 3
+_TIMED_RUNS = 7
 
 
 class _Mark(str):
@@ -121,16 +124,40 @@ class _Launcher:
             self._launch = self._triton or self._source.compile_with_triton().make_launcher()
             self._launch(*arguments, **keywords)
 
+    def milliseconds(self, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> float:
+        return _milliseconds([self], self._source, arguments, keywords)[0]
+
     def _launch_first(self, *arguments: Any, stream: Any, **keywords: Any) -> None:
         source = self._source
         kernel = _Typed(source)(source.function)
         self._launch = ours = source.launcher(functools.partial(_run, kernel, source.options))
         if self._triton:
-            vars(ours).update(config=self.config, n_spills=0)
-            mine, theirs = (source.milliseconds(each, arguments, keywords) for each in (ours, self._triton))
+            mine, theirs = _milliseconds([ours, self._triton], source, arguments, keywords)
             if theirs < mine:
                 self._launch, self.reason = self._triton, f"Triton's code is {mine / theirs:.2f}× as fast"
         self._launch(*arguments, stream=stream, **keywords)
+
+
+def _milliseconds(
+    launchers: list[Callable[..., Any]], source: GeneratedKernel, arguments: Sequence[Any], keywords: Mapping[str, Any]
+) -> list[float]:
+    """Inductor's own timer counts the copying of updated arguments, which can hide a threefold difference."""
+    stream, given = current_place().stream, list[Any]()
+    with source.rehearsal(arguments, keywords) as fresh:
+
+        def prepare(_: int) -> None:
+            given.clear()  # Frees the last copies first.
+            given.extend(fresh())
+
+        def run(place: int) -> None:
+            launchers[place](*given[0], **given[1], stream=stream)
+
+        def trial(place: int) -> None:
+            prepare(place)
+            run(place)
+
+        calls = {place: functools.partial(run, place) for place in range(len(launchers))}
+        return list(tuner.measure(calls, check=trial, unfit=(), rounds=_TIMED_RUNS, prepare=prepare)[0].values())
 
 
 def _run(kernel: Any, options: dict[str, Any], grid: tuple[int, int, int], stream: Any, *arguments: Any) -> None:

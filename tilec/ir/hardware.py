@@ -41,6 +41,8 @@ PROGRAMS = "tile.programs"
 NUM_STAGES = "tile.num_stages"
 # On a quotient, a remainder or an extension whose first operand `prove-signs` found not to be negative.
 OPERAND_NOT_NEGATIVE = "tile.operand_not_negative"
+# On the last of the loads that a trip should start before it waits for any.
+LAST_TO_START = "tile.last_to_start"
 # On an `arith.extf` that is repeated to save registers: a number that keeps it from being merged with the others.
 REMATERIALIZED = "tile.rematerialized"
 # On an op that owns shared memory: where it lies, how far on a second consumer's is, and where its mbarriers are.

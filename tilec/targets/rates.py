@@ -135,3 +135,5 @@ MODEL_ERROR = 0.15
 LEAST_REGISTER_SHARE, HARMLESS_SPILL_BYTES = 0.7, 8
 """Of the registers that `ptxas` takes when it is free to, the least share that it has made do with; and what it may
 spill before that costs more than the added blocks gain. From 52 kernels, each timed under two budgets on Hopper."""
+SPILL_BYTES_WORTH_HALF_THE_BLOCKS = 32
+"""What it may spill where the alternative is one resident block in place of two."""

@@ -105,10 +105,8 @@ def _pair_operator(lower: Context, op: Op, may_fuse: bool) -> PairOperator:
 def _opaque_copy(lower: Context, values: list[ir.Value], copy: int) -> list[ir.Value]:
     """The same values, XORed with a zero that LLVM and ptxas cannot see, so that they merge no use of them."""
     emit, pack = lower.emit, lower.pack
-    text = f"shr.u32 $0, $1, {16 + copy % 16};"  # Zero, since a grid has fewer than 2**16 rows.
-    zero = emit.remember(text, lambda: emit.ptx(text, ["=r", "r"], [lower.special("nctaid.y")], [emit.i32])[0])
     (word,) = pack.words(values)
-    return pack.unpack([emit.arith("xori", word, zero)], values[0].type)
+    return pack.unpack([emit.arith("xori", word, lower.opaque_zero(copy))], values[0].type)
 
 
 def operator_for(lower: Context, op: Op, may_fuse: bool = True) -> Operator:

@@ -245,6 +245,11 @@ class Context:
         else:
             emit.op("nvvm.barrier0")
 
+    def opaque_zero(self, kind: int = 0) -> ir.Value:
+        """Neither LLVM nor ptxas knows that it is zero, or that two kinds are equal."""
+        emit, text = self.emit, f"shr.u32 $0, $1, {16 + kind % 16};"  # A grid has fewer than 2**16 rows.
+        return emit.remember(text, lambda: emit.ptx(text, ["=r", "r"], [self.special("nctaid.y")], [emit.i32])[0])
+
     def end_basic_block(self) -> None:
         """Emits a branch that is never taken, and that ptxas moves nothing across. Each differs, to stay unmerged."""
         text = f"{{ .reg .pred p; setp.eq.s32 p, $0, {-self._boundaries}; @p trap; }}"

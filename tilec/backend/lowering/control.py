@@ -15,8 +15,20 @@ from tilec.backend.lowering.scaling import lower_twice_scaled
 from tilec.backend.lowering.staging import lower_in_turn
 from tilec.ir.declare import Op
 from tilec.ir.gpu_ops import AnyMma, MmaWait, TmaStore
-from tilec.ir.ops import Fold, Store
-from tilec.ir.traverse import applies, blocks_of, constant_of, is_elementwise, ops_in, producer, terminator, users, walk
+from tilec.ir.ops import Fold, Load, Store
+from tilec.ir.traverse import (
+    applies,
+    blocks_of,
+    constant_of,
+    is_elementwise,
+    ops_in,
+    producer,
+    sources_of,
+    targets_of,
+    terminator,
+    users,
+    walk,
+)
 from tilec.ir.types import bits_of, element_name, has_layout, is_integer, is_tile, layout_of, named
 from tilec.ir.upstream import Control, For, Loop
 from tilec.layout.registers import power_of_two_part
@@ -48,7 +60,7 @@ def lower_block(lower: Context, block: ir.Block, may_fuse: bool = True) -> list[
             lower_elementwise(lower, op, may_fuse, op in streamed)
 
     lower_in_turn(lower, ops, lower_op)
-    return _flatten(lower, end.operands)
+    return _flatten(lower, end)
 
 
 def _streamed(ops: list[Op]) -> set[Op]:
@@ -73,16 +85,26 @@ def _streamed(ops: list[Op]) -> set[Op]:
 
 def _is_paired(value: ir.Value) -> bool:
     """16-bit elements are carried two to a register, as tensor cores and conversions have them."""
-    return is_tile(value) and bits_of(value) == 16 and len(points_of(value)) % 2 == 0
+    is_even = is_tile(value) and bits_of(value) == 16 and len(points_of(value)) % 2 == 0
+    # To pair elements that are loaded one by one is to wait for them, in the trip that was only to start them.
+    return is_even and not any(load.vector == 1 for load in _loads_passed_to(value))
 
 
-def _flatten(lower: Context, values: Iterable[ir.Value]) -> list[ir.Value]:
+def _loads_passed_to(value: ir.Value) -> list[Load]:
+    seen, work = set[ir.Value](), [value]
+    while work:
+        if (value := work.pop()) not in seen:
+            seen.add(value)
+            work += sources_of(value)
+    return [load for value in seen if (load := producer(value, Load)) and not load.staged]
+
+
+def _flatten(lower: Context, op: Op) -> list[ir.Value]:
+    """Its operands, in the form that control flow takes them."""
     registers: list[ir.Value] = []
-    for value in values:
-        tile = lower[value]
-        registers += (
-            lower.pack.words([tile[at] for at in paired_points_of(value)]) if _is_paired(value) else tile.elements
-        )
+    for index, value in enumerate(op.operands):
+        tile, is_paired = lower[value], _is_paired(next(iter(targets_of(op, index)), value))
+        registers += lower.pack.words([tile[at] for at in paired_points_of(value)]) if is_paired else tile.elements
     return registers
 
 
@@ -123,7 +145,7 @@ def lower_control(lower: Context, op: Control) -> None:
     emit = lower.emit
     is_rolled = isinstance(op, For) and lower.loop_count > _MOST_UNROLLED_LOOPS
     hints = {"loop_annotation": parsed(ROLLED)} if is_rolled else {}
-    lowered = emit.op(op.name, _flatten(lower, op.operands), _types(op.results), regions=len(op.regions), **hints)
+    lowered = emit.op(op.name, _flatten(lower, op), _types(op.results), regions=len(op.regions), **hints)
     for region, block in enumerate(blocks_of(op)):
         with emit.inside(lowered, region, _types(block.arguments)) as arguments:
             _bind(lower, block.arguments, arguments)

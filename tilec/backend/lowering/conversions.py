@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 from mlir import ir
 
+from tilec.analysis.ranges import byte_range
 from tilec.backend.lowering.context import (
     Context,
     Operator,
@@ -78,17 +79,11 @@ def widen_pair(lower: Context, pair: Sequence[ir.Value]) -> list[ir.Value]:
 
 def small_integers_to_halves(lower: Context, op: Op) -> PairOperator | None:
     """For a conversion to a 16-bit float, if its integers fit a byte."""
-    if not applies(op, "sitofp", "uitofp") or bits_of(op.lhs) < 8:
+    if not applies(op, "sitofp", "uitofp") or not (ends := byte_range(op, lower.ranges)):
         return None
-    found = lower.ranges[op.lhs]
-    least, most = found.least, found.most
-    if least < 0 and op.operator == "uitofp":
-        least, most = 0, 2 ** bits_of(op.lhs) - 1
     if _takes_fields(lower, op):
         return lambda pair: _fields_to_halves(lower, op.result, pair)
-    if (least >= -128 and most < 128) or (least >= 0 and most < 256):
-        return lambda pair: _bytes_to_halves(lower, op.result, pair, is_signed=most < 128)
-    return None
+    return lambda pair: _bytes_to_halves(lower, op.result, pair, is_signed=ends[1] < 128)
 
 
 def less_a_zero_point(lower: Context, op: Op) -> tuple[ir.Value, PairOperator] | None:
@@ -110,11 +105,26 @@ def _takes_fields(lower: Context, conversion: Arithmetic) -> bool:
 def _fields_to_halves(lower: Context, result: ir.Value, pair: Sequence[ir.Value], zero: int = 0) -> list[ir.Value]:
     """Of integers below 128, such as nibbles. In plain shifts, which LLVM merges with those that took them out."""
     emit, pack, halves = lower.emit, lower.pack, vector_of(register_type(result), 2)
-    low, high = (pack.full_words(value)[0] for value in pair)
-    magic = emit.constant(_HALF_MAGIC[element_name(result)] * 0x10001, emit.i32)
-    word = emit.arith("ori", emit.arith("ori", low, magic), emit.arith("shli", high, 16))
+    low, high = (_in_32_bits(lower, value) for value in pair)
+    word = emit.arith("ori", emit.arith("ori", low, emit.arith("shli", high, 16)), _magic(lower, result))
     bias = emit.constant((_HALF_MAGIC[element_name(result)] + zero) * 0x10001, emit.i32)
     return pack.elements(emit.pure("arith.subf", [pack.bitcast(word, halves), pack.bitcast(bias, halves)], halves))
+
+
+def _in_32_bits(lower: Context, field: ir.Value) -> ir.Value:
+    """LLVM merges no shift of a narrow integer with a later one of a word, so they are done again on words."""
+    emit, op = lower.emit, field.owner
+    if width_of(field.type) < 4 and not isinstance(op, ir.Block) and op.name in ("arith.andi", "arith.shrui"):
+        source, amount = op.operands[0], emit.number(op.operands[1])
+        if amount is not None and amount >= 0:
+            return emit.pure(op.name, [_in_32_bits(lower, source), emit.value(amount)], emit.i32)
+    return lower.pack.full_words(field)[0]
+
+
+def _magic(lower: Context, result: ir.Value) -> ir.Value:
+    """In a register. An instruction takes one constant, and `ptxas` would set up the second again for each pair."""
+    with lower.emit.outside(1):
+        return lower.emit.arith("ori", lower.opaque_zero(), _HALF_MAGIC[element_name(result)] * 0x10001)
 
 
 def _bytes_to_halves(lower: Context, result: ir.Value, pair: Sequence[ir.Value], is_signed: bool) -> list[ir.Value]:
@@ -127,7 +137,7 @@ def _bytes_to_halves(lower: Context, result: ir.Value, pair: Sequence[ir.Value],
         return bits * 0x10001
 
     word = word if is_signed else emit.xor(word, both(0x80))
-    magic = both(_HALF_MAGIC[element_name(result)])
+    magic = _magic(lower, result)
     low, top = (emit.arith("ori", emit.arith("andi", word, both(bits)), magic) for bits in (0x7F, 0x80))
     value = emit.pure("arith.subf", [pack.bitcast(low, halves), pack.bitcast(top, halves)], halves)
     if not is_signed:

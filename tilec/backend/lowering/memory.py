@@ -12,7 +12,9 @@ from tilec.backend.lowering.emitter import Condition
 from tilec.backend.lowering.packing import constraint_of, register_type, width_of
 from tilec.backend.lowering.shapes import buffer_tile
 from tilec.backend.lowering.shared import SharedTile
+from tilec.backend.register_budget import LOADS_STARTED
 from tilec.ir.gpu_ops import Copy, CopyScalar
+from tilec.ir.hardware import LAST_TO_START
 from tilec.ir.module import remark
 from tilec.ir.ops import AnyAtomic, Load, Store, ThreadAccess
 from tilec.ir.traverse import is_zero
@@ -164,6 +166,8 @@ def define_from_owners(lower: Context, op: Load | AnyAtomic, values: dict[Point,
 @lowers(Load)
 def _load(lower: Context, op: Load) -> None:
     define_from_owners(lower, op, _loaded(lower, op, lower.owns(op.result) if shares_result(op) else True))
+    if LAST_TO_START in op.attributes:
+        lower.emit.ptx(LOADS_STARTED, [], [])
 
 
 @lowers(Store)

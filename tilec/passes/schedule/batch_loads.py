@@ -50,7 +50,7 @@ def batch_loads(module: ir.Module) -> None:
         if PROGRAMS in loop.attributes or not counts_trips(loop):
             continue
         graph = Dependences(module, loop.body)
-        loads = _independent_loads(graph)
+        loads = graph.independent_loads()
         if loads and graph.may_mix_trips and (count := _trips_at_once(module, loop, graph, loads)) > 1:
             remark(module, loop, f"loop: the loads of {count} trips start together")
             others = [op for op in graph.nodes if op not in loads]
@@ -60,15 +60,6 @@ def batch_loads(module: ir.Module) -> None:
         set_fact(module, BUDGET, "looser")  # With fewer registers, `ptxas` would start the loads one by one again.
     if has_changed:
         sweep(kernel)
-
-
-def _independent_loads(graph: Dependences) -> list[Op]:
-    """Those that follow nothing but one another, in any trip."""
-    found: list[Op] = []
-    for op in graph.nodes:
-        if isinstance(op, Load) and all(before in found for before, _ in graph.after[op]):
-            found.append(op)
-    return found
 
 
 def _trips_at_once(module: ir.Module, loop: For, graph: Dependences, loads: list[Op]) -> int:

@@ -20,7 +20,7 @@ from tilec.ir.ops import ProgramId
 from tilec.ir.rewrite import BackwardSlice
 from tilec.ir.traverse import applies, is_elementwise, walk
 from tilec.ir.types import bits_of
-from tilec.ir.upstream import For, Loop
+from tilec.ir.upstream import For, Function, Loop
 
 _PATCH_HEIGHT = 16
 _ROUNDS_IN_A_BAND = 4
@@ -34,9 +34,9 @@ _add, _subtract, _multiply = (partial(builder.arith, name) for name in ("addi", 
 class ProgramOrder:
     def __init__(self, kernel: Op, trips: BackwardSlice, may_balance: bool) -> None:
         """`trips` is what decides how often the kernel's dots run."""
-        uneven_axes = sorted(_axes(trips)) if may_balance else []
-        self._slopes = {axis: _slope_along(axis, kernel, trips) for axis in uneven_axes}
-        followed = [_axes(BackwardSlice([op])) - {2} for op in walk(kernel, TmaLoad, Copy)]
+        uneven_axes = sorted(axes_in(trips)) if may_balance else []
+        self._slopes = {axis: _direction(slopes_along(axis, trips)) for axis in uneven_axes}
+        followed = [axes_in(BackwardSlice([op])) - {2} for op in walk(kernel, TmaLoad, Copy)]
         self._in_patches = {0} in followed and any(1 in axes for axes in followed)
 
     def position(self, index: ir.Value, blocks: ir.Value, total: ir.Value, grid: list[ir.Value]) -> list[ir.Value]:
@@ -47,32 +47,41 @@ class ProgramOrder:
         # Along the last axis, programs are sorted as they are.
         sloped = [axis for axis in range(len(grid) - 1) if self._slopes.get(axis)]
         position = _in_bands(to_go, blocks, total, grid, sloped[0]) if sloped else _position(to_go, grid)
-        return [_mirrored(at, grid[axis]) if self._slopes.get(axis) == -1 else at for axis, at in enumerate(position)]
+        return [mirrored(at, grid[axis]) if self._slopes.get(axis) == -1 else at for axis, at in enumerate(position)]
 
 
 def product(extents: list[ir.Value]) -> ir.Value:
     return reduce(_multiply, extents)
 
 
-def _axes(needed: BackwardSlice) -> set[int]:
+def axes_in(needed: BackwardSlice) -> set[int]:
     return {op.axis for op in needed.ops if isinstance(op, ProgramId)}
 
 
-def _slope_along(axis: int, kernel: Op, trips: BackwardSlice) -> int:
-    """-1 if later programs seem to loop for less long, 0 if for just as long, or else 1. It goes by the id's sign.
+def innermost_loops(trips: BackwardSlice) -> list[Op]:
+    """An outer loop is more likely a stride over the grid, which gives each program as much."""
+    return [op for op in _in_order(trips) if isinstance(op, Loop) and trips.ops.isdisjoint(walk(op, Loop))]
 
-    Only innermost loops count. An outer one is more likely a stride over the grid, which gives each program as much.
-    """
+
+def slopes_along(axis: int, trips: BackwardSlice) -> list[int | None]:
+    """For each innermost loop, the sign with which the id enters its trips. None if it does not, loads aside."""
     signs: dict[ir.Value, int] = {}
-    ops = [op for op in walk(kernel) if op in trips.ops]
-    for op in ops:
+    for op in _in_order(trips):
         if isinstance(op, ProgramId) and op.axis == axis:
             signs[op.result] = 1
         elif is_elementwise(op) and bits_of(op.results[0]) > 1 and not signs.keys().isdisjoint(op.operands):
             terms = [signs.get(operand, 0) for operand in op.operands]
             signs[op.results[0]] = _sign(terms[0] - terms[1] if applies(op, "subi") else sum(terms))
-    loops = [op for op in ops if isinstance(op, Loop) and trips.ops.isdisjoint(walk(op, Loop))]
-    slopes = [signs.get(loop.stop) if isinstance(loop, For) else 1 for loop in loops]
+    return [signs.get(loop.stop) if isinstance(loop, For) else 0 for loop in innermost_loops(trips)]
+
+
+def _in_order(needed: BackwardSlice) -> list[Op]:
+    kernel = next(op for op in needed.ops if isinstance(op, Function))
+    return [op for op in walk(kernel) if op in needed.ops]
+
+
+def _direction(slopes: list[int | None]) -> int:
+    """-1 if later programs seem to loop for less long, 0 if for just as long, or else 1."""
     known = [slope for slope in slopes if slope is not None]
     return 0 if not known else -1 if sum(known) < 0 else 1
 
@@ -81,28 +90,28 @@ def _sign(number: int) -> int:
     return (number > 0) - (number < 0)
 
 
-def _split(index: ir.Value, extent: ir.Value) -> tuple[ir.Value, ir.Value]:
+def split(index: ir.Value, extent: ir.Value) -> tuple[ir.Value, ir.Value]:
     return builder.arith("divui", index, extent), builder.arith("remui", index, extent)
 
 
-def _parts(count: ir.Value, size: ir.Value) -> ir.Value:
+def parts(count: ir.Value, size: ir.Value) -> ir.Value:
     """Rounds up, and cannot overflow."""
     return _add(builder.arith("divui", _subtract(count, 1), size), 1)
 
 
-def _mirrored(index: ir.Value, extent: ir.Value) -> ir.Value:
+def mirrored(index: ir.Value, extent: ir.Value) -> ir.Value:
     return _subtract(_subtract(extent, 1), index)
 
 
 def _mirrored_if_odd(count: ir.Value, index: ir.Value, extent: ir.Value) -> ir.Value:
-    return builder.select(builder.compare("ne", builder.arith("andi", count, 1), 0), _mirrored(index, extent), index)
+    return builder.select(builder.compare("ne", builder.arith("andi", count, 1), 0), mirrored(index, extent), index)
 
 
 def _from_the_end(index: ir.Value, blocks: ir.Value, total: ir.Value) -> ir.Value:
     """How many programs come after this one in serpentine order. The last round may be short, so it goes forwards."""
-    round_, block = _split(index, blocks)
-    rounds_to_go = _mirrored(round_, _parts(total, blocks))
-    return _mirrored(_add(_subtract(index, block), _mirrored_if_odd(rounds_to_go, block, blocks)), total)
+    round_, block = split(index, blocks)
+    rounds_to_go = mirrored(round_, parts(total, blocks))
+    return mirrored(_add(_subtract(index, block), _mirrored_if_odd(rounds_to_go, block, blocks)), total)
 
 
 def _in_bands(index: ir.Value, blocks: ir.Value, total: ir.Value, grid: list[ir.Value], axis: int) -> list[ir.Value]:
@@ -111,10 +120,10 @@ def _in_bands(index: ir.Value, blocks: ir.Value, total: ir.Value, grid: list[ir.
     heads = product(others)
     # Of one head's programs, only one in `_ROUNDS_IN_A_BAND` run at once, and they alone share its loads.
     is_banded = builder.compare("sge", grid[axis], _FEWEST_SHARING * _ROUNDS_IN_A_BAND)
-    width = builder.select(is_banded, _parts(heads, _parts(total, _multiply(blocks, _ROUNDS_IN_A_BAND))), 1)
-    band, index = _split(index, _multiply(width, grid[axis]))
+    width = builder.select(is_banded, parts(heads, parts(total, _multiply(blocks, _ROUNDS_IN_A_BAND))), 1)
+    band, index = split(index, _multiply(width, grid[axis]))
     first = _multiply(band, width)
-    rank, head = _split(index, builder.arith("minui", _subtract(heads, first), width))
+    rank, head = split(index, builder.arith("minui", _subtract(heads, first), width))
     position = _position(_add(first, head), others)
     rank = _mirrored_if_odd(builder.select(is_banded, band, 0), rank, grid[axis])
     return [*position[:axis], rank, *position[axis:]]
@@ -124,9 +133,9 @@ def _position(index: ir.Value, grid: list[ir.Value], in_patches: bool = False) -
     if len(grid) == 1:
         return [index]
     if len(grid) == 3 or not in_patches:
-        last, index = _split(index, product(grid[:-1]))
+        last, index = split(index, product(grid[:-1]))
         return [*_position(index, grid[:-1], in_patches), last]
-    band, index = _split(index, _multiply(grid[1], _PATCH_HEIGHT))
+    band, index = split(index, _multiply(grid[1], _PATCH_HEIGHT))
     top = _multiply(band, _PATCH_HEIGHT)
-    y, x = _split(index, builder.arith("minui", _subtract(grid[0], top), _PATCH_HEIGHT))
+    y, x = split(index, builder.arith("minui", _subtract(grid[0], top), _PATCH_HEIGHT))
     return [_add(top, x), y]

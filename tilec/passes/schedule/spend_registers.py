@@ -6,20 +6,26 @@
 Left alone, `ptxas` aims for many blocks on a multiprocessor, and saves registers by starting each load only just before
 its use. A trip then waits for memory once for each load. Told how many blocks the plan expects, it starts them
 together, as far as that many leave it the registers. The plan only estimates registers, so the budget of such a loop,
-and of a kernel with dots, is left open for `backend/register_budget.py` to settle.
+and of a kernel with dots, is left open for `backend/register_budget.py` to settle. The loop's loads go first, and
+the last is marked, so that a tighter budget is not met by starting some of them late.
 """
+
+from itertools import takewhile
 
 from mlir import ir
 
+from tilec.analysis.dependence import Dependences
+from tilec.analysis.plan.schedule import Step
 from tilec.ir.declare import attribute, set_attribute
 from tilec.ir.gpu_ops import AnyMma, FromShared
-from tilec.ir.hardware import BUDGET, PLANNED_BLOCKS, RESIDENT_BLOCKS, consumer_role, is_wgmma
+from tilec.ir.hardware import BUDGET, LAST_TO_START, PLANNED_BLOCKS, RESIDENT_BLOCKS, consumer_role, is_wgmma
 from tilec.ir.module import kernel_of, options_of
 from tilec.ir.ops import Load
-from tilec.ir.traverse import walk
+from tilec.ir.traverse import is_elementwise, walk
 from tilec.ir.types import is_tile
-from tilec.ir.upstream import Loop
+from tilec.ir.upstream import For, Loop
 from tilec.passes.registry import tile_pass
+from tilec.passes.schedule.expander import expand
 
 
 @tile_pass
@@ -38,3 +44,15 @@ def spend_registers(module: ir.Module) -> None:
     if (waits or dots) and PLANNED_BLOCKS in module.operation.attributes:
         # A loop of loads pays for a much tighter budget by starting them later.
         set_attribute(module.operation, BUDGET, attribute(module.operation, BUDGET, "any" if dots else "near"))
+    if attribute(module.operation, BUDGET) == "near":
+        for loop in [loop for loop in walk(kernel, For) if not walk(loop, Loop)]:
+            _start_loads_first(module, loop)
+
+
+def _start_loads_first(module: ir.Module, loop: For) -> None:
+    """Only past arithmetic, since any further might take more registers than the plan has counted."""
+    graph = Dependences(module, loop.body)
+    opening = set(takewhile(lambda op: isinstance(op, Load) or is_elementwise(op), graph.nodes))
+    if loads := [load for load in graph.independent_loads() if load in opening]:
+        expand(graph, [Step(op, 0) for op in sorted(graph.nodes, key=lambda op: op not in loads)])
+        set_attribute(loads[-1], LAST_TO_START, True)
