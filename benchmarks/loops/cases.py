@@ -104,7 +104,7 @@ def four_bit(spelling: str, M: int, N: int = 8192, K: int = 8192) -> Case:
         weights = (codes.to(torch.bfloat16) - 8) * scales.T.repeat_interleave(_GROUP, 1)
         return {"a": a, "packed": packed, "scales": scales, "weights": weights, "out": a.new_empty(M, N)}
 
-    thin = [(16, 32, 128, 2, 4), (16, 64, 128, 4, 4), (16, 64, 128, 4, 8), (16, 32, 128, 4, 4)]
+    thin = [(16, 32, 128, 2, 4), (16, 32, 128, 2, 8), (16, 64, 128, 4, 4), (16, 64, 128, 4, 8), (16, 32, 128, 4, 4)]
     configs = thin if M <= 16 else [(128, 128, 64, 8, 4), (256, 128, 64, 8, 3), (128, 128, 128, 8, 3)]
     peers = _launches(
         "four_bit",

@@ -43,6 +43,8 @@ NUM_STAGES = "tile.num_stages"
 OPERAND_NOT_NEGATIVE = "tile.operand_not_negative"
 # On the last of the loads that a trip should start before it waits for any.
 LAST_TO_START = "tile.last_to_start"
+# On a copy that should bring the rest of each line into L2, for the trips that follow.
+WHOLE_LINES = "tile.whole_lines"
 # On an `arith.extf` that is repeated to save registers: a number that keeps it from being merged with the others.
 REMATERIALIZED = "tile.rematerialized"
 # On an op that owns shared memory: where it lies, how far on a second consumer's is, and where its mbarriers are.

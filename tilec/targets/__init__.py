@@ -23,6 +23,8 @@ REGISTER_GRAIN, SHARED_GRAIN = 8, 128
 """A thread's registers, and a block's bytes of shared memory, are given out in multiples of these."""
 RESERVED_SHARED_BYTES = 1024
 """What the driver keeps for each block."""
+LINE_BYTES = 128
+"""Of L1 and L2."""
 SECTOR_BYTES, BURST_BYTES = 32, 32
 WGMMA_ROWS, WGMMA_COLUMNS = 64, 256
 MAX_CLUSTER = 16

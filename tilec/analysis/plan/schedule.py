@@ -53,6 +53,11 @@ class Schedule(NamedTuple):
         return 1 + max(step.trip for step in self.steps)
 
     @property
+    def gains_from_turns(self) -> bool:
+        """Warpgroups in lockstep may take the sum of the two, and out of step only the larger."""
+        return self.tensor + self.arithmetic > (1 + MODEL_ERROR) * max(self.tensor, self.arithmetic)
+
+    @property
     def delayed(self) -> set[Op]:
         return {step.op for step in self.steps if step.trip < 0}
 

@@ -14,7 +14,7 @@ from tilec.backend.lowering.shapes import buffer_tile
 from tilec.backend.lowering.shared import SharedTile
 from tilec.backend.register_budget import LOADS_STARTED
 from tilec.ir.gpu_ops import Copy, CopyScalar
-from tilec.ir.hardware import LAST_TO_START
+from tilec.ir.hardware import LAST_TO_START, WHOLE_LINES
 from tilec.ir.module import remark
 from tilec.ir.ops import AnyAtomic, Load, Store, ThreadAccess
 from tilec.ir.traverse import is_zero
@@ -203,7 +203,11 @@ def _copy(lower: Context, op: Copy) -> None:
             # What is not read is filled with zeros.
             read = None if emit.number(mask[point]) == 1 else emit.select(mask[point], size, 0)
             target = buffer.pointer(layout.digits, point)
-            emit.build(nvvm.cp_async_shared_global, target, pointer[point], size, policy, cp_size=read)
+            if size == CHUNK_BYTES and WHOLE_LINES in op.attributes:
+                operands = emit.pure("llvm.ptrtoint", [target], emit.i32), pointer[point], emit.value(read or size)
+                emit.ptx(f"cp.async.cg.shared.global.L2::128B [$0], [$1], {size}, $2;", ["r", "l", "r"], operands)
+            else:
+                emit.build(nvvm.cp_async_shared_global, target, pointer[point], size, policy, cp_size=read)
 
 
 @lowers(CopyScalar)

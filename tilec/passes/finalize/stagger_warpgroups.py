@@ -11,14 +11,15 @@ from itertools import dropwhile, takewhile
 
 from mlir import ir
 
+from tilec.analysis.dependence import Dependences
+from tilec.analysis.plan.schedule import Scheduler
 from tilec.ir import builder
 from tilec.ir.declare import Op
 from tilec.ir.gpu_ops import AnyMma, FromShared, OrderArrive, OrderWait, RingBuffer, RingWait, Transposed
-from tilec.ir.hardware import consumer_role, is_wgmma
+from tilec.ir.hardware import consumer_role, is_wgmma, threads_of
 from tilec.ir.module import kernel_of, options_of, remark
 from tilec.ir.ops import Barrier, Broadcast, InlinePtx, Reshape, Splat
 from tilec.ir.traverse import is_elementwise, ops_in, walk
-from tilec.ir.types import is_tile
 from tilec.ir.upstream import Constant, For, Loop
 from tilec.passes.registry import tile_pass
 from tilec.targets import WARPGROUP_WARPS
@@ -34,7 +35,7 @@ def stagger_warpgroups(module: ir.Module) -> None:
         return
     for loop in walk(consumer.branch, For):
         ops = ops_in(loop.body)
-        if walk(loop, Loop) or not any(is_wgmma(op) and is_tile(op.a) for op in ops):
+        if walk(loop, Loop) or not any(map(is_wgmma, ops)) or not _gains_from_turns(module, loop):
             continue
         if walk(loop, Barrier):
             remark(module, loop, "loop: warpgroups do not take turns, as a barrier keeps them in step")
@@ -46,6 +47,11 @@ def stagger_warpgroups(module: ir.Module) -> None:
             with builder.after(dots[-1]):
                 OrderArrive()
             remark(module, dots[0], "dot: warpgroups start it in turn")
+
+
+def _gains_from_turns(module: ir.Module, loop: For) -> bool:
+    graph, rates = Dependences(module, loop.body), options_of(module).gpu.per_cycle
+    return Scheduler(graph, threads_of(module, loop), rates).as_given.gains_from_turns
 
 
 def _needs_no_other_warpgroup(op: Op) -> bool:

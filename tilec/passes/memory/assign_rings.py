@@ -16,13 +16,14 @@ from typing import Literal, cast
 
 from mlir import ir
 
+from tilec.analysis.affine import NotAffine, Reader
 from tilec.analysis.memory import Memory
 from tilec.analysis.run_ahead import why_not_ahead
 from tilec.analysis.shared_memory import BUFFER_ALIGNMENT, VECTOR_ALIGNMENT, aligned
 from tilec.analysis.strategy import streams_across_programs, wants_producer
 from tilec.ir import builder
 from tilec.ir.cache import cached
-from tilec.ir.declare import Op, attribute
+from tilec.ir.declare import Op, attribute, set_attribute
 from tilec.ir.gpu_ops import (
     AnyMma,
     Copy,
@@ -37,7 +38,7 @@ from tilec.ir.gpu_ops import (
     TmaLoad,
     Transposed,
 )
-from tilec.ir.hardware import NUM_STAGES, accessors, is_wgmma
+from tilec.ir.hardware import NUM_STAGES, WHOLE_LINES, accessors, is_wgmma
 from tilec.ir.module import kernel_of, options_of, remark
 from tilec.ir.rewrite import BackwardSlice, has_effect, replace, sweep
 from tilec.ir.traverse import (
@@ -47,6 +48,7 @@ from tilec.ir.traverse import (
     counts_trips,
     following,
     in_order,
+    is_defined_in,
     is_pure,
     ops_in,
     scalar_behind,
@@ -57,6 +59,7 @@ from tilec.ir.types import shared_layout_of, size_of
 from tilec.ir.upstream import For, Function, If, Loop
 from tilec.passes.invariants import none_left
 from tilec.passes.registry import tile_pass
+from tilec.targets import LINE_BYTES
 
 
 @tile_pass(ensures=none_left(Fetch))
@@ -184,9 +187,25 @@ def _sink_views(buffer: ir.Value, deadline: Op) -> None:
             _sink_views(view.result, deadline)
 
 
+def _walks_along_short_rows(fetch: Fetch) -> bool:
+    """Whether a trip reads only part of each row's line in L2, and the loop moves along the rows."""
+    loop, layout = fetch.parent, shared_layout_of(fetch.result)
+    width = layout.shape[layout.contiguous_axis]
+    if not isinstance(loop, For) or layout.is_vector or width * layout.element_bytes >= LINE_BYTES:
+        return False
+    try:
+        start = Reader().address(fetch.pointer, loop)[1].along(None)
+    except NotAffine:
+        return False
+    moving = {term: count for term, count in start.terms.items() if any(is_defined_in(x, loop) for x in term.factors)}
+    return bool(moving) and all(len(term.factors) == 1 and 0 < count <= width for term, count in moving.items())
+
+
 def _fill(fetch: Fetch, buffer: ir.Value) -> None:
     def by_threads() -> None:
-        Copy(fetch.pointer, fetch.mask, fetch.other, buffer)
+        copy = Copy(fetch.pointer, fetch.mask, fetch.other, buffer)
+        if _walks_along_short_rows(fetch):
+            set_attribute(copy, WHOLE_LINES, True)
 
     def by_tma() -> None:
         TmaLoad(buffer, builder.constant(0, "i1"), fetch.coordinates, fetch.map)

@@ -20,7 +20,7 @@ from tilec.ir.declare import attribute, set_attribute
 from tilec.ir.gpu_ops import AnyMma, FromShared
 from tilec.ir.hardware import BUDGET, LAST_TO_START, PLANNED_BLOCKS, RESIDENT_BLOCKS, consumer_role, is_wgmma
 from tilec.ir.module import kernel_of, options_of
-from tilec.ir.ops import Load
+from tilec.ir.ops import Fold, Load
 from tilec.ir.traverse import is_elementwise, walk
 from tilec.ir.types import is_tile
 from tilec.ir.upstream import For, Loop
@@ -45,7 +45,8 @@ def spend_registers(module: ir.Module) -> None:
         # A loop of loads pays for a much tighter budget by starting them later.
         set_attribute(module.operation, BUDGET, attribute(module.operation, BUDGET, "any" if dots else "near"))
     if attribute(module.operation, BUDGET) == "near":
-        for loop in [loop for loop in walk(kernel, For) if not walk(loop, Loop)]:
+        # A loop that reduces has its loads started a trip early, by `load-ahead`.
+        for loop in [loop for loop in walk(kernel, For) if not walk(loop, Loop, Fold)]:
             _start_loads_first(module, loop)
 
 

@@ -7,13 +7,14 @@ import threading
 
 from tilec.launch_plan import TensorMap, is_mappable
 from tilec.runtime import driver
+from tilec.targets import LINE_BYTES
 
 MAP_BYTES = 128
 # From cuda.h. Elements that are only moved go by their width.
 ELEMENT_TYPES: dict[int | str, int] = {1: 0, 2: 1, 4: 2, 8: 4, "f16": 6, "f32": 7, "bf16": 9}
 SWIZZLES = {0: 0, 16: 0, 32: 1, 64: 2, 128: 3}
 _NO_INTERLEAVE, _ZERO_FILL = 0, 0
-_L2_PROMOTION_128B, _L2_PROMOTION_256B, _LINE_BYTES = 2, 3, 128
+_L2_PROMOTION_128B, _L2_PROMOTION_256B = 2, 3
 _MOST_KEPT = 2048
 _keepers: list[MapsByAddress] = []
 """One entry for each map that is kept."""
@@ -39,7 +40,7 @@ class MapsByAddress(dict[int, bytes]):
         self._model, rank = model, len(model.extents)
         self._element, self._rank = ELEMENT_TYPES[model.summed or model.element_bytes], rank
         # Fetching a pair of lines helps to stream rows that start on a line, and costs others a tenth of their speed.
-        promotion = _L2_PROMOTION_128B if sum(model.strides[:1]) % _LINE_BYTES else _L2_PROMOTION_256B
+        promotion = _L2_PROMOTION_128B if sum(model.strides[:1]) % LINE_BYTES else _L2_PROMOTION_256B
         self._rest = (
             ctypes.byref((ctypes.c_uint64 * rank)(*model.extents)),
             ctypes.byref((ctypes.c_uint64 * rank)(*model.strides)),
