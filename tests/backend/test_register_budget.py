@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from tilec.backend.register_budget import assemble_in_budget
+from tilec.backend.register_budget import LOADS_STARTED, assemble_in_budget
 from tilec.backend.toolkit import Cubin
 from tilec.errors import OutOfResources
 from tilec.launch_plan import LaunchPlan
@@ -40,3 +40,24 @@ def test_the_budget_that_is_kept(budget, outcomes, kept):
 
     ptx, cubin = assemble_in_budget(PTX, LaunchPlan("kernel", 256, budget=budget), Options(), assemble)
     assert (blocks_of(ptx), cubin.registers) == (kept, outcomes[kept][0])
+
+
+@pytest.mark.parametrize(("spilled", "registers"), [(16, 128), (96, 200)])
+def test_a_second_block_is_worth_a_small_spill(spilled, registers):
+    def assemble(ptx):
+        outcome = (128, spilled) if "minnctapersm 2" in ptx else (200, 0)
+        return Cubin(b"", "Used {} registers, {} bytes spill stores".format(*outcome))
+
+    plan = LaunchPlan("kernel", 256, budget="looser")
+    assert assemble_in_budget(PTX.replace("3", "2"), plan, Options(), assemble)[1].registers == registers
+
+
+def test_a_tighter_budget_must_start_all_the_loads_of_a_trip():
+    tried = []
+
+    def assemble(ptx):
+        tried.append("trap" in ptx)
+        return Cubin(b"", "Used 80 registers, 0 bytes spill stores")
+
+    assemble_in_budget(PTX + LOADS_STARTED, LaunchPlan("kernel", 256, budget="near"), Options(), assemble)
+    assert tried == [False, True]

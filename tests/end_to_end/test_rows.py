@@ -167,3 +167,22 @@ def test_staging_makes_way_for_a_gather():
 
     compiled = look_up.warmup(tl.float32, tl.int32, tl.float32, 3, num_warps=16, arch=80)
     assert "no room to stage them" in "\n".join(compiled.remarks) and compiled.shared_bytes == 4 * 32768
+
+
+@tilec.jit
+def centre_kept(x, scales, keep, out, rows, width):
+    i = tl.arange(0, 1024)
+    for row in range(rows):
+        kept = tl.load(keep + row * 1024 + i, row * 1024 + i < width, 1) != 0
+        values = tl.where(kept, tl.load(x + row * 1024 + i) * tl.load(scales + (row * 1024 + i) * 2), 0).to(tl.float32)
+        tl.store(out + row * 1024 + i, values - tl.sum(values))
+
+
+def test_narrow_loads_that_start_a_trip_early(backend, rng):
+    x, scales = (rng.integers(-3, 4, shape).astype(np.float16) for shape in ((3, 1024), (3, 1024, 2)))
+    keep, out = rng.integers(0, 2, (3, 1024), np.int8), np.zeros((3, 1024), np.float32)
+    compiled = centre_kept[(1,)](x, scales, keep, out, 3, 2560)
+    keep[2, 512:] = 1
+    values = (x * scales[..., 0] * keep).astype(np.float32)
+    np.testing.assert_array_equal(out, values - values.sum(1, keepdims=True))
+    assert backend == "interp" or sum("one trip early" in remark for remark in compiled.remarks) == 3

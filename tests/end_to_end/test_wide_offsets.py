@@ -157,3 +157,20 @@ def test_a_tensor_map_at_the_far_end_of_an_array_that_runs_backwards(backend, rn
     whole[:1024] = rows = small_integers(rng, 1024, np.int8)
     assert last_matrix[(1,)](whole[::-1], c, 16 - 2**31, 8).plan.tensor_maps
     assert_equal(c[:8, :8], product(rows.reshape(8, 128), rows.reshape(8, 128).T))
+
+
+@tilec.jit
+def divide_wide(dividends, divisors, out, SHIFT: tl.constexpr):
+    i = tl.arange(0, 8)
+    a, b = tl.load(dividends + i).to(tl.int64) >> SHIFT, tl.load(divisors + i).to(tl.int64)
+    tl.store(out + i, a // b)
+    tl.store(out + 8 + i, a % b)
+
+
+@pytest.mark.parametrize("shift", [0, 1])
+def test_a_wide_division_is_narrowed_only_where_it_fits(backend, shift):
+    a, b = np.int32([-(2**31), -(2**31), 2**31 - 1, -7, 7, 9, 0, 5]), np.int32([-1, 3, -1, 2, -2, -(2**31), 4, 5])
+    compiled = divide_wide[(1,)](a, b, out := np.zeros((2, 8), np.int64), shift)
+    remainders = np.fmod(wide := a.astype(np.int64) >> shift, b)
+    np.testing.assert_array_equal(out, [(wide - remainders) // b, remainders])
+    assert backend == "interp" or ("div.s64" in compiled.asm["ptx"]) == (not shift)

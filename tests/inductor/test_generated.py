@@ -127,6 +127,14 @@ def test_cuda_graphs(kernels):
 
 
 @pytest.mark.gpu
+def test_timing_the_configs_leaves_an_updated_argument_as_it_was():
+    x = torch.randn(1 << 20, device=DEVICE)
+    expected = x + 1
+    compiled(lambda x: x.add_(1), options={"triton.autotune_pointwise": True})(x)
+    assert torch.equal(x, expected) and runners() == {"tilec"}
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("options", [{}, {"BLOCK_M": 64}])
 def test_flex_attention(options):
     from torch.nn.attention.flex_attention import create_block_mask, flex_attention

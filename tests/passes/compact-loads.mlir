@@ -6,3 +6,8 @@
 // CHECK: each element is read once, and repeated 2 x 1
 // CHECK: prefetched
 // CHECK: wgmma m64n64k16, A from registers
+
+// A trip reads 32 bytes of each row, and the next trips the rest of its line.
+// RUN: tilec-opt %S/kernels.py:nibbles -s '*fp16:16, *u8:16, *fp32:16, i32:16' --no-tma --emit=ptx \
+// RUN:   | filecheck %s --check-prefix=LINES
+// LINES: cp.async.cg.shared.global.L2::128B

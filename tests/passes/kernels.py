@@ -163,3 +163,20 @@ def normalize(x, y, out):
     left, right = tl.load(x + at), tl.load(y + at)
     mean, peak = tl.sum(left) / 1024, tl.max(left * right)
     tl.store(out + at, peak / tl.sum(tl.abs(left - mean)))
+
+
+@tilec.jit
+def causal(x, out):
+    total = tl.zeros((64, 64), tl.float32)
+    for top in range(0, (tl.program_id(0) + 1) * 64, 64):
+        total += tl.dot(tl.load(window(x, top, 0, 64)), tl.load(window(x, 0, top, 64)))
+    tl.store(window(out, tl.program_id(0) * 64, 0, 64), total)
+
+
+@tilec.jit
+def centre_blocks(x, keep, out, size, TRIPS: tl.constexpr, WIDTH: tl.constexpr = 1024):
+    first = tl.program_id(0) * TRIPS * WIDTH
+    for start in range(first, tl.minimum(first + TRIPS * WIDTH, size), WIDTH):
+        at = start + tl.arange(0, WIDTH)
+        row = tl.where(tl.load(keep + at), tl.load(x + at), 0.0)
+        tl.store(out + at, row - tl.sum(row))

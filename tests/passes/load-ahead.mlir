@@ -20,3 +20,13 @@
 // A sum within each thread holds up no load, and ptxas batches them.
 // RUN: tilec-opt %S/kernels.py:sum_pairs -s '*fp32:16, *fp32:16, i32' --no-overlap \
 // RUN:   --print-ir-after=load-ahead --emit=nvvm -o /dev/null 2>&1 | filecheck %s --check-prefix=WRITTEN
+
+// Bytes are carried as the words in which they arrive.
+// RUN: tilec-opt %S/kernels.py:centre_blocks -s '*fp32:16, *i1:16, *fp32:16, i32' -D TRIPS=64 --no-overlap \
+// RUN:   --emit=nvvm --remarks -o /dev/null 2>&1 | filecheck %s --check-prefix=BYTES
+// BYTES: started one trip early
+// BYTES: started one trip early
+
+// A loop whose bounds leave room for one trip has no next one.
+// RUN: tilec-opt %S/kernels.py:centre_blocks -s '*fp32:16, *i1:16, *fp32:16, i32' -D TRIPS=1 \
+// RUN:   --print-ir-after=load-ahead --emit=nvvm -o /dev/null 2>&1 | filecheck %s --check-prefix=WRITTEN

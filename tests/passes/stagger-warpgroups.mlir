@@ -12,3 +12,7 @@
 // RUN:   --print-ir-after=stagger-warpgroups --emit=nvvm -o /dev/null 2>&1 | filecheck %s --check-prefix=FORBIDDEN
 // FORBIDDEN:     tile.mma_start
 // FORBIDDEN-NOT: tile.order_
+
+// A loop with no arithmetic has nothing to run under another warpgroup's dots.
+// RUN: tilec-opt %S/kernels.py:causal -s '*fp16:16, *fp32:16' --num-warps=8 --warp-specialize \
+// RUN:   --print-ir-after=stagger-warpgroups --emit=nvvm -o /dev/null 2>&1 | filecheck %s --check-prefix=FORBIDDEN

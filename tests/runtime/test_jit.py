@@ -124,6 +124,16 @@ def test_only_an_overlap_with_a_written_array_is_aliasing():
     assert add[(1,)](x[7::-1], ones(), x[:1]).options.aliased
 
 
+def test_an_argument_that_is_never_touched_overlaps_nothing():
+    @tilec.jit
+    def copy(x, optional, out, IS_GIVEN: tl.constexpr):
+        tl.store(out, tl.load(optional if IS_GIVEN else x))
+
+    out = ones()
+    assert not copy[(1,)](ones(), out, out, False).options.aliased
+    assert copy[(1,)](ones(), out, out, True).options.aliased
+
+
 def test_a_huge_array_gets_wide_offsets():
     @tilec.jit
     def mark_row(out, row, stride):

@@ -187,6 +187,9 @@ class Reader:
             pointer, offset = step.pointer, offset + self._sum(step.offset, (), 0)
         return pointer, offset
 
+    def scalar(self, value: ir.Value) -> Sum:
+        return self._sum(value, (), 0)
+
     def mask(self, mask: ir.Value, found: Conditions, axes: Axes | None = None, depth: int = 0) -> Conditions:
         op, axes = producer(mask), tuple(range(len(shape_of(mask)))) if axes is None else axes
         if constant_of(mask) == 1 or (mask, axes) in found.read:

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from mlir import ir
 
-from tilec.ir.declare import Effect, Op
+from tilec.ir.declare import Effect, Op, attribute
 from tilec.ir.gpu_ops import TmaLoad, TmaStore
-from tilec.ir.hardware import PROGRAMS, view_of
+from tilec.ir.hardware import PROGRAMS, VIEWS, view_of
 from tilec.ir.module import kernel_of, options_of
 from tilec.ir.ops import Access, AnyAtomic, Atomic, InlinePtx, Load, Store
 from tilec.ir.rewrite import BackwardSlice
@@ -144,6 +144,13 @@ def _always_precedes(first: Op, second: Op) -> bool:
             in_loop = any(isinstance(op, Loop) and PROGRAMS not in op.attributes for op in ancestors(outer))
             return not in_loop and outer.is_before_in_block(other)
     return False
+
+
+def unused_parameters(module: ir.Module) -> list[int]:
+    """Callers often pass some other array in place of an optional one."""
+    if attribute(module.operation, VIEWS, ()):  # A tensor map names its parameter without using it.
+        return []
+    return [index for index, argument in enumerate(kernel_of(module).body.arguments) if not is_used(argument)]
 
 
 def written_parameters(module: ir.Module) -> list[int]:

@@ -44,6 +44,8 @@ class Products:
     ptxas_log: str = ""
     is_edited: bool = False
     """Its IR is a user's, so a later step's failure need not be tilec's fault."""
+    unused: list[int] = field(default_factory=list)
+    """The parameters that it never touches. They are found with `written`."""
 
 
 class Metadata(NamedTuple):
@@ -130,6 +132,7 @@ class CompiledKernel:
             "plan": products.plan and products.plan.to_json(),
             "remarks": products.remarks,
             "written": products.written,
+            "unused": products.unused,
             "ptxas_log": products.ptxas_log,
         }
 
@@ -138,6 +141,7 @@ class CompiledKernel:
         stages = record["texts"] | ({"cubin": base64.b64decode(record["cubin"])} if record["cubin"] else {})
         plan = record["plan"] and LaunchPlan.from_json(record["plan"])
         products = Products(stages, plan, record["remarks"], record["written"], record["ptxas_log"])
+        products.unused = record.get("unused", [])
         # What has no `planning` is from the first release, which took warps and stages as given.
         return cls(record["name"], Options(**{"planning": "given", **record["options"]}), products)
 
@@ -286,9 +290,10 @@ class CompiledKernel:
         self.products.remarks = remarks_of(module)
 
     def _find_written(self, module: ir.Module) -> None:
-        from tilec.analysis.memory import written_parameters
+        from tilec.analysis.memory import unused_parameters, written_parameters
 
         with self._step("finding the written arguments", "nvvm"):
+            self.products.unused = unused_parameters(module)
             self.products.written = written_parameters(module)
 
     def _assemble(self, ptx: str) -> None:

@@ -9,9 +9,10 @@ from tilec.ir.context import per_context
 from tilec.ir.declare import Op, attribute, plain_data
 from tilec.ir.gpu_ops import AnyMma, Fetch, Ring, RingAcquire, RingBuffer, Role, TmaLoad, TmaStore, Transposed
 from tilec.ir.module import options_of, record
-from tilec.ir.traverse import ancestors, producer, users, walk
-from tilec.ir.types import element_name, is_buffer, shape_of
-from tilec.ir.upstream import If
+from tilec.ir.ops import Load
+from tilec.ir.traverse import ancestors, constant_of, counts_trips, producer, users, walk
+from tilec.ir.types import bits_of, element_name, is_buffer, shape_of
+from tilec.ir.upstream import For, If
 from tilec.launch_plan import Formula
 from tilec.layout.tiling import WGMMA, Tiling
 from tilec.targets import WARP_SIZE
@@ -39,6 +40,8 @@ INTERFACE, LAUNCH = "tile.interface", "tile.launch"
 # On the loop over programs, and on a loop whose depth of prefetch the user chose.
 PROGRAMS = "tile.programs"
 NUM_STAGES = "tile.num_stages"
+# On a loop whose bounds differ by at most a constant, unless they wrap. So only speed may rest on it.
+MOST_TRIPS = "tile.most_trips"
 # On a quotient, a remainder or an extension whose first operand `prove-signs` found not to be negative.
 OPERAND_NOT_NEGATIVE = "tile.operand_not_negative"
 # On the last of the loads that a trip should start before it waits for any.
@@ -76,6 +79,19 @@ def blocks_per_program(module: ir.Module) -> int:
 def programs_per_block(module: ir.Module) -> int:
     """More than one only where each is a single warp."""
     return int(attribute(module.operation, PROGRAMS_PER_BLOCK, 1))
+
+
+def most_trips(loop: Op) -> int | None:
+    if not isinstance(loop, For) or not counts_trips(loop):
+        return None
+    trips = constant_of(loop.stop)
+    return attribute(loop, MOST_TRIPS) if trips is None else max(int(trips), 0)
+
+
+def loads_bytes_by_the_word(load: Load) -> bool:
+    """Whether each four of a thread's elements, in row-major order, arrive in one register."""
+    is_along_rows = load.along == len(shape_of(load.result)) - 1
+    return bits_of(load.result) == 8 and load.vector >= 4 and is_along_rows and not load.staged
 
 
 def threads_of(module: ir.Module, op: Op) -> int:

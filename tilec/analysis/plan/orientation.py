@@ -20,11 +20,11 @@ from tilec.analysis.plan.units import Cost, cost_of_dot, cost_of_fold, cost_of_s
 from tilec.analysis.plan.workload import Folding, Multiplication
 from tilec.ir.cache import cached
 from tilec.ir.declare import Op
+from tilec.ir.hardware import most_trips
 from tilec.ir.module import kernel_of, options_of
 from tilec.ir.ops import Dot, Fold, Load, Permute, Scan, Store
 from tilec.ir.traverse import (
     ancestors,
-    constant_of,
     is_elementwise,
     owner_of,
     owners_in,
@@ -88,7 +88,7 @@ def _groups(kernel: Op) -> dict[ir.Value, Group]:
 def _times_run(op: Op) -> float:
     times = 1.0
     for loop in (outer for outer in ancestors(op) if isinstance(outer, Loop)):
-        times *= (constant_of(loop.stop) if isinstance(loop, For) else None) or UNKNOWN_TRIPS
+        times *= most_trips(loop) or UNKNOWN_TRIPS
     return times
 
 

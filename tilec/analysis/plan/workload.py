@@ -15,7 +15,7 @@ from tilec.analysis.run_ahead import why_not_ahead
 from tilec.analysis.strategy import control_around
 from tilec.ir.cache import cached
 from tilec.ir.declare import Op, attribute
-from tilec.ir.hardware import NUM_STAGES
+from tilec.ir.hardware import NUM_STAGES, most_trips
 from tilec.ir.module import kernel_of
 from tilec.ir.ops import Access, Dot, Extern, Fold, Load, Permute, ProgramId, Scan
 from tilec.ir.traverse import ancestors, blocks_of, constant_of, is_elementwise, ops_in, producer, walk
@@ -161,9 +161,9 @@ class Workload:
             for block in busy:
                 self._block(block, outer, share / len(busy))
             return
-        trips = constant_of(op.stop) if isinstance(op, For) and constant_of(op.start) == 0 else None
+        trips = most_trips(op)
         entries = outer.entries * outer.trips * share
-        stretch = Stretch(op, entries, UNKNOWN_TRIPS if trips is None else max(trips, 0), attribute(op, NUM_STAGES))
+        stretch = Stretch(op, entries, UNKNOWN_TRIPS if trips is None else trips, attribute(op, NUM_STAGES))
         self.stretches.append(stretch)
         for block in blocks:
             self._block(block, stretch, 1)

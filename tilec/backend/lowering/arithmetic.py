@@ -146,8 +146,7 @@ def _arithmetic(lower: Context, op: Arithmetic, may_fuse: bool) -> Operator:
     if operator == "bitcast" and register_type(op.lhs) == type_:
         return lambda value: value
     if operator in ("divsi", "divui", "remsi", "remui") and not constant_of(op.rhs):
-        # LLVM may assume that a divisor is not zero, even in a lane whose result is thrown away.
-        return lambda a, b: emit.pure(name, [a, emit.select(emit.compare("eq", b, 0), 1, b)], type_)
+        return functools.partial(_divide, lower, op, _fits_32_bits(lower, op))
     if operator in ("divsi", "remsi") and OPERAND_NOT_NEGATIVE in op.attributes and (constant_of(op.rhs) or 0) > 0:
         return lambda a, b: emit.pure(name.replace("si", "ui"), [a, b], type_)
     if operator in ("shli", "shrsi", "shrui") and result == "i64" and constant_of(op.rhs) is None:
@@ -165,6 +164,22 @@ def _arithmetic(lower: Context, op: Arithmetic, may_fuse: bool) -> Operator:
     if _is_fusible(op):
         attributes |= _fusion_flags(lower, may_fuse)
     return lambda *values: emit.pure(name, values, type_, **attributes)
+
+
+def _fits_32_bits(lower: Context, op: Arithmetic) -> bool:
+    """Whether it is a signed division of 64 bits that needs only half of them, as is usual for an index."""
+    if not applies(op, "divsi", "remsi") or element_name(op.result) != "i64":
+        return False
+    left, right = lower.ranges[op.lhs], lower.ranges[op.rhs]
+    return min(left.least - 1, right.least) >= -(2**31) and max(left.most, right.most) < 2**31
+
+
+def _divide(lower: Context, op: Arithmetic, is_narrow: bool, *operands: ir.Value) -> ir.Value:
+    emit = lower.emit
+    a, b = (emit.pure("arith.trunci", [value], emit.i32) if is_narrow else value for value in operands)
+    # LLVM may assume that a divisor is not zero, even in a lane whose result is thrown away.
+    result = emit.pure(op.name, [a, emit.select(emit.compare("eq", b, 0), 1, b)], a.type)
+    return emit.pure("arith.extsi", [result], emit.i64) if is_narrow else result
 
 
 def _is_fusible(op: Op) -> bool:

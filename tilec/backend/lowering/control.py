@@ -15,6 +15,7 @@ from tilec.backend.lowering.scaling import lower_twice_scaled
 from tilec.backend.lowering.staging import lower_in_turn
 from tilec.ir.declare import Op
 from tilec.ir.gpu_ops import AnyMma, MmaWait, TmaStore
+from tilec.ir.hardware import loads_bytes_by_the_word
 from tilec.ir.ops import Fold, Load, Store
 from tilec.ir.traverse import (
     applies,
@@ -31,7 +32,7 @@ from tilec.ir.traverse import (
 )
 from tilec.ir.types import bits_of, element_name, has_layout, is_integer, is_tile, layout_of, named
 from tilec.ir.upstream import Control, For, Loop
-from tilec.layout.registers import power_of_two_part
+from tilec.layout.registers import Point, power_of_two_part
 
 _MOST_UNROLLED_LOOPS, _MOST_DOTS_IN_BASIC_BLOCK = 24, 8
 """Past these, the time that ptxas takes grows with the square of a kernel's length."""
@@ -83,11 +84,19 @@ def _streamed(ops: list[Op]) -> set[Op]:
     return streamed
 
 
-def _is_paired(value: ir.Value) -> bool:
-    """16-bit elements are carried two to a register, as tensor cores and conversions have them."""
-    is_even = is_tile(value) and bits_of(value) == 16 and len(points_of(value)) % 2 == 0
-    # To pair elements that are loaded one by one is to wait for them, in the trip that was only to start them.
-    return is_even and not any(load.vector == 1 for load in _loads_passed_to(value))
+def _packed_points(value: ir.Value) -> Sequence[Point] | None:
+    """The order in which control flow carries its elements, if several share a register.
+
+    Pairs of 16 bits suit tensor cores and conversions. But what is loaded stays as it came, since to pack or unpack it
+    is to wait for it, in the trip that was only to start the load.
+    """
+    if not is_tile(value) or bits_of(value) not in (8, 16):
+        return None
+    loads = _loads_passed_to(value)
+    if bits_of(value) == 8:
+        return points_of(value) if loads and all(map(loads_bytes_by_the_word, loads)) else None
+    is_paired = len(points_of(value)) % 2 == 0 and all(load.vector > 1 for load in loads)
+    return paired_points_of(value) if is_paired else None
 
 
 def _loads_passed_to(value: ir.Value) -> list[Load]:
@@ -103,16 +112,16 @@ def _flatten(lower: Context, op: Op) -> list[ir.Value]:
     """Its operands, in the form that control flow takes them."""
     registers: list[ir.Value] = []
     for index, value in enumerate(op.operands):
-        tile, is_paired = lower[value], _is_paired(next(iter(targets_of(op, index)), value))
-        registers += lower.pack.words([tile[at] for at in paired_points_of(value)]) if is_paired else tile.elements
+        tile, points = lower[value], _packed_points(next(iter(targets_of(op, index)), value))
+        registers += lower.pack.words([tile[at] for at in points]) if points else tile.elements
     return registers
 
 
 def _types(values: Iterable[ir.Value]) -> list[ir.Type]:
     types = []
     for value in values:
-        count = len(points_of(value))
-        types += [named("i32")] * (count // 2) if _is_paired(value) else [register_type(value)] * count
+        count, is_packed = len(points_of(value)), _packed_points(value)
+        types += [named("i32")] * (count * bits_of(value) // 32) if is_packed else [register_type(value)] * count
     return types
 
 
@@ -120,9 +129,9 @@ def _bind(lower: Context, values: Iterable[ir.Value], registers: Sequence[ir.Val
     remaining = iter(registers)
     for value in values:
         own = [next(remaining) for _ in _types([value])]
-        if _is_paired(value):
-            halves = lower.pack.unpack(own, register_type(value))
-            lower.define_by(value, dict(zip(paired_points_of(value), halves, strict=True)).__getitem__)
+        if points := _packed_points(value):
+            elements = lower.pack.unpack(own, register_type(value))
+            lower.define_by(value, dict(zip(points, elements, strict=True)).__getitem__)
         else:
             lower.define(value, _without_repeats(lower, value, own))
 

@@ -8,14 +8,19 @@ The closed form needs no registers between trips, and the affine analysis can re
 trip but is the same for the whole tile, the loop carries only a scalar offset.
 """
 
+import contextlib
+
 from mlir import ir
 
+from tilec.analysis.affine import NotAffine, Reader
 from tilec.analysis.induction import increments_of
 from tilec.ir import builder
+from tilec.ir.declare import set_attribute
+from tilec.ir.hardware import MOST_TRIPS
 from tilec.ir.module import kernel_of
 from tilec.ir.ops import AddPtr
 from tilec.ir.rewrite import add_carried, replace_uses, sweep, wrap_uses
-from tilec.ir.traverse import counts_trips, is_defined_in, terminator, walk
+from tilec.ir.traverse import arithmetic_of, constant_of, counts_trips, is_defined_in, terminator, walk
 from tilec.ir.types import bits_of, element_of, is_pointer, is_tile, named, shape_of
 from tilec.ir.upstream import For, Operator
 from tilec.passes.registry import tile_pass
@@ -38,6 +43,8 @@ def _count_trips(loop: For) -> None:
     start, stop, step = loop.start, loop.stop, loop.step
     if counts_trips(loop):
         return
+    if (length := _longest_range(start, stop)) is not None and (size := constant_of(step)):
+        set_attribute(loop, MOST_TRIPS, max(-(-length // int(size)), 0))
     with builder.before(loop):
         # Unsigned, so that a range wider than the largest integer still counts right.
         last = builder.arith("divui", builder.arith("subi", builder.arith("subi", stop, start), 1), step)
@@ -45,6 +52,15 @@ def _count_trips(loop: For) -> None:
         loop.start, loop.step = builder.constant(0, step.type), builder.constant(1, step.type)
     with ir.InsertionPoint.at_block_begin(loop.body), loop.location:
         wrap_uses(loop.index, lambda trip: builder.arith("addi", builder.arith("muli", trip, step), start))
+
+
+def _longest_range(start: ir.Value, stop: ir.Value) -> int | None:
+    """Of one such as `range(first, min(first + 128, n))`."""
+    ends = minimum.operands if (minimum := arithmetic_of(stop, "minsi")) else [stop]
+    with contextlib.suppress(NotAffine):
+        lengths = [(Reader().scalar(end) - Reader().scalar(start)).number for end in ends]
+        return min((length for length in lengths if length is not None), default=None)
+    return None
 
 
 def _advance(first: ir.Value, distance: ir.Value, direction: Operator = "addi") -> ir.Value:

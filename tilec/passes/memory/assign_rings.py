@@ -38,14 +38,13 @@ from tilec.ir.gpu_ops import (
     TmaLoad,
     Transposed,
 )
-from tilec.ir.hardware import NUM_STAGES, WHOLE_LINES, accessors, is_wgmma
+from tilec.ir.hardware import NUM_STAGES, WHOLE_LINES, accessors, is_wgmma, most_trips
 from tilec.ir.module import kernel_of, options_of, remark
 from tilec.ir.rewrite import BackwardSlice, has_effect, replace, sweep
 from tilec.ir.traverse import (
     ancestor_in,
     ancestors,
     constant_of,
-    counts_trips,
     following,
     in_order,
     is_defined_in,
@@ -121,9 +120,11 @@ def _slots(module: ir.Module, memory: Memory, fetch: Fetch) -> int:
     if stages > 1 and (reason := why_not_ahead(memory, [fetch], loop)):
         remark(module, fetch, f"load: not prefetched, as {reason}")
         return 1
-    trips = constant_of(loop.stop) if counts_trips(loop) and options_of(module).planning != "given" else None
+    # Under a producer, a loop of a few trips does better to share the ring of a longer one.
+    is_counted = options_of(module).planning != "given" and not (is_wanted and constant_of(loop.stop) is None)
+    trips = most_trips(loop) if is_counted else None
     # A producer's second slot is for the next program.
-    return max(min(stages, stages if trips is None else max(int(trips), 1 + is_wanted)), 1)
+    return max(min(stages, stages if trips is None else max(trips, 1 + is_wanted)), 1)
 
 
 def _readers(fetch: Fetch) -> list[Op]:

@@ -21,13 +21,14 @@ from tilec.ir.hardware import (
     PROGRAMS,
     SPARE_REGISTERS,
     blocks_per_program,
+    most_trips,
     programs_per_block,
     threads_of,
 )
 from tilec.ir.module import kernel_of, options_of, remark, set_fact
 from tilec.ir.ops import Load
 from tilec.ir.rewrite import sweep
-from tilec.ir.traverse import constant_of, counts_trips, is_elementwise, walk
+from tilec.ir.traverse import counts_trips, is_elementwise, walk
 from tilec.ir.types import bytes_of, size_of
 from tilec.ir.upstream import For, Loop
 from tilec.passes.registry import tile_pass
@@ -83,7 +84,7 @@ def _trips_at_once(module: ir.Module, loop: For, graph: Dependences, loads: list
         1 + (spare / 2 + max(gained, 0)) / each_trip,
         rates.load_latency / max(instructions * rates.issue_interval, 1),
         _MOST_OPS / sum(1 + len(walk(op)) for op in graph.nodes),
-        constant_of(loop.stop) or _UNROLLINGS[0],
+        most_trips(loop) or _UNROLLINGS[0],
     ]
     count = next((count for count in _UNROLLINGS if count <= min(limits)), 1)
     if count == 1 and min(limits[0], limits[2]) >= 2 > limits[1]:

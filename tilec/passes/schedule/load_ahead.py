@@ -14,7 +14,14 @@ from tilec.analysis.shared_memory import scratch_bytes
 from tilec.ir.cache import cached
 from tilec.ir.declare import Op, Trait, attribute
 from tilec.ir.gpu_ops import AnyMma
-from tilec.ir.hardware import PROGRAMS, SPARE_REGISTERS, blocks_per_program, threads_of
+from tilec.ir.hardware import (
+    PROGRAMS,
+    SPARE_REGISTERS,
+    blocks_per_program,
+    loads_bytes_by_the_word,
+    most_trips,
+    threads_of,
+)
 from tilec.ir.module import kernel_of, remark
 from tilec.ir.ops import Fold, Load
 from tilec.ir.rewrite import BackwardSlice, sweep
@@ -34,7 +41,7 @@ def load_ahead(module: ir.Module) -> None:
     """Load what the next trip needs while this one multiplies or reduces."""
     kernel, memory = kernel_of(module), cached(Memory, module)
     loops = [loop for loop in walk(kernel, For) if PROGRAMS not in loop.attributes and _synchronizes(loop)]
-    if not loops:
+    if not (loops := [loop for loop in loops if most_trips(loop) not in (0, 1)]):
         return
     addressing = BackwardSlice(walk(kernel, Trait.FILLS_BUFFER)).ops
     chosen = {loop: _loads_of(module, memory, loop, addressing) for loop in loops}
@@ -73,8 +80,8 @@ def _loads_of(module: ir.Module, memory: Memory, loop: For, addressing: set[Op])
 
 
 def _why_not_early(memory: Memory, load: Load, loop: For) -> str | None:
-    if bytes_of(load.result) == 1 or is_pointer(load.result) or load.volatile:
-        return "it is volatile, or of bytes or pointers"  # A loop carries bytes unpacked, and unpacking would wait.
+    if (bytes_of(load.result) == 1 and not loads_bytes_by_the_word(load)) or is_pointer(load.result) or load.volatile:
+        return "it is volatile, or of single bytes or pointers"  # A loop unpacks those bytes, and so would wait.
     if not _is_direct(load, loop):
         return "its address is loaded or carried"
     return why_not_ahead(memory, [load], loop)

@@ -34,7 +34,7 @@ def write_route(launcher: GpuLauncher, arguments: Arguments, is_parameter: Seque
         return launch
 
     arrays = range(len(arguments.arrays))
-    pairs = {(min(i, j), max(i, j)) for i in specialization.written_arrays(arguments) for j in arrays if i != j}
+    pairs = specialization.conflicting_arrays(arguments)
     overlaps = [f"-size{j} < low{j} - low{i} < size{i} and size{i} and size{j}" for i, j in sorted(pairs)]
     source = _TEMPLATE.format(
         values=listed(f"v{index}" for index in range(len(is_parameter))),

@@ -65,14 +65,20 @@ class Specialization:
 
     def written_arrays(self, arguments: Arguments) -> list[int]:
         """Indices into `arguments.arrays`."""
-        compiled = next(iter(self._variants.values()), None) or self._compile(self._options, "tile")
-        return [index for index, position in enumerate(arguments.positions) if position in compiled.written]
+        written = self._any_variant.written
+        return [index for index, position in enumerate(arguments.positions) if position in written]
+
+    def conflicting_arrays(self, arguments: Arguments) -> set[tuple[int, int]]:
+        """The pairs that need the aliased variant if they overlap."""
+        written, unused = self.written_arrays(arguments), self._any_variant.products.unused
+        used = [index for index, position in enumerate(arguments.positions) if position not in unused]
+        return {(min(i, j), max(i, j)) for i in written for j in used if i != j}
+
+    @property
+    def _any_variant(self) -> CompiledKernel:
+        return next(iter(self._variants.values()), None) or self._compile(self._options, "tile")
 
     def _writes_to_an_overlap(self, arguments: Arguments) -> bool:
         if arguments.has_bare_address:
             return True
-        arrays = arguments.arrays
-        for written in self.written_arrays(arguments):
-            if any(index != written and array.overlaps(arrays[written]) for index, array in enumerate(arrays)):
-                return True
-        return False
+        return any(arguments.arrays[i].overlaps(arguments.arrays[j]) for i, j in self.conflicting_arrays(arguments))
