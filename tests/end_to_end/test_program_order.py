@@ -78,3 +78,17 @@ def test_earlier_heads_and_even_ends_keep_the_order_of_the_grid(backend, monkeyp
     assert trips_in_order_of_start((3, 2, 1), 0, False, np.int32([1, 2, 1])) == [1, 2, 1] * 2
     monkeypatch.setattr(start_longest_first, "_ROUNDS_IN_THE_BAND", 7 / 132)
     assert trips_in_order_of_start((3, 2, 2), 0, 1) == [1, 2, 3, 3, 3, 3, 2, 2, 2, 1, 1, 1]
+
+
+@pytest.mark.parametrize("backend", ["sim-sm_90a"], indirect=True)
+def test_no_length_is_read_before_the_assertion_that_guards_it(backend):
+    @tilec.jit
+    def guarded(x, lengths):
+        tl.device_assert(tl.program_id(0) < 2, "the grid is too large")
+        at, total = x + tl.arange(0, 16)[:, None] * 16 + tl.arange(0, 16)[None, :], tl.zeros((16, 16), tl.float32)
+        for _ in range(tl.load(lengths + tl.program_id(0))):
+            total += tl.dot(tl.load(at), tl.load(at))
+        tl.store(at + 256, total, tl.program_id(0) == 0)
+
+    with pytest.raises(tilec.Error, match="the grid is too large"):
+        guarded[(3,)](np.ones(512, np.float16), np.int32([1, 2]), debug=True, num_warps=1)

@@ -174,3 +174,13 @@ def test_a_wide_division_is_narrowed_only_where_it_fits(backend, shift):
     remainders = np.fmod(wide := a.astype(np.int64) >> shift, b)
     np.testing.assert_array_equal(out, [(wide - remainders) // b, remainders])
     assert backend == "interp" or ("div.s64" in compiled.asm["ptx"]) == (not shift)
+
+
+def test_a_loop_may_be_capped_at_the_largest_integer(backend):
+    @tilec.jit
+    def count(out, end):
+        for _ in range(-1, tl.minimum(end.to(tl.int64), 2**63 - 1)):
+            tl.store(out, tl.load(out) + 1)
+
+    count[(1,)](out := np.zeros(1, np.int32), 3)
+    assert out[0] == 4

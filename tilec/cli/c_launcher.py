@@ -102,7 +102,8 @@ def _attempt(index: int, variant: CompiledKernel, passed: dict[str, Pointer | Sc
     pointers = [name for name, kind in passed.items() if isinstance(kind, Pointer)]
     yield "bool refused = false;"
     if not variant.options.aliased:
-        pairs = {tuple(sorted((names[written], other))) for written in variant.written for other in pointers}
+        used = [name for name in pointers if names.index(name) not in variant.products.unused]
+        pairs = {tuple(sorted((names[written], other))) for written in variant.written for other in used}
         yield from (f"refused |= {a} == {b};" for a, b in sorted(pairs) if a != b and {a, b} <= {*pointers})
     if plan.persistent:
         yield "const wide programs = grid[0] * grid[1] * grid[2];"

@@ -5,7 +5,9 @@ The mark imports this module, in compile workers too. A worker leaves its work i
 launch finds it.
 """
 
+import contextlib
 import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from types import FunctionType, SimpleNamespace
 from typing import Any
@@ -132,7 +134,9 @@ class _Launcher:
         kernel = _Typed(source)(source.function)
         self._launch = ours = source.launcher(functools.partial(_run, kernel, source.options))
         if self._triton:
-            mine, theirs = _milliseconds([ours, self._triton], source, arguments, keywords)
+            mine, theirs = 0.0, math.inf
+            with contextlib.suppress(RuntimeError):  # Triton's launch may fail where ours does not.
+                mine, theirs = _milliseconds([ours, self._triton], source, arguments, keywords)
             if theirs < mine:
                 self._launch, self.reason = self._triton, f"Triton's code is {mine / theirs:.2f}× as fast"
         self._launch(*arguments, stream=stream, **keywords)

@@ -28,7 +28,8 @@ _EXACT_INTEGERS = {"f16": 2**11, "bf16": 2**8}
 """The type holds every integer up to this size."""
 _MOVES = Broadcast, Permute, Reshape, Splat
 _SUMS = {"addf": operator.add, "subf": operator.sub}
-_DEEPEST = 16
+_DEEPEST = 8
+"""Steps towards an integer. Those that share an operand are followed once for each use."""
 
 
 @tile_pass
@@ -82,8 +83,8 @@ def _integers_in(value: ir.Value, most: int, ranges: Ranges, depth: int = 0) -> 
         return _integers_in(op.operands[0], most, ranges, depth + 1)
     elif applies(op, "sitofp", "uitofp"):
         ends = list(byte_range(op, ranges) or ())
-    elif applies(op, "addf", "subf"):
-        left, right = (_integers_in(operand, most, ranges, depth + 1) or () for operand in op.operands)
+    elif applies(op, "addf", "subf") and (left := _integers_in(op.lhs, most, ranges, depth + 1)):
+        right = _integers_in(op.rhs, most, ranges, depth + 1) or ()
         ends = [_SUMS[op.operator](a, b) for a in left for b in right]
     return (min(ends), max(ends)) if ends and max(map(abs, ends)) <= most else None
 

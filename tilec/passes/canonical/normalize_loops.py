@@ -24,6 +24,7 @@ from tilec.ir.traverse import arithmetic_of, constant_of, counts_trips, is_defin
 from tilec.ir.types import bits_of, element_of, is_pointer, is_tile, named, shape_of
 from tilec.ir.upstream import For, Operator
 from tilec.passes.registry import tile_pass
+from tilec.targets.rates import UNKNOWN_TRIPS
 
 
 @tile_pass
@@ -43,8 +44,9 @@ def _count_trips(loop: For) -> None:
     start, stop, step = loop.start, loop.stop, loop.step
     if counts_trips(loop):
         return
-    if (length := _longest_range(start, stop)) is not None and (size := constant_of(step)):
-        set_attribute(loop, MOST_TRIPS, max(-(-length // int(size)), 0))
+    length, size = _longest_range(start, stop), int(constant_of(step) or 0)
+    if length is not None and 0 < length <= UNKNOWN_TRIPS * size:  # A looser bound says little.
+        set_attribute(loop, MOST_TRIPS, -(-length // size))
     with builder.before(loop):
         # Unsigned, so that a range wider than the largest integer still counts right.
         last = builder.arith("divui", builder.arith("subi", builder.arith("subi", stop, start), 1), step)

@@ -20,7 +20,7 @@ from tilec.ir.declare import Op, attribute
 from tilec.ir.gpu_ops import AnyMma
 from tilec.ir.hardware import PERSISTENT, PLANNED_BLOCKS, blocks_per_program
 from tilec.ir.module import kernel_of, options_of, remark
-from tilec.ir.ops import GridDependency, Load, NumPrograms, ProgramId
+from tilec.ir.ops import Assert, GridDependency, Load, NumPrograms, ProgramId
 from tilec.ir.rewrite import BackwardSlice, ValueMap, clone, replace, sweep
 from tilec.ir.traverse import is_pure, ops_in, walk
 from tilec.ir.upstream import For, Function, Loop
@@ -67,7 +67,8 @@ def start_longest_first(module: ir.Module) -> None:
 
 def _ops_for_lengths(module: ir.Module, kernel: Function, loops: list[Op]) -> list[Op]:
     """Those that load and compute the loops' bounds, if any program could repeat them for any other, and agree."""
-    if not all(isinstance(loop, For) and loop.parent == kernel for loop in loops) or walk(kernel, GridDependency):
+    is_guarded = walk(kernel, GridDependency, Assert)
+    if is_guarded or not all(isinstance(loop, For) and loop.parent == kernel for loop in loops):
         return []
     needed = BackwardSlice(values=[loop.stop for loop in loops if isinstance(loop, For)]).ops
     ops, memory = [op for op in ops_in(kernel.body) if op in needed], cached(Memory, module)
