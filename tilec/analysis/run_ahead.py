@@ -10,6 +10,16 @@ from tilec.ir.ops import GridDependency
 from tilec.ir.rewrite import BackwardSlice, has_effect
 from tilec.ir.traverse import walk
 from tilec.ir.upstream import Function
+from tilec.targets import REGISTERS_PER_BLOCK
+
+MOST_EARLY_REGISTERS, _MOST_BESIDE_DOTS = 32, 8
+_PARTS_OF_REGISTERS = 8
+
+
+def registers_for_early_loads(threads: int, has_dots: bool) -> int:
+    """What a thread may spend on the next trip's loads, even if the plan has none to spare."""
+    most = _MOST_BESIDE_DOTS if has_dots else MOST_EARLY_REGISTERS
+    return min(most, REGISTERS_PER_BLOCK // threads // _PARTS_OF_REGISTERS)
 
 
 def is_filler(op: Op) -> bool:

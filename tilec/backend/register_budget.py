@@ -42,10 +42,13 @@ def assemble_in_budget(
                 break
     elif plan.budget != "looser":
         more, is_near = _more_blocks(best[1].registers, plan, options), plan.budget == "near"
-        for blocks in dict.fromkeys(more[:1] if is_near else more[-1:] + more[:1]):
+        tries, tolerated = (more[:1], 0) if is_near else (more[-1:] + more[:1], HARMLESS_SPILL_BYTES)
+        if plan.budget == "second":
+            tries, tolerated = [2] * (more[:1] == [2]), SPILL_BYTES_WORTH_HALF_THE_BLOCKS
+        for blocks in dict.fromkeys(tries):
             with contextlib.suppress(OutOfResources):  # One instruction may need more than that.
                 cubin = (tighter := attempt(blocks))[1]
-                if cubin.spill_bytes <= (0 if is_near else HARMLESS_SPILL_BYTES) and not cubin.serializes_wgmma:
+                if cubin.spill_bytes <= tolerated and not cubin.serializes_wgmma:
                     return tighter
     return best
 

@@ -14,6 +14,7 @@ from tilec.analysis.plan.pressure import Moment
 from tilec.analysis.plan.tiles import elements_held
 from tilec.analysis.plan.units import Cost, cost_of_barrier, cost_of_dot, cost_of_fold, cycles_alone, slowest
 from tilec.analysis.plan.workload import Multiplication, Stretch, Workload
+from tilec.analysis.run_ahead import registers_for_early_loads
 from tilec.analysis.strategy import MOST_CONSUMER_WARPS, PRODUCER_REGISTERS
 from tilec.layout.tiling import WGMMA
 from tilec.options import Options
@@ -121,6 +122,16 @@ class Model:
         """Whether a loop would have a second trip to fetch for, and a slot to fetch it into."""
         loops = [each for each in self._work.stretches[1:] if each.streamed_bytes]
         return any(each.trips > 1 and (each.stages or plan.stages) > 1 for each in loops)
+
+    def loads_early(self, plan: Plan) -> bool:
+        """Whether a loop that reduces would have the registers to load a trip ahead."""
+        threads = plan.warps * WARP_SIZE
+        for stretch in self._work.stretches[1:]:
+            loads = [(each.bytes, count) for each, count in stretch.transfers.items() if each.is_load]
+            registers = sum(math.ceil(size / plan.cluster / threads / 4) * count for size, count in loads)
+            if stretch.folds and not stretch.dots and 0 < registers <= registers_for_early_loads(threads, False):
+                return True
+        return False
 
     @property
     def is_tiny(self) -> bool:

@@ -54,8 +54,8 @@ class Schedule(NamedTuple):
 
     @property
     def gains_from_turns(self) -> bool:
-        """Warpgroups in lockstep may take the sum of the two, and out of step only the larger."""
-        return self.tensor + self.arithmetic > (1 + MODEL_ERROR) * max(self.tensor, self.arithmetic)
+        """Whether its arithmetic leaves units idle, which a warpgroup that is out of step could use."""
+        return self.arithmetic > 0 and self.cycles > (1 + MODEL_ERROR) * max(self.tensor, self.arithmetic)
 
     @property
     def delayed(self) -> set[Op]:

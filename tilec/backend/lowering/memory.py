@@ -194,10 +194,7 @@ def _copy(lower: Context, op: Copy) -> None:
     pointer, mask = addresses_of(lower, op), lower[op.mask]
     buffer, size = buffer_tile(lower, op.buffer), op.vector * bytes_of(op.buffer)
     if size < SMALLEST_ASYNC_BYTES or not is_zero(op.other):
-        values = _loaded(lower, op)
-        if len(values) > op.vector:  # Or `ptxas` stores some before it loads the rest, and waits several times.
-            lower.end_basic_block()
-        buffer.write(layout, values.__getitem__)
+        buffer.write(layout, _loaded(lower, op).__getitem__)
         return
     remark(lower.module, op, f"load: cp.async, {_describe_width(op)}")
     policy = nvvm.LoadCacheModifierKind.CG if size == 16 else nvvm.LoadCacheModifierKind.CA

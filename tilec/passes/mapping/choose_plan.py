@@ -125,6 +125,7 @@ def _distance(plan: Plan, hinted: Plan, model: Model) -> float:
         hinted = hinted._replace(has_producer=plan.has_producer)
     leaps = 0 if model.is_tiny else (plan != hinted) + abs(math.log2(plan.warps / hinted.warps)) / 2
     leaps += math.log2(plan.cluster / hinted.cluster)
+    leaps += 4 * (model.loads_early(hinted) and not model.loads_early(plan))  # Prices leave that gain out.
     return leaps / 2 + abs(plan.stages - hinted.stages) / 4 + plan.programs_per_block / 32
 
 

@@ -9,7 +9,7 @@ A dot or a reduction synchronises threads, and `ptxas` moves no load past that. 
 from mlir import ir
 
 from tilec.analysis.memory import Memory
-from tilec.analysis.run_ahead import why_not_ahead
+from tilec.analysis.run_ahead import MOST_EARLY_REGISTERS, registers_for_early_loads, why_not_ahead
 from tilec.analysis.shared_memory import scratch_bytes
 from tilec.ir.cache import cached
 from tilec.ir.declare import Op, Trait, attribute
@@ -30,10 +30,6 @@ from tilec.ir.types import bytes_of, is_pointer, is_tile, layout_of
 from tilec.ir.upstream import For, Loop
 from tilec.passes.registry import tile_pass
 from tilec.passes.schedule.expander import run_ahead
-from tilec.targets import REGISTERS_PER_BLOCK
-
-_MOST_REGISTERS, _MOST_BESIDE_DOTS = 32, 8
-_PARTS_OF_REGISTERS = 8
 
 
 @tile_pass(needs=["assign-layouts"])
@@ -66,12 +62,9 @@ def _loads_of(module: ir.Module, memory: Memory, loop: For, addressing: set[Op])
     plain = [op for op in ops_in(loop.body) if isinstance(op, Load) and op not in addressing]
     reasons = {load: _why_not_early(memory, load, loop) for load in plain}
     loads = [load for load in plain if not reasons[load]]
-    most = _MOST_BESIDE_DOTS if walk(loop, AnyMma) else _MOST_REGISTERS
-    most = min(
-        most, REGISTERS_PER_BLOCK * blocks_per_program(module) // threads_of(module, loop) // _PARTS_OF_REGISTERS
-    )
+    most = registers_for_early_loads(threads_of(module, loop) // blocks_per_program(module), bool(walk(loop, AnyMma)))
     # Half, since the loads' addresses and masks come with them, and the spare registers are an estimate.
-    most = max(most, min(attribute(module.operation, SPARE_REGISTERS, 0) // 2, _MOST_REGISTERS))
+    most = max(most, min(attribute(module.operation, SPARE_REGISTERS, 0) // 2, MOST_EARLY_REGISTERS))
     if sum(_registers(op.result) for op in loads) > most:
         reasons |= dict.fromkeys(loads, "the registers cannot hold a second trip's loads")
     for load in filter(reasons.get, plain):

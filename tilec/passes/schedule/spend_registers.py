@@ -44,6 +44,9 @@ def spend_registers(module: ir.Module) -> None:
     if (waits or dots) and PLANNED_BLOCKS in module.operation.attributes:
         # A loop of loads pays for a much tighter budget by starting them later.
         set_attribute(module.operation, BUDGET, attribute(module.operation, BUDGET, "any" if dots else "near"))
+    elif not loops and PLANNED_BLOCKS in module.operation.attributes:
+        # A block that is alone leaves memory idle while it computes.
+        set_attribute(module.operation, BUDGET, "second")
     if attribute(module.operation, BUDGET) == "near":
         # A loop that reduces has its loads started a trip early, by `load-ahead`.
         for loop in [loop for loop in walk(kernel, For) if not walk(loop, Loop, Fold)]:
