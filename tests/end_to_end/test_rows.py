@@ -186,3 +186,19 @@ def test_narrow_loads_that_start_a_trip_early(backend, rng):
     values = (x * scales[..., 0] * keep).astype(np.float32)
     np.testing.assert_array_equal(out, values - values.sum(1, keepdims=True))
     assert backend == "interp" or sum("one trip early" in remark for remark in compiled.remarks) == 3
+
+
+@tilec.jit
+def two_results(x, first, second):
+    at = tl.arange(0, 4096)
+    row = tl.load(x + at).to(tl.float32)
+    shared = row * row + 1
+    later = shared * row
+    tl.store(first + at, shared - row)
+    tl.store(second + at, later + tl.load(first + at))
+
+
+def test_arithmetic_that_two_stores_share(backend, rng):
+    x, (first, second) = rng.integers(-3, 4, 4096).astype(np.float32), np.zeros((2, 4096), np.float32)
+    two_results[(1,)](x.astype(np.float16), first, second)
+    np.testing.assert_array_equal([first, second], [x * x + 1 - x, (x * x + 1) * (x + 1) - x])

@@ -30,3 +30,8 @@
 // A loop whose bounds leave room for one trip has no next one.
 // RUN: tilec-opt %S/kernels.py:centre_blocks -s '*fp32:16, *i1:16, *fp32:16, i32' -D TRIPS=1 \
 // RUN:   --print-ir-after=load-ahead --emit=nvvm -o /dev/null 2>&1 | filecheck %s --check-prefix=WRITTEN
+
+// Programs that take a few rows each are many, and a second trip's registers would cost some of their blocks.
+// RUN: tilec-opt %S/kernels.py:centre_blocks -s '*fp32:16, *i1:16, *fp32:16, i32:16' -D TRIPS=16 --planning=model \
+// RUN:   --emit=nvvm --remarks -o /dev/null 2>&1 | filecheck %s --check-prefix=MANY
+// MANY: not started early, as other blocks keep memory busy

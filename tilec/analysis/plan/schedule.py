@@ -53,11 +53,6 @@ class Schedule(NamedTuple):
         return 1 + max(step.trip for step in self.steps)
 
     @property
-    def gains_from_turns(self) -> bool:
-        """Whether its arithmetic leaves units idle, which a warpgroup that is out of step could use."""
-        return self.arithmetic > 0 and self.cycles > (1 + MODEL_ERROR) * max(self.tensor, self.arithmetic)
-
-    @property
     def delayed(self) -> set[Op]:
         return {step.op for step in self.steps if step.trip < 0}
 
@@ -78,6 +73,12 @@ class Scheduler:
         self.as_given = self._as_given.schedule(list(range(len(graph.nodes))))
         self.lacks_registers = False
         """Whether a quicker order was passed over for that reason."""
+
+    @property
+    def gains_from_turns(self) -> bool:
+        """Whether a dot waits for arithmetic. Only a warpgroup out of step can use the tensor cores meanwhile."""
+        awaited = {before for dot in self.tensor for before, _ in self.graph.after[dot]}
+        return any(self.issue[op] for op in awaited - self.tensor.keys())
 
     def best(self, registers: float) -> Schedule:
         """More code must win by more: the gain has to stand clear of the model's error."""

@@ -65,7 +65,7 @@ def lower_block(lower: Context, block: ir.Block, may_fuse: bool = True) -> list[
 
 
 def _streamed(ops: list[Op]) -> set[Op]:
-    """The arithmetic that only feeds the store of a large tile. Each element is computed just before it is stored.
+    """The arithmetic that only feeds the stores of large tiles. Each element is computed just before it is stored.
 
     ptxas keeps much of the order that it is given, so doing each op for the whole tile would hold a tile of registers.
     """
@@ -73,7 +73,7 @@ def _streamed(ops: list[Op]) -> set[Op]:
     distances: dict[Op, int] = {}
     for op in reversed(ops):
         if isinstance(op, Store | TmaStore):
-            distances = {op: 0}
+            distances[op] = 0
         elif isinstance(op, Control | Fold | AnyMma | MmaWait):
             distances = {}
         elif distances and is_elementwise(op) and not rule_for(op) and has_layout(op.result):

@@ -9,6 +9,7 @@ trip but is the same for the whole tile, the loop carries only a scalar offset.
 """
 
 import contextlib
+import math
 
 from mlir import ir
 
@@ -42,11 +43,11 @@ def normalize_loops(module: ir.Module) -> None:
 
 def _count_trips(loop: For) -> None:
     start, stop, step = loop.start, loop.stop, loop.step
+    length, size = _longest_range(start, stop) or 0, int(constant_of(step) or 0)
+    if constant_of(stop) is None and 0 < length <= UNKNOWN_TRIPS * size:  # A looser bound says little.
+        set_attribute(loop, MOST_TRIPS, math.ceil(length / size))
     if counts_trips(loop):
         return
-    length, size = _longest_range(start, stop), int(constant_of(step) or 0)
-    if length is not None and 0 < length <= UNKNOWN_TRIPS * size:  # A looser bound says little.
-        set_attribute(loop, MOST_TRIPS, -(-length // size))
     with builder.before(loop):
         # Unsigned, so that a range wider than the largest integer still counts right.
         last = builder.arith("divui", builder.arith("subi", builder.arith("subi", stop, start), 1), step)

@@ -51,7 +51,7 @@ def stagger_warpgroups(module: ir.Module) -> None:
 
 def _gains_from_turns(module: ir.Module, loop: For) -> bool:
     graph, rates = Dependences(module, loop.body), options_of(module).gpu.per_cycle
-    return Scheduler(graph, threads_of(module, loop), rates).as_given.gains_from_turns
+    return Scheduler(graph, threads_of(module, loop), rates).gains_from_turns
 
 
 def _needs_no_other_warpgroup(op: Op) -> bool:

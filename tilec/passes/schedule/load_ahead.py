@@ -15,6 +15,8 @@ from tilec.ir.cache import cached
 from tilec.ir.declare import Op, Trait, attribute
 from tilec.ir.gpu_ops import AnyMma
 from tilec.ir.hardware import (
+    MOST_TRIPS,
+    PLANNED_BLOCKS,
     PROGRAMS,
     SPARE_REGISTERS,
     blocks_per_program,
@@ -22,11 +24,11 @@ from tilec.ir.hardware import (
     most_trips,
     threads_of,
 )
-from tilec.ir.module import kernel_of, remark
+from tilec.ir.module import kernel_of, options_of, remark
 from tilec.ir.ops import Fold, Load
 from tilec.ir.rewrite import BackwardSlice, sweep
 from tilec.ir.traverse import is_pure, ops_in, walk
-from tilec.ir.types import bytes_of, is_pointer, is_tile, layout_of
+from tilec.ir.types import bytes_of, is_pointer, is_tile, layout_of, size_of
 from tilec.ir.upstream import For, Loop
 from tilec.passes.registry import tile_pass
 from tilec.passes.schedule.expander import run_ahead
@@ -67,9 +69,19 @@ def _loads_of(module: ir.Module, memory: Memory, loop: For, addressing: set[Op])
     most = max(most, min(attribute(module.operation, SPARE_REGISTERS, 0) // 2, MOST_EARLY_REGISTERS))
     if sum(_registers(op.result) for op in loads) > most:
         reasons |= dict.fromkeys(loads, "the registers cannot hold a second trip's loads")
+    elif _others_keep_memory_busy(module, loop, loads):
+        reasons |= dict.fromkeys(loads, "other blocks keep memory busy, and need the registers")
     for load in filter(reasons.get, plain):
         remark(module, load, f"load: not started early, as {reasons[load]}")
     return [load for load in loads if not reasons[load]]
+
+
+def _others_keep_memory_busy(module: ir.Module, loop: For, loads: list[Load]) -> bool:
+    """Programs that take a short share of a range are many. Others may be as few as the multiprocessors."""
+    rates, blocks = options_of(module).gpu.per_cycle, attribute(module.operation, PLANNED_BLOCKS, 1)
+    in_flight = blocks * sum(size_of(load.result) * bytes_of(load.result) for load in loads)
+    are_many = MOST_TRIPS in loop.attributes and blocks > 1 and not walk(loop, AnyMma)
+    return are_many and bool(in_flight >= rates.load_latency * rates.dram_bytes)
 
 
 def _why_not_early(memory: Memory, load: Load, loop: For) -> str | None:
