@@ -92,3 +92,21 @@ def test_no_length_is_read_before_the_assertion_that_guards_it(backend):
 
     with pytest.raises(tilec.Error, match="the grid is too large"):
         guarded[(3,)](np.ones(512, np.float16), np.int32([1, 2]), debug=True, num_warps=1)
+
+
+@tilec.jit
+def nested(x, lengths, members, tickets):
+    at, total = tl.arange(0, 16)[:, None] * 16 + tl.arange(0, 16)[None, :], tl.zeros((16, 16), tl.float32)
+    for member in range(members):
+        for _ in range(tl.load(lengths + member * tl.num_programs(0) + tl.program_id(0))):
+            total += tl.dot(tl.load(x + at), tl.load(x + at))
+    tl.store(tickets + 1 + tl.atomic_add(tickets, 1, sem="relaxed"), tl.max(total) / 16)
+
+
+@on_hopper
+@pytest.mark.parametrize(("members", "trips"), [(2, [9, 7, 5]), (0, [0, 0, 0])])
+def test_an_inner_length_is_read_only_if_the_outer_loop_runs(backend, members, trips):
+    lengths, tickets = np.arange(1, 1 + max(3 * members, 1), dtype=np.int32), np.zeros(4, np.int32)
+    nested[(3,)](np.ones((16, 16), np.float16), lengths, members, tickets, num_warps=1)
+    started = tickets[1:].tolist()
+    assert (sorted(started, reverse=True) if backend.startswith("cuda") else started) == trips

@@ -8,6 +8,7 @@ long program that starts then runs on alone. So the last *band* of heads is sort
 axes after the uneven one. Earlier heads keep their order, and their programs still share operands in L2.
 """
 
+from collections.abc import Callable
 from functools import partial, reduce
 
 from mlir import ir
@@ -22,7 +23,7 @@ from tilec.ir.hardware import PERSISTENT, PLANNED_BLOCKS, blocks_per_program
 from tilec.ir.module import kernel_of, options_of, remark
 from tilec.ir.ops import Assert, GridDependency, Load, NumPrograms, ProgramId
 from tilec.ir.rewrite import BackwardSlice, ValueMap, clone, replace, sweep
-from tilec.ir.traverse import is_pure, ops_in, walk
+from tilec.ir.traverse import ancestors, is_pure, ops_in, walk
 from tilec.ir.upstream import For, Function, Loop
 from tilec.passes.registry import tile_pass
 from tilec.passes.schedule.program_order import axes_in, innermost_loops, mirrored, parts, product, slopes_along, split
@@ -44,7 +45,7 @@ def start_longest_first(module: ir.Module) -> None:
         return
     slopes = {axis: sum(slope or 0 for slope in slopes_along(axis, trips)) for axis in axes}
     axis, loops = next(filter(slopes.get, axes), axes[0]), innermost_loops(trips)
-    lengths = [] if slopes[axis] else _ops_for_lengths(module, kernel, loops)
+    lengths = set() if slopes[axis] else _ops_for_lengths(module, kernel, loops)
     if not slopes[axis] and not lengths:
         if any(isinstance(op, Load) for op in trips.ops):
             remark(module, kernel, "programs start in the grid's order, as it is not known which are longest")
@@ -54,7 +55,7 @@ def start_longest_first(module: ir.Module) -> None:
     with ir.InsertionPoint.at_block_begin(kernel.body), kernel.location:
         grid = [NumPrograms(each).result for each in range(1 + max(op.axis for op in ids))]
         if lengths:
-            first, last = (_length(lengths, loops, _corner(grid, axis, is_last)) for is_last in (False, True))
+            first, last = (_length(kernel.body, lengths, _corner(grid, axis, end), {}) for end in (False, True))
             is_uneven, rises = builder.compare("ne", last, first), builder.compare("sgt", last, first)
         else:
             is_uneven, rises = builder.constant(1, "i1"), builder.constant(slopes[axis] > 0, "i1")
@@ -65,15 +66,14 @@ def start_longest_first(module: ir.Module) -> None:
     sweep(kernel)
 
 
-def _ops_for_lengths(module: ir.Module, kernel: Function, loops: list[Op]) -> list[Op]:
+def _ops_for_lengths(module: ir.Module, kernel: Function, loops: list[Op]) -> set[Op]:
     """Those that load and compute the loops' bounds, if any program could repeat them for any other, and agree."""
+    needed, memory = BackwardSlice(loops), cached(Memory, module)
+    ops, nest = needed.ops - {kernel}, {op for loop in loops for op in (loop, *ancestors(loop)) if isinstance(op, For)}
+    loads = {op for op in ops if isinstance(op, Load) and not op.volatile and not memory.clobberers(op, kernel)}
+    is_carried = any(value in needed.values for loop in nest for value in (*loop.carried, *loop.results))
     is_guarded = walk(kernel, GridDependency, Assert)
-    if is_guarded or not all(isinstance(loop, For) and loop.parent == kernel for loop in loops):
-        return []
-    needed = BackwardSlice(values=[loop.stop for loop in loops if isinstance(loop, For)]).ops
-    ops, memory = [op for op in ops_in(kernel.body) if op in needed], cached(Memory, module)
-    loads = [op for op in ops if isinstance(op, Load) and not op.volatile and not memory.clobberers(op, kernel)]
-    return ops if loads and all(op in loads or is_pure(op) for op in ops) else []
+    return ops if loads and not is_carried and not is_guarded and all(map(is_pure, ops - loads - nest)) else set()
 
 
 def _corner(grid: list[ir.Value], axis: int, is_last: bool) -> list[ir.Value]:
@@ -81,14 +81,26 @@ def _corner(grid: list[ir.Value], axis: int, is_last: bool) -> list[ir.Value]:
     return [_subtract(n, 1) if is_last or each != axis else builder.constant(0) for each, n in enumerate(grid)]
 
 
-def _length(ops: list[Op], loops: list[Op], position: list[ir.Value]) -> ir.Value:
-    """The trips that the program at a position makes."""
-    values: ValueMap = {op.result: position[op.axis] for op in ops if isinstance(op, ProgramId)}
-    for op in ops:
-        if not isinstance(op, ProgramId):
+def _length(block: ir.Block, ops: set[Op], position: list[ir.Value], values: ValueMap) -> ir.Value:
+    """The trips that the program at a position makes. Of an outer loop, only the first counts."""
+    total = builder.constant(0)
+    for op in [op for op in ops_in(block) if op in ops]:
+        if isinstance(op, ProgramId):
+            values[op.result] = position[op.axis]
+        elif not isinstance(op, For):
             clone(op, values)
-    stops = (values.get(loop.stop, loop.stop) for loop in loops if isinstance(loop, For))
-    return reduce(_add, (builder.resize(stop, position[0].type) for stop in stops))
+        elif ops.isdisjoint(walk(op, For)):
+            total = _add(total, builder.resize(values.get(op.stop, op.stop), total.type))
+        else:
+            start, stop = (values.get(bound, bound) for bound in (op.start, op.stop))
+            inner = partial(_length, op.body, ops, position, values | {op.index: start})
+            total = _add(total, _or_zero(builder.compare("slt", start, stop), inner))
+    return total
+
+
+def _or_zero(condition: ir.Value, compute: Callable[[], ir.Value]) -> ir.Value:
+    zero = builder.constant(0)
+    return builder.if_else(condition, lambda: [compute()], lambda: [zero], [zero.type]).result
 
 
 def _sorted_in_last_band(
