@@ -7,7 +7,8 @@ Left alone, `ptxas` aims for many blocks on a multiprocessor, and saves register
 its use. A trip then waits for memory once for each load. Told how many blocks the plan expects, it starts them
 together, as far as that many leave it the registers. The plan only estimates registers, so the budget of such a loop,
 and of a kernel with dots, is left open for `backend/register_budget.py` to settle. The loop's loads go first, and
-the last is marked, so that a tighter budget is not met by starting some of them late.
+the last is marked, so that a tighter budget is not met by starting some of them late. A kernel with no loop gets a
+budget only if that makes room for a second block.
 """
 
 from itertools import takewhile
