@@ -27,6 +27,9 @@ class DotForm(NamedTuple):
     def width(self) -> int:
         return ELEMENT_BITS[self.element] // 8
 
+    def a_fits_in_registers(self, warps: int) -> bool:
+        return self.m * self.k * self.width <= MOST_OPERAND_BYTES * warps
+
 
 def form_of(dot: Dot, a_axis: int | None, keeps_rows: bool) -> DotForm:
     (m, n), k = shape_of(dot.result), shape_of(dot.a)[1]
@@ -42,7 +45,7 @@ def tile_over(dot: DotForm, warps: int, gpu: Target) -> tuple[Tiling, str | None
     if dot.element == "f32" and dot.precision == "ieee":
         grid = _square_grid(m, n, threads, (1, 1), keep_rows=False)
         return Tiling(FMA, dot.element, (m, n, dot.k), grid, threads), "the tensor cores have no ieee fp32"
-    is_decoded = dot.is_decoded and m * dot.k * dot.width <= MOST_OPERAND_BYTES * warps
+    is_decoded = dot.is_decoded and dot.a_fits_in_registers(warps)
     refusal = _why_not_wgmma(dot, warps, gpu)
     if not refusal and is_decoded and not dot.keeps_rows and n < FEWEST_WGMMA_COLUMNS:
         refusal = f"it is quicker than wgmma for {n} columns"

@@ -4,7 +4,6 @@ import math
 from dataclasses import dataclass
 
 from tilec.analysis.dot_tiling import tile_over
-from tilec.analysis.operands import MOST_OPERAND_BYTES
 from tilec.analysis.plan.tiles import elements_held, layout_in
 from tilec.analysis.plan.workload import Folding, Multiplication
 from tilec.layout.tiling import FMA, WGMMA
@@ -60,7 +59,7 @@ def cost_of_dot(dot: Multiplication, warps: int, gpu: Target) -> Cost:
     tiling = tile_over(form, warps, gpu)[0]
     (down, across), products = tiling.grid, form.m * form.n * form.k * (3 if form.precision == "tf32x3" else 1)
     a_bytes, b_bytes = form.m * form.k * form.width, form.k * form.n * form.width
-    has_room = not form.is_decoded or form.keeps_rows or a_bytes <= MOST_OPERAND_BYTES * warps
+    has_room = not form.is_decoded or form.keeps_rows or form.a_fits_in_registers(warps)
     in_registers = dot.a_in_registers and has_room and across == 1 and tiling.unit != FMA
     staged = dot.staged_bytes + a_bytes * (dot.a_in_registers and not in_registers)
     if tiling.unit == FMA:

@@ -28,7 +28,7 @@ _ROUNDS_IN_A_BAND = 4
 _FEWEST_SHARING = 4
 """Fewer programs that read the same keys would be bound by memory, if L2 cannot keep those for the next round."""
 
-_add, _subtract, _multiply = (partial(builder.arith, name) for name in ("addi", "subi", "muli"))
+add, subtract, multiply = (partial(builder.arith, name) for name in ("addi", "subi", "muli"))
 
 
 class ProgramOrder:
@@ -51,7 +51,7 @@ class ProgramOrder:
 
 
 def product(extents: list[ir.Value]) -> ir.Value:
-    return reduce(_multiply, extents)
+    return reduce(multiply, extents)
 
 
 def axes_in(needed: BackwardSlice) -> set[int]:
@@ -96,11 +96,11 @@ def split(index: ir.Value, extent: ir.Value) -> tuple[ir.Value, ir.Value]:
 
 def parts(count: ir.Value, size: ir.Value) -> ir.Value:
     """Rounds up, and cannot overflow."""
-    return _add(builder.arith("divui", _subtract(count, 1), size), 1)
+    return add(builder.arith("divui", subtract(count, 1), size), 1)
 
 
 def mirrored(index: ir.Value, extent: ir.Value) -> ir.Value:
-    return _subtract(_subtract(extent, 1), index)
+    return subtract(subtract(extent, 1), index)
 
 
 def _mirrored_if_odd(count: ir.Value, index: ir.Value, extent: ir.Value) -> ir.Value:
@@ -111,7 +111,7 @@ def _from_the_end(index: ir.Value, blocks: ir.Value, total: ir.Value) -> ir.Valu
     """How many programs come after this one in serpentine order. The last round may be short, so it goes forwards."""
     round_, block = split(index, blocks)
     rounds_to_go = mirrored(round_, parts(total, blocks))
-    return mirrored(_add(_subtract(index, block), _mirrored_if_odd(rounds_to_go, block, blocks)), total)
+    return mirrored(add(subtract(index, block), _mirrored_if_odd(rounds_to_go, block, blocks)), total)
 
 
 def _in_bands(index: ir.Value, blocks: ir.Value, total: ir.Value, grid: list[ir.Value], axis: int) -> list[ir.Value]:
@@ -120,11 +120,11 @@ def _in_bands(index: ir.Value, blocks: ir.Value, total: ir.Value, grid: list[ir.
     heads = product(others)
     # Of one head's programs, only one in `_ROUNDS_IN_A_BAND` run at once, and they alone share its loads.
     is_banded = builder.compare("sge", grid[axis], _FEWEST_SHARING * _ROUNDS_IN_A_BAND)
-    width = builder.select(is_banded, parts(heads, parts(total, _multiply(blocks, _ROUNDS_IN_A_BAND))), 1)
-    band, index = split(index, _multiply(width, grid[axis]))
-    first = _multiply(band, width)
-    rank, head = split(index, builder.arith("minui", _subtract(heads, first), width))
-    position = _position(_add(first, head), others)
+    width = builder.select(is_banded, parts(heads, parts(total, multiply(blocks, _ROUNDS_IN_A_BAND))), 1)
+    band, index = split(index, multiply(width, grid[axis]))
+    first = multiply(band, width)
+    rank, head = split(index, builder.arith("minui", subtract(heads, first), width))
+    position = _position(add(first, head), others)
     rank = _mirrored_if_odd(builder.select(is_banded, band, 0), rank, grid[axis])
     return [*position[:axis], rank, *position[axis:]]
 
@@ -135,7 +135,7 @@ def _position(index: ir.Value, grid: list[ir.Value], in_patches: bool = False) -
     if len(grid) == 3 or not in_patches:
         last, index = split(index, product(grid[:-1]))
         return [*_position(index, grid[:-1], in_patches), last]
-    band, index = split(index, _multiply(grid[1], _PATCH_HEIGHT))
-    top = _multiply(band, _PATCH_HEIGHT)
-    y, x = split(index, builder.arith("minui", _subtract(grid[0], top), _PATCH_HEIGHT))
-    return [_add(top, x), y]
+    band, index = split(index, multiply(grid[1], _PATCH_HEIGHT))
+    top = multiply(band, _PATCH_HEIGHT)
+    y, x = split(index, builder.arith("minui", subtract(grid[0], top), _PATCH_HEIGHT))
+    return [add(top, x), y]

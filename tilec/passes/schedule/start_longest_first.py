@@ -26,12 +26,21 @@ from tilec.ir.rewrite import BackwardSlice, ValueMap, clone, replace, sweep
 from tilec.ir.traverse import ancestors, is_pure, ops_in, walk
 from tilec.ir.upstream import For, Function, Loop
 from tilec.passes.registry import tile_pass
-from tilec.passes.schedule.program_order import axes_in, innermost_loops, mirrored, parts, product, slopes_along, split
+from tilec.passes.schedule.program_order import (
+    add,
+    axes_in,
+    innermost_loops,
+    mirrored,
+    multiply,
+    parts,
+    product,
+    slopes_along,
+    split,
+    subtract,
+)
 
 _ROUNDS_IN_THE_BAND = 2
 """Times the blocks that run at once. By simulation, the launch then ends within 6% of perfect balance."""
-
-_add, _subtract, _multiply = (partial(builder.arith, name) for name in ("addi", "subi", "muli"))
 
 
 @tile_pass
@@ -78,7 +87,7 @@ def _ops_for_lengths(module: ir.Module, kernel: Function, loops: list[Op]) -> se
 
 def _corner(grid: list[ir.Value], axis: int, is_last: bool) -> list[ir.Value]:
     """The first or the last program of the last head."""
-    return [_subtract(n, 1) if is_last or each != axis else builder.constant(0) for each, n in enumerate(grid)]
+    return [subtract(n, 1) if is_last or each != axis else builder.constant(0) for each, n in enumerate(grid)]
 
 
 def _length(block: ir.Block, ops: set[Op], position: list[ir.Value], values: ValueMap) -> ir.Value:
@@ -90,11 +99,11 @@ def _length(block: ir.Block, ops: set[Op], position: list[ir.Value], values: Val
         elif not isinstance(op, For):
             clone(op, values)
         elif ops.isdisjoint(walk(op, For)):
-            total = _add(total, builder.resize(values.get(op.stop, op.stop), total.type))
+            total = add(total, builder.resize(values.get(op.stop, op.stop), total.type))
         else:
             start, stop = (values.get(bound, bound) for bound in (op.start, op.stop))
             inner = partial(_length, op.body, ops, position, values | {op.index: start})
-            total = _add(total, _or_zero(builder.compare("slt", start, stop), inner))
+            total = add(total, _or_zero(builder.compare("slt", start, stop), inner))
     return total
 
 
@@ -112,13 +121,13 @@ def _sorted_in_last_band(
     if not outer:
         return [*given[:axis], builder.select(rises, mirrored(place, extent), place)]
     heads = product(outer)
-    head = given[-1] if len(outer) == 1 else _add(given[1], _multiply(given[2], grid[1]))
+    head = given[-1] if len(outer) == 1 else add(given[1], multiply(given[2], grid[1]))
     width = builder.arith("minui", reduce(parts, grid[: axis + 1], builder.constant(band)), heads)
-    first = _subtract(heads, width)
+    first = subtract(heads, width)
 
     def by_length() -> list[ir.Value]:
-        rank, within = split(_add(_multiply(_subtract(head, first), extent), place), width)
-        moved = _add(first, within)
+        rank, within = split(add(multiply(subtract(head, first), extent), place), width)
+        moved = add(first, within)
         others = [moved] if len(outer) == 1 else split(moved, grid[1])[::-1]
         return [builder.select(rises, mirrored(rank, extent), rank), *others]
 
