@@ -63,7 +63,7 @@ def _rows(flags: argparse.Namespace) -> Iterator[report.Row]:
         sys.exit(f"{error}. Run `pip install '.[benchmarks]'`")
     wanted_peers = [*flags.peers, "tilec-tuning"] if flags.verbose and "tilec" in flags.peers else flags.peers
     if cases := [case for case in (_narrowed(case, wanted_peers) for case in cases) if case.peers]:
-        method = one_process.Method(TOLERANCE, timing.cold, timing.sustained, note=describe_kernel)
+        method = one_process.Method(TOLERANCE, timing.cold, timing.in_bursts, note=describe_kernel)
         yield from one_process.measure(cases, method, flags.compile_seconds)
     compilers = [peer for peer in ("tilec", "triton") if peer in flags.peers]
     if "compile" in flags.suite and compilers:

@@ -223,7 +223,9 @@ def test_the_methods_reduce_the_timers_runs(monkeypatch):
         return {key: [0.001] * rounds if key is None else runs for key in calls}
 
     monkeypatch.setattr(timing, "time_side_by_side", fake_timer)
-    assert timing.sustained({"a": None}) == {"a": 1} and timing.cold_and_clean({"a": None}, "cpu") == {"a": 2}
+    monkeypatch.setattr(torch.cuda, "_sleep", (rests := []).append)
+    assert timing.in_bursts({"a": None, "b": None}) == {"a": 1, "b": 1} and len(rests) == 2
+    assert timing.cold_and_clean({"a": None}, "cpu") == {"a": 2}
     head_starts = []
     assert timing.back_to_back(None, 9, lambda: head_starts.append(0)) == 3 and len(head_starts) == 1
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from tilec.tuning.timer import Call, Key, time_side_by_side
 
-_SUSTAINED_ROUNDS, _ROUND_MILLISECONDS = 7, 8
+_BURSTS, _BURST_MILLISECONDS, _REST_CYCLES = 7, 8, 8_000_000
 _CLEAN_RUNS, _PROFILED_RUNS = 11, 15
 _READ_BYTES, _FLUSH_BYTES = 128 << 20, 256 << 20
 _MARKER_CYCLES, _MARKER_NAME = 100_000, "spin_kernel"
@@ -22,12 +22,21 @@ def cold(calls: Mapping[Key, Call], runs: int = 7, **settings: Any) -> dict[Key,
     return {key: 1e3 * statistics.median(times[key]) for key in calls}
 
 
-def sustained(calls: Mapping[Key, Call]) -> dict[Key, float]:
-    """As `cold`, but a turn is many runs, so that a call meets the clock that its own power draw leads to."""
-    times = time_side_by_side(calls, rounds=_SUSTAINED_ROUNDS, rep=_SUSTAINED_ROUNDS * _ROUND_MILLISECONDS)
+def in_bursts(calls: Mapping[Key, Call]) -> dict[Key, float]:
+    """As `cold`, but a turn is many runs, after a rest. Without one, the power limit lowers the clock for all."""
+    import torch
+
+    latest: list[Key] = []
+
+    def rest(key: Key) -> None:
+        if latest != [key]:
+            torch.cuda._sleep(_REST_CYCLES)
+        latest[:] = [key]
+
+    times = time_side_by_side(calls, rounds=_BURSTS, rep=_BURSTS * _BURST_MILLISECONDS, prepare=rest)
 
     def median_of_turns(runs: list[float]) -> float:
-        turn = len(runs) // _SUSTAINED_ROUNDS
+        turn = len(runs) // _BURSTS
         return statistics.median(statistics.median(runs[at : at + turn]) for at in range(0, len(runs), turn))
 
     return {key: 1e3 * median_of_turns(times[key]) for key in calls}
