@@ -72,3 +72,33 @@ def test_a_plain_function_under_constexpr_and_a_grid_of_four():
     out = np.zeros(1, np.float32)
     Translator()(total)[(1, 1, 1, 1)](np.full(4, 60_000, np.float16), out)
     assert out[0] == 240_000
+
+
+@theirs.core._aggregate
+class Window:
+    start: theirs.tensor
+    SIZE: theirs.constexpr
+
+    @triton.constexpr_function
+    def __init__(self, start, SIZE):
+        self.start, self.SIZE = start, theirs.constexpr(SIZE)
+
+    @staticmethod
+    @triton.jit
+    def create(SIZE: theirs.constexpr):
+        return Window(theirs.program_id(0) * SIZE, SIZE)
+
+    @triton.jit
+    def offsets(self):
+        return self.start + theirs.arange(0, self.SIZE)
+
+
+@triton.jit
+def count(out):
+    at = Window.create(4).offsets()
+    theirs.store(out + at, at)
+
+
+def test_an_aggregate_of_tritons(backend):
+    compiled = Translator()(count)[(2,)](out := np.zeros(8, np.int32))
+    assert out.tolist() == list(range(8)) and not any("frontend again" in each for each in compiled.remarks)

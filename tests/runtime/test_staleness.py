@@ -99,6 +99,13 @@ CASES = {
         "C()",
         "os.environ['SIZE'] = '2'",
     ),
+    "aggregate beside something opaque": (
+        "@tilec.aggregate\nclass K:\n x: tl.tensor\n def __init__(s, x): s.x = x\n"
+        " @tilec.jit\n def get(s):\n  if False: os.environ\n  return s.x + G\nC = (K,)",
+        "C[0](tl.program_id(0)).get()",
+        "G = 2",
+    ),
+    "helper's body, as plain Python": (f"{HELPERS}def C(): return tl.program_id(0) + of_g.fn()", "C()", "G = 2"),
     "function's new attribute": ("def C(): return getattr(C, 'v', 1)", "C()", "C.v = 2"),
     "generator": ("def C():\n yield G", "sum([v for v in C()])", "G = 2"),
     "helper in a function": (f"{HELPERS}def C(): return one.v\none.v = 1", "C()", "one.v = 2"),
@@ -152,6 +159,8 @@ def test_a_change_is_noticed_and_nothing_else_is(name, interpreter, cache_dir, m
     program = Program(name, monkeypatch)
     assert program.results() == program.results() == [1, 1]
     assert len(frontend_runs) == (4 if name == "opaque function of tiles" else 2)
+    remarks = program.kernels[0].warmup(np.zeros(2, np.int32)).remarks
+    assert any("runs the frontend again" in each for each in remarks) == (name == "opaque function of tiles")
     program.change()
     assert program.results() == [2, 2]
     program.start_afresh()  # As in another process, which has only the disk cache.

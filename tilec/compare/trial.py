@@ -18,6 +18,7 @@ from tilec.tuning.timer import time_side_by_side
 TOLERANCE = 0.02
 _ROUNDS = 7
 _TELLING_REMARKS = (
+    "runs the frontend again",
     "not prefetched",
     "had no room",
     "not started",

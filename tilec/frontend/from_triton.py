@@ -11,6 +11,7 @@ from typing import Any
 
 import tilec.language as tl
 from tilec.errors import CompilationError
+from tilec.language.aggregates import aggregate
 from tilec.language.function import TileFunction
 
 _MODULES = "language", "language.math", "language.core", "language.standard", "language.target_info"
@@ -45,14 +46,19 @@ def _is_builtin(value: Any) -> bool:
     return isinstance(value, FunctionType) and hasattr(value, "__triton_builtin__")
 
 
+def _is_aggregate(value: Any) -> bool:
+    return isinstance(value, type) and hasattr(value, "__triton_aggregate__")
+
+
 def needs_translating(value: Any) -> bool:
-    return is_tritons(value if isinstance(value, ModuleType | type) else type(value)) or _is_builtin(value)
+    is_named_by_triton = is_tritons(value if isinstance(value, ModuleType | type) else type(value))
+    return is_named_by_triton or _is_builtin(value) or _is_aggregate(value)
 
 
-def _names_read(code: CodeType) -> Iterator[str]:
+def names_read(code: CodeType) -> Iterator[str]:
     yield from code.co_names
     for inner in code.co_consts:
-        yield from _names_read(inner) if isinstance(inner, CodeType) else ()
+        yield from names_read(inner) if isinstance(inner, CodeType) else ()
 
 
 class FromTriton:
@@ -73,6 +79,8 @@ class FromTriton:
             raise CompilationError(f"{value.fn.__name__} is written in Gluon, which tilec does not compile")
         if is_a(value, "JITFunction", "InterpretedFunction", "ConstexprFunction"):
             return self._function(value, value.fn)
+        if _is_aggregate(value):
+            return self._aggregate(value)
         if _is_builtin(value) and not is_tritons(value):
             return self._function(value, inspect.unwrap(value))
         if is_a(value, "constexpr"):
@@ -93,6 +101,20 @@ class FromTriton:
         self._made[id(module)] = module, view
         return view
 
+    def _aggregate(self, wrapped: type) -> type:
+        """Its methods may name the class, so they are added once it exists."""
+        original = inspect.getclosurevars(wrapped.__new__).nonlocals["cls"]
+        fields = {"__annotations__": original.__annotations__, "__module__": original.__module__}
+        made = aggregate(type(original.__name__, (), fields))
+        self._made[id(wrapped)] = wrapped, made
+        for name, member in inspect.getmembers_static(original):
+            inner: Any = member.__func__ if isinstance(member, staticmethod) else member
+            if isinstance(inner, FunctionType) or is_a(inner, "JITCallable", "InterpretedFunction"):
+                ours = self._function(inner, inner if isinstance(inner, FunctionType) else inner.fn)
+                ours = getattr(ours, "fn", ours) if name == "__init__" else ours
+                setattr(made, name, staticmethod(ours) if isinstance(member, staticmethod) else ours)
+        return made
+
     def _decorated(self, copy: FunctionType, wrapped: Any) -> Any:
         return TileFunction(copy)
 
@@ -103,11 +125,11 @@ class FromTriton:
         copy.__annotations__ = {name: self(annotation) for name, annotation in original.__annotations__.items()}
         copy.__kwdefaults__ = {name: self(default) for name, default in (original.__kwdefaults__ or {}).items()}
         made: Any = copy
-        if not is_a(wrapped, "ConstexprFunction", "constexpr"):
+        if not is_a(wrapped, "ConstexprFunction", "constexpr") and (wrapped is not original or _is_builtin(wrapped)):
             made = self._decorated(copy, wrapped)
             made.original = original
         self._made[id(wrapped)] = wrapped, made
-        for name in original.__globals__.keys() & {*_names_read(original.__code__), "tl", "triton"}:
+        for name in original.__globals__.keys() & {*names_read(original.__code__), "tl", "triton"}:
             with contextlib.suppress(AttributeError):  # The compiler reports a missing name, if the kernel reaches it.
                 scope[name] = self(original.__globals__[name])
         for cell, source in zip(cells, original.__closure__ or (), strict=True):

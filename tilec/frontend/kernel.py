@@ -15,7 +15,7 @@ from tilec.frontend.emission import ir_type
 from tilec.frontend.scope import Position, ReadAfterLoop, Scope
 from tilec.frontend.stepping import Steps, WantsSteps
 from tilec.frontend.translator import Translator, symbol_name
-from tilec.ir.module import Parameter, add_kernel, new_module
+from tilec.ir.module import Parameter, add_kernel, kernel_of, new_module, remark
 from tilec.ir.traverse import body_of
 from tilec.language.constants import unwrap
 from tilec.language.dependencies import Dependencies
@@ -142,6 +142,9 @@ def _read(translator: Translator, arguments: Mapping[str, Description]) -> ir.Mo
     try:
         _translate(translator, translator.position.scope, arguments)
         translator.reads.finish()
+        if translator.reads.is_opaque:
+            cause = "plain Python that takes tiles can reach something opaque"
+            remark(translator.module, kernel_of(translator.module), f"every launch runs the frontend again, as {cause}")
         return translator.module
     except (ReadAfterLoop, WantsSteps):
         raise

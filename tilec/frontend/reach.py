@@ -3,13 +3,14 @@
 import dis
 import enum
 import functools
+import operator
 import sys
 from collections.abc import Iterable
 from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
-from tilec.frontend.from_triton import is_a, is_tritons
-from tilec.language.dependencies import MISSING, Dependencies, Path
+from tilec.frontend.from_triton import is_a, is_tritons, names_read
+from tilec.language.dependencies import MISSING, Dependencies, Path, is_same
 from tilec.language.function import TileFunction
 from tilec.language.library import home_of, is_library
 from tilec.signature import native_base, slots_of
@@ -19,6 +20,7 @@ _TRANSPARENT = (object, SimpleNamespace, int, float, str, tuple)
 _UNSEEN_EFFECTS = ("IMPORT_NAME", "STORE_GLOBAL", "LOAD_NAME")
 _BASES_THAT_READ_NOTHING = ("abc", "enum", "types", "typing")
 _WAYS_OUT = {"__globals__", "__closure__", "__subclasses__", "__builtins__"}
+_WAYS_INTO_JIT_FUNCTIONS = {"fn", "original", "__wrapped__", "getattr", "vars", "unwrap"}
 
 
 class Reach(Dependencies):
@@ -27,6 +29,9 @@ class Reach(Dependencies):
     def __init__(self, *roots: Any) -> None:
         self.has_state = False
         """Whether it met a container or an instance that can change."""
+        self._jit_functions: list[TileFunction] = []
+        self._may_unwrap = False
+        """Whether it met code that could run a jit function's body as plain Python."""
         super().__init__(*roots)
 
     def _watch_items(self, container: Any) -> None:
@@ -34,10 +39,32 @@ class Reach(Dependencies):
         super()._watch_items(container)
 
     def _include_object(self, value: Any) -> None:
-        super()._include_object(value)
+        # The frontend itself watches what a jit function reads, when it is called.
+        if not isinstance(value, TileFunction) or self._may_unwrap:
+            super()._include_object(value)
         if isinstance(value, TileFunction):  # Plain code may read attributes that the user has given it.
             self.has_state = True
-            self._watch(lambda: tuple(item for name, item in vars(value).items() if not name.startswith("_")))
+            self._jit_functions.append(value)
+            self._watch_public_attributes(vars(value))
+
+    def _watch_public_attributes(self, attributes: dict[str, Any]) -> None:
+        """A class may have dozens of jit methods, so each launch first looks whether anything was stored at all."""
+        latest, public = list(attributes.values()), _public(attributes)
+
+        def has_changed() -> bool:
+            if len(attributes) == len(latest) and all(map(operator.is_, attributes.values(), latest)):
+                return False
+            if is_same(_public(attributes), public):
+                latest[:] = attributes.values()
+                return False
+            return True
+
+        self._checks.append(has_changed)
+
+    def _look_into_jit_functions(self) -> None:
+        met, self._may_unwrap = [] if self._may_unwrap else list(self._jit_functions), True
+        for function in met:
+            super()._include_object(function)
 
     def _include_other(self, value: Any) -> None:
         kind: Any = type(value)
@@ -66,6 +93,8 @@ class Reach(Dependencies):
     def _include_function(self, fn: FunctionType) -> None:
         paths, is_contained = _scan(fn.__code__)
         self.is_complete &= is_contained
+        if _WAYS_INTO_JIT_FUNCTIONS.intersection(names_read(fn.__code__)):
+            self._look_into_jit_functions()
         self.has_state |= any(_changes_state(instruction, fn.__code__) for instruction in dis.get_instructions(fn))
         self._watch(lambda: (fn.__code__, fn.__defaults__, fn.__kwdefaults__, len(vars(fn))))
         self._follow(fn, paths)
@@ -106,6 +135,10 @@ class Reach(Dependencies):
 class PassReach(Reach):
     """Of a user's passes, short of the compiler that they call, and of the lists that they only log to."""
 
+    def _include_object(self, value: Any) -> None:
+        self._may_unwrap = True  # No frontend runs beside a pass.
+        super()._include_object(value)
+
     def _include_other(self, value: Any) -> None:
         home = home_of(value if isinstance(value, FunctionType | type | ModuleType) else type(value))
         if home.partition(".")[0] not in ("tilec", "mlir"):
@@ -117,6 +150,11 @@ class PassReach(Reach):
 
     def _follow(self, fn: FunctionType, paths: Iterable[Path]) -> None:
         super()._follow(fn, [path for path in paths if path[1:] not in (("append",), ("add",), ("extend",))])
+
+
+def _public(attributes: dict[str, Any]) -> tuple[Any, ...]:
+    """But for a jit function's text, which it stores when it is first compiled."""
+    return tuple(item for name, item in attributes.items() if not name.startswith("_") and name not in ("src", "tree"))
 
 
 def is_field(member: Any) -> bool:

@@ -129,6 +129,11 @@ class Reads:
         self._needs_reach = True
         self._reach.include(values)
 
+    @property
+    def is_opaque(self) -> bool:
+        """Whether no check could tell that the frontend would read the same again."""
+        return not self._reach.is_complete
+
     def finish(self) -> None:
         """Hands the checks to the dependencies."""
         watchers = self._dependencies, self._named, self._reach
@@ -138,7 +143,7 @@ class Reads:
                 self._require(slot, self._values[slot])
         checks = [self._named.changed] * (not self._named.is_empty) + [self._reach.changed] * self._needs_reach
         checks += [_replay(self._steps, self._values, self._options)] * bool(self._steps)
-        self._dependencies.add_reads(checks if self._reach.is_complete else [lambda: True])
+        self._dependencies.add_reads([lambda: True] if self.is_opaque else checks)
 
     def _record(self, function: Callable[..., Any], operands: Iterable[Any], result: Any) -> None:
         slots = tuple(map(self._slot_of, operands))

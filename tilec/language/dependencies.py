@@ -83,7 +83,7 @@ class Dependencies:
 
     def changed(self) -> bool:
         for namespace, name, value in self._names:
-            if namespace.get(name, MISSING) is not value and not _is_same(namespace.get(name, MISSING), value):
+            if namespace.get(name, MISSING) is not value and not is_same(namespace.get(name, MISSING), value):
                 return True
         for has_changed in self._checks:  # noqa: SIM110 - a generator would cost more than the checks
             if has_changed():
@@ -221,7 +221,7 @@ class Dependencies:
 
     def _watch(self, read: Callable[[], Any]) -> None:
         value = read()
-        self._checks.append(lambda: read() is not value and not _is_same(read(), value))
+        self._checks.append(lambda: read() is not value and not is_same(read(), value))
 
     def _watch_items(self, container: Any) -> None:
         """Each item has watches of its own, if it can change."""
@@ -230,13 +230,13 @@ class Dependencies:
             return (*container, *container.values()) if type(container) is dict else tuple(container)
 
         items = read()
-        self._checks.append(lambda: len(now := read()) != len(items) or not all(map(_is_same, now, items)))
+        self._checks.append(lambda: len(now := read()) != len(items) or not all(map(is_same, now, items)))
 
 
-def _is_same(first: Any, second: Any) -> bool:
+def is_same(first: Any, second: Any) -> bool:
     """The same object, or equal ones that cannot change."""
     if first is second or type(first) is not type(second):
         return first is second
     if type(first) is tuple:
-        return len(first) == len(second) and all(map(_is_same, first, second))
+        return len(first) == len(second) and all(map(is_same, first, second))
     return type(first) in ATOMS and constant_key(first) == constant_key(second)
