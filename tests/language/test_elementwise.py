@@ -149,3 +149,9 @@ def test_inline_ptx_takes_immediates(compute):
     assert_array_equal(compute(call, x=x), x & 5 | 8)
     with pytest.raises(tilec.CompilationError, match="constant integer of 32 or 64 bits, not fp32"):
         compute(call.replace("5,", "5.0,"), x=x)
+
+
+def test_a_float_out_of_a_bytes_range_keeps_the_low_byte_of_16_bits(compute):
+    x = np.array([127.9, 128, 255, 300, -129, 40000, -40000, np.nan], np.float32)
+    assert compute("x.to(tl.int8)", x=x).tolist() == [127, -128, -1, 44, 127, -1, 0, 0]
+    assert compute("x.to(tl.uint8)", x=x).tolist() == [127, 128, 255, 44, 0, 64, 0, 0]

@@ -54,6 +54,9 @@ def convert(x: tensor, dtype: DType) -> tensor:
     if dtype.is_bool():
         name, predicate = ("arith.cmpf", "une") if source.is_floating() else ("arith.cmpi", "ne")
         return emit(name, [x, filled(0, x)], dtype, predicate=predicate)
+    if source.is_floating() and dtype.primitive_bitwidth == 8:
+        # Out of range, Triton keeps the low byte of 16 bits, and kernels that store biased exponents rely on that.
+        return convert(convert(x, dtypes.int16 if dtype.is_int_signed() else dtypes.uint16), dtype)
     if source.is_floating():
         return emit("arith.fptosi" if dtype.is_int_signed() else "arith.fptoui", [x], dtype)
     if dtype.is_floating():
