@@ -27,9 +27,10 @@ from tilec.backend.lowering.conversions import (
     small_integers_to_halves,
     widen_pair,
 )
+from tilec.backend.lowering.division import divide_by_few, divides_whole_tile, division
 from tilec.backend.lowering.emitter import parsed
 from tilec.backend.lowering.packing import register_type
-from tilec.backend.lowering.transcendental import divide_by_few, divides_whole_tile, library, transcendental
+from tilec.backend.lowering.transcendental import library, transcendental
 from tilec.ir.declare import Op, attribute, from_attribute
 from tilec.ir.hardware import OPERAND_NOT_NEGATIVE, REMATERIALIZED
 from tilec.ir.ops import AddPtr, Extern, Hint, PtrCast
@@ -64,7 +65,7 @@ def lower_elementwise(lower: Context, op: Op, may_fuse: bool = True, on_demand: 
     depth, operator = emit.depth, _pair_operator(lower, op, may_fuse)
     if len(points) % 2 == 0 and (found := less_a_zero_point(lower, op)):
         tiles, operator = [lower[found[0]]], found[1]
-    if applies(op, "divf") and element_name(op.result) == "f32" and divides_whole_tile(op, tiles[1].elements):
+    if applies(op, "divf") and element_name(op.result) == "f32" and divides_whole_tile(op, tiles[1]):
         lower.define(op.result, divide_by_few(lower, operator_for(lower, op), *(tile.elements for tile in tiles)))
         return
 
@@ -158,8 +159,12 @@ def _arithmetic(lower: Context, op: Arithmetic, may_fuse: bool) -> Operator:
         return lambda value: emit.select(emit.compare("slt", value, 0), emit.arith("subi", 0, value), value)
     if operator in _LLVM_INTRINSICS:
         return lambda *values: emit.pure(f"llvm.intr.{_LLVM_INTRINSICS[operator]}", values, type_)
-    if name.startswith("math.") or operator == "remf" or (operator, result) == ("divf", "f32"):
+    if name.startswith("math.") or operator == "remf":
         return transcendental(lower, op)
+    if (operator, result) == ("divf", "f32"):
+        return division(
+            lower, op, lambda a, b: emit.pure("arith.mulf", [a, b], type_, **_fusion_flags(lower, may_fuse))
+        )
     attributes = {"predicate": attribute(op, "predicate")} if operator in ("cmpi", "cmpf") else {}
     if _is_fusible(op):
         attributes |= _fusion_flags(lower, may_fuse)

@@ -6,7 +6,7 @@ one address and one mask, and what a loop does not change is computed before the
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias, TypeGuard
 
 from mlir import ir
 
@@ -16,7 +16,7 @@ from tilec.backend.lowering.emitter import Index
 from tilec.backend.lowering.packing import constraint_of
 from tilec.ir.declare import Op
 from tilec.ir.ops import Arange, Broadcast, Permute, Rearrangement, Slice, Splat
-from tilec.ir.traverse import applies, is_elementwise
+from tilec.ir.traverse import applies, is_elementwise, producer
 from tilec.ir.types import bits_of, is_tile, shape_of
 from tilec.ir.upstream import CompareIntegers, Constant, For
 from tilec.ir.upstream import Operator as OperatorName
@@ -96,7 +96,13 @@ def _apply(lower: Context, formula: Formula, at: Position, inputs: list[ir.Value
         bases, displacements = zip(*(lower.emit.recall(("displaced", x)) or (x, 0) for x in inputs), strict=True)
         if any(displacements):
             return _displaced(lower, lower.emit.add(*bases), sum(displacements))
-    if _is_equality_in_loop(op):
+    if applies(op, "extsi") and bits_of(op.lhs) == 32 and formula.operator:
+        lower.emit.keep(("narrow", wide := formula.operator(*inputs)), inputs[0])
+        return wide
+    if _is_equality(op) and (found := _equals_scalar(lower, op, inputs)):
+        return found
+    # LLVM would rewrite it to compare the loop's index with one value per element, each held in a register.
+    if _is_equality(op) and isinstance(op.parent, For):
         inputs = [_opaque(lower, value) for value in inputs]
     if formula.operator:
         return formula.operator(*inputs)
@@ -107,10 +113,26 @@ def _apply(lower: Context, formula: Formula, at: Position, inputs: list[ir.Value
     return lower.scalar(op.scalar) if isinstance(op, Splat) else inputs[0]
 
 
-def _is_equality_in_loop(op: Op) -> bool:
-    """LLVM would rewrite it to compare the loop's index with one value per element, each held in a register."""
-    is_equality = isinstance(op, CompareIntegers) and op.predicate in ("eq", "ne") and bits_of(op.lhs) >= 32
-    return is_equality and isinstance(op.parent, For)
+def _is_equality(op: Op) -> TypeGuard[CompareIntegers]:
+    return isinstance(op, CompareIntegers) and op.predicate in ("eq", "ne") and bits_of(op.lhs) >= 32
+
+
+def _equals_scalar(lower: Context, op: CompareIntegers, inputs: list[ir.Value]) -> ir.Value | None:
+    """`base + 3 == label` becomes `label - base == 3`, in 32 bits where the index has no more: one instruction."""
+    index, scalar = inputs[:: -1 if producer(op.lhs, Splat) else 1]
+    emit, narrow = lower.emit, lower.emit.recall(("narrow", index))
+    displaced = emit.recall(("displaced", narrow or index))
+    if not displaced or emit.number(scalar) is not None or not any(producer(each, Splat) for each in op.operands):
+        return None
+    base, displacement = displaced
+    if narrow is None:
+        gap = emit.arith("subi", scalar, base)
+    else:
+        low = emit.pure("arith.trunci", [scalar], emit.i32)
+        fits = emit.compare("eq", emit.pure("arith.extsi", [low], emit.i64), scalar)
+        # A scalar that does not fit gets a gap with another sign than the displacement's, which cannot be equal to it.
+        gap = emit.select(fits, emit.arith("subi", low, base), 0 if displacement & 2**31 else -1)
+    return emit.compare(op.predicate, _opaque(lower, gap), displacement)
 
 
 def _opaque(lower: Context, value: ir.Value) -> ir.Value:
