@@ -144,6 +144,52 @@ def test_batched(backend, rng):
 
 
 @tilec.jit
+def matrices(pointer, BATCHES: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+    rows = tl.arange(0, BATCHES)[:, None, None] * ROWS + tl.arange(0, ROWS)[:, None]
+    return pointer + rows * COLUMNS + tl.arange(0, COLUMNS)
+
+
+@tilec.jit
+def batches(a, b, c, trips, SHAPE: tl.constexpr, TURNED: tl.constexpr, PRECISION: tl.constexpr):
+    B, M, N, K = SHAPE
+    total = tl.zeros((B, M, N), c.dtype.element_ty)
+    for trip in range(trips):
+        first = b + trip * B * K * N
+        right = tl.load(matrices(first, B, N, K)).permute(0, 2, 1) if TURNED else tl.load(matrices(first, B, K, N))
+        total = tl.dot(tl.load(matrices(a + trip * B * M * K, B, M, K)), right, total, PRECISION)
+    tl.store(matrices(c, B, M, N), total)
+
+
+@pytest.mark.parametrize("turned", [False, True])
+@pytest.mark.parametrize(
+    ("dtype", "shape", "warps", "precision"),
+    [
+        (np.float16, (8, 16, 32, 64), 4, "tf32"),
+        (np.float16, (2, 64, 16, 16), 2, "tf32"),
+        (np.float16, (2, 32, 32, 16), 8, "tf32"),
+        (np.float16, (5, 3, 1, 24), 4, "tf32"),
+        (np.int8, (4, 16, 16, 16), 2, "tf32"),
+        (np.float32, (4, 16, 16, 8), 2, "tf32x3"),
+        (np.float32, (4, 16, 16, 16), 4, "ieee"),
+    ],
+)
+def test_each_warp_multiplies_batches_of_its_own(backend, rng, dtype, shape, warps, precision, turned):
+    count, m, n, k = shape
+    a, b = small_integers(rng, (3, count, m, k), dtype), small_integers(rng, (3, count, k, n), dtype)
+    c = np.zeros((count, m, n), np.int32 if dtype == np.int8 else np.float32)
+    stored = np.ascontiguousarray(b.swapaxes(2, 3)) if turned else b
+    compiled = batches[(1,)](a, stored, c, 3, shape, turned, precision, num_warps=warps)
+    assert_equal(c, (a.astype(float) @ b.astype(float)).sum(0))
+    if shape == (8, 16, 32, 64):
+        assert sum("prefetched through" in remark for remark in compiled.remarks) == 2
+
+
+def test_batches_that_do_not_fit_together_are_halved():
+    compiled = batches.warmup(*[tl.float16] * 2, tl.float32, 3, (8, 16, 16, 512), False, "tf32", grid=(1,))
+    assert compiled.shared_bytes <= compiled.options.shared_bytes and "mma.sync" in compiled.asm["ptx"]
+
+
+@tilec.jit
 def chain(a, b, c, out, N: tl.constexpr):
     first = tl.dot(tl.load(window(a, (32, 1), 64, 32)), tl.load(window(b, (1, 32), 32, N)))
     kept = tl.minimum(tl.maximum(first, -4), 4).to(a.dtype.element_ty)

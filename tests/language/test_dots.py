@@ -66,4 +66,5 @@ def test_fp8_products_are_summed_in_runs(backend, rng, most, sums):
     np.testing.assert_array_equal(c, a.astype(np.float32) @ b.astype(np.float32).T)
     if backend.endswith("sm_90a"):
         assert compiled.asm["tile"].count('"tile.dot"') == sums
+        assert sum("load: prefetched" in remark for remark in compiled.remarks) >= 2
         assert ("fma" in compiled.asm["nvvm"]) == (most is not None)

@@ -1,10 +1,9 @@
 // RUN: tilec-opt %s --split-input-file --split-batched-dots | filecheck %s
 
 // CHECK-LABEL: @batched
-// CHECK:       tile.dot{{.*}} -> tensor<16x8xf32>
-// CHECK:       tile.dot{{.*}} -> tensor<16x8xf32>
+// CHECK:       tile.dot{{.*}}batches = 2{{.*}} -> tensor<32x16xf32>
 // CHECK-NOT:   tile.dot
-// CHECK:       tile.concat{{.*}} -> tensor<2x16x8xf32>
+// CHECK:       tile.slice{{.*}} -> tensor<2x16x8xf32>
 func.func @batched(%x: f16, %y: f16, %z: f32) attributes {tile.kernel} {
   %a = tile.splat %x : f16 -> tensor<2x16x4xf16>
   %b = tile.splat %y : f16 -> tensor<2x4x8xf16>

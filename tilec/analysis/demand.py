@@ -38,7 +38,7 @@ def is_dead_past(tile: ir.Value, bound: Bound) -> bool:
                 if not axes or (moved := axes[axis]) is None:
                     return False
                 work.append((op.result, moved))
-            elif (isinstance(op, Product) and index in (axis, 2)) or _keeps_places(op):
+            elif (isinstance(op, Product) and op.batches == 1 and index in (axis, 2)) or _keeps_places(op):
                 work.append((op.result, axis))
             else:
                 return False

@@ -22,6 +22,7 @@ class DotForm(NamedTuple):
     """Every trip of a loop computes its A, from data that is contiguous along k."""
     keeps_rows: bool
     """The kernel chains dots, which needs no conversion if each warp keeps its rows."""
+    batches: int = 1
 
     @property
     def width(self) -> int:
@@ -32,10 +33,9 @@ class DotForm(NamedTuple):
 
 
 def form_of(dot: Dot, a_axis: int | None, keeps_rows: bool) -> DotForm:
-    (m, n), k = shape_of(dot.result), shape_of(dot.a)[1]
-    return DotForm(
-        m, n, k, element_name(dot.a), dot.precision, is_computed_in_loop(dot, dot.a) and a_axis == 1, keeps_rows
-    )
+    (m, n), is_decoded = shape_of(dot.result), is_computed_in_loop(dot, dot.a) and a_axis == 1
+    keeps_rows = keeps_rows or dot.batches > 1
+    return DotForm(m, n, len(dot.depths), element_name(dot.a), dot.precision, is_decoded, keeps_rows, dot.batches)
 
 
 @lru_cache(maxsize=1024)
@@ -58,6 +58,8 @@ def tile_over(dot: DotForm, warps: int, gpu: Target) -> tuple[Tiling, str | None
 def _why_not_wgmma(dot: DotForm, warps: int, gpu: Target) -> str | None:
     if not gpu.has_wgmma:
         return f"{gpu.name} has no wgmma"
+    if dot.batches > 1:
+        return "each warp takes batches of its own"
     if dot.element == "f64":
         return "wgmma does not take fp64"
     if warps % WARPGROUP_WARPS:

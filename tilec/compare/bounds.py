@@ -17,7 +17,7 @@ from tilec.ir.module import kernel_of, parameters_of
 from tilec.ir.ops import Access, AnyAtomic, Atomic, Dot, Load, PtrCast, Store
 from tilec.ir.rewrite import erase, sweep
 from tilec.ir.traverse import walk
-from tilec.ir.types import bytes_of, named, pointee_of, pointer_to, shape_of, size_of
+from tilec.ir.types import bytes_of, named, pointee_of, pointer_to, size_of
 from tilec.ir.upstream import While
 from tilec.testing import do_bench
 
@@ -60,7 +60,7 @@ def count_work(kernel: tilec.JITFunction, grid: Any, arguments: Mapping[str, Any
                 count(op, 2 + 2 * parameter + (not isinstance(op, Load)), size)
         for dot in walk(function, Dot):
             if dot.precision != "ieee":
-                products = size_of(dot.result) * shape_of(dot.a)[-1]
+                products = size_of(dot.result) * len(dot.depths)
                 count(dot, 0, products * bytes_of(dot.a) * (1 + 2 * (dot.precision == "tf32x3")))
                 count(dot, 1, 2 * products)
         for store in [] if walk(function, While) else walk(function, Store):

@@ -154,6 +154,7 @@ class AnyMma(Product, abstract=True, effect=Effect.READ):
         )
         require(not self.k_run or (takes_runs and self.k_run == 4), "k_run must be 0, or 4 on 16-bit mma.sync")
         require(len(self.grid) == 2 and min(self.grid) > 0, "the grid must be two positive counts")
+        require(self.batches == 1 or self.unit != "wgmma", "wgmma takes no batches")
 
 
 class Mma(AnyMma, traits=[Trait.EXPLICIT]):

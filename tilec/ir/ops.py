@@ -4,7 +4,7 @@ Nothing broadcasts implicitly, and a constant tile is a `tile.splat` of a scalar
 """
 
 from dataclasses import KW_ONLY
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from mlir import ir
 
@@ -339,6 +339,19 @@ class Product(Op, abstract=True):
     b: TileOperand
     accumulator: TileOperand
     result: TileResult
+    _: KW_ONLY
+    batches: int = 1
+    k_range: tuple[int, ...] = ()
+
+    @property
+    def depths(self) -> range:
+        """The part of k that it sums over."""
+        return range(*self.k_range or [shape_of(self.a)[-1]])
+
+    @property
+    def parts(self) -> dict[str, Any]:
+        """The attributes that say which parts of the operands meet, to give to another product."""
+        return {"batches": self.batches, "k_range": self.k_range}
 
     def check(self) -> None:
         a, b, accumulator = self.a, self.b, self.accumulator
@@ -346,7 +359,12 @@ class Product(Op, abstract=True):
         require({len(shape) for shape in shapes} in ({2}, {3}), "operands must all have rank 2, or all rank 3")
         *batch, m, n = shapes[2]
         k = shapes[0][-1]
-        require(shapes[:2] == [(*batch, m, k), (*batch, k, n)], "shapes must be m x k, k x n and m x n")
+        stacks = [(*batch, self.batches * k, n), (*batch, k, self.batches * n)]
+        require(shapes[0] == (*batch, m, k) and shapes[1] in stacks, "shapes must be m x k, k x n and m x n")
+        is_stack = not batch and self.batches.bit_count() == 1 == m.bit_count() and m >= 16 * self.batches
+        require(self.batches == 1 or is_stack, "batches, and their 16 rows or more, must be powers of two")
+        is_part = len(self.k_range) == 2 and 0 <= self.k_range[0] < self.k_range[1] <= k and not self.k_range[0] % 32
+        require(not self.k_range or is_part, "k_range must be a start that 32 divides, and an end up to k")
         are_fp8 = all(element_name(factor).startswith("f8") for factor in (a, b))
         require(are_fp8 or element_of(a) == element_of(b), "a and b differ")
         require(element_name(accumulator) in DOT_ACCUMULATORS.get(element_name(a), ()), "wrong accumulator type")
@@ -357,9 +375,16 @@ class Dot(Product):
     """`a @ b + accumulator`. Under tf32, f32 operands lose their low 13 bits.
 
     Under tf32x3 each is its tf32 part plus a remainder, and only the product of the two remainders is left out.
+    With a `k_range`, it sums only from that start up to that end. With `batches`, A and the accumulator are that many
+    matrices, one under another, and B is as many, one under or beside another.
     """
 
     precision: Literal["tf32", "tf32x3", "ieee"] = "tf32"
+
+    def like(self, a: ir.Value, b: ir.Value, accumulator: ir.Value, **changes: Any) -> ir.Value:
+        """Builds the same dot of other operands."""
+        settings = {"precision": self.precision, **self.parts, **changes}
+        return Dot(a, b, accumulator, accumulator.type, **settings).result
 
 
 class Fold(Op, abstract=True):

@@ -43,20 +43,21 @@ def _accumulator_type(a: DType, b: DType, wanted: DType) -> DType:
     return a if a.is_fp64() or (a.is_fp16() and wanted.is_fp16()) else dtypes.float32
 
 
-def _multiply(a: tensor, b: tensor, acc: tensor, precision: str = "tf32") -> tensor:
+def _multiply(a: tensor, b: tensor, acc: tensor, precision: str = "tf32", **part: Any) -> tensor:
     operands = [a, b, acc]
     if len(acc.shape) > 3:
         operands = [with_shape(x, (math.prod(x.shape[:-2]), *x.shape[-2:])) for x in operands]
-    return with_shape(emit("tile.dot", operands, acc.dtype, operands[2].shape, precision=precision), acc.shape)
+    product = emit("tile.dot", operands, acc.dtype, operands[2].shape, precision=precision, **part)
+    return with_shape(product, acc.shape)
 
 
 def _multiply_in_runs(a: tensor, b: tensor, acc: tensor, most: int) -> tensor:
     """wgmma sums fp8 products with fewer bits than fp32 has. This adds each run of them to `acc` in full."""
     depth, run = a.shape[-1], max(most - most % _FP8_DEPTH, _FP8_DEPTH)
     for start in range(0, depth, run):
-        left, right = (a, b) if run >= depth else (a[..., start : start + run], b[..., start : start + run, :])
+        part = {"k_range": (start, min(start + run, depth))} if run < depth else {}
         # A plain sum would be folded back into the dot.
-        acc = fma(_multiply(left, right, zeros(acc.shape, acc.dtype)), 1.0, acc)
+        acc = fma(_multiply(a, b, zeros(acc.shape, acc.dtype), "tf32", **part), 1.0, acc)
     return acc
 
 

@@ -17,10 +17,9 @@ from tilec.analysis.formulas import formulas_in
 from tilec.analysis.operands import is_computed_in_loop, is_loaded_in_loop, is_small, memory_axis
 from tilec.analysis.plan.tiles import Frame, Place
 from tilec.analysis.plan.units import Cost, cost_of_dot, cost_of_fold, cost_of_staging, cycles_alone
-from tilec.analysis.plan.workload import Folding, Multiplication
+from tilec.analysis.plan.workload import Folding, Multiplication, times_run
 from tilec.ir.cache import cached
 from tilec.ir.declare import Op
-from tilec.ir.hardware import most_trips
 from tilec.ir.module import kernel_of, options_of
 from tilec.ir.ops import Dot, Fold, Load, Permute, Scan, Store
 from tilec.ir.traverse import (
@@ -34,9 +33,9 @@ from tilec.ir.traverse import (
     walk,
 )
 from tilec.ir.types import bytes_of, shape_of, size_of
-from tilec.ir.upstream import Condition, For, Loop, Yield
+from tilec.ir.upstream import Condition, For, Yield
 from tilec.layout.tiling import FMA, WGMMA, wgmma_width
-from tilec.targets.rates import MODEL_ERROR, UNKNOWN_TRIPS
+from tilec.targets.rates import MODEL_ERROR
 
 Group = frozenset[ir.Value]
 _ROWS_OF_A_WARP = 16
@@ -85,13 +84,6 @@ def _groups(kernel: Op) -> dict[ir.Value, Group]:
     return groups
 
 
-def _times_run(op: Op) -> float:
-    times = 1.0
-    for loop in (outer for outer in ancestors(op) if isinstance(outer, Loop)):
-        times *= most_trips(loop) or UNKNOWN_TRIPS
-    return times
-
-
 class _Pricing:
     def __init__(self, module: ir.Module) -> None:
         kernel, options, facts = kernel_of(module), options_of(module), cached(Contiguity, module)
@@ -103,12 +95,14 @@ class _Pricing:
         self._accesses = [
             (op, tile, facts.memory_axis(op.pointer)) for op, tile in tiles.items() if tile in self._groups
         ]
-        self._times = {op: _times_run(op) for op in (*self._operands, *self._folds, *tiles)}
+        self._times = {op: times_run(op) for op in (*self._operands, *self._folds, *tiles)}
 
     def movable_groups(self) -> list[Group]:
         def may_move(form: DotForm) -> bool:
             is_regular = form.element != "f64" and tile_over(form, self._warps, self._gpu)[0].unit != FMA
-            return is_regular and form.n % _ROWS_OF_A_WARP == 0 and wgmma_width(form.m) is not None
+            return (
+                is_regular and form.batches == 1 and form.n % _ROWS_OF_A_WARP == 0 and wgmma_width(form.m) is not None
+            )
 
         fixed = {self._groups[dot.result] for dot, form in self._forms.items() if not may_move(form)}
         return [group for group in dict.fromkeys(self._groups[dot.result] for dot in self._forms) if group not in fixed]

@@ -19,7 +19,7 @@ from tilec.ir.gpu_ops import AnyMma, FromShared, RingRelease, RingWait, ToShared
 from tilec.ir.hardware import is_wgmma
 from tilec.ir.ops import Access, Fold
 from tilec.ir.traverse import constant_of, counts_trips, is_elementwise, is_pure, walk
-from tilec.ir.types import bytes_of, is_buffer, is_tile, shape_of, size_of
+from tilec.ir.types import bytes_of, is_buffer, is_tile, size_of
 from tilec.ir.upstream import Loop
 from tilec.targets import REGISTER_GRAIN, WARP_SIZE, WARPGROUP_WARPS
 from tilec.targets.rates import MODEL_ERROR, PerCycle
@@ -145,7 +145,7 @@ class Scheduler:
         return max(map(self._issue_cycles, walk(op)), default=0)
 
     def _tensor_cycles(self, dot: AnyMma) -> float:
-        products = size_of(dot.result) * shape_of(dot.a)[1] * bytes_of(dot.b) / 2
+        products = size_of(dot.result) * len(dot.depths) * bytes_of(dot.b) / 2
         return products / self.rates.wgmma_products / (self.threads // WARP_SIZE // WARPGROUP_WARPS)
 
 

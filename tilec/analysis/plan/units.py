@@ -72,7 +72,7 @@ def cost_of_dot(dot: Multiplication, warps: int, gpu: Target) -> Cost:
         cost.tensor = max(repeats * products * form.width / 2 / rates.wgmma_products, cost.shared)
     else:
         repeats = warps / (down * across)
-        read = repeats * (a_bytes * across * (not in_registers) + b_bytes * down)
+        read = repeats * (a_bytes * across * (not in_registers) + b_bytes * max(down, form.batches))
         tensor = repeats * products * form.width / 2 / rates.mma_products
         instructions = products / (down * across) / math.prod(tiling.atom.shape) + read / warps / 256
         cost = Cost(instructions, tensor, read / rates.shared_bytes)

@@ -1,5 +1,6 @@
 """What one program does, counted from its IR in terms that hold for any number of warps."""
 
+import math
 from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -63,6 +64,11 @@ def instructions_of(op: Op) -> float:
     if isinstance(op, Arithmetic):
         count = INSTRUCTIONS.get(op.operator, 1) if constant_of(op.operands[-1]) is None else 1
     return count * (2 if bits_of(op.results[0]) == 64 else 1)
+
+
+def times_run(op: Op) -> float:
+    """In one program."""
+    return math.prod(most_trips(outer) or UNKNOWN_TRIPS for outer in ancestors(op) if isinstance(outer, Loop))
 
 
 def _counts() -> dict[Any, float]:

@@ -1,15 +1,17 @@
 """Matrix products: wgmma from descriptors, `mma.sync` from fragments, and plain multiply-adds."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import cache
+from functools import cache, partial
+from typing import TypeAlias
 
 from mlir import ir
 from mlir.dialects import nvvm
 
 from tilec.backend.lowering.context import Buffer, Context, lowers
 from tilec.backend.lowering.emitter import ROLLED, Index, parsed
-from tilec.backend.lowering.packing import constraint_of
+from tilec.backend.lowering.packing import constraint_of, register_type
 from tilec.backend.lowering.shapes import buffer_tile
 from tilec.backend.lowering.shared import SharedTile
 from tilec.ir.declare import Op
@@ -23,6 +25,8 @@ from tilec.layout.core import Layout
 from tilec.layout.registers import Digit, Mode, Point, moved
 from tilec.layout.shared import SWIZZLE_ROWS, SharedLayout
 from tilec.layout.tiling import FMA, PTX_OPERANDS, WGMMA, Tiling
+
+Elements: TypeAlias = dict[Point, ir.Value]
 
 _SWIZZLE_CODES = {16: 0, 128: 1, 64: 2, 32: 3}
 _MOST_UNROLLED_FMAS = 1024
@@ -68,19 +72,19 @@ def _mma(lower: Context, op: AnyMma) -> None:
     elif tiling.unit == FMA and (chunk := _rolled_depth(lower, op, tiling)):
         sums = _fma_loop(lower, op, tiling, chunk, sums)
     else:
-        a, b, depth = op.a, buffer_tile(lower, op.b), tiling.depth
+        a, depth = op.a, tiling.depth
         corrections = dict.fromkeys(sums, lower.emit.constant(0, lower.emit.f32)) if op.tf32x3 else {}
-        for k in range(0, tiling.shape[2], depth):
+        for k, (b, points) in itertools.product(op.depths[::depth], _batches_of(lower, op, tiling)):
             if is_buffer(a):
-                left = buffer_tile(lower, a).read(tiling.a(depth), (0, k))
+                left = lower.emit.remember((op, k), partial(buffer_tile(lower, a).read, tiling.a(depth), (0, k)))
             else:
                 left = {point: lower[a][moved(point, 1, k)] for point in tiling.a(depth).values}
             right = b.read(tiling.b(depth), (k, 0))
             if op.tf32x3:  # The instruction ignores the low bits, so the operands stand for their own tf32 parts.
-                _sync_step(lower, tiling, left, _remainders(lower, right), corrections)
-                _sync_step(lower, tiling, _remainders(lower, left), right, corrections)
+                _sync_step(lower, tiling, left, _remainders(lower, right), corrections, points)
+                _sync_step(lower, tiling, _remainders(lower, left), right, corrections, points)
             for operands in _by_instruction(tiling, left, right):
-                (_fma_step if tiling.unit == FMA else _sync_step)(lower, tiling, *operands, sums)
+                (_fma_step if tiling.unit == FMA else _sync_step)(lower, tiling, *operands, sums, points)
         if tiling.unit == FMA:  # Or LLVM sinks the arithmetic to its first use, and every operand waits in a register.
             sums = dict(zip(sums, pinned(lower, list(sums.values())), strict=True))
         for point, correction in corrections.items():
@@ -90,9 +94,19 @@ def _mma(lower: Context, op: AnyMma) -> None:
     lower.define_by(op.result, sums.__getitem__)
 
 
-def _by_instruction(
-    tiling: Tiling, a: dict[Point, ir.Value], b: dict[Point, ir.Value]
-) -> Iterator[tuple[dict[Point, ir.Value], dict[Point, ir.Value]]]:
+def _batches_of(lower: Context, op: AnyMma, tiling: Tiling) -> list[tuple[SharedTile, list[Point]]]:
+    """For each batch in which this thread has sums: its B, and those sums."""
+    emit, buffer, layout = lower.emit, lower[op.b], tiling.accumulator
+    rows, stride, found = tiling.shape[0] // op.batches, buffer.layout.panel_bytes // op.batches, []
+    with emit.outside(lower.team.depth):  # The extents are powers of two, so an origin and a point add with no carry.
+        first = emit.div(lower.thread_origin(layout)[0], rows) if op.batches > 1 else 0
+    for batch, points in itertools.groupby(layout.values, lambda point: point[0] // rows):
+        offset = emit.add(buffer.offset, emit.mul(emit.add(first, batch), stride))
+        found.append((SharedTile(lower, offset, buffer.layout.mapping, register_type(op.b)), list(points)))
+    return found
+
+
+def _by_instruction(tiling: Tiling, a: Elements, b: Elements) -> Iterator[tuple[Elements, Elements]]:
     """Each four elements of a run along k are what one instruction takes at these offsets."""
     offsets = 0, 1, 8, 9
     if not tiling.k_run:
@@ -108,7 +122,7 @@ def _by_instruction(
 def _rolled_depth(lower: Context, op: AnyMma, tiling: Tiling) -> int | None:
     """How much of k one trip of a loop can take, so that trips differ only in their buffers' offsets."""
     depth, per_k = tiling.shape[2], len(tiling.accumulator.values)
-    if not is_buffer(op.a) or depth * per_k <= _MOST_UNROLLED_FMAS:
+    if not is_buffer(op.a) or op.batches > 1 or op.k_range or depth * per_k <= _MOST_UNROLLED_FMAS:
         return None
     layouts = [(lower[buffer].layout, k_axis) for buffer, k_axis in ((op.a, 1), (op.b, 0))]
     period = math.lcm(
@@ -128,9 +142,7 @@ def _advance(layout: SharedLayout, k_axis: int, distance: int) -> int:
     return layout.mapping.layout(*((0, distance) if k_axis else (distance, 0)))
 
 
-def _fma_loop(
-    lower: Context, op: AnyMma, tiling: Tiling, chunk: int, sums: dict[Point, ir.Value]
-) -> dict[Point, ir.Value]:
+def _fma_loop(lower: Context, op: AnyMma, tiling: Tiling, chunk: int, sums: Elements) -> Elements:
     emit, types = lower.emit, [total.type for total in sums.values()]
     bounds = [emit.value(bound) for bound in (0, tiling.shape[2] // chunk, 1)]
     loop = emit.op("scf.for", [*bounds, *sums.values()], types, regions=1, loop_annotation=parsed(ROLLED))
@@ -140,26 +152,23 @@ def _fma_loop(
             offset = emit.add(buffer.offset, emit.mul(trip, _advance(buffer.layout, k_axis, chunk)))
             tiles.append(SharedTile(lower, offset, buffer.layout.mapping, types[0]))
         for k in range(0, chunk, depth := tiling.depth):
-            _fma_step(
-                lower, tiling, tiles[0].read(tiling.a(depth), (0, k)), tiles[1].read(tiling.b(depth), (k, 0)), totals
-            )
+            operands = tiles[0].read(tiling.a(depth), (0, k)), tiles[1].read(tiling.b(depth), (k, 0))
+            _fma_step(lower, tiling, *operands, totals, list(totals))
         emit.op("scf.yield", list(totals.values()))
     return dict(zip(sums, loop.results, strict=True))
 
 
-def _remainders(lower: Context, values: dict[Point, ir.Value]) -> dict[Point, ir.Value]:
+def _remainders(lower: Context, values: Elements) -> Elements:
     """What tf32 leaves out of each."""
     emit, bitcast = lower.emit, lower.pack.bitcast
     parts = (bitcast(emit.arith("andi", bitcast(value, emit.i32), TF32_BITS), emit.f32) for value in values.values())
     return {point: emit.arith("subf", values[point], part) for point, part in zip(values, parts, strict=True)}
 
 
-def _fma_step(
-    lower: Context, tiling: Tiling, a: dict[Point, ir.Value], b: dict[Point, ir.Value], sums: dict[Point, ir.Value]
-) -> None:
-    for k in range(tiling.depth):
-        for (row, column), total in sums.items():
-            sums[row, column] = lower.emit.op("llvm.intr.fma", [a[row, k], b[k, column], total], [total.type]).result
+def _fma_step(lower: Context, tiling: Tiling, a: Elements, b: Elements, sums: Elements, points: list[Point]) -> None:
+    for k, (row, column) in itertools.product(range(tiling.depth), points):
+        total = sums[row, column]
+        sums[row, column] = lower.emit.op("llvm.intr.fma", [a[row, k], b[k, column], total], [total.type]).result
 
 
 def _registers(lower: Context, values: Iterable[ir.Value]) -> list[ir.Value]:
@@ -167,11 +176,9 @@ def _registers(lower: Context, values: Iterable[ir.Value]) -> list[ir.Value]:
     return values if element_name(values[0]) == "f64" else lower.pack.words(values)
 
 
-def _sync_step(
-    lower: Context, tiling: Tiling, a: dict[Point, ir.Value], b: dict[Point, ir.Value], sums: dict[Point, ir.Value]
-) -> None:
+def _sync_step(lower: Context, tiling: Tiling, a: Elements, b: Elements, sums: Elements, among: list[Point]) -> None:
     atom, (rows, columns, _) = tiling.atom, tiling.atom.shape
-    for row, column in [point for point in sums if point[0] % rows == 0 == point[1] % columns]:
+    for row, column in [point for point in among if point[0] % rows == 0 == point[1] % columns]:
         left = _registers(lower, map(a.__getitem__, _fragment(atom.a, rows, (row, 0))))
         right = _registers(lower, map(b.__getitem__, _fragment(atom.b, columns, (0, column), transposed=True)))
         points = _fragment(atom.c, rows, (row, column))
@@ -206,7 +213,7 @@ def _descriptors(lower: Context, buffer: Buffer, k_axis: int, start: Index) -> C
     return descriptor
 
 
-def _wgmma(lower: Context, op: AnyMma, tiling: Tiling, sums: dict[Point, ir.Value]) -> None:
+def _wgmma(lower: Context, op: AnyMma, tiling: Tiling, sums: Elements) -> None:
     emit, atom, a, b, accumulator = lower.emit, tiling.atom, op.a, op.b, op.accumulator
     rows, columns, depth = atom.shape
     down, across = tiling.grid
@@ -217,7 +224,7 @@ def _wgmma(lower: Context, op: AnyMma, tiling: Tiling, sums: dict[Point, ir.Valu
     top, left = lower.origin(groups, 2, uniform=True)
     b_at = _descriptors(lower, lower[b], 0, left)
     corners = [point for point in sums if point[0] % rows == 0 == point[1] % columns]
-    steps = range(0, tiling.shape[2], depth)
+    steps = op.depths[::depth]
     # ptxas serialises the wgmmas if anything writes their registers after the fence, so pin those before it.
     if is_tile(a):
         keys = [(row, k) for row in sorted({row for row, _ in corners}) for k in steps]
@@ -242,7 +249,7 @@ def _wgmma(lower: Context, op: AnyMma, tiling: Tiling, sums: dict[Point, ir.Valu
             first = len(points) + len(inputs)
             inputs += [*(fragments[row, k] if is_tile(a) else [a_at(row, k)]), b_at(column, k)]
             factors = [_list(first, 4) if is_tile(a) else f"${first}", f"${len(points) + len(inputs) - 1}"]
-            operands = [_list(index * each, each), *factors, int(k > 0 or not starts_at_zero), *options]
+            operands = [_list(index * each, each), *factors, int(k > steps[0] or not starts_at_zero), *options]
             lines.append(f"{instruction} {', '.join(map(str, operands))};")
     text, accumulators = "\n\t".join(lines), [sums[point] for point in points]
     emit.build(nvvm.wgmma_fence_aligned)

@@ -21,6 +21,19 @@ _TF32_BITS = np.uint32(0xFFFFE000)
 
 
 def product(op: Dot | AnyMma) -> Operator:
+    multiply, batches, part = _whole_product(op), op.batches, slice(op.depths.start, op.depths.stop)
+
+    def of_parts(a: Array, b: Array, total: Array) -> Array:
+        if batches == 1:
+            return multiply(a[..., part], b[..., part, :], total)
+        a, sums = (np.stack(np.split(tile, batches)) for tile in (a, total))
+        b = np.stack(np.split(b, batches, int(b.shape[1] != total.shape[1])))
+        return multiply(a[..., part], b[..., part, :], sums).reshape(total.shape)
+
+    return of_parts
+
+
+def _whole_product(op: Dot | AnyMma) -> Operator:
     dtype = numpy_dtype(op.result)
     if is_integer(op.result):
         # Doubles hold these sums exactly, and only floats go through BLAS.

@@ -123,7 +123,7 @@ def _widen_at_dot(dot: Dot, extents: set[int]) -> bool:
     with builder.before(dot):
         a, b, c = map(widened, dot.operands)
         a, b = _filled(a, 1, k, 0), _filled(b, 0, k, 0)
-        product = Dot(a, b, c, c.type, dot.precision).result
+        product = dot.like(a, b, c)
         replace(dot, [builder.window(builder.window(product, 0, 0, m), 1, 0, n)])
     return True
 

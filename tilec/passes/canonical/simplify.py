@@ -62,12 +62,12 @@ def simplify(module: ir.Module) -> None:
     """Fold, merge common subexpressions, hoist out of loops and drop dead code."""
     kernel = kernel_of(module)
     _Simplifier().block(kernel.body)
-    if any([_hoist(loop) for loop in reversed(walk(kernel, Loop))]):  # noqa: C419 - hoist in all
+    if any([hoist_invariants(loop) for loop in reversed(walk(kernel, Loop))]):  # noqa: C419 - hoist in all
         _Simplifier().block(kernel.body)
     sweep(kernel)
 
 
-def _hoist(loop: Op) -> bool:
+def hoist_invariants(loop: Op) -> bool:
     moved, is_over_programs = False, PROGRAMS in loop.attributes
     for block in blocks_of(loop):
         inside = set(block.arguments)
@@ -182,7 +182,7 @@ class _Simplifier:
             dot = producer(product, Dot)
             if dot and dot.block == add.block and constant_of(dot.accumulator) == 0 and len(uses(product)) == 1:
                 with dot.location:
-                    return self._merged(Dot(dot.a, dot.b, addend, product.type, dot.precision))
+                    return self._merged(owner_of(dot.like(dot.a, dot.b, addend)))
         return None
 
     def _narrow_dot(self, dot: Dot) -> ir.Value | None:
@@ -194,7 +194,7 @@ class _Simplifier:
         if shape_of(dot.a)[-1] % _HALF_DOT_DEPTH:
             return None
         a, b = (self._unwidened(factor) for factor in (dot.a, dot.b))
-        return self._merged(Dot(a, b, dot.accumulator, dot.result.type))
+        return self._merged(owner_of(dot.like(a, b, dot.accumulator, precision="tf32")))
 
     def _unwidened(self, tile: ir.Value) -> ir.Value:
         if permute := producer(tile, Permute):

@@ -1,23 +1,30 @@
-"""Splits a dot of rank 3 into a dot for each batch, since tensor cores multiply one pair of matrices at a time.
+"""Turns a dot of rank 3 into one of rank 2 whose batches are stacked, so that each warp multiplies batches of its own.
 
-    %c = tile.dot %a, %b, %z : tensor<2x16x8xf32>  ->  %c0 = tile.dot %a0, %b0, %z0 : tensor<16x8xf32>
-                                                       %c1 = tile.dot %a1, %b1, %z1 : tensor<16x8xf32>
-                                                       %c = tile.concat ... : tensor<2x16x8xf32>
+    %c = tile.dot %a, %b, %z : tensor<8x16x32xf32>  ->  %0 = tile.dot %a0, %b0, %z0 {batches = 8} : tensor<128x32xf32>
+                                                        %c = tile.reshape %0 : tensor<8x16x32xf32>
 
-A few batches are unrolled, and more become a loop.
+Batches that are too large to be in shared memory together are halved first.
 """
+
+import math
+from collections.abc import Callable
 
 from mlir import ir
 
+from tilec.analysis.contiguity import Contiguity
+from tilec.analysis.nearness import nearest_axis
 from tilec.ir import builder
-from tilec.ir.module import kernel_of
-from tilec.ir.ops import Dot
+from tilec.ir.cache import cached
+from tilec.ir.module import kernel_of, options_of
+from tilec.ir.ops import Dot, Load, Permute
 from tilec.ir.rewrite import replace, sweep
-from tilec.ir.traverse import walk
-from tilec.ir.types import shape_of
+from tilec.ir.traverse import producer, users, walk
+from tilec.ir.types import bytes_of, element_of, shape_of, tile_type
+from tilec.layout.registers import Point, placed
 from tilec.passes.registry import Invariant, tile_pass
 
-_MOST_UNROLLED = 4
+_LEAST_EXTENT, _LEAST_DEPTH_BYTES = 16, 32
+_TRANSPOSE = 0, 2, 1
 
 
 def _batched(module: ir.Module) -> list[Dot]:
@@ -27,36 +34,78 @@ def _batched(module: ir.Module) -> list[Dot]:
 @tile_pass(ensures=Invariant("every dot to have rank 2", lambda module: next(iter(_batched(module)), None)))
 def split_batched_dots(module: ir.Module) -> None:
     """Turn each dot of rank 3 into dots of rank 2."""
-    batched = _batched(module)
+    if not (batched := _batched(module)):
+        return
+    kernel, facts = kernel_of(module), cached(Contiguity, module)
+    # `pad-tiles` must leave a stack as it is, and it pads an extent everywhere if any dot needs that.
+    least = max(_LEAST_EXTENT, *(_LEAST_DEPTH_BYTES // bytes_of(dot.a) for dot in walk(kernel, Dot)))
+    follows_k = {dot: _follows_k(dot.b, facts) for dot in batched}
     for dot in batched:
         with builder.before(dot):
-            batches = shape_of(dot.result)[0]
-            replace(dot, [_products(dot, range(batches)) if batches <= _MOST_UNROLLED else _loop(dot)])
-    if batched:
-        sweep(kernel_of(module))
+            stacker = _Stacker(dot, least, follows_k[dot], options_of(module).shared_bytes // 2)
+            replace(dot, [stacker.product(*dot.operands)])
+    sweep(kernel)
 
 
-def _products(dot: Dot, batches: range) -> ir.Value:
-    if len(batches) > 1:
-        half = len(batches) // 2
-        return builder.concat(_products(dot, batches[:half]), _products(dot, batches[half:]), 0)
-    return _product(dot, [builder.window(operand, 0, batches[0], 1) for operand in dot.operands])
+def _follows_k(b: ir.Value, facts: Contiguity) -> bool:
+    permute = producer(b, Permute)
+    load = producer(permute.source if permute else b, Load)
+    axis = nearest_axis(load.pointer, facts) if load else 2
+    return axis == (permute.order[1] if permute else 1)
 
 
-def _loop(dot: Dot) -> ir.Value:
-    shape = shape_of(dot.result)
+class _Stacker:
+    def __init__(self, dot: Dot, least: int, follows_k: bool, room: int) -> None:
+        self._dot, self._least, self._follows_k, self._room = dot, least, follows_k, room
 
-    def step(batch: ir.Value, sums: ir.Value) -> list[ir.Value]:
-        tiles = dot.a, dot.b, sums
-        product = _product(dot, [builder.gather(x, builder.splat(batch, (1, *shape_of(x)[1:])), 0) for x in tiles])
-        is_here = builder.compare("eq", builder.coordinates(shape, 0), batch)
-        return [builder.select(is_here, builder.broadcast(product, shape), sums)]
+    def product(self, a: ir.Value, b: ir.Value, sums: ir.Value) -> ir.Value:
+        (batches, m, k), n = shape_of(a), shape_of(sums)[2]
+        if batches == 1:
+            a, b, total = (builder.reshape(tile, shape_of(tile)[1:]) for tile in (a, b, sums))
+            return builder.reshape(self._dot.like(a, b, total), shape_of(sums))
+        rows, depth, columns = (
+            max(1 << (extent - 1).bit_length(), least)
+            for extent, least in ((m, _LEAST_EXTENT), (k, self._least), (n, self._least))
+        )
+        size = batches * ((rows + columns) * depth * bytes_of(a) + rows * columns)
+        if batches.bit_count() > 1 or size > self._room:
+            half = 1 << (batches - 1).bit_length() - 1
+            parts = (
+                [builder.window(x, 0, *part) for x in (a, b, sums)] for part in ((0, half), (half, batches - half))
+            )
+            first, second = (self.product(*part) for part in parts)
+            return builder.concat(first, second, 0)
+        a, b, total = _padded(a, (rows, depth)), _padded(b, (depth, columns)), _padded(sums, (rows, columns))
+        b = builder.permute(_stacked(_transposed(b)), (1, 0)) if self._follows_k else _stacked(b)
+        product = builder.reshape(self._dot.like(_stacked(a), b, _stacked(total), batches=batches), shape_of(total))
+        return builder.window(builder.window(product, 1, 0, m), 2, 0, n)
 
-    start, stop, one = map(builder.constant, (0, shape[0], 1))
-    return builder.for_loop(start, stop, one, [dot.accumulator], step).result
+
+def _padded(tile: ir.Value, matrix: Point) -> ir.Value:
+    for axis, extent in enumerate(matrix, 1):
+        if missing := extent - shape_of(tile)[axis]:
+            zeros = builder.constant(0, tile_type(placed(shape_of(tile), axis, missing), element_of(tile)))
+            tile = builder.concat(tile, zeros, axis)
+    return tile
 
 
-def _product(dot: Dot, batch: list[ir.Value]) -> ir.Value:
-    a, b, c = (builder.reshape(tile, shape_of(tile)[1:]) for tile in batch)
-    product = Dot(a, b, c, c.type, dot.precision).result
-    return builder.reshape(product, (1, *shape_of(c)))
+def _transposed(tile: ir.Value) -> ir.Value:
+    if (permute := producer(tile, Permute)) and tuple(permute.order) == _TRANSPOSE:
+        return permute.source
+    return _rearranged(tile, lambda each: builder.permute(each, _TRANSPOSE))
+
+
+def _stacked(tile: ir.Value) -> ir.Value:
+    *outer, last = shape_of(tile)
+    return _rearranged(tile, lambda each: builder.reshape(each, (math.prod(outer), last)))
+
+
+def _rearranged(tile: ir.Value, change: Callable[[ir.Value], ir.Value]) -> ir.Value:
+    """A load is repeated at rearranged addresses instead, so that it can go straight to shared memory."""
+    load = producer(tile, Load)
+    if load is None or load.volatile or len(users(tile)) > 1:
+        return change(tile)
+    with builder.before(load):
+        operands = list(map(change, load.operands))
+        type_ = tile_type(shape_of(operands[0]), element_of(tile))
+        return builder.value(load.name, operands, type_, **dict(load.attributes.items()))

@@ -106,6 +106,8 @@ def _map(
     must_follow_k = unit == WGMMA and bytes_of(a) != 2
     a_axis = 1 if must_follow_k or axes[0] is None else axes[0]
     b_axis = 0 if must_follow_k else 1 if axes[1] is None else axes[1]
+    if dot.batches > 1:  # Each batch must be whole rows of the buffer.
+        b_axis = int(shape_of(b)[1] == shape_of(accumulator)[1])
     is_transposed = must_follow_k and is_transposed_in_loop(dot, axes[0])
     needs_work = is_transposed or (is_computed_in_loop(dot, a) and axes[0] == 1)
     in_registers = (is_chained or (needs_work and is_small(a, warps))) and grid[1] == 1 and unit != FMA
@@ -115,7 +117,8 @@ def _map(
         accumulator = zero if constant_of(accumulator) == 0 else builder.cast_to("extf", accumulator, named("f32"))
     is_reordered = in_registers and not is_chained and unit == MMA_SYNC and bytes_of(a) == 2 and axes == [1, 0]
     k_run = _k_run(a) if is_reordered else 0
-    product = Mma(left, right, accumulator, accumulator.type, unit, grid, dot.precision == "tf32x3", k_run).result
+    settings = unit, grid, dot.precision == "tf32x3", k_run
+    product = Mma(left, right, accumulator, accumulator.type, *settings, **dot.parts).result
     replace(dot, [builder.cast_to("truncf", product, named("f16")) if is_half else product])
 
     tiling = dataclasses.replace(tiling, element=element_name(a))
