@@ -8,8 +8,8 @@ from tilec.options import Options
 from tilec.passes.registry import PASSES, find_pass, with_successors
 
 STAGES = {
-    "canonical": "check-schedule widen-offsets simplify prove-signs narrow-arithmetic normalize-loops "
-    "split-batched-dots pad-tiles simplify",
+    "canonical": "check-schedule widen-offsets simplify count-whiles hoist-loads prove-signs narrow-arithmetic "
+    "normalize-loops split-batched-dots pad-tiles simplify",
     "mapping": "compact-loads split-wide-tiles trim-rows swap-operands choose-plan map-tensor-cores "
     "promote-to-shared defer-scales skip-masks",
     "memory": "demand-tma recognize-views fetch-small-loads simplify assign-rings",
@@ -23,6 +23,8 @@ ANYWHERE = ("simplify", "prove-signs")
 """These may run at any point, or not at all."""
 
 SINCE_RELEASE = (
+    "count-whiles",
+    "hoist-loads",
     "narrow-arithmetic",
     "compact-loads",
     "choose-plan",

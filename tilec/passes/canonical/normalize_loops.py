@@ -15,6 +15,7 @@ from mlir import ir
 
 from tilec.analysis.affine import NotAffine, Reader
 from tilec.analysis.induction import increments_of
+from tilec.analysis.ranges import Ranges
 from tilec.ir import builder
 from tilec.ir.declare import set_attribute
 from tilec.ir.hardware import MOST_TRIPS
@@ -33,6 +34,9 @@ def normalize_loops(module: ir.Module) -> None:
     """Count loops from zero by one, and compute advancing pointers from the trip."""
     kernel = kernel_of(module)
     loops = walk(kernel, For)
+    ranges = Ranges(module)
+    for loop in loops:
+        _note_most_trips(loop, ranges)
     for loop in reversed(loops):
         _count_trips(loop)
         for index in range(len(loop.results)):
@@ -41,11 +45,15 @@ def normalize_loops(module: ir.Module) -> None:
         sweep(kernel)
 
 
+def _note_most_trips(loop: For, ranges: Ranges) -> None:
+    length = min(_longest_range(loop.start, loop.stop) or math.inf, ranges[loop.stop].most - ranges[loop.start].least)
+    size = int(constant_of(loop.step) or 0)
+    if constant_of(loop.stop) is None and 0 < length <= UNKNOWN_TRIPS * size:  # A looser bound says little.
+        set_attribute(loop, MOST_TRIPS, math.ceil(length / size))
+
+
 def _count_trips(loop: For) -> None:
     start, stop, step = loop.start, loop.stop, loop.step
-    length, size = _longest_range(start, stop) or 0, int(constant_of(step) or 0)
-    if constant_of(stop) is None and 0 < length <= UNKNOWN_TRIPS * size:  # A looser bound says little.
-        set_attribute(loop, MOST_TRIPS, math.ceil(length / size))
     if counts_trips(loop):
         return
     with builder.before(loop):
