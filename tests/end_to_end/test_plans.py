@@ -253,3 +253,46 @@ def test_a_weak_poll_before_an_acquire_may_wait(poll):
         tl.atomic_add(flag, 0, sem="acquire")
 
     assert any("may wait for one another" in remark for remark in meet.warmup(tl.int32, poll, grid=(6,)).remarks)
+
+
+def test_tiles_that_are_sure_to_spill_get_no_producer(monkeypatch):
+    @tilec.jit
+    def in_runs(a, b, out, trips):
+        rows, columns, k = tl.arange(0, 128)[:, None], tl.arange(0, 256), tl.arange(0, 128)
+        total = tl.zeros((128, 256), tl.float32)
+        for trip in range(trips):
+            left = tl.load(a + rows * 4096 + trip * 128 + k)
+            right = tl.load(b + columns * 4096 + trip * 128 + k[:, None])
+            total = tl.dot(left, right, total, max_num_imprecise_acc=32)
+        tl.store(out + rows * 256 + columns, total.to(tl.bfloat16))
+
+    monkeypatch.setenv("TILEC_TARGET", "sm_90a")
+    assert in_runs.warmup(*[tl.float8e4nv] * 2, tl.bfloat16, 32, grid=(1,), num_warps=8).plan.threads == 256
+
+
+def test_loads_that_are_widened_do_not_count_as_spills(monkeypatch):
+    @tilec.jit
+    def subtract(x, y, width):
+        for start in range(0, width, 32768):
+            at = tl.program_id(0) * width + start + tl.arange(0, 32768)
+            tl.store(x + at, tl.load(x + at).to(tl.float32) - tl.load(y + at))
+
+    monkeypatch.setenv("TILEC_TARGET", "sm_90a")
+    assert subtract.warmup(tl.bfloat16, tl.float32, 32768, grid=(1,), num_warps=32).plan.threads == 1024
+
+
+def test_consumers_take_turns_only_if_the_buffers_of_two_fit(monkeypatch):
+    @tilec.jit
+    def three_products(x, out, trips):
+        side, wide = tl.arange(0, 64), tl.arange(0, 256)
+        total = tl.zeros((64, 64), tl.float32)
+        for trip in range(trips):
+            first = (tl.program_id(0) * trips + trip) * 16384
+            left = tl.load(x + first + side[:, None] * 256 + wide)
+            for power in tl.static_range(3):
+                total = tl.dot(left, tl.exp2((wide[:, None] + side + trip + power) / 512).to(tl.float16), total)
+        tl.store(out + tl.program_id(0) * 4096 + side[:, None] * 64 + side, total)
+
+    monkeypatch.setenv("TILEC_TARGET", "sm_90a")
+    remarks = "\n".join(three_products.warmup(*[tl.float16] * 2, 8, grid=(512,), warp_specialize=True).remarks)
+    assert "no room for the buffers of two" in remarks and "had no room for" not in remarks

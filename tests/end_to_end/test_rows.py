@@ -202,3 +202,92 @@ def test_arithmetic_that_two_stores_share(backend, rng):
     x, (first, second) = rng.integers(-3, 4, 4096).astype(np.float32), np.zeros((2, 4096), np.float32)
     two_results[(1,)](x.astype(np.float16), first, second)
     np.testing.assert_array_equal([first, second], [x * x + 1 - x, (x * x + 1) * (x + 1) - x])
+
+
+@pytest.mark.parametrize("dtype", [np.int32, np.int64])
+def test_indices_are_compared_with_a_label_of_any_size(backend, dtype):
+    @tilec.jit
+    def one_hot(labels, out, first):
+        label = tl.load(labels + tl.program_id(0))
+        for start in range(0, 512, 256):
+            columns = first + start + tl.arange(-128, 128)
+            at = out + tl.program_id(0) * 512 + start + tl.arange(0, 256)
+            tl.store(at, (columns == label).to(tl.int32) + 2 * (label != columns).to(tl.int32))
+
+    for first in (5, 2**31 - 200):
+        columns = (first + np.arange(-128, 384)).astype(np.int32)
+        labels = np.array([columns[0], columns[129], columns[-1], -1, 0, 2**32 + 7, 2**31, -(2**32)]).astype(dtype)
+        one_hot[(len(labels),)](labels, out := np.zeros((len(labels), 512), np.int32), first, num_warps=1)
+        assert_equal(out, np.where(columns == labels[:, None], 1, 2))
+
+
+@tilec.jit
+def last_nonzero(left, right):
+    return tl.where(right != 0, right, left)
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.parametrize(("rows", "columns", "warps"), [(32, 64, 1), (24, 128, 2), (16, 1024, 4), (64, 16, 8)])
+def test_lanes_that_reduce_several_rows_halve_them(backend, rng, rows, columns, warps, axis):
+    @tilec.jit
+    def fold(x, out, ROWS: tl.constexpr, COLUMNS: tl.constexpr, AXIS: tl.constexpr):
+        tile = tl.load(x + tl.arange(0, ROWS)[:, None] * COLUMNS + tl.arange(0, COLUMNS))
+        count: tl.constexpr = ROWS if AXIS else COLUMNS
+        at = out + tl.arange(0, count)
+        tl.store(at, tl.sum(tile.to(tl.float32), AXIS))
+        tl.store(at + count, tl.argmax(tile, AXIS))
+        tl.store(at + 2 * count, tl.min(tile, AXIS))
+        tl.store(at + 3 * count, tl.max(tile.to(tl.uint32), AXIS).to(tl.int32))
+        tl.store(at + 4 * count, tl.reduce(tl.where(tile == tl.max(tile), tile, 0), AXIS, last_nonzero))
+
+    x = rng.integers(-9, 9, (rows, columns), np.int32)
+    fold[(1,)](
+        x, out := np.zeros((5, x.shape[1 - axis]), np.int32), rows, columns, axis, num_warps=warps, planning="given"
+    )
+    unsigned = x.view(np.uint32).max(axis).view(np.int32)
+    assert_equal(out, [x.sum(axis), x.argmax(axis), x.min(axis), unsigned, (x == x.max()).any(axis) * x.max()])
+
+
+def test_halving_takes_about_two_shuffles_a_row():
+    @tilec.jit
+    def sums(x, out):
+        tl.store(out + tl.arange(0, 16), tl.sum(tl.load(x + tl.arange(0, 16)[:, None] * 128 + tl.arange(0, 128)), 1))
+
+    floats, integers = (
+        sums.warmup(each, each, grid=(1,), num_warps=1, planning="given") for each in (tl.float32, tl.int32)
+    )
+    assert floats.asm["ptx"].count("shfl.sync") <= 33 and integers.asm["ptx"].count("redux.sync") == 16
+
+
+@pytest.mark.parametrize("warps", [1, 4])
+def test_lanes_deal_out_a_costly_vector_that_they_would_all_hold(backend, rng, warps):
+    @tilec.jit
+    def weigh(x, gates, out, sums):
+        side = tl.arange(0, 64)
+        tile = tl.load(x + side[:, None] * 64 + side)
+        weights = tl.exp(tl.cumsum(tl.log(tl.sigmoid(tl.load(gates + side))), 0) / 64)
+        tl.store(out + side[:, None] * 64 + side, tile * weights[:, None])
+        tl.store(sums + side, tl.log(tl.sum(tile * tile, 1)))
+
+    x, gates = rng.standard_normal((64, 64), np.float32), rng.standard_normal(64, np.float32)
+    out, sums = np.zeros_like(x), np.zeros_like(gates)
+    compiled = weigh[(1,)](x, gates, out, sums, num_warps=warps, planning="given")
+    np.testing.assert_allclose(out, x * np.exp(np.cumsum(-np.log1p(np.exp(-gates))) / 64)[:, None], rtol=1e-5)
+    np.testing.assert_allclose(sums, np.log((x * x).sum(1)), rtol=1e-5)
+    assert compiled.asm["ptx"].count("ex2.approx") <= 4
+
+
+@on_hopper
+def test_exchanges_alternate_between_buffers_and_take_one_barrier_each(backend, rng):
+    @tilec.jit
+    def reverse_often(x, TIMES: tl.constexpr):
+        at = tl.arange(0, 256)
+        row = tl.load(x + at)
+        for _ in tl.static_range(TIMES):
+            row = tl.gather(row, 255 - at, 0) + at
+        tl.store(x + at, row)
+
+    x = small_integers(rng, 256, np.int32)
+    expected, compiled = x + 3 * 255, reverse_often[(1,)](x, 6)
+    assert_equal(x, expected)
+    assert compiled.asm["ptx"].count("bar.sync") == 6

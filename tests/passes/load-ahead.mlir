@@ -1,11 +1,9 @@
 // The first row is loaded before the loop, and each trip loads the next, if there is one, before it reduces its own.
 // RUN: tilec-opt %S/kernels.py:centre_rows -s '*fp32:16, *fp32:16, i32' --no-overlap \
 // RUN:   --print-ir-after=load-ahead --emit=nvvm -o /dev/null 2>&1 | filecheck %s
-// CHECK:      scf.if
-// CHECK:        tile.load
+// CHECK:      tile.load
 // CHECK:      scf.for {{.*}} iter_args(%[[ROW:.*]] = %
-// CHECK:        %[[NEXT:.*]] = scf.if
-// CHECK:          tile.load
+// CHECK:        %[[NEXT:.*]] = tile.load
 // CHECK:        tile.reduce %[[ROW]]
 // CHECK:        scf.yield %[[NEXT]]
 
@@ -14,7 +12,6 @@
 // RUN:   --print-ir-after=load-ahead --emit=nvvm -o /dev/null 2>&1 | filecheck %s --check-prefix=WRITTEN
 // WRITTEN-NOT: tile.load
 // WRITTEN:     scf.for
-// WRITTEN-NOT:   scf.if
 // WRITTEN:       tile.load
 
 // A sum within each thread holds up no load, and ptxas batches them.

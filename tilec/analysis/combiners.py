@@ -15,14 +15,22 @@ def combiner_of(module: ir.Module, op: Fold) -> ir.Block:
     return function_named(module, op.combiner).body
 
 
-def identity_of(combiner: ir.Block) -> float | None:
-    """If the combiner is one commutative operator, the value that leaves the other operand as it is."""
+def _sole_op(combiner: ir.Block) -> Arithmetic | None:
     first, *rest = ops_in(combiner)
     if not isinstance(first, Arithmetic) or len(rest) != 1:
         return None
-    if set(first.operands) != set(combiner.arguments) or list(rest[0].operands) != [first.result]:
-        return None
-    return _identity(first)
+    is_whole = set(first.operands) == set(combiner.arguments) and list(rest[0].operands) == [first.result]
+    return first if is_whole else None
+
+
+def sole_operator(combiner: ir.Block) -> Operator | None:
+    """The operator, if the combiner does nothing but apply one to its two arguments."""
+    return op.operator if (op := _sole_op(combiner)) else None
+
+
+def identity_of(combiner: ir.Block) -> float | None:
+    """If the combiner is one commutative operator, the value that leaves the other operand as it is."""
+    return _identity(op) if (op := _sole_op(combiner)) else None
 
 
 def commutes(combiner: ir.Block) -> bool:

@@ -1,7 +1,7 @@
 """When each buffer in shared memory is live, and offsets at which those that are never live together share bytes."""
 
 import itertools
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from mlir import ir
@@ -15,6 +15,7 @@ from tilec.analysis.shared_memory import (
     is_staged,
     owned_bytes,
     reduces_across_cluster,
+    scratch_bytes,
 )
 from tilec.ir import hardware
 from tilec.ir.declare import Op, attribute
@@ -61,6 +62,13 @@ def buffers_of(module: ir.Module) -> list[Buffer]:
         if share_staging(module, earlier.op, later.op):
             earlier.arms, later.arms, later.first = {}, {}, earlier.first
     return buffers
+
+
+def alternating(buffers: list[Buffer]) -> list[Buffer]:
+    """The same, but each op's scratch lasts until the next one's, whose barrier then also guards it against reuse."""
+    scratch = [buffer for buffer in buffers if scratch_bytes(buffer.op)]
+    longer = {one.op: replace(one, last=max(one.last, after.first)) for one, after in itertools.pairwise(scratch)}
+    return [longer.get(buffer.op, buffer) for buffer in buffers]
 
 
 def share_staging(module: ir.Module, first: Op, second: Op) -> bool:

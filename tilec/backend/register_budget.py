@@ -31,7 +31,7 @@ def assemble_in_budget(
 
     def attempt(blocks: int) -> tuple[str, Cubin]:
         text = ptx[: found.end(1)] + f".minnctapersm {blocks}\n" * bool(blocks) + ptx[found.end() :]
-        text = text.replace(LOADS_STARTED, _NEVER_TAKEN) if blocks > max(asked, 1) else text
+        text = text.replace(LOADS_STARTED, _NEVER_TAKEN) if blocks > 1 and blocks != asked else text
         return text, assemble(text)
 
     if best[1].spill_bytes > (SPILL_BYTES_WORTH_HALF_THE_BLOCKS if asked == 2 else HARMLESS_SPILL_BYTES):
@@ -40,7 +40,13 @@ def assemble_in_budget(
             best = min(best, attempt(blocks), key=lambda each: each[1].spill_bytes)
             if best[1].spill_bytes <= HARMLESS_SPILL_BYTES:
                 break
-    elif plan.budget != "looser":
+        if (
+            plan.budget != "near"
+            or best[1].spill_bytes
+            or _more_blocks(best[1].registers, plan, options)[:1] >= [asked]
+        ):
+            return best
+    if plan.budget != "looser":
         more, is_near = _more_blocks(best[1].registers, plan, options), plan.budget == "near"
         tries, tolerated = (more[:1], 0) if is_near else (more[-1:] + more[:1], HARMLESS_SPILL_BYTES)
         if plan.budget == "second":

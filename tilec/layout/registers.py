@@ -234,6 +234,20 @@ class RegisterLayout:
         halves = given._replace(extent=given.extent // 2), Mode(2, taken.axis, taken.stride * taken.extent // 2)
         return RegisterLayout(self.shape, (new for old in self.threads for new in (halves if old == given else [old])))
 
+    def spread_over_lanes(self) -> RegisterLayout:
+        """Lanes that hold copies share those elements out instead, nearest first. Each warp keeps what it has."""
+        spare = [
+            Mode(2, mode.axis, mode.stride << bit)
+            for mode in self.value_modes
+            for bit in range(power_of_two_part(mode.extent).bit_length() - 1)
+        ]
+        modes = []
+        for digit in self.digits:
+            count = digit.mode.extent.bit_length() - 1 if digit.is_lane and digit.mode.is_replicated else 0
+            taken, spare = spare[:count], spare[count:]
+            modes += [*taken, digit.mode._replace(extent=digit.mode.extent >> len(taken))]
+        return RegisterLayout(self.shape, modes)
+
     def with_shape(self, shape: Sequence[int]) -> RegisterLayout:
         """The same threads over a longer or shorter tile."""
         return RegisterLayout(shape, self.threads)

@@ -7,6 +7,8 @@ BARRIER_CYCLES = 8
 """What a barrier costs each warp."""
 CONVERSION_INSTRUCTIONS = 16
 """For each element that changes layout through shared memory, with its share of the wait at two barriers."""
+SHUFFLE_INSTRUCTIONS, ACCESS_INSTRUCTIONS = 4, 3
+"""A shuffle takes a pipe that four partitions share. An element that is accessed alone needs a mask and an address."""
 ACCESS_SECTORS, STORED_SECTOR = 8, 2
 """In sectors that are read: the cost of an instruction that accesses global memory, and of a written sector."""
 PEELING_TEST, PEELING_BRANCH = 2, 16
@@ -128,8 +130,10 @@ INSTRUCTIONS = {
 LIBRARY_INSTRUCTIONS = 24
 REGISTERS_BESIDE_TILES, REGISTERS_OF_AN_ACCESS = 24, 12
 """What a consumer needs for descriptors and counters, and for the addresses and masks of each access by its threads."""
-SPILLS_IN_L1_BYTES = 96 << 10
-"""What a block may spill before that goes to memory and back. An estimate."""
+SPILLS_IN_L1_BYTES, SPILLS_BESIDE_A_PRODUCER_BYTES = 96 << 10, 28 << 10
+"""What a block may spill before that goes to memory and back. Estimates."""
+FREE_SHARED_BYTES = 48 << 10
+"""What a multiprocessor's blocks can take between them before loads miss it in L1. An estimate."""
 MODEL_ERROR = 0.15
 """How far off the model of plans is taken to be, when it compares two. The mean error on an H200 was 0.12."""
 LEAST_REGISTER_SHARE, HARMLESS_SPILL_BYTES = 0.7, 8

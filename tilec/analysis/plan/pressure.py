@@ -8,7 +8,7 @@ from mlir import ir
 from tilec.analysis.plan.tiles import Place, Tiles
 from tilec.ir.declare import Op
 from tilec.ir.ops import Dot, Fold, Load, Permute, Rearrangement
-from tilec.ir.traverse import blocks_of, ops_in, owner_of, producer, walk
+from tilec.ir.traverse import arithmetic_of, blocks_of, ops_in, owner_of, producer, walk
 from tilec.ir.types import bytes_of, is_tile, size_of
 from tilec.ir.upstream import Control, Loop
 
@@ -23,6 +23,8 @@ class Moment(NamedTuple):
     """Of operands that wait for their dots."""
     in_slots: int
     """How many of those bytes the op's own block has fetched."""
+    deferrable: Counter[Place | None]
+    """The part of `held` that `ptxas` saves before it spills, by leaving loads as they came until the others start."""
 
 
 def moments_of(kernel: Op, tiles: Tiles) -> list[Moment]:
@@ -80,7 +82,7 @@ class _Liveness:
         return tile in self._tiles.fetched and owner_of(tile).block == block
 
     def _note(self, op: Op, live: set[tuple[ir.Value, bool]]) -> None:
-        held, shared, in_slots = Counter[Place | None](), 0, 0
+        held, deferrable, shared, in_slots = Counter[Place | None](), Counter[Place | None](), 0, 0
         if isinstance(op, Dot):
             live = live - {(op.accumulator, False)} | {(op.result, False)}
         for tile, is_shared in live:
@@ -89,4 +91,7 @@ class _Liveness:
                 in_slots += size * self._is_fetched_in(op.block, tile)
             elif (place := self._tiles.place_of(tile)) and not (tile in self._tiles.addresses and all(place.kept)):
                 held[place] += self._tiles.width_held(tile)
-        self.moments.append(Moment(op, held, shared, in_slots))
+                widening = arithmetic_of(tile, "extf") if isinstance(op, Load) else None
+                if widening and widening.block == op.block and producer(widening.lhs, Load):
+                    deferrable[place] += bytes_of(tile) - bytes_of(widening.lhs)
+        self.moments.append(Moment(op, held, shared, in_slots, deferrable))

@@ -19,7 +19,7 @@ from tilec.analysis.strategy import MOST_CONSUMER_WARPS, PRODUCER_REGISTERS
 from tilec.layout.tiling import WGMMA
 from tilec.options import Options
 from tilec.targets import PARTITIONS, REGISTER_GRAIN, REGISTERS_PER_BLOCK, THREAD_REGISTERS, WARP_SIZE, WARPGROUP_WARPS
-from tilec.targets.rates import REGISTERS_BESIDE_TILES, SPILLS_IN_L1_BYTES
+from tilec.targets.rates import REGISTERS_BESIDE_TILES, SPILLS_BESIDE_A_PRODUCER_BYTES, SPILLS_IN_L1_BYTES
 
 # Fitted to what `ptxas` gives, which they miss by a fifth on average.
 _OTHER_REGISTERS, _WORKING_SHARE = 13, 1.25
@@ -102,8 +102,7 @@ class Model:
         by_threads = (each for stretch in loops for each in stretch.transfers if each.is_load and not each.is_window)
         if any(each.place and sum(extent > 1 for extent in each.place.shape) > 1 for each in by_threads):
             return False  # Its addresses would need too many registers.
-        tiles = max(self.registers_at(moment, warps) for moment in self._work.moments) / _WORKING_SHARE
-        return self._resident_blocks(Plan(warps, stages), int(tiles) + REGISTERS_BESIDE_TILES) >= 2
+        return self._resident_blocks(Plan(warps, stages), self._least_registers(warps)) >= 2
 
     @property
     def _dots(self) -> list[Multiplication]:
@@ -152,11 +151,11 @@ class Model:
     def price(self, plan: Plan) -> Price:
         rates, threads = self._rates, plan.warps * WARP_SIZE * plan.programs_per_block
         consumers = 2 if plan.has_producer and self._takes_turns(plan) else 1
-        pool = REGISTERS_PER_BLOCK - plan.has_producer * PRODUCER_REGISTERS * WARPGROUP_WARPS * WARP_SIZE
-        most = min(pool // (threads * consumers) // REGISTER_GRAIN * REGISTER_GRAIN, THREAD_REGISTERS)
+        most = self._most_registers(plan)
         wanted, shared = self.registers(plan.warps * plan.cluster), self._shared_bytes(plan) * plan.programs_per_block
         wanted = min(wanted, registers_for(plan.blocks, threads)) if plan.blocks else wanted
-        registers, spilled = min(wanted, most), max(wanted - most, 0)
+        needed = min(wanted, self.registers(plan.warps * plan.cluster, is_pressed=True))
+        registers, spilled = min(wanted, most), max(needed - most, 0)
         resident = self._resident_blocks(plan, registers)
         if not resident:
             return Price([math.inf] * len(_PROGRAMS_PER_MULTIPROCESSOR), registers, spilled, shared, 0, "shared memory")
@@ -198,9 +197,10 @@ class Model:
     def _takes_turns(self, plan: Plan) -> bool:
         return plan.warps == WARPGROUP_WARPS and self._is_persistent
 
-    def _registers(self, warps: int) -> int:
-        stretches = self._work.stretches
-        tiles = max((self.registers_at(moment, warps) for moment in self._work.moments), default=0)
+    def _registers(self, warps: int, is_pressed: bool = False) -> int:
+        stretches, moments = self._work.stretches, self._work.moments
+        moments = [each._replace(held=each.held - each.deferrable) for each in moments] if is_pressed else moments
+        tiles = max((self.registers_at(moment, warps) for moment in moments), default=0)
         accesses = max((sum(stretch.transfers.values()) for stretch in stretches if stretch.is_loop), default=0)
         units = {tile_over(dot.form, warps, self._gpu)[0].unit for stretch in stretches for dot in stretch.dots}
         fragments = _FRAGMENT_REGISTERS * bool(units - {WGMMA})
@@ -227,6 +227,26 @@ class Model:
         needs += [sum(set(rings.values()))] if plan.has_producer else rings.values()
         return int(max([*needs, *(each.streamed_bytes for each in stretches)]))
 
+    def _spills_past_l1(self, plan: Plan, spilled: int, stretch: Stretch) -> float:
+        """Bytes in a trip. A producer's rings take nearly all of L1, so tiles that cannot fit leave it at each dot."""
+        threads = plan.warps * WARP_SIZE
+        overflow: float = 4 * spilled * threads - SPILLS_IN_L1_BYTES
+        if plan.has_producer and spilled:
+            sure = self._least_registers(plan.warps) - self._most_registers(plan)
+            overflow = max(overflow, (4 * sure * threads - SPILLS_BESIDE_A_PRODUCER_BYTES) * sum(stretch.dots.values()))
+        return max(overflow, 0)
+
+    def _least_registers(self, warps: int) -> int:
+        """With no room to work on the tiles."""
+        tiles = max(self.registers_at(moment, warps) for moment in self._work.moments) / _WORKING_SHARE
+        return int(tiles) + REGISTERS_BESIDE_TILES
+
+    def _most_registers(self, plan: Plan) -> int:
+        threads = plan.warps * WARP_SIZE * plan.programs_per_block
+        consumers = 2 if plan.has_producer and self._takes_turns(plan) else 1
+        pool = REGISTERS_PER_BLOCK - plan.has_producer * PRODUCER_REGISTERS * WARPGROUP_WARPS * WARP_SIZE
+        return min(pool // (threads * consumers) // REGISTER_GRAIN * REGISTER_GRAIN, THREAD_REGISTERS)
+
     def _cost_of_program(self, plan: Plan, spilled: int) -> tuple[Cost, float, float]:
         """Of each of its blocks: the needs, the time alone, and how much of that goes by between waits for rings."""
         rates, may_stream = self._rates, self.has_streams or plan.has_producer
@@ -240,8 +260,7 @@ class Model:
                 trip.waits += sum(stretch.folds.values()) * rates.cluster_latency
             if stretch.dots or stretch.folds or stretch.is_loop:
                 trip.add(Cost(instructions=2, shared=2 * plan.warps, waits=rates.spill_latency), spilled)
-                overflow = max(4 * spilled * plan.warps * WARP_SIZE - SPILLS_IN_L1_BYTES, 0)
-                trip.dram += 2 * overflow / rates.dram_bytes
+                trip.dram += 2 * self._spills_past_l1(plan, spilled, stretch) / rates.dram_bytes
             time = cycles_alone(trip, plan.warps, self._gpu, in_step=not plan.has_producer or stretch.has_barriers)
             streamed = stretch.streamed_bytes
             other = sum(each.bytes * count for each, count in stretch.transfers.items()) - streamed

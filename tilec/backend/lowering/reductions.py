@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
 
 from mlir import ir
 from mlir.dialects import nvvm
 
-from tilec.analysis.combiners import combiner_of, commutes
+from tilec.analysis.combiners import combiner_of
 from tilec.analysis.shared_memory import CLUSTER_BUFFERS, MBARRIER_BYTES, partial_offsets, warp_digits
+from tilec.backend.lowering.butterflies import Butterfly, Combine, Item
 from tilec.backend.lowering.context import Context, lowers
 from tilec.backend.lowering.control import lower_block
 from tilec.backend.lowering.emitter import Condition, Index
@@ -20,11 +20,7 @@ from tilec.ir.ops import Fold, Reduce, Scan
 from tilec.ir.traverse import ancestors
 from tilec.ir.types import layout_of
 from tilec.ir.upstream import Loop
-from tilec.layout.registers import Digit, Mode, Point, RegisterLayout, placed, row_major_strides
-
-Item: TypeAlias = Sequence[ir.Value]
-"""One element of each operand."""
-Combine: TypeAlias = Callable[[Item, Item], Item]
+from tilec.layout.registers import Digit, Mode, Point, placed, row_major_strides
 
 _READ_BY_ALL = 4
 """Up to this many warps' partial results, reading them all is quicker than shuffling."""
@@ -107,62 +103,68 @@ def _flat(lower: Context, coordinates: Sequence[Index], shape: Sequence[int]) ->
 def _reduce(lower: Context, op: Reduce) -> None:
     layout, axis = layout_of(op.tiles[0]), op.axis
     tiles, offsets = [lower[operand] for operand in op.tiles], layout.offsets_along(axis)
-    # No multiply-adds across lanes: two lanes would round differently, and disagree on the result.
-    fused, combine = _combine_with(lower, op, may_fuse=True), _combine_with(lower, op, may_fuse=False)
+    points, fused = [point for point in layout.values if point[axis] == 0], _combine_with(lower, op, may_fuse=True)
+    items = [_tree(fused, [[tile[placed(point, axis, at)] for tile in tiles] for at in offsets]) for point in points]
     lanes = _bits([digit for digit in layout.digits if digit.is_lane and digit.mode.axis == axis])
-    lanes_agree = commutes(combiner_of(lower.module, op))
-
-    def across(item: Item, bits: Sequence[int]) -> Item:
-        for bit in bits:
-            item = combine(item, [lower.shuffle(value, bit, "bfly") for value in item])
-        if bits and not lanes_agree:
-            first = lower.emit.arith("andi", lower.lane, ~sum(bits))
-            item = [lower.shuffle(value, first, "idx") for value in item]
-        return item
-
-    items = {
-        point: across(_tree(fused, [[tile[placed(point, axis, at)] for tile in tiles] for at in offsets]), lanes)
-        for point in layout.values
-        if point[axis] == 0
-    }
-    if warps := warp_digits(layout, axis):
-        emit, parts = lower.emit, math.prod(digit.mode.extent for digit in warps)
-        shape = placed(layout.shape, axis, 1)
-        partials = _Partials(lower, op, math.prod(shape) * parts)
-        # Where lanes lie side by side across the axis, their results do too, or they would all meet in one bank.
-        is_across = axis < len(shape) - 1 and len(lanes) <= _FEW_LANE_BITS
-        row_step, part_step = (1, math.prod(shape)) if is_across else (parts, 1)
-        row = emit.mul(_flat(lower, placed(lower.thread_origin(layout), axis, 0), shape), row_step)
-        units = [unit * part_step for unit in row_major_strides([digit.mode.extent for digit in warps])]
-        part = emit.add(row, *(emit.mul(lower.digit(digit), unit) for digit, unit in zip(warps, units, strict=True)))
-        rows = {point: int(_flat(lower, point, shape)) * row_step for point in items}
-        _publish(lower, op, layout, partials, [(part, rows[point], item) for point, item in items.items()])
-        readers = lanes[: (parts & -parts).bit_length() - 1] if parts > _READ_BY_ALL else []
-        share = emit.add(*(emit.mul(emit.rem(emit.div(lower.lane, bit), 2), 1 << i) for i, bit in enumerate(readers)))
-        start = emit.add(row, emit.mul(share, part_step))
-        for point in items:
-            mine = [partials.read(start, rows[point] + at * part_step) for at in range(0, parts, 1 << len(readers))]
-            items[point] = across(_tree(combine, mine), readers)
+    if warp_digits(layout, axis):
+        items = _across_warps(lower, op, points, items, lanes)
+    else:
+        items = _butterfly(lower, op, lanes).all_reduce(items)
     for index, result in enumerate(op.outputs):
-        lower.define(result, (item[index] for item in items.values()))
+        lower.define(result, (item[index] for item in items))
 
 
-def _publish(
-    lower: Context,
-    op: Reduce,
-    layout: RegisterLayout,
-    partials: _Partials,
-    entries: list[tuple[Index, int, Item]],
-) -> None:
-    """Makes each warp's partial results visible to all the threads of the program."""
-    emit, axis = lower.emit, op.axis
-    if lower.blocks_per_program == 1:
-        spare = (d for d in layout.digits if d.mode.is_replicated or (d.is_lane and d.mode.axis == axis))
-        with emit.when(lower.are_zero(spare)):
-            for entry in entries:
-                partials.write(*entry)
+def _butterfly(lower: Context, op: Reduce, bits: Sequence[int]) -> Butterfly:
+    # No multiply-adds across lanes: two lanes would round differently, and disagree on the result.
+    return Butterfly(lower, combiner_of(lower.module, op), _combine_with(lower, op, may_fuse=False), bits)
+
+
+def _across_warps(lower: Context, op: Reduce, points: list[Point], items: list[Item], lanes: list[int]) -> list[Item]:
+    emit, layout, axis = lower.emit, layout_of(op.tiles[0]), op.axis
+    warps, shape = warp_digits(layout, axis), placed(layout.shape, axis, 1)
+    parts = math.prod(digit.mode.extent for digit in warps)
+    partials = _Partials(lower, op, math.prod(shape) * parts)
+    # Where lanes lie side by side across the axis, their results do too, or they would all meet in one bank.
+    is_across = axis < len(shape) - 1 and len(lanes) <= _FEW_LANE_BITS
+    row_step, part_step = (1, math.prod(shape)) if is_across else (parts, 1)
+    row = emit.mul(_flat(lower, placed(lower.thread_origin(layout), axis, 0), shape), row_step)
+    units = [unit * part_step for unit in row_major_strides([digit.mode.extent for digit in warps])]
+    part = emit.add(row, *(emit.mul(lower.digit(digit), unit) for digit, unit in zip(warps, units, strict=True)))
+    rows = [int(_flat(lower, point, shape)) * row_step for point in points]
+    butterfly = _butterfly(lower, op, lanes)
+    if lower.blocks_per_program > 1:
+        _send_to_cluster(lower, op, partials, [(part, *pair) for pair in zip(rows, butterfly.all_reduce(items))])
+    else:
+        gaps = _gaps_between_halves(rows)[: butterfly.halvings(len(items))]
+        items = butterfly.reduce_scatter(items, len(gaps)) if gaps else butterfly.all_reduce(items)
+        part = emit.add(part, *(emit.mul(_lane_bit(lower, bit), gap) for bit, gap in zip(lanes, gaps)))
+        is_first = emit.compare("eq", emit.arith("andi", lower.lane, sum(lanes[len(gaps) :])), 0)
+        with emit.when(emit.both(lower.owns(op.tiles[0]), is_first)):
+            for displacement, item in zip(rows, items):
+                partials.write(part, displacement, item)
         lower.sync()
-        return
+    readers = lanes[: (parts & -parts).bit_length() - 1] if parts > _READ_BY_ALL else []
+    start = emit.add(row, *(emit.mul(_lane_bit(lower, bit), part_step << i) for i, bit in enumerate(readers)))
+    combine, own = _combine_with(lower, op, may_fuse=False), range(0, parts, 1 << len(readers))
+    items = [_tree(combine, [partials.read(start, place + at * part_step) for at in own]) for place in rows]
+    return _butterfly(lower, op, readers).all_reduce(items)
+
+
+def _lane_bit(lower: Context, bit: int) -> Index:
+    return lower.emit.rem(lower.emit.div(lower.lane, bit), 2)
+
+
+def _gaps_between_halves(places: list[int]) -> list[int]:
+    """How far the second half is from the first, then the same within the first, for as long as that is even."""
+    half = len(places) // 2
+    gaps = {second - first for first, second in zip(places[:half], places[half:])}
+    is_even = len(places) % 2 == 0 and len(gaps) == 1 and min(gaps) > 0
+    return [*gaps, *_gaps_between_halves(places[:half])] if is_even else []
+
+
+def _send_to_cluster(lower: Context, op: Reduce, partials: _Partials, entries: list[tuple[Index, int, Item]]) -> None:
+    """Makes each warp's partial results visible to all the blocks of the program."""
+    emit = lower.emit
     # Lane i sends to block i, and each block waits for its bytes: no cluster-wide barrier, and no fence.
     if op == lower.awaits_cluster:
         emit.build(nvvm.cluster_wait)

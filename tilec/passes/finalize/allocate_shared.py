@@ -10,7 +10,8 @@ from collections.abc import Sequence
 
 from mlir import ir
 
-from tilec.analysis.placement import Buffer, buffers_of, place, share_staging
+from tilec.analysis.occupancy import occupancy
+from tilec.analysis.placement import Buffer, alternating, buffers_of, place, share_staging
 from tilec.analysis.run_ahead import fillers_of
 from tilec.analysis.shared_memory import (
     VECTOR_ALIGNMENT,
@@ -26,7 +27,8 @@ from tilec.ir.locations import source_location
 from tilec.ir.module import kernel_of, options_of, remark
 from tilec.ir.traverse import walk
 from tilec.passes.registry import Invariant, tile_pass
-from tilec.targets import WARPGROUP_WARPS
+from tilec.targets import WARP_SIZE, WARPGROUP_WARPS
+from tilec.targets.rates import FREE_SHARED_BYTES
 
 _DEEPEST_RING = 8
 
@@ -82,6 +84,9 @@ def allocate_shared(module: ir.Module) -> None:
     grow(stores, "buffers", 4 if prefetched else 2)
     alignment = VECTOR_ALIGNMENT if hardware.programs_per_block(module) > 1 else 1
     placement = place(module, buffers)
+    roomy = place(module, alternating(buffers))
+    if roomy.bytes <= max(placement.bytes, _free_bytes(module)):
+        placement = roomy
     for op, name, value in placement.attributes:
         set_attribute(op, name, value)
     set_attribute(module.operation, hardware.SHARED_BYTES, aligned(placement.bytes, alignment))
@@ -89,6 +94,13 @@ def allocate_shared(module: ir.Module) -> None:
         for op in fillers_of(ring):
             if op.has(Trait.FILLS_BUFFER):
                 remark(module, op, f"load: prefetched by producer warps through {ring.slots} stages")
+
+
+def _free_bytes(module: ir.Module) -> int:
+    """What a program can have at no cost in resident blocks, and with enough of L1 left for their loads."""
+    options, programs = options_of(module), hardware.programs_per_block(module)
+    blocks = occupancy(options, threads=options.num_warps * programs * WARP_SIZE, registers=1, shared_bytes=0).blocks
+    return min(FREE_SHARED_BYTES // blocks, options.shared_bytes) // programs
 
 
 def _takes_every_register(kernel: Op) -> bool:

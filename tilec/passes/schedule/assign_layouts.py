@@ -70,6 +70,7 @@ from tilec.passes.schedule.access_widths import (
     set_vector,
     unstage_if_crowded,
 )
+from tilec.passes.schedule.spreading import spread_if_cheaper, traffic_by_group
 from tilec.targets import SECTOR_BYTES
 from tilec.targets.rates import ACCESS_SECTORS
 
@@ -143,6 +144,8 @@ class _Assignment:
         """The tiles that are read from buffers, and those that are written to them, each with its buffer."""
         self._broadcast_accesses: dict[Node, list[AccessFacts]] = defaultdict(list)
         """For each group, the accesses of the tiles that are broadcast into it, which will follow its layout."""
+        self._spread: set[Node] = set()
+        """The groups whose lanes deal out elements that they would otherwise all hold."""
 
     def _handles_tiles(self, op: Op) -> bool:
         return any(map(is_tile, (*op.operands, *op.results))) and not any(r in self._free for r in op.results)
@@ -152,6 +155,7 @@ class _Assignment:
             self._tie(op)
         for op in self._ops:
             self._connect(op)
+        self._traffic = traffic_by_group(self._ops, self._root)
         self._propagate(self._anchor())
         accesses = defaultdict(list)
         for access in self._accesses.values():
@@ -257,7 +261,9 @@ class _Assignment:
             source = queue.popleft()
             for target, rule in self._edges[source]:
                 if target not in self._layouts and (layout := _try(rule, self._layouts[source])):
-                    self._layouts[target] = layout
+                    self._layouts[target] = spread_if_cheaper(layout, self._traffic[target])
+                    if self._layouts[target] != layout:
+                        self._spread.add(target)
                     queue.append(target)
 
     def _chosen(self, tile: ir.Value, accesses: list[AccessFacts]) -> RegisterLayout:
@@ -387,7 +393,9 @@ class _Assignment:
                 return ConvertLayout(tile, type_).result
         if (tile, layout) not in self._conversions:
             with after_definition(tile), user.location:
-                is_cheap = size_of(tile) <= _RELOADED_VALUES * layout.thread_count
+                is_cheap = (
+                    size_of(tile) <= _RELOADED_VALUES * layout.thread_count and self._root(tile) not in self._spread
+                )
                 again = self._recomputed(tile, layout, _RECOMPUTED_OPS) if is_cheap else None
                 self._conversions[tile, layout] = again or _convert(type_, tile)
         return self._conversions[tile, layout]

@@ -6,7 +6,6 @@ from mlir import ir
 
 from tilec.analysis.dependence import Dependences
 from tilec.analysis.plan.schedule import Step
-from tilec.analysis.shared_memory import is_staged
 from tilec.ir import builder
 from tilec.ir.declare import Op
 from tilec.ir.gpu_ops import ConvertLayout
@@ -61,7 +60,7 @@ def run_ahead(
             return state
 
         is_inside = builder.compare("slt", trip, loop.stop)
-        if any(map(is_staged, early)):  # Such a load would wait for memory at the end of its branch.
+        if loaded:  # Around a branch, the registers of both trips would be live, and copied each time.
             results = advance()
             for result in results:
                 _mask_off(owner_of(result), is_inside)

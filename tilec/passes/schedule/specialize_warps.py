@@ -14,6 +14,7 @@ from typing import Literal
 from mlir import ir
 
 from tilec.analysis.run_ahead import fillers_of
+from tilec.analysis.shared_memory import owned_bytes
 from tilec.analysis.strategy import (
     has_own_schedule,
     has_room_for_producer,
@@ -22,7 +23,7 @@ from tilec.analysis.strategy import (
     why_no_producer,
 )
 from tilec.ir import builder
-from tilec.ir.gpu_ops import AnyMma, ConsumerId, PassTurn, Ring, RingWait, Role, TakeTurn
+from tilec.ir.gpu_ops import AnyMma, ConsumerId, PassTurn, Ring, RingWait, Role, TakeTurn, ToShared
 from tilec.ir.module import kernel_of, options_of, remark
 from tilec.ir.ops import GridDependency
 from tilec.ir.rewrite import ValueMap, clone, has_effect, sweep
@@ -56,9 +57,19 @@ def specialize_warps(module: ir.Module) -> None:
         and has_room_for_producer(module, consumers=2)
         and (options.ping_pong or (options.ping_pong is None and options.num_warps == WARPGROUP_WARPS))
     ):
+        if not options.ping_pong and _least_bytes_for_two(module) > options.shared_bytes:
+            remark(module, kernel, "one consumer, as shared memory has no room for the buffers of two")
+            return
         consumer.copies = 2
         _take_turns(loop)
         remark(module, kernel, "two consumers take turns")
+
+
+def _least_bytes_for_two(module: ir.Module) -> int:
+    """Consumers that take turns are never in step, so none of their buffers can share bytes."""
+    kernel = kernel_of(module)
+    rings = sum(min(ring.slots, 2) * ring.slot_bytes for ring in walk(kernel, Ring))
+    return rings + 2 * sum(owned_bytes(module, op) for op in walk(kernel, ToShared))
 
 
 def split_in_two(module: ir.Module) -> tuple[Role, Role]:
