@@ -279,3 +279,35 @@ def test_factors_that_were_only_widened_stay_narrow(backend, rng, precision, b_d
     compiled = widened[(1,)](a, b, out := np.zeros((64, 64), np.float32), precision)
     assert_equal(out, product(a, b.T))
     assert any((f"m64n64k{depth}" if depth else "dot: fma") in remark for remark in compiled.remarks)
+
+
+@tilec.jit
+def rearranged(a, b, out, rows, FORM: tl.constexpr):
+    side, total = tl.arange(0, 64), tl.zeros((64, 64), tl.float32)
+    square = side[:, None] * 64 + side
+    for trip in range(3):
+        first, right = a + trip * 4096, tl.load(b + trip * 4096 + square)
+        if FORM == "descriptor":
+            left = tl.make_tensor_descriptor(a, [3, rows, 64], [4096, 64, 1], [1, 64, 64]).load([trip, 0, 0])
+        elif FORM == "groups":
+            row = tl.arange(0, 4)[:, None, None] * 16 + tl.arange(0, 16)[:, None]
+            left = tl.load(first + row * 64 + side, row < rows, 0)
+        elif FORM == "flat":
+            left = tl.load(first + tl.arange(0, 4096), tl.arange(0, 4096) < rows * 64, 0).to(tl.float32).to(tl.float16)
+        else:
+            left = tl.load(first + square, side[:, None] < rows, 0)
+        if FORM == "halves":
+            total = tl.dot(left[:, 32:], right[32:], tl.dot(left[:, :32], right[:32], total))
+        elif FORM == "every other":
+            total = tl.dot(left[:, 1::2], right[1::2], tl.dot(left[:, ::2], right[::2], total))
+        else:
+            total = tl.dot(left.reshape(64, 64), right, total)
+    tl.store(out + square[None], total[None].to(tl.int32), side[:, None] < rows + 1)
+
+
+@pytest.mark.parametrize("form", ["descriptor", "groups", "flat", "halves", "every other"])
+def test_a_load_that_is_only_rearranged_for_dots_is_prefetched(backend, rng, form):
+    (a, b), out = small_integers(rng, (2, 3, 64, 64), np.float16), np.ones((64, 64), np.float32)
+    remarks = "\n".join(rearranged[(1,)](a, b, out, 50, form).remarks)
+    assert_equal(out, np.concatenate([product(a, b).sum(0)[:50], np.zeros((1, 64)), np.ones((13, 64))]))
+    assert ("into registers" in remarks) == ("rearranged in registers" in remarks) == (form == "every other")

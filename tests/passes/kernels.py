@@ -180,3 +180,12 @@ def centre_blocks(x, keep, out, size, TRIPS: tl.constexpr, WIDTH: tl.constexpr =
         at = start + tl.arange(0, WIDTH)
         row = tl.where(tl.load(keep + at), tl.load(x + at), 0.0)
         tl.store(out + at, row - tl.sum(row))
+
+
+@tilec.jit
+def square_pages(x, out, pages):
+    source = tl.make_tensor_descriptor(x, [pages, 64, 64], [4096, 64, 1], [1, 64, 64])
+    total = tl.zeros((64, 64), tl.float32)
+    for page in range(pages):
+        total = tl.dot(source.load([page, 0, 0]).reshape(64, 64), source.load([page + 1, 0, 0]).reshape(64, 64), total)
+    tl.make_tensor_descriptor(out, [pages, 64, 64], [4096, 64, 1], [1, 64, 64]).store([0, 0, 0], total[None])

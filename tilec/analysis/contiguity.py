@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -13,7 +14,7 @@ from tilec.ir.declare import Op
 from tilec.ir.gpu_ops import ConvertLayout
 from tilec.ir.hardware import OPERAND_NOT_NEGATIVE
 from tilec.ir.module import kernel_of, parameters_of
-from tilec.ir.ops import AddPtr, Arange, Broadcast, Hint, InlinePtx, Item, Load, Permute, PtrCast, Reshape, Splat
+from tilec.ir.ops import AddPtr, Arange, Broadcast, Hint, InlinePtx, Item, Load, Permute, PtrCast, Reshape, Slice, Splat
 from tilec.ir.traverse import constant_of, is_elementwise, owners_in, position_of, sources_of
 from tilec.ir.types import bits_of, bytes_of, is_integer, is_pointer, is_tile, pointee_of, shape_of, size_of
 from tilec.ir.upstream import Arithmetic, CompareIntegers, Constant, Control, For, Function, Select
@@ -131,6 +132,14 @@ def _reshaped(value: ir.Value, source: ir.Value, facts: Facts) -> Facts:
     return _facts(value, axes)
 
 
+def _sliced(op: Slice, facts: Facts) -> Facts:
+    axes, extent = list(facts.axes), shape_of(op.result)[op.axis]
+    limit = math.gcd(op.start, power_of_two_part(extent)) if op.step == 1 else 1
+    run = min(axes[op.axis].contiguous, limit)
+    axes[op.axis] = Axis(run, facts.divisible(op.axis, run), min(axes[op.axis].constant, limit))
+    return _facts(op.result, axes)
+
+
 def _hinted(value: ir.Value, op: Hint, facts: Facts) -> Facts:
     kind, axes = op.kind, []
     for index, (axis, promise) in enumerate(zip(facts.axes, op.values, strict=True)):
@@ -218,6 +227,8 @@ class Contiguity:
             return _facts(value, (axis if extent > 1 else grown for extent, axis, grown in pairs))
         if isinstance(op, Reshape):
             return _reshaped(value, op.source, self[op.source])
+        if isinstance(op, Slice):
+            return _sliced(op, self[op.source])
         if isinstance(op, Permute):
             return _facts(value, (self[op.source].axes[axis] for axis in op.order))
         if isinstance(op, ConvertLayout):

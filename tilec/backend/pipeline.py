@@ -9,7 +9,7 @@ from tilec.passes.registry import PASSES, find_pass, with_successors
 
 STAGES = {
     "canonical": "check-schedule widen-offsets simplify count-whiles hoist-loads prove-signs narrow-arithmetic "
-    "normalize-loops split-batched-dots pad-tiles simplify",
+    "normalize-loops split-batched-dots flatten-accesses pad-tiles simplify",
     "mapping": "compact-loads split-wide-tiles trim-rows swap-operands choose-plan map-tensor-cores "
     "promote-to-shared defer-scales skip-masks",
     "memory": "demand-tma recognize-views fetch-small-loads simplify assign-rings",
@@ -26,6 +26,7 @@ SINCE_RELEASE = (
     "count-whiles",
     "hoist-loads",
     "narrow-arithmetic",
+    "flatten-accesses",
     "compact-loads",
     "choose-plan",
     "start-longest-first",

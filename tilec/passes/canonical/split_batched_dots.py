@@ -7,7 +7,6 @@ Batches that are too large to be in shared memory together are halved first.
 """
 
 import math
-from collections.abc import Callable
 
 from mlir import ir
 
@@ -18,13 +17,12 @@ from tilec.ir.cache import cached
 from tilec.ir.module import kernel_of, options_of
 from tilec.ir.ops import Dot, Load, Permute
 from tilec.ir.rewrite import replace, sweep
-from tilec.ir.traverse import producer, users, walk
+from tilec.ir.traverse import producer, walk
 from tilec.ir.types import bytes_of, element_of, shape_of, tile_type
 from tilec.layout.registers import Point, placed
 from tilec.passes.registry import Invariant, tile_pass
 
 _LEAST_EXTENT, _LEAST_DEPTH_BYTES = 16, 32
-_TRANSPOSE = 0, 2, 1
 
 
 def _batched(module: ir.Module) -> list[Dot]:
@@ -76,7 +74,7 @@ class _Stacker:
             first, second = (self.product(*part) for part in parts)
             return builder.concat(first, second, 0)
         a, b, total = _padded(a, (rows, depth)), _padded(b, (depth, columns)), _padded(sums, (rows, columns))
-        b = builder.permute(_stacked(_transposed(b)), (1, 0)) if self._follows_k else _stacked(b)
+        b = builder.permute(_stacked(builder.permute(b, (0, 2, 1))), (1, 0)) if self._follows_k else _stacked(b)
         product = builder.reshape(self._dot.like(_stacked(a), b, _stacked(total), batches=batches), shape_of(total))
         return builder.window(builder.window(product, 1, 0, m), 2, 0, n)
 
@@ -89,23 +87,6 @@ def _padded(tile: ir.Value, matrix: Point) -> ir.Value:
     return tile
 
 
-def _transposed(tile: ir.Value) -> ir.Value:
-    if (permute := producer(tile, Permute)) and tuple(permute.order) == _TRANSPOSE:
-        return permute.source
-    return _rearranged(tile, lambda each: builder.permute(each, _TRANSPOSE))
-
-
 def _stacked(tile: ir.Value) -> ir.Value:
     *outer, last = shape_of(tile)
-    return _rearranged(tile, lambda each: builder.reshape(each, (math.prod(outer), last)))
-
-
-def _rearranged(tile: ir.Value, change: Callable[[ir.Value], ir.Value]) -> ir.Value:
-    """A load is repeated at rearranged addresses instead, so that it can go straight to shared memory."""
-    load = producer(tile, Load)
-    if load is None or load.volatile or len(users(tile)) > 1:
-        return change(tile)
-    with builder.before(load):
-        operands = list(map(change, load.operands))
-        type_ = tile_type(shape_of(operands[0]), element_of(tile))
-        return builder.value(load.name, operands, type_, **dict(load.attributes.items()))
+    return builder.reshape(tile, (math.prod(outer), last))
