@@ -311,3 +311,31 @@ def test_a_load_that_is_only_rearranged_for_dots_is_prefetched(backend, rng, for
     remarks = "\n".join(rearranged[(1,)](a, b, out, 50, form).remarks)
     assert_equal(out, np.concatenate([product(a, b).sum(0)[:50], np.zeros((1, 64)), np.ones((13, 64))]))
     assert ("into registers" in remarks) == ("rearranged in registers" in remarks) == (form == "every other")
+
+
+def test_dots_are_chained_through_a_batch_of_one(backend, rng):
+    @tilec.jit
+    def twice(a, out):
+        x = tl.load(matrices(a, 1, 64, 64))
+        tl.store(matrices(out, 1, 64, 64), tl.dot(tl.clamp(tl.dot(x, x), -4, 4).to(tl.float16), x))
+
+    a, out = small_integers(rng, (64, 64), np.float16), np.zeros((64, 64), np.float32)
+    compiled = twice[(1,)](a, out)
+    assert_equal(out, product(product(a, a).clip(-4, 4), a))
+    assert any("A from registers" in remark for remark in compiled.remarks)
+
+
+def test_an_operand_that_a_loop_carries_keeps_the_order_of_its_memory(backend, rng):
+    @tilec.jit
+    def by_hand(a, out, trips):
+        side, total = tl.arange(0, 64), tl.zeros((64, 64), tl.float32)
+        at = a + side[:, None] + side * 64
+        tile = tl.load(at)
+        for trip in range(1, trips):
+            total, tile = tl.dot(tile, tile, total), tl.load(at + trip * 4096)
+        tl.store(out + side[:, None] * 64 + side, total)
+
+    a, out = small_integers(rng, (3, 64, 64), np.float16), np.zeros((64, 64), np.float32)
+    compiled = by_hand[(1,)](a, out, 3)
+    assert_equal(out, product(a[:2], a[:2]).sum(0).T)
+    assert not re.search(r"st\.shared\.[bu]16", compiled.asm["ptx"])

@@ -8,7 +8,7 @@ from tilec.ir.declare import Op
 from tilec.ir.ops import Broadcast, Concat, Load, Permute, Product, Reshape, Splat
 from tilec.ir.traverse import is_elementwise, owner_of, producer, sources_of
 from tilec.ir.types import bytes_of, shape_of, size_of
-from tilec.ir.upstream import For, If, Select
+from tilec.ir.upstream import For, Select
 from tilec.targets import WARP_SIZE
 
 FEWEST_WGMMA_COLUMNS = 64
@@ -26,8 +26,16 @@ def comes_from_dot(tile: ir.Value, block: ir.Block) -> bool:
         op = owner_of(value)
         if isinstance(op, Product) and (op.block == block or value != tile):
             return True
-        work += op.operands if is_elementwise(op) else sources_of(value)
+        work += op.operands if is_elementwise(op) or _changes_only_rank(op) else sources_of(value)
     return False
+
+
+def _changes_only_rank(op: Op) -> bool:
+    """Whether it adds or drops axes of extent 1 around a matrix."""
+    if not isinstance(op, Reshape):
+        return False
+    before, after = ([extent for extent in shape_of(tile) if extent > 1] for tile in (op.source, op.result))
+    return before == after and len(before) == 2
 
 
 def memory_axis(tile: ir.Value, facts: Contiguity) -> int | None:
@@ -42,8 +50,8 @@ def memory_axis(tile: ir.Value, facts: Contiguity) -> int | None:
         return 1
     if isinstance(op, Reshape) and (repeat := producer(op.source, Broadcast)) and len(shape_of(op.source)) == 4:
         return 0 if shape_of(repeat.result)[1] > 1 else 1  # Packed elements, as `compact-loads` leaves them.
-    if isinstance(op, If):
-        return memory_axis(sources_of(tile)[0], facts)
+    if sources := sources_of(tile):  # The first leads out of a loop, never round it.
+        return memory_axis(sources[0], facts)
     if op is None or not is_elementwise(op):
         return None
     whole = [each for each in list(op.operands)[isinstance(op, Select) :] if not producer(each, Splat, Broadcast)]
