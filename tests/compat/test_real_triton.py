@@ -83,6 +83,14 @@ class Window:
     def __init__(self, start, SIZE):
         self.start, self.SIZE = start, theirs.constexpr(SIZE)
 
+    @triton.constexpr_function
+    def size(self):
+        return self.SIZE.value
+
+    @theirs.core.builtin
+    def first(self, _semantic=None):
+        return self.start
+
     @staticmethod
     @triton.jit
     def create(SIZE: theirs.constexpr):
@@ -90,7 +98,7 @@ class Window:
 
     @triton.jit
     def offsets(self):
-        return self.start + theirs.arange(0, self.SIZE)
+        return self.first() + theirs.arange(0, self.size())
 
 
 @triton.jit

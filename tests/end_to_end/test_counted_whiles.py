@@ -86,3 +86,25 @@ def test_a_loop_of_no_trips_loads_nothing(backend):
     nothing, out = np.zeros(1, np.float16), np.ones((32, 32), np.float32)
     project[(1,)](nothing, nothing, np.zeros(1, np.float32), out, 0, False)
     assert not out.any()
+
+
+@tilec.jit
+def two_layers(x, w, out, count, EACH_ITS_OWN: tl.constexpr):
+    rows, side, item = tl.arange(0, 64)[:, None], tl.arange(0, 256), 0
+    while item < count:
+        at = (item * 64 + rows) * 256 + side
+        hidden = tl.load(x + at)
+        for layer in tl.static_range(2):
+            matrix = item * 2 + layer if EACH_ITS_OWN else layer
+            hidden = tl.dot(hidden, tl.load(w + (matrix * 256 + side[:, None]) * 256 + side)).to(tl.float16)
+        tl.store(out + at, hidden)
+        item += 1
+
+
+@pytest.mark.parametrize("planning", ["model", "given"])
+@pytest.mark.parametrize("each_its_own", [False, True])
+@pytest.mark.parametrize("target", ["sm_80", "sm_90a"])
+def test_a_while_whose_operands_fit_only_one_at_a_time(monkeypatch, target, each_its_own, planning):
+    monkeypatch.setenv("TILEC_TARGET", target)
+    compiled = two_layers.warmup(*[tl.float16] * 3, 4, each_its_own, grid=(1,), num_warps=8, planning=planning)
+    assert compiled.plan.shared_bytes < 2 * 256 * 256 * 2 and not says(compiled, "done once")

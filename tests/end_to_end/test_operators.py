@@ -110,8 +110,10 @@ def test_floats_saturate_as_integers(backend):
     pairs = [(np.float32, np.int8), (np.float16, np.uint8), (BF16, np.int32), (np.float64, np.uint32)]
     pairs += [(np.float32, np.int64), (np.float64, np.uint64), (np.float16, np.int16)]
     for (source, dtype), found in zip(pairs, converted(*((x.astype(source), dtype) for source, dtype in pairs))):
-        limits, numbers = np.iinfo(dtype), np.nan_to_num(x.astype(source).astype(np.float64))
-        assert found.tolist() == [min(max(int(number), limits.min), limits.max) for number in numbers], (source, dtype)
+        wide = {np.int8: np.int16, np.uint8: np.uint16}.get(dtype, dtype)  # As in Triton, a byte is cut from 16 bits.
+        limits, numbers = np.iinfo(wide), np.nan_to_num(x.astype(source).astype(np.float64))
+        expected = np.array([min(max(int(number), limits.min), limits.max) for number in numbers], wide)
+        assert found.tolist() == expected.astype(dtype).tolist(), (source, dtype)
 
 
 def test_what_the_instructions_get_wrong_at_the_edges(backend):

@@ -181,7 +181,7 @@ def test_blocks_give_way_when_the_estimate_of_registers_is_low(backend, rng, mon
             total += tl.load(x + row * 8192 + at)
         tl.store(out + at, total)
 
-    monkeypatch.setattr(Model, "_registers", lambda self, warps: 24)
+    monkeypatch.setattr(Model, "_registers", lambda self, warps, is_pressed=False: 24)
     x = small_integers(rng, (3, 8192), np.float32)
     compiled = column_sums[(1,)](x, out := np.zeros(8192, np.float32), 3)
     assert_equal(out, x.sum(0))
@@ -296,3 +296,18 @@ def test_consumers_take_turns_only_if_the_buffers_of_two_fit(monkeypatch):
     monkeypatch.setenv("TILEC_TARGET", "sm_90a")
     remarks = "\n".join(three_products.warmup(*[tl.float16] * 2, 8, grid=(512,), warp_specialize=True).remarks)
     assert "no room for the buffers of two" in remarks and "had no room for" not in remarks
+
+
+def test_batched_dots_fit_under_a_pinned_plan(monkeypatch):
+    @tilec.jit
+    def attend(q, k, v, out, trips):
+        batch, depth = tl.arange(0, 4)[:, None, None], tl.arange(0, 128)
+        queries, keys = [(batch * rows + tl.arange(0, rows)[:, None]) * 128 + depth for rows in (16, 64)]
+        x, total = tl.load(q + queries), tl.zeros((4, 16, 128), tl.float32)
+        for trip in range(trips):
+            scores = tl.dot(x, tl.load(k + trip * 32768 + keys).permute(0, 2, 1))
+            total = tl.dot(tl.exp(scores).to(x.dtype), tl.load(v + trip * 32768 + keys), total)
+        tl.store(out + queries, total)
+
+    monkeypatch.setenv("TILEC_TARGET", "sm_90a")
+    assert "mma.sync" in attend.warmup(*[tl.float16] * 3, tl.float32, 4, grid=(1,), planning="given").asm["ptx"]

@@ -40,11 +40,9 @@ def assemble_in_budget(
             best = min(best, attempt(blocks), key=lambda each: each[1].spill_bytes)
             if best[1].spill_bytes <= HARMLESS_SPILL_BYTES:
                 break
-        if (
-            plan.budget != "near"
-            or best[1].spill_bytes
-            or _more_blocks(best[1].registers, plan, options)[:1] >= [asked]
-        ):
+        # A number of blocks between this one and the one that spilled may still do.
+        is_between = min(_more_blocks(best[1].registers, plan, options), default=asked) < asked
+        if plan.budget != "near" or best[1].spill_bytes or not is_between:
             return best
     if plan.budget != "looser":
         more, is_near = _more_blocks(best[1].registers, plan, options), plan.budget == "near"

@@ -106,11 +106,12 @@ class FromTriton:
         original = inspect.getclosurevars(wrapped.__new__).nonlocals["cls"]
         fields = {"__annotations__": original.__annotations__, "__module__": original.__module__}
         made = aggregate(type(original.__name__, (), fields))
+        made.__setattr__ = object.__setattr__  # type: ignore[method-assign,assignment]  # Its constants stay wrapped.
         self._made[id(wrapped)] = wrapped, made
         for name, member in inspect.getmembers_static(original):
             inner: Any = member.__func__ if isinstance(member, staticmethod) else member
             if isinstance(inner, FunctionType) or is_a(inner, "JITCallable", "InterpretedFunction"):
-                ours = self._function(inner, inner if isinstance(inner, FunctionType) else inner.fn)
+                ours = self._function(inner, inspect.unwrap(inner) if isinstance(inner, FunctionType) else inner.fn)
                 ours = getattr(ours, "fn", ours) if name == "__init__" else ours
                 setattr(made, name, staticmethod(ours) if isinstance(member, staticmethod) else ours)
         return made

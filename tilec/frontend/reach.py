@@ -62,9 +62,10 @@ class Reach(Dependencies):
         self._checks.append(has_changed)
 
     def _look_into_jit_functions(self) -> None:
-        met, self._may_unwrap = [] if self._may_unwrap else list(self._jit_functions), True
-        for function in met:
-            super()._include_object(function)
+        if not self._may_unwrap:
+            self._may_unwrap = True
+            for function in list(self._jit_functions):
+                super()._include_object(function)
 
     def _include_other(self, value: Any) -> None:
         kind: Any = type(value)

@@ -53,7 +53,10 @@ class Butterfly:
         return min((count & -count).bit_length() - 1, len(self._bits))
 
     def reduce_scatter(self, items: list[Item], halvings: int) -> list[Item]:
-        """A lane keeps the second half where it has the bit. Only those with no later bit are sure to be right."""
+        """A lane keeps the second half where it has the bit.
+
+        If the combiner does not commute, only the lanes with none of the later bits have the results.
+        """
         emit = self._lower.emit
         for bit in self._bits[:halvings]:
             is_upper, half = emit.compare("ne", emit.arith("andi", self._lower.lane, bit), 0), len(items) // 2

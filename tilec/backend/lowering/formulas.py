@@ -119,7 +119,7 @@ def _is_equality(op: Op) -> TypeGuard[CompareIntegers]:
 
 def _equals_scalar(lower: Context, op: CompareIntegers, inputs: list[ir.Value]) -> ir.Value | None:
     """`base + 3 == label` becomes `label - base == 3`, in 32 bits where the index has no more: one instruction."""
-    index, scalar = inputs[:: -1 if producer(op.lhs, Splat) else 1]
+    index, scalar = reversed(inputs) if producer(op.lhs, Splat) else inputs
     emit, narrow = lower.emit, lower.emit.recall(("narrow", index))
     displaced = emit.recall(("displaced", narrow or index))
     if not displaced or emit.number(scalar) is not None or not any(producer(each, Splat) for each in op.operands):

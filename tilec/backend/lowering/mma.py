@@ -19,7 +19,7 @@ from tilec.ir.gpu_ops import AnyMma, MmaStart, MmaWait
 from tilec.ir.hardware import tiling_of
 from tilec.ir.ops import TF32_BITS
 from tilec.ir.traverse import ancestor_in, is_zero, ops_in, producer, users, uses
-from tilec.ir.types import bytes_of, element_name, is_buffer, is_tile
+from tilec.ir.types import bytes_of, element_name, is_buffer, is_tile, shape_of
 from tilec.ir.upstream import FLOAT_PREDICATES, For
 from tilec.layout.core import Layout
 from tilec.layout.registers import Digit, Mode, Point, moved
@@ -97,6 +97,8 @@ def _mma(lower: Context, op: AnyMma) -> None:
 def _batches_of(lower: Context, op: AnyMma, tiling: Tiling) -> list[tuple[SharedTile, list[Point]]]:
     """For each batch in which this thread has sums: its B, and those sums."""
     emit, buffer, layout = lower.emit, lower[op.b], tiling.accumulator
+    along = buffer.layout.contiguous_axis
+    assert op.batches == 1 or shape_of(op.b)[along] == tiling.shape[2 - along], "a batch must be whole rows of B"
     rows, stride, found = tiling.shape[0] // op.batches, buffer.layout.panel_bytes // op.batches, []
     with emit.outside(lower.team.depth):  # The extents are powers of two, so an origin and a point add with no carry.
         first = emit.div(lower.thread_origin(layout)[0], rows) if op.batches > 1 else 0

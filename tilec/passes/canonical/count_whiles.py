@@ -13,7 +13,7 @@ from mlir import ir
 
 from tilec.analysis.ranges import Ranges
 from tilec.ir import builder
-from tilec.ir.module import kernel_of, remark
+from tilec.ir.module import kernel_of, options_of, remark
 from tilec.ir.rewrite import erase, replace, replace_uses, sweep
 from tilec.ir.traverse import arithmetic_of, body_of, constant_of, is_defined_in, ops_in, producer, terminator, walk
 from tilec.ir.types import bits_of
@@ -37,7 +37,7 @@ class _Counter(NamedTuple):
 def count_whiles(module: ir.Module) -> None:
     """Turn each `while` loop with a counter and a fixed limit into a `for` loop."""
     kernel, has_changed = kernel_of(module), False
-    for loop in reversed(walk(kernel, While)):
+    for loop in reversed(walk(kernel, While)) if options_of(module).extra_fetches else ():
         if counter := _counter_of(loop, Ranges(module)):
             remark(module, loop, "loop: a `while` that counts, so it is taken as a `for`")
             _replace(loop, counter)
@@ -78,6 +78,7 @@ def _counter_of(loop: While, ranges: Ranges) -> _Counter | None:
 
 
 def _is_first_test(test: ir.Value, counter: _Counter) -> bool:
+    """Whether the test before the loop asks the same of the counter's first value."""
     first, limit = constant_of(counter.first), constant_of(counter.limit)
     if first is not None and limit is not None:
         return bool(constant_of(test) == _TESTS[counter.predicate](first, limit))
@@ -98,9 +99,10 @@ def _replace(loop: While, counter: _Counter) -> None:
         first, predicate, limit, step = counter
         if predicate in ("sle", "sge"):
             limit = builder.arith("addi", limit, 1 if predicate == "sle" else -1)
-        if bits_of(limit) > bits_of(first):
+        if bits_of(limit) > bits_of(first):  # The counter would have to wrap to reach a limit that this changes.
             clamped = builder.arith("minsi", builder.arith("maxsi", limit, -(2**31)), 2**31 - 1)
             limit = builder.resize(clamped, first.type)
+        # The counter is still carried, so the bounds need only give the number of trips.
         start, stop = (first, limit) if predicate in ("slt", "sle") else (limit, first)
         counted = builder.for_loop(start, stop, step, list(loop.operands), body)
     *ops, old_end = ops_in(trip)

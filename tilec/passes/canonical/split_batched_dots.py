@@ -61,10 +61,8 @@ class _Stacker:
         if batches == 1:
             a, b, total = (builder.reshape(tile, shape_of(tile)[1:]) for tile in (a, b, sums))
             return builder.reshape(self._dot.like(a, b, total), shape_of(sums))
-        rows, depth, columns = (
-            max(1 << (extent - 1).bit_length(), least)
-            for extent, least in ((m, _LEAST_EXTENT), (k, self._least), (n, self._least))
-        )
+        rows, depth, columns = _rounded_up(m, _LEAST_EXTENT), _rounded_up(k, self._least), _rounded_up(n, self._least)
+        # Sums count as a byte each, so that they are no more than the registers can hold.
         size = batches * ((rows + columns) * depth * bytes_of(a) + rows * columns)
         if batches.bit_count() > 1 or size > self._room:
             half = 1 << (batches - 1).bit_length() - 1
@@ -77,6 +75,10 @@ class _Stacker:
         b = builder.permute(_stacked(builder.permute(b, (0, 2, 1))), (1, 0)) if self._follows_k else _stacked(b)
         product = builder.reshape(self._dot.like(_stacked(a), b, _stacked(total), batches=batches), shape_of(total))
         return builder.window(builder.window(product, 1, 0, m), 2, 0, n)
+
+
+def _rounded_up(extent: int, least: int) -> int:
+    return max(1 << (extent - 1).bit_length(), least)
 
 
 def _padded(tile: ir.Value, matrix: Point) -> ir.Value:

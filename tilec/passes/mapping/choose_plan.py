@@ -58,7 +58,9 @@ def choose_plan(module: ir.Module) -> None:
     prices = {plan: model.price(plan) for plan in plans}
     unit = next((price for price in prices.values() if price.resident_blocks), None)
     if unit is None:
-        return  # `fit-rings` knows the sizes exactly, and may still find room.
+        # `fit-rings` knows the sizes exactly, and may still find room, in rings that no producer fills.
+        _settle_producer(module, hinted._replace(has_producer=False, blocks=0))
+        return
     times = {plan: price.relative_to(unit) for plan, price in prices.items()}
     ranked = sorted(times, key=lambda plan: times[plan] * (1 + MODEL_ERROR) ** _distance(plan, hinted, model))
     # A launch may turn features off for its grid or its strides, which must not change the warps.

@@ -9,6 +9,7 @@ convert, scale or transpose it.
 """
 
 import dataclasses
+import functools
 
 from mlir import ir
 
@@ -67,11 +68,11 @@ def _in_three_parts(dot: Dot) -> ir.Value:
         bits = builder.arith("andi", builder.cast_to("bitcast", tile, named("i32")), TF32_BITS)
         return builder.cast_to("bitcast", bits, named("f32"))
 
-    a, b, type_ = high(dot.a), high(dot.b), dot.result.type
-    correction = Dot(a, builder.arith("subf", dot.b, b), builder.constant(0, type_), type_).result
-    correction = Dot(builder.arith("subf", dot.a, a), b, correction, type_).result
+    a, b, multiply = high(dot.a), high(dot.b), functools.partial(dot.like, precision="tf32")
+    correction = multiply(a, builder.arith("subf", dot.b, b), builder.constant(0, dot.result.type))
+    correction = multiply(builder.arith("subf", dot.a, a), b, correction)
     finite = builder.select(builder.compare("oeq", correction, correction), correction, 0)
-    return Dot(a, b, builder.arith("addf", dot.accumulator, finite), type_).result
+    return multiply(a, b, builder.arith("addf", dot.accumulator, finite))
 
 
 def _to_shared(tile: ir.Value, axis: int) -> ir.Value:

@@ -33,13 +33,13 @@ def run_ahead(
     """Runs some ops, and all that they need, this many trips early: in a prologue, and then at a place in the body.
 
     Carried values that they need get a second copy that runs ahead. What they load is carried to its own trip, so a
-    load can be only one trip early. Any further needs a loop that counts trips.
+    load can be only one trip early, and its address must not be carried. Any further needs a loop that counts trips.
 
     Gives the ops that `sweep` must drop although they have effects.
     """
     needed, loaded = BackwardSlice(early), [op.result for op in early if isinstance(op, Load)]
-    assert trips == 1 or not loaded
     carried = [index for index, argument in enumerate(loop.carried) if argument in needed.values]
+    assert not loaded or (trips == 1 and not carried)
     with builder.before(loop):
         initial = [*(loop.initial[index] for index in carried), *map(_zero_like, loaded)]
     loop, state = add_carried(loop, initial)

@@ -121,14 +121,14 @@ class _Schedule:
         for op in ops:
             if isinstance(op, RingRelease):
                 self._releases += [op] * bool(self._readers(op))
-            elif self._in_flight and not self._waits_inside(op):
+            elif self._in_flight and not self._try_waiting_inside(op):
                 self._wait_for_oldest(self._needed_by(op), op)
             if is_wgmma(op):
                 self._in_flight.append(op)
         if not self._carry_over(end):
             self._wait_for_oldest(len(self._in_flight), end)
 
-    def _waits_inside(self, op: Op) -> bool:
+    def _try_waiting_inside(self, op: Op) -> bool:
         """Moves the wait into the arm that needs it, if that lets the accumulator stay in flight in other trips."""
         if not isinstance(op, If) or len(self._in_flight) > 1 or len(op.results) == 0 or walk(op, Loop, RingUse):
             return False
