@@ -1,7 +1,5 @@
 """Loops of loads and dots give the same result for any count of trips, whatever runs ahead and whoever runs it."""
 
-import re
-
 import numpy as np
 import pytest
 
@@ -443,28 +441,3 @@ def test_a_wgmma_too_large_for_the_registers_is_blamed_on_its_dot(monkeypatch):
     assert one_tile.warmup(a, a, c, None, 64, 64, 5, ROWS=256, COLUMNS=256, grid=(1,), num_warps=16).asm["cubin"]
     with pytest.raises(tilec.OutOfResources, match=r"(?s)test_pipelines.py:\d+.*more registers.*total = tl.dot\(left"):
         one_tile.warmup(a, a, c, None, 64, 64, 5, ROWS=64, COLUMNS=256, grid=(1,), maxnreg=128).asm["cubin"]
-
-
-@on_hopper
-@pytest.mark.parametrize("options", [{"tma": False}, {"warp_specialize": False}, {"warp_specialize": True}], ids=str)
-@pytest.mark.parametrize("restarts", [True, False])
-def test_in_one_loop_over_tiles_and_k_only_the_epilogue_waits(backend, rng, options, restarts):
-    @tilec.jit
-    def flattened(a, b, out, trips, RESTARTS: tl.constexpr):
-        side, total = tl.arange(0, 64), tl.zeros((64, 64), tl.float32)
-        square = side[:, None] * 64 + side
-        for trip in range(trips):
-            total = tl.dot(tl.load(a + trip * 4096 + square), tl.load(b + trip * 4096 + square), total)
-            if trip % 3 == 2:
-                tl.store(out + trip // 3 * 4096 + square, total)
-                total = tl.zeros_like(total) if RESTARTS else total * 2
-        tl.store(out + 2 * 4096 + square, total)
-
-    (a, b), out = small_integers(rng, (2, 7, 64, 64), np.float16), np.zeros((3, 64, 64), np.float32)
-    compiled = flattened[(1,)](a, b, out, 7, restarts, **options)
-    total = 0
-    for index, part in enumerate(np.split(product(a, b), [3, 6])):
-        total = total * (0 if restarts else 2) + part.sum(0)
-        assert_equal(out[index], total)
-    assert re.search(r"wgmma.wait_group.sync.aligned\s+1", compiled.asm["ptx"])
-    assert not compiled.cubin.serializes_wgmma

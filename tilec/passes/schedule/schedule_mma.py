@@ -6,12 +6,10 @@
                                   use %c
 
 An accumulator that only passes from one trip's wgmma to the next stays in flight across the loop's back edge, and the
-slots that it reads are released one trip later. If a branch sometimes takes it, as the epilogue of a loop over both
-tiles and k does, only that arm waits.
+slots that it reads are released one trip later.
 """
 
 import itertools
-from typing import cast
 
 from mlir import ir
 
@@ -27,18 +25,14 @@ from tilec.ir.gpu_ops import (
     RingAcquire,
     RingBuffer,
     RingRelease,
-    RingUse,
     RingWait,
 )
 from tilec.ir.hardware import is_specialized, is_wgmma, storage_of
 from tilec.ir.module import kernel_of
 from tilec.ir.rewrite import erase, inputs_of, replace
 from tilec.ir.traverse import (
-    ancestor_in,
-    blocks_of,
     following,
     is_defined_in,
-    is_pure,
     ops_in,
     owner_of,
     position_of,
@@ -49,7 +43,7 @@ from tilec.ir.traverse import (
     walk,
 )
 from tilec.ir.types import is_buffer
-from tilec.ir.upstream import For, If, Loop
+from tilec.ir.upstream import For, Loop
 from tilec.passes.registry import tile_pass
 
 
@@ -60,9 +54,8 @@ def schedule_mma(module: ir.Module) -> None:
     for mma in filter(is_wgmma, walk(kernel_of(module), Mma)):
         blocks.append(mma.block)
         with builder.before(mma):
-            replace(
-                mma, MmaStart(mma.a, mma.b, mma.accumulator, mma.result.type, mma.unit, mma.grid, **mma.parts).results
-            )
+            start = MmaStart(mma.a, mma.b, mma.accumulator, mma.result.type, mma.unit, mma.grid, **mma.parts)
+            replace(mma, start.results)
         erase(mma)
     for block in dict.fromkeys(blocks):
         _Schedule(block).run()
@@ -113,45 +106,18 @@ class _Schedule:
         self._in_flight: list[AnyMma] = []
         self._releases: list[RingRelease] = []
         self._slots = _released_slots(block)
-        self._passed_on: dict[ir.Value, ir.Value] = {}
-        """A branch's result, for an accumulator that one of its arms leaves in flight."""
 
     def run(self) -> None:
         *ops, end = ops_in(self._block)
         for op in ops:
             if isinstance(op, RingRelease):
                 self._releases += [op] * bool(self._readers(op))
-            elif self._in_flight and not self._try_waiting_inside(op):
+            elif self._in_flight:
                 self._wait_for_oldest(self._needed_by(op), op)
             if is_wgmma(op):
                 self._in_flight.append(op)
         if not self._carry_over(end):
             self._wait_for_oldest(len(self._in_flight), end)
-
-    def _try_waiting_inside(self, op: Op) -> bool:
-        """Moves the wait into the arm that needs it, if that lets the accumulator stay in flight in other trips."""
-        if not isinstance(op, If) or len(self._in_flight) > 1 or len(op.results) == 0 or walk(op, Loop, RingUse):
-            return False
-        total = self._in_flight[0].result
-        arms = {arm: [use for use in uses(total) if ancestor_in(arm, use[0])] for arm in blocks_of(op)}
-        idle = next((arm for arm, found in arms.items() if [user for user, _ in found] == [terminator(arm)]), None)
-        if idle is None or sum(map(len, arms.values())) < len(uses(total)):
-            return False
-        later = ops_in(self._block)[ops_in(self._block).index(op) + 1 : -1]
-        self._passed_on = {total: op.results[arms.pop(idle)[0][1]]}
-        if not self._may_carry_over() or not all(map(is_pure, later)):
-            self._passed_on = {}
-            return False
-        for arm, found in arms.items():
-            with ir.InsertionPoint.at_block_begin(arm), self._in_flight[0].location:
-                (landed,) = MmaWait([total], [total.type], 0).results
-            for user, index in found:
-                user.set_operand(index, landed)
-        # Or LLVM sets the first value again for a loop of no trips, and `ptxas` takes that for a write in flight.
-        loop, index = cast(For, op.parent), position_of(self._in_flight[0].accumulator) - 1
-        with builder.before(loop):
-            loop.set_initial(index, MmaWait([loop.initial[index]], [total.type], 0).result)
-        return True
 
     def _readers(self, release: RingRelease) -> list[AnyMma]:
         """The wgmmas in flight that may read the slot which it gives back."""
@@ -207,7 +173,7 @@ class _Schedule:
         first = mma.accumulator
         while (earlier := producer(first, AnyMma)) and earlier in self._in_flight and len(uses(first)) == 1:
             first = earlier.accumulator
-        last = self._passed_on.get(mma.result, mma.result)
+        last = mma.result
         while len(found := uses(last)) == 1 and _continues(found[0][0], last):
             last = found[0][0].result
         if producer(first) or first.owner != self._block or len(uses(first)) != 1:
@@ -215,24 +181,17 @@ class _Schedule:
         index = position_of(first) - 1
         return index if uses(last) == [(terminator(loop.body), index)] else None
 
-    def _may_carry_over(self) -> bool:
+    def _carry_over(self, end: Op) -> bool:
         loop = typed(self._block.owner)
         if not isinstance(loop, For) or not self._in_flight or len(self._in_flight) != sum(map(is_wgmma, walk(loop))):
             return False
-        buffers = [buffer for mma in self._in_flight for buffer in _buffers(mma)]
-        inner = [storage_of(buffer) for buffer in buffers if is_defined_in(buffer, loop)]
-        if len(buffers) < 2 * len(self._in_flight) or any(
-            self._carried_index(x, loop) is None for x in self._in_flight
-        ):
-            return False
-        return all(isinstance(ring, Ring) and ring.slots > 1 for ring in inner)
-
-    def _carry_over(self, end: Op) -> bool:
-        if not self._may_carry_over():
-            return False
-        loop = cast(For, typed(self._block.owner))
         indices = [self._carried_index(mma, loop) for mma in self._in_flight]
         buffers = [buffer for mma in self._in_flight for buffer in _buffers(mma)]
+        inner = [storage_of(buffer) for buffer in buffers if is_defined_in(buffer, loop)]
+        if None in indices or len(buffers) < 2 * len(self._in_flight):
+            return False
+        if not all(isinstance(ring, Ring) and ring.slots > 1 for ring in inner):
+            return False
         rings = [release.handle for release in self._releases]
 
         def release_all() -> None:
