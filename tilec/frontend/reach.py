@@ -26,12 +26,13 @@ _WAYS_INTO_JIT_FUNCTIONS = {"fn", "original", "__wrapped__", "getattr", "vars", 
 class Reach(Dependencies):
     """Looks into functions, classes and instances too. If it `is_complete`, then `changed()` misses nothing."""
 
+    _may_unwrap = False
+    """Whether it met code that could run a jit function's body as plain Python."""
+
     def __init__(self, *roots: Any) -> None:
         self.has_state = False
         """Whether it met a container or an instance that can change."""
         self._jit_functions: list[TileFunction] = []
-        self._may_unwrap = False
-        """Whether it met code that could run a jit function's body as plain Python."""
         super().__init__(*roots)
 
     def _watch_items(self, container: Any) -> None:
@@ -136,9 +137,7 @@ class Reach(Dependencies):
 class PassReach(Reach):
     """Of a user's passes, short of the compiler that they call, and of the lists that they only log to."""
 
-    def _include_object(self, value: Any) -> None:
-        self._may_unwrap = True  # No frontend runs beside a pass.
-        super()._include_object(value)
+    _may_unwrap = True  # No frontend runs beside a pass.
 
     def _include_other(self, value: Any) -> None:
         home = home_of(value if isinstance(value, FunctionType | type | ModuleType) else type(value))

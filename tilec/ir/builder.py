@@ -40,6 +40,11 @@ def value(name: str, operands: Sequence[ir.Value], result: ir.Type, /, **attribu
     return create(name, operands, [result], **attributes).result
 
 
+def like(op: Op, operands: Sequence[ir.Value], results: Sequence[ir.Type]) -> Op:
+    """The same kind of op with the same attributes, on other operands. Its regions are empty."""
+    return create(op.name, operands, results, len(op.regions), **dict(op.attributes.items()))
+
+
 def constant(number: float, type_: ir.Type | str = "i32") -> ir.Value:
     """A scalar, or a tile full of it. Integers wrap to the type's width."""
     type_ = named(type_) if isinstance(type_, str) else type_

@@ -92,7 +92,7 @@ def set_terminator(block: ir.Block, operands: Sequence[ir.Value]) -> None:
 def _rebuild(op: SomeOp, operands: Sequence[ir.Value], types: Sequence[ir.Type]) -> SomeOp:
     """An op's operands and results are fixed, so its regions move to a new one."""
     with builder.before(op):
-        new = builder.create(op.name, operands, types, len(op.regions), **dict(op.attributes.items()))
+        new = builder.like(op, operands, types)
     for old_region, new_region in zip(op.regions, new.regions, strict=True):
         for block in list(old_region.blocks):
             block.append_to(new_region)

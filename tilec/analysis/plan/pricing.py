@@ -150,7 +150,6 @@ class Model:
 
     def price(self, plan: Plan) -> Price:
         rates, threads = self._rates, plan.warps * WARP_SIZE * plan.programs_per_block
-        consumers = 2 if plan.has_producer and self._takes_turns(plan) else 1
         most = self._most_registers(plan)
         wanted, shared = self.registers(plan.warps * plan.cluster), self._shared_bytes(plan) * plan.programs_per_block
         wanted = min(wanted, registers_for(plan.blocks, threads)) if plan.blocks else wanted
@@ -162,7 +161,7 @@ class Model:
         resident = 1 if plan.has_producer else resident
         spare = min(most, REGISTERS_PER_BLOCK // (resident * threads) // REGISTER_GRAIN * REGISTER_GRAIN) - registers
         total, alone, in_loops = self._cost_of_program(plan, spilled)
-        if consumers > 1 and self._has_one_stream:  # One consumer is in its loops while the other is in its epilogue.
+        if self._takes_turns(plan) and self._has_one_stream:  # One consumer loops while the other is in its epilogue.
             steady = max(in_loops, (alone - rates.busy_load_latency) / 2)
         elif plan.has_producer and self._is_persistent:
             steady = alone - rates.busy_load_latency + rates.program_overhead * (not self._has_one_stream)
@@ -195,7 +194,7 @@ class Model:
         return sum(any(each.is_fetch for each in stretch.transfers) for stretch in self._work.stretches) == 1
 
     def _takes_turns(self, plan: Plan) -> bool:
-        return plan.warps == WARPGROUP_WARPS and self._is_persistent
+        return plan.has_producer and plan.warps == WARPGROUP_WARPS and self._is_persistent
 
     def _registers(self, warps: int, is_pressed: bool = False) -> int:
         stretches, moments = self._work.stretches, self._work.moments
@@ -243,7 +242,7 @@ class Model:
 
     def _most_registers(self, plan: Plan) -> int:
         threads = plan.warps * WARP_SIZE * plan.programs_per_block
-        consumers = 2 if plan.has_producer and self._takes_turns(plan) else 1
+        consumers = 2 if self._takes_turns(plan) else 1
         pool = REGISTERS_PER_BLOCK - plan.has_producer * PRODUCER_REGISTERS * WARPGROUP_WARPS * WARP_SIZE
         return min(pool // (threads * consumers) // REGISTER_GRAIN * REGISTER_GRAIN, THREAD_REGISTERS)
 

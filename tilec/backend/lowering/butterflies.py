@@ -12,6 +12,7 @@ from mlir import ir
 from tilec.analysis.combiners import commutes, sole_operator
 from tilec.backend.lowering.context import FULL_MASK, Context
 from tilec.backend.lowering.emitter import Index
+from tilec.layout.registers import power_of_two_part
 from tilec.targets import WARP_SIZE
 
 Item: TypeAlias = Sequence[ir.Value]
@@ -50,7 +51,7 @@ class Butterfly:
         return [self._shuffled(item, holder, "idx") for holder in holders for item in kept]
 
     def halvings(self, count: int) -> int:
-        return min((count & -count).bit_length() - 1, len(self._bits))
+        return min(power_of_two_part(count).bit_length() - 1, len(self._bits))
 
     def reduce_scatter(self, items: list[Item], halvings: int) -> list[Item]:
         """A lane keeps the second half where it has the bit.
@@ -61,10 +62,12 @@ class Butterfly:
         for bit in self._bits[:halvings]:
             is_upper, half = emit.compare("ne", emit.arith("andi", self._lower.lane, bit), 0), len(items) // 2
             items = [self._traded(*pair, bit, is_upper) for pair in zip(items[:half], items[half:], strict=True)]
-        for index, item in enumerate(items := list(items)):
-            for bit in self._bits[halvings:]:
-                items[index] = item = self._combine(item, self._shuffled(item, bit, "bfly"))
-        return items
+        return [self._across(item, self._bits[halvings:]) for item in items]
+
+    def _across(self, item: Item, bits: Sequence[int]) -> Item:
+        for bit in bits:
+            item = self._combine(item, self._shuffled(item, bit, "bfly"))
+        return item
 
     def _traded(self, first: Item, second: Item, bit: int, is_upper: ir.Value) -> Item:
         def by_lane(upper: Item, lower: Item) -> Item:

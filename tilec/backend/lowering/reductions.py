@@ -20,7 +20,7 @@ from tilec.ir.ops import Fold, Reduce, Scan
 from tilec.ir.traverse import ancestors
 from tilec.ir.types import layout_of
 from tilec.ir.upstream import Loop
-from tilec.layout.registers import Digit, Mode, Point, placed, row_major_strides
+from tilec.layout.registers import Digit, Mode, Point, placed, power_of_two_part, row_major_strides
 
 _READ_BY_ALL = 4
 """Up to this many warps' partial results, reading them all is quicker than shuffling."""
@@ -143,7 +143,7 @@ def _across_warps(lower: Context, op: Reduce, points: list[Point], items: list[I
             for displacement, item in zip(rows, items):
                 partials.write(part, displacement, item)
         lower.sync()
-    readers = lanes[: (parts & -parts).bit_length() - 1] if parts > _READ_BY_ALL else []
+    readers = lanes[: power_of_two_part(parts).bit_length() - 1] if parts > _READ_BY_ALL else []
     start = emit.add(row, *(emit.mul(_lane_bit(lower, bit), part_step << i) for i, bit in enumerate(readers)))
     combine, own = _combine_with(lower, op, may_fuse=False), range(0, parts, 1 << len(readers))
     items = [_tree(combine, [partials.read(start, place + at * part_step) for at in own]) for place in rows]

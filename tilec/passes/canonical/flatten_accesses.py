@@ -45,7 +45,7 @@ def flatten_accesses(module: ir.Module) -> None:
             pointer, mask = (builder.reshape(each, shape_of(matrix)) for each in (op.pointer, op.mask))
             if _keeps_vectors(module, op, [(pointer, mask)]):
                 value = _converted(path, matrix)
-                builder.create(op.name, [pointer, mask, value], [value.type] * len(op.results), **_settings(op))
+                builder.like(op, [pointer, mask, value], [value.type] * len(op.results))
                 erase(op)
     if loads or writes:
         sweep(kernel)
@@ -81,19 +81,15 @@ def _path_from_matrix(write: Store | Atomic) -> Path:
     return [op, *path] if op and is_flat and not any(map(is_used, write.results)) else []
 
 
-def _settings(op: Op) -> dict[str, ir.Attribute]:
-    return dict(op.attributes.items())
-
-
 def _rearranged(path: Path, tile: ir.Value) -> ir.Value:
     for op in itertools.filterfalse(_is_conversion, path):
-        tile = builder.value(op.name, [tile], tile_type(shape_of(op.result), element_of(tile)), **_settings(op))
+        tile = builder.like(op, [tile], [tile_type(shape_of(op.result), element_of(tile))]).result
     return tile
 
 
 def _converted(path: Path, tile: ir.Value) -> ir.Value:
     for op in filter(_is_conversion, path):
-        tile = builder.value(op.name, [tile], tile_type(shape_of(tile), element_of(op.result)), **_settings(op))
+        tile = builder.like(op, [tile], [tile_type(shape_of(tile), element_of(op.result))]).result
     return tile
 
 
@@ -108,7 +104,7 @@ def _split(module: ir.Module, load: Load, paths: list[Path]) -> None:
             remark(module, load, "load: rearranged in registers, as its matrices alone would be loaded less well")
             return
         for path, operands in zip(paths, parts, strict=True):
-            part = builder.value(load.name, operands, operands[-1].type, **_settings(load))
+            part = builder.like(load, operands, [operands[-1].type]).result
             replace_uses(path[-1].result, _converted(path, part))
 
 

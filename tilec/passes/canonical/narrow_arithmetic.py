@@ -99,4 +99,4 @@ def _narrowed(value: ir.Value, element: ir.Type) -> ir.Value:
     is_conversion = applies(op, "sitofp", "uitofp")
     operands = [operand if is_conversion else _narrowed(operand, element) for operand in op.operands]
     with op.location:
-        return builder.value(op.name, operands, type_, **dict(op.attributes.items()))
+        return builder.like(op, operands, [type_]).result

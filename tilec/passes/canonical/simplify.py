@@ -143,7 +143,7 @@ class _Simplifier:
         if not is_elementwise(op) or isinstance(op, InlinePtx | Hint):
             return None
         if is_tile(type_) and not any(map(is_tile, scalars := list(map(scalar_behind, op.operands)))):
-            scalar = builder.create(op.name, scalars, [element_of(type_)], **dict(op.attributes.items()))
+            scalar = builder.like(op, scalars, [element_of(type_)])
             return self._merged(Splat(self._merged(scalar), type_))
         if not isinstance(op, Arithmetic):
             return op.pointer if isinstance(op, AddPtr) and constant_of(op.offset) == 0 else None

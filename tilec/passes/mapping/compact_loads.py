@@ -114,9 +114,7 @@ def _compacted(load: Load, runs: Sequence[int], facts: Contiguity) -> ir.Value:
         operands[1] = Hint(operands[1], operands[1].type, "constant", lengths).result
     if tuple(runs) == shape:
         scalars = [Item(operand, element_of(operand)).result for operand in operands]
-        return builder.splat(
-            builder.value(load.name, scalars, scalars[-1].type, **dict(load.attributes.items())), shape
-        )
+        return builder.splat(builder.like(load, scalars, [scalars[-1].type]).result, shape)
     once = _like(load, operands, shape_of(operands[0]))
     if all(run in (1, extent) for run, extent in zip(runs, shape, strict=True)):
         return builder.broadcast(once, shape)
@@ -126,7 +124,7 @@ def _compacted(load: Load, runs: Sequence[int], facts: Contiguity) -> ir.Value:
 
 
 def _like(op: Op, operands: Sequence[ir.Value], shape: Sequence[int]) -> ir.Value:
-    return builder.value(op.name, operands, tile_type(shape, element_of(op.result)), **dict(op.attributes.items()))
+    return builder.like(op, operands, [tile_type(shape, element_of(op.result))]).result
 
 
 def _steps_in_source(op: Broadcast | Reshape | Permute, steps: tuple[int, ...]) -> tuple[int, ...]:

@@ -420,7 +420,7 @@ class _Assignment:
             operands = [inner and self._recomputed(operand, inner, depth - 1) for operand in op.operands]
             if any(operand is None for operand in operands):
                 return None
-            copy = builder.create(op.name, operands, [type_], **dict(op.attributes.items()))
+            copy = builder.like(op, operands, [type_])
         if isinstance(copy, Load):
             self._accesses[copy] = self._accesses[op]._replace(op=copy)
             set_vector(self._accesses[copy])
