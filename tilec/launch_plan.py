@@ -87,6 +87,14 @@ def _bounds(formula: Formula, arguments: Sequence[Any] | Mapping[int, int], grid
     return min(corners), max(corners)
 
 
+def _may_divide_by_zero(formula: Formula, arguments: Sequence[Any], grid: Grid) -> bool:
+    if isinstance(formula, int) or formula[0] in _LEAVES:
+        return False
+    if formula[0] == "div" and math.prod(_bounds(formula[2], arguments, grid)) <= 0:
+        return True
+    return any(_may_divide_by_zero(part, arguments, grid) for part in formula[1:])
+
+
 def _fits_int64(formula: Formula, arguments: Mapping[int, int], grid: Grid) -> bool:
     parts = () if isinstance(formula, int) or formula[0] in _LEAVES else formula[1:]
     is_small = max(map(abs, _bounds(formula, arguments, grid))) < _FITS_INT64
@@ -192,7 +200,7 @@ class LaunchPlan:
 
     def assumptions_hold(self, arguments: Sequence[Any], grid: Grid) -> bool:
         for formula in self.not_negative:
-            if _bounds(formula, arguments, grid)[0] < 0:
+            if _bounds(formula, arguments, grid)[0] < 0 or _may_divide_by_zero(formula, arguments, grid):
                 read = tuple([(index, arguments[index]) for index in sorted(leaves([formula], "argument"))])
                 if not _never_negative(json.dumps(formula), read, grid):
                     return False

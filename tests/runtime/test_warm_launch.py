@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 import tilec
@@ -189,6 +189,8 @@ FORMULAS = st.recursive(
 
 
 @given(FORMULAS, st.lists(st.integers(-9, 9), min_size=2, max_size=2), st.integers(1, 4), st.integers(1, 4))
+@example(("add", 1, ("div", 0, 0)), [0, 0], 1, 1)
+@example(("max", 0, ("div", ("argument", 0), ("program", 1))), [3, 0], 1, 2)
 def test_assumptions_hold_only_if_they_do_in_every_program(formula, arguments, x, y):
     def value(programs):
         try:
