@@ -29,9 +29,7 @@ def first_launch(path: str, name: str) -> tuple[TileFunction, Mapping[str, Descr
     def launch(kernel: JITFunction, /, *arguments: Any, **keywords: Any) -> Any:
         # A winner has been compiled already, so a new kernel must ask.
         if kernel.__name__ == name and not in_trial.get():
-            kernel = JITFunction(
-                kernel.fn, kernel.do_not_specialize, kernel.do_not_specialize_on_alignment, kernel.debug
-            )
+            kernel = JITFunction(kernel, kernel.do_not_specialize, kernel.do_not_specialize_on_alignment, kernel.debug)
         return run(kernel, *arguments, **keywords)
 
     def watch(kernel: JITFunction, arguments: Mapping[str, Description], options: Options, *rest: Any) -> Any:

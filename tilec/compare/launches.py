@@ -52,10 +52,11 @@ def watching(compare: Callable[[Launch], None], configs: int, shapes: int) -> It
     from triton.runtime import Autotuner, JITFunction
     from triton.runtime.interpreter import InterpretedFunction
 
-    state, seen = _Tuning(), dict[int, dict[str, set[str]]]()
+    state, seen = _Tuning(), dict[tuple[int, str], dict[str, set[str]]]()
 
     def show(launch: Launch) -> None:
-        calls, call, config = seen.setdefault(id(launch.kernel), {}), launch.describe(False), launch.describe(True)
+        calls = seen.setdefault((id(launch.kernel), getattr(launch.kernel, "src", "")), {})
+        call, config = launch.describe(False), launch.describe(True)
         if 0 in launch.grid or (call not in calls and len(calls) >= shapes) or config in calls.setdefault(call, set()):
             return
         calls[call].add(config)

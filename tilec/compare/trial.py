@@ -52,7 +52,7 @@ class Trials:
     def __init__(self, finds_bounds: bool = True) -> None:
         self.results: list[Result] = []
         self._translate, self._finds_bounds = Translator(), finds_bounds
-        self._bounds: dict[tuple[int, str], tuple[float, float]] = {}
+        self._bounds: dict[tuple[Any, str], tuple[float, float]] = {}
 
     def __call__(self, launch: Launch) -> None:
         if torch.cuda.is_available() and torch.cuda.is_current_stream_capturing():
@@ -69,6 +69,8 @@ class Trials:
             result.outcome, result.note = "not run", f"{type(error).__name__}: {error}"
 
     def _try(self, launch: Launch, result: Result) -> None:
+        if self._translate.is_outdated():
+            self._translate = Translator()
         copies, kernel = Copies(launch.arguments), self._translate(launch.kernel)
         ours = {name: self._translate(value) for name, value in copies.arguments.items()}
         if bounds.writes_through_tables(compiled := kernel.warmup(grid=launch.grid, **ours)):
@@ -95,7 +97,7 @@ class Trials:
         result.note = result.note or _likeliest_cause(compiled, theirs)
         if self._finds_bounds:
             with contextlib.suppress(tilec.Error):
-                if (key := (id(launch.kernel), result.arguments)) not in self._bounds:
+                if (key := (kernel, result.arguments)) not in self._bounds:
                     copies.restore()
                     self._bounds[key] = bounds.count_work(kernel, launch.grid, ours)[2:]
                 result.memory_bound_us, result.tensor_bound_us = (round(time, 1) for time in self._bounds[key])

@@ -4,14 +4,17 @@ import contextlib
 import functools
 import importlib
 import inspect
+import re
 import sys
+import textwrap
 from collections.abc import Iterator
-from types import CellType, CodeType, FunctionType, ModuleType
+from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import tilec.language as tl
 from tilec.errors import CompilationError
 from tilec.language.aggregates import aggregate
+from tilec.language.dependencies import dotted_names
 from tilec.language.function import TileFunction
 
 _MODULES = "language", "language.math", "language.core", "language.standard", "language.target_info"
@@ -61,11 +64,22 @@ def names_read(code: CodeType) -> Iterator[str]:
         yield from names_read(inner) if isinstance(inner, CodeType) else ()
 
 
+def _has_new_text(kernel: Any) -> bool:
+    """Whether Triton would compile something else than the Python function's own text."""
+    is_its_name = re.match(rf"def\s+{re.escape(kernel.fn.__code__.co_name)}\b", kernel.src)
+    return not (is_its_name and textwrap.dedent("".join(kernel.raw_src)).endswith(kernel.src))
+
+
 class FromTriton:
     """Remembers its functions and modules, so that a kernel is compiled once and a helper may call itself."""
 
     def __init__(self) -> None:
         self._made = dict(_by_identity())
+        self._texts: list[tuple[Any, str]] = []
+
+    def is_outdated(self) -> bool:
+        """Whether a function has been given new text since it was translated."""
+        return any(kernel.src != text for kernel, text in self._texts)
 
     def __call__(self, value: Any) -> Any:
         """Anything that is not Triton's, such as a tensor, comes back as it is."""
@@ -79,6 +93,8 @@ class FromTriton:
             raise CompilationError(f"{value.fn.__name__} is written in Gluon, which tilec does not compile")
         if is_a(value, "JITFunction", "InterpretedFunction", "ConstexprFunction"):
             return self._function(value, value.fn)
+        if is_a(value, "BoundConstexprFunction"):
+            return MethodType(self(value.__func__), value.__self__)
         if _is_aggregate(value):
             return self._aggregate(value)
         if _is_builtin(value) and not is_tritons(value):
@@ -119,18 +135,30 @@ class FromTriton:
     def _decorated(self, copy: FunctionType, wrapped: Any) -> Any:
         return TileFunction(copy)
 
+    def _signature(self, theirs: inspect.Signature) -> inspect.Signature:
+        ours = [p.replace(default=self(p.default), annotation=self(p.annotation)) for p in theirs.parameters.values()]
+        return inspect.Signature(ours)
+
     def _function(self, wrapped: Any, original: FunctionType) -> Any:
         scope: dict[str, Any] = {"__name__": original.__module__}
         cells = tuple(CellType() for _ in original.__closure__ or ())
         copy = FunctionType(original.__code__, scope, original.__name__, self(original.__defaults__), cells)
         copy.__annotations__ = {name: self(annotation) for name, annotation in original.__annotations__.items()}
         copy.__kwdefaults__ = {name: self(default) for name, default in (original.__kwdefaults__ or {}).items()}
+        if hasattr(original, "__signature__"):
+            vars(copy)["__signature__"] = self._signature(original.__signature__)
         made: Any = copy
+        names = {*names_read(original.__code__), "tl", "triton"}
         if not is_a(wrapped, "ConstexprFunction", "constexpr") and (wrapped is not original or _is_builtin(wrapped)):
             made = self._decorated(copy, wrapped)
             made.original = original
+            if is_a(wrapped, "JITFunction"):
+                self._texts.append((wrapped, wrapped.src))
+                if _has_new_text(wrapped):
+                    made._unsafe_update_src(wrapped.src)
+                    names.update(path[0] for path in dotted_names(made.tree))
         self._made[id(wrapped)] = wrapped, made
-        for name in original.__globals__.keys() & {*names_read(original.__code__), "tl", "triton"}:
+        for name in original.__globals__.keys() & names:
             with contextlib.suppress(AttributeError):  # The compiler reports a missing name, if the kernel reaches it.
                 scope[name] = self(original.__globals__[name])
         for cell, source in zip(cells, original.__closure__ or (), strict=True):

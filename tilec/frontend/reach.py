@@ -5,7 +5,7 @@ import enum
 import functools
 import operator
 import sys
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
@@ -13,6 +13,7 @@ from tilec.frontend.from_triton import is_a, is_tritons, names_read
 from tilec.language.dependencies import MISSING, Dependencies, Path, is_same
 from tilec.language.function import TileFunction
 from tilec.language.library import home_of, is_library
+from tilec.language.source import local_names
 from tilec.signature import native_base, slots_of
 
 _TRANSPARENT = (object, SimpleNamespace, int, float, str, tuple)
@@ -99,7 +100,7 @@ class Reach(Dependencies):
             self._look_into_jit_functions()
         self.has_state |= any(_changes_state(instruction, fn.__code__) for instruction in dis.get_instructions(fn))
         self._watch(lambda: (fn.__code__, fn.__defaults__, fn.__kwdefaults__, len(vars(fn))))
-        self._follow(fn, paths)
+        self._follow(fn, paths, local_names(fn.__code__))
         self._include_all((fn.__defaults__, fn.__kwdefaults__, *[vars(fn)] * bool(vars(fn))))
 
     def _include_members(self, kind: type) -> None:
@@ -148,8 +149,10 @@ class PassReach(Reach):
             )
             super()._include_other(value)
 
-    def _follow(self, fn: FunctionType, paths: Iterable[Path]) -> None:
-        super()._follow(fn, [path for path in paths if path[1:] not in (("append",), ("add",), ("extend",))])
+    def _follow(self, fn: FunctionType, paths: Iterable[Path], local_names: Collection[str]) -> None:
+        super()._follow(
+            fn, [path for path in paths if path[1:] not in (("append",), ("add",), ("extend",))], local_names
+        )
 
 
 def _public(attributes: dict[str, Any]) -> tuple[Any, ...]:

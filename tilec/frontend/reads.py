@@ -54,6 +54,7 @@ class Reads:
         self._named = Dependencies()
         self._reach = Reach()
         self._needs_reach = False
+        self._checks: list[Callable[[], bool]] = []
         self._is_pure: dict[int, tuple[bool, Any]] = {}
 
     def run(self, function: Callable[..., Any], *operands: Any, always: bool = False, is_pure: bool = False) -> Any:
@@ -83,6 +84,7 @@ class Reads:
     @functools.cached_property
     def _from_triton(self) -> Callable[[Any], Any]:
         translate = FromTriton()
+        self._checks.append(translate.is_outdated)
         return lambda value: unwrap(translate(value))
 
     def is_live(self, value: Any) -> bool:
@@ -142,7 +144,7 @@ class Reads:
             if any(watcher.reaches(self._values[slot]) for watcher in watchers):
                 self._require(slot, self._values[slot])
         checks = [self._named.changed] * (not self._named.is_empty) + [self._reach.changed] * self._needs_reach
-        checks += [_replay(self._steps, self._values, self._options)] * bool(self._steps)
+        checks += [_replay(self._steps, self._values, self._options)] * bool(self._steps) + self._checks
         self._dependencies.add_reads([lambda: True] if self.is_opaque else checks)
 
     def _record(self, function: Callable[..., Any], operands: Iterable[Any], result: Any) -> None:

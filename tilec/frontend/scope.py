@@ -77,7 +77,7 @@ class Scope:
     def _read_outer(self, name: str) -> Any:
         fn = self.function.fn
         code = fn.__code__
-        if name in code.co_varnames or name in code.co_cellvars:
+        if name in self.function.local_names:
             # Unlike Python, Triton lets a local start from the global constexpr of the same name.
             shadowed = fn.__globals__.get(name)
             return shadowed.value if isinstance(shadowed, constexpr) else UNASSIGNED

@@ -9,13 +9,13 @@ import functools
 import hashlib
 import inspect
 import struct
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from types import BuiltinMethodType, CellType, FunctionType, ModuleType
 from typing import Any
 
 from tilec.dtypes import DType
 from tilec.language.constants import constexpr, unwrap
-from tilec.language.function import TileFunction
+from tilec.language.function import EDITS, TileFunction
 from tilec.language.library import is_library, library_name
 from tilec.signature import constant_key, is_numpy_scalar
 
@@ -147,7 +147,8 @@ class Dependencies:
         kind = type(value)
         if isinstance(value, TileFunction):
             self._text.append(f"{value.file}:{value.tree.lineno} {value.__name__}\n{value.src}")
-            self._follow(value.original, dotted_names(value.tree))
+            self._watch_name(EDITS, EDITS, "latest")
+            self._follow(value.original, dotted_names(value.tree), value.local_names)
             for parameter in value.signature.parameters.values():
                 self._text.append(str(parameter.annotation))
                 self.include(MISSING if parameter.default is parameter.empty else parameter.default)
@@ -173,11 +174,10 @@ class Dependencies:
         elif type(value) is BuiltinMethodType:
             self.include(value.__self__)
 
-    def _follow(self, fn: FunctionType, paths: Iterable[Path]) -> None:
-        code = fn.__code__
-        cells = dict(zip(code.co_freevars, fn.__closure__ or (), strict=True))
+    def _follow(self, fn: FunctionType, paths: Iterable[Path], local_names: Collection[str]) -> None:
+        cells = dict(zip(fn.__code__.co_freevars, fn.__closure__ or (), strict=True))
         for name, *attributes in paths:
-            if name in code.co_varnames or name in code.co_cellvars:
+            if name in local_names:
                 if not isinstance(fn.__globals__.get(name), constexpr):  # A local may start from one.
                     continue
                 value = self._watch_name(fn.__globals__, fn.__globals__, name)

@@ -6,12 +6,16 @@ import ast
 import functools
 import inspect
 import re
-from collections.abc import Callable
+import textwrap
+from collections.abc import Callable, Collection
 from types import FunctionType
 from typing import Any
 
 from tilec.errors import CompilationError, SourceLocation
 from tilec.language import source
+
+EDITS: dict[str, object] = {"latest": None}
+"""Changes whenever a function's text is replaced after it was read. One watch so serves for all of a kernel's helpers."""
 
 
 def is_constexpr(annotation: object) -> bool:
@@ -34,22 +38,43 @@ class TileFunction:
         self.__doc__, self.__module__ = plain.__doc__, plain.__module__
         self.file = plain.__code__.co_filename
         self.lines = source.file_lines(plain)
+        self._replacement: str | None = None
         self.signature = inspect.signature(plain)
         named = [p for p in self.signature.parameters.values() if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
         self.arg_names = [parameter.name for parameter in named]
         self.constexpr_names = frozenset(parameter.name for parameter in named if is_constexpr(parameter.annotation))
+        if isinstance(fn, TileFunction) and fn._replacement is not None:
+            self._unsafe_update_src(fn._replacement)
 
     def __repr__(self) -> str:
         return f"<tile function {self.__module__}.{self.__qualname__}>"
 
     @functools.cached_property
     def tree(self) -> ast.FunctionDef:
-        return source.definition(self.fn, self.lines)
+        if self._replacement is None:
+            return source.definition(self.fn, self.lines)
+        return source.sole_definition(self.file, self.lines, list(self.signature.parameters))
 
     @functools.cached_property
     def src(self) -> str:
         """The text from `def` on."""
+        if self._replacement is not None:
+            return self._replacement
         return "".join(self.lines[self.tree.lineno - 1 : self.tree.end_lineno])
+
+    @property
+    def local_names(self) -> Collection[str]:
+        return source.local_names(self.fn.__code__ if self._replacement is None else source.code_of(self.tree))
+
+    def _unsafe_update_src(self, new_src: str) -> None:
+        """Triton's name. Gives it another `def`, which sees the same outer names. `fn` and the signature stay."""
+        if new_src == self._replacement:
+            return
+        self.file, self.lines = source.register(self.__name__, textwrap.dedent(new_src))
+        self._replacement = new_src
+        vars(self).pop("src", None)
+        if vars(self).pop("tree", None):
+            EDITS["latest"] = object()
 
     def locate(self, node: ast.expr | ast.stmt, caller: SourceLocation | None = None) -> SourceLocation:
         return source.span(self.file, self.lines, node, caller)

@@ -2,11 +2,13 @@
 
 import ast
 import functools
+import hashlib
 import inspect
+import io
 import linecache
 import sys
 import warnings
-from types import FunctionType
+from types import CodeType, FunctionType
 
 from tilec.errors import CompilationError, SourceLocation
 
@@ -52,6 +54,40 @@ def definition(fn: FunctionType, lines: list[str]) -> ast.FunctionDef:
         return _definitions("".join(lines).removeprefix("\ufeff"))[fn.__code__.co_name, fn.__code__.co_firstlineno]
     except (SyntaxError, KeyError):
         raise _missing(fn) from None
+
+
+def register(name: str, text: str) -> tuple[str, list[str]]:
+    """A file name and lines for text that is in no file, so that errors can quote it. Any process gives the same."""
+    file = f"<{name} {hashlib.sha256(text.encode(errors='backslashreplace')).hexdigest()[:8]}>"
+    lines = io.StringIO(text, newline=None).readlines()
+    linecache.cache[file] = len(text), None, lines, file
+    return file, lines
+
+
+def sole_definition(file: str, lines: list[str], parameters: list[str]) -> ast.FunctionDef:
+    """Of text that replaces a function with these parameters."""
+    try:
+        body = ast.parse("".join(lines)).body
+        if len(body) != 1 or not isinstance(tree := body[0], ast.FunctionDef):
+            raise CompilationError("a kernel's new text must be one `def`", SourceLocation(file, 1))
+        code = code_of(tree)
+    except SyntaxError as error:
+        raise CompilationError(error.msg, SourceLocation(file, error.lineno or 1, error.offset or 1)) from None
+    if list(inspect.signature(FunctionType(code, {})).parameters) != parameters:
+        message = f"a kernel's new text must keep its parameters: ({', '.join(parameters)})"
+        raise CompilationError(message, span(file, lines, tree, None))
+    return tree
+
+
+@functools.lru_cache(maxsize=256)
+def code_of(tree: ast.FunctionDef) -> CodeType:
+    """Nothing is run: neither the decorators nor the defaults."""
+    module = compile(ast.Module([tree], []), "<kernel>", "exec", dont_inherit=True)
+    return next(code for code in module.co_consts if isinstance(code, CodeType) and code.co_name == tree.name)
+
+
+def local_names(code: CodeType) -> tuple[str, ...]:
+    return code.co_varnames + code.co_cellvars
 
 
 def span(file: str, lines: list[str], node: ast.expr | ast.stmt, caller: SourceLocation | None) -> SourceLocation:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import itertools
 import weakref
 from collections.abc import Callable, Collection, Hashable, Mapping
@@ -48,11 +49,16 @@ class JITFunction(TileFunction, Launchable):
         do_not_specialize_on_alignment: Collection[str | int] | None = None,
         debug: bool | None = None,
         launch_metadata: Callable[..., dict[str, Any]] | None = None,
+        *,
+        noinline: bool | None = None,
+        repr: Callable[[Any], str] | None = None,
+        version: Any = None,
     ) -> None:
         TileFunction.__init__(self, fn)
         Launchable.__init__(self, rules_of(self, do_not_specialize or (), do_not_specialize_on_alignment or ()))
         self.do_not_specialize, self.debug, self.launch_metadata = list(do_not_specialize or ()), debug, launch_metadata
         self.do_not_specialize_on_alignment = list(do_not_specialize_on_alignment or ())
+        self.noinline, self._repr, self.version = noinline, repr, version
         self.number = next(_numbers)
         """Stands for it in a PyTorch graph, which holds only plain values."""
         self.by_number[self.number] = self
@@ -79,6 +85,39 @@ class JITFunction(TileFunction, Launchable):
     def __reduce__(self) -> Any:
         settings = self.do_not_specialize, self.do_not_specialize_on_alignment, self.debug, self.launch_metadata
         return reference_to(self, self.fn) or (type(self), (self.fn, *settings))
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """Neither its module nor its function has text that was given later."""
+        text = () if self._replacement is None else (self._replacement, None, None, TileFunction._unsafe_update_src)
+        return (*self.__reduce__(), *text)
+
+    # Packages that build kernels from the text of others read these, and may set them. Nothing here depends on them.
+
+    def repr(self, specialization: Any) -> str:
+        return self._repr(specialization) if self._repr else f"{self.__module__}.{self.__qualname__}"
+
+    def get_capture_scope(self) -> dict[str, Any]:
+        return self.fn.__globals__ | dict(inspect.getclosurevars(self.fn).nonlocals)
+
+    @property
+    def __globals__(self) -> dict[str, Any]:
+        return self.fn.__globals__
+
+    @functools.cached_property
+    def raw_src(self) -> list[str]:
+        return inspect.getsourcelines(self.fn)[0]
+
+    @functools.cached_property
+    def starting_line_number(self) -> int:
+        return self.fn.__code__.co_firstlineno
+
+    @functools.cached_property
+    def def_file_line_number(self) -> int:
+        return self.tree.lineno
+
+    @functools.cached_property
+    def def_file_col_number(self) -> int:
+        return self.tree.col_offset + 1
 
     def __copy__(self, memo: Any = None) -> Self:
         """As with a function, a copy is the kernel itself."""
@@ -259,6 +298,7 @@ def jit(
         raise TypeError(f"jit() has no setting {next(iter(unknown))!r}")
 
     def decorate(fn: Callable[..., Any]) -> JITFunction:
-        return JITFunction(fn, do_not_specialize, do_not_specialize_on_alignment, debug, launch_metadata)
+        settings = do_not_specialize, do_not_specialize_on_alignment, debug, launch_metadata
+        return JITFunction(fn, *settings, noinline=noinline, repr=repr, version=version)
 
     return decorate if fn is None else decorate(fn)

@@ -110,7 +110,11 @@ class _Describer:
         self._functions[function] = len(self._functions)
         place = (function.file, function.tree.lineno) if self._with_places else None
         annotations = [str(parameter.annotation) for parameter in function.signature.parameters.values()]
-        defaults = function.fn.__defaults__, function.fn.__kwdefaults__
+        defaults: Any = function.fn.__defaults__, function.fn.__kwdefaults__
+        if hasattr(function.fn, "__signature__"):
+            defaults = {
+                name: p.default for name, p in function.signature.parameters.items() if p.default is not p.empty
+            }
         read = dict(_outer_values(function))
         return "function" + self.text((place, function.__name__, function.src, annotations, defaults, read))
 
@@ -123,8 +127,9 @@ def _outer_values(function: TileFunction) -> Iterator[tuple[str, Any]]:
         value = (
             cell_value(cells[name]) if name in cells else fn.__globals__.get(name, vars(builtins).get(name, MISSING))
         )
-        is_local = name in code.co_varnames or name in code.co_cellvars
-        if is_local and not isinstance(value, constexpr):  # A local may start from a global constexpr.
+        if name in function.local_names and not isinstance(
+            value, constexpr
+        ):  # A local may start from a global constexpr.
             continue
         while attributes and isinstance(value, ModuleType | type):
             name += f".{attributes[0]}"
