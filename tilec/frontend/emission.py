@@ -21,7 +21,7 @@ from tilec.ir.names import escaped, set_name
 from tilec.ir.traverse import ops_in
 from tilec.ir.upstream import FLOAT_PREDICATES, INTEGER_PREDICATES
 from tilec.language.shapes import item
-from tilec.language.values import Shape, tensor
+from tilec.language.values import Shape, Withheld, tensor
 from tilec.options import Options
 
 _LONGEST_NAME = 80
@@ -127,6 +127,8 @@ class Emission:
                 set_name(part.handle, escaped(variable[:_LONGEST_NAME] + ("" if part is value else f"_{index}")))
 
     def handle(self, value: tensor) -> ir.Value:
+        if isinstance(value.handle, Withheld):
+            raise CompilationError(value.handle.refusal)
         if value.known is None:
             return value.handle
         with self.position.location():

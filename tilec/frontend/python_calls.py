@@ -12,12 +12,12 @@ from tilec.frontend.diagnostics import blame_user
 from tilec.frontend.expressions import attribute_of, items_of
 from tilec.frontend.reads import Reads
 from tilec.frontend.scope import suggestion
-from tilec.frontend.structure import map_tensors, tensors_in
+from tilec.frontend.stand_ins import StandIns
+from tilec.frontend.structure import tensors_in
 from tilec.language.arithmetic import logical_and, logical_or
 from tilec.language.constants import unwrap
 from tilec.language.debug import python_print
 from tilec.language.function import TileFunction
-from tilec.language.library import is_library
 from tilec.language.shapes import item
 from tilec.language.values import Aggregate, describe, tensor
 
@@ -92,27 +92,6 @@ def _takes_tensors(function: Any) -> bool:
     return is_record or is_method or (getattr(function, "__module__", None) or "").startswith("tilec.language")
 
 
-def _constant_argument(function: Any, value: tensor) -> Any:
-    if value.known is not None:
-        return value.known
-    name = getattr(function, "__name__", type(function).__name__)
-    if name in tl.__all__:
-        instead = f"use tl.{name}"
-    elif name in tl.extra.libdevice.FUNCTIONS:
-        instead = f"use tl.extra.libdevice.{name}"
-    else:
-        instead = "decorate it with @tilec.jit" if inspect.isfunction(function) else "only tl and jit functions do"
-    raise CompilationError(f"{name} is plain Python, and cannot take {describe(value)} at run time; {instead}")
-
-
-def _as_constants(function: Any, value: Any) -> Any:
-    """An aggregate stays whole, so that plain Python can read its constant fields."""
-    if type(value) is tuple:
-        return tuple(_as_constants(function, item) for item in value)
-    is_users = isinstance(value, Aggregate) and not is_library(type(value))
-    return value if is_users else map_tensors(functools.partial(_constant_argument, function), value)
-
-
 def bind(
     name: str, signature: inspect.Signature, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> inspect.BoundArguments:
@@ -136,26 +115,42 @@ def _module_of(function: Any) -> tuple[str, str]:
     return function.__module__, function.__name__
 
 
+def _run_plain(run: Callable[[tuple[Any, ...]], Any], function: Any, values: tuple[Any, ...]) -> Any:
+    """A known scalar goes in as its number, unless the function asks it for what only a tensor has, such as `dtype`."""
+    stand_ins = StandIns(function, keeps_known=False)
+    try:
+        return stand_ins.restore(run(stand_ins.hide(values)))
+    except AttributeError as error:
+        if not any(each.known is not None and each.known is error.obj for each in tensors_in(values)):
+            raise
+    stand_ins = StandIns(function, keeps_known=True)
+    return stand_ins.restore(run(stand_ins.hide(values)))
+
+
 def call_python(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], reads: Reads) -> Any:
     if not callable(function):
         raise CompilationError(f"cannot call {describe(function)}")
     name = getattr(function, "__name__", type(function).__name__)
     looks_inside = name in ("getattr", "hasattr") and any(isinstance(each, TileFunction) for each in args)
+    is_plain = False
     if getattr(builtins, name, None) is function and function in _BUILTINS:
         function = _BUILTINS[function]
     elif name == "cdiv" and (function.__module__ or "").partition(".")[0] in ("tilec", "triton"):
         reads.run(_module_of, function)
         function = tl.cdiv
-    elif not _takes_tensors(function):
-        args = _as_constants(function, args)
-        kwargs = {key: _as_constants(function, value) for key, value in kwargs.items()}
+    else:
+        is_plain = not _takes_tensors(function)
     values = *args, *kwargs.values()
+
+    def run(values: tuple[Any, ...]) -> Any:
+        is_pure = reads.is_pure(function, values)
+        return reads.run(_call, function, tuple(kwargs), *values, always=looks_inside, is_pure=is_pure)
+
     with blame_user(f"in this call of {name}"):
         try:
             if function is tl.static_print:
                 return _call(function, tuple(kwargs), *values)
-            is_pure = reads.is_pure(function, values)
-            return reads.run(_call, function, tuple(kwargs), *values, always=looks_inside, is_pure=is_pure)
+            return _run_plain(run, function, values) if is_plain else run(values)
         except TypeError:
             if inspect.isfunction(function) or inspect.ismethod(function):
                 bind(name, inspect.signature(function), args, kwargs)

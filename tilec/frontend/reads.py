@@ -23,12 +23,13 @@ from tilec import language as tl
 from tilec.dtypes import DType
 from tilec.frontend.from_triton import FromTriton, needs_translating
 from tilec.frontend.reach import Reach
+from tilec.frontend.structure import tensors_in
 from tilec.language.constants import unwrap
 from tilec.language.dependencies import ATOMS, MISSING, Dependencies
 from tilec.language.emitter import CURRENT
 from tilec.language.function import TileFunction
 from tilec.language.library import is_library
-from tilec.language.values import Aggregate, block_type, tensor
+from tilec.language.values import Aggregate, Withheld, block_type, tensor
 from tilec.options import Options
 from tilec.signature import constant_key, is_numpy_scalar
 
@@ -233,7 +234,9 @@ def _is_the_languages(value: Any) -> bool:
 def _has_tiles(value: Any, or_known: bool) -> bool:
     """Or anything else that belongs to one compile, as a range or a block pointer does."""
     if isinstance(value, tensor):
-        return or_known or value.known is None
+        return or_known or (value.known is None and not isinstance(value.handle, Withheld))
+    if isinstance(value, Aggregate) and is_library(type(value)) and (held := tensors_in(value)):
+        return or_known or not any(isinstance(each.handle, Withheld) for each in held)
     if _is_the_languages(value) and not isinstance(value, (tuple, tl.constexpr, *_COMPARED)):
         return True
     if isinstance(value, MethodType | BuiltinFunctionType):

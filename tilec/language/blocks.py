@@ -128,6 +128,13 @@ def _reduction(update: Callable[..., tensor]) -> Callable[..., None]:
     return reduce_into
 
 
+@dataclass(frozen=True)
+class descriptor_type:
+    """The type of a descriptor, as `desc.type` gives it."""
+
+    block_type: values.block_type
+
+
 @dataclass(frozen=True, eq=False)
 class tensor_descriptor(_Window):
     """An array that is read and written in blocks. Outside it, loads give the padding and stores do nothing.
@@ -144,6 +151,10 @@ class tensor_descriptor(_Window):
     @property
     def block_type(self) -> values.block_type:
         return values.block_type(self.dtype, self.block_shape)
+
+    @property
+    def type(self) -> descriptor_type:
+        return descriptor_type(self.block_type)
 
     def _at(self, offsets: Any) -> tuple[tensor, tensor | None]:
         rank = len(self.block_shape)

@@ -39,6 +39,14 @@ class constexpr_type:
     value: Any
 
 
+class Extent(int):
+    """One of a shape that plain Python reads. In Triton it is a constexpr."""
+
+    @property
+    def value(self) -> int:
+        return int(self)
+
+
 class const:
     """An annotation for a pointer parameter that the kernel only reads."""
 
@@ -47,6 +55,8 @@ def unwrap(value: Any) -> Any:
     """The plain Python value behind a `constexpr` or a NumPy scalar. Lists become tuples."""
     if isinstance(value, constexpr):
         return unwrap(value.value)
+    if type(value) is Extent:
+        return int(value)
     if type(value) in (tuple, list):
         return tuple(map(unwrap, value))
     if type(value).__module__ in ("numpy", "ml_dtypes") and getattr(value, "shape", None) == ():

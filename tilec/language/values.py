@@ -61,6 +61,14 @@ class tuple_type(tuple[Any, ...]):
         return tuple(self)
 
 
+@dataclass(frozen=True, eq=False)
+class Withheld:
+    """The handle of a tensor that only shows plain Python a type and a shape."""
+
+    refusal: str
+    """What to say if its value is used."""
+
+
 class tensor:
     """A tile, or a scalar when `shape` is empty. It has Python's operators, and most `tl` functions as methods.
 
@@ -195,6 +203,8 @@ def digits_of(x: Operand) -> Digits | None:
 def constant_of(value: Any, what: str) -> Any:
     if not isinstance(value, tensor):
         return value
+    if isinstance(value.handle, Withheld):
+        raise CompilationError(value.handle.refusal)
     if value.known is None:
         raise CompilationError(
             f"{what} must be known at compile time, but it is {describe(value)} that is computed at run time; "
