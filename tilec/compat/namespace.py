@@ -91,7 +91,7 @@ TRITON = _module(
     **_ARGUMENTS,
     AsyncCompileMode=AsyncCompileMode,
     FutureKernel=CompiledKernel,
-    aggregate=tilec.aggregate,
+    aggregate=tl._aggregate,
     compile=compile,
     knobs=_module("triton.knobs", HookChain=HookChain, **GROUPS),
     must_use_result=tl.must_use_result,

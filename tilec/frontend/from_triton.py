@@ -13,7 +13,7 @@ from typing import Any
 
 import tilec.language as tl
 from tilec.errors import CompilationError
-from tilec.language.aggregates import aggregate
+from tilec.language.aggregates import tritons_aggregate
 from tilec.language.dependencies import dotted_names
 from tilec.language.function import TileFunction
 
@@ -121,8 +121,7 @@ class FromTriton:
         """Its methods may name the class, so they are added once it exists."""
         original = inspect.getclosurevars(wrapped.__new__).nonlocals["cls"]
         fields = {"__annotations__": original.__annotations__, "__module__": original.__module__}
-        made = aggregate(type(original.__name__, (), fields))
-        made.__setattr__ = object.__setattr__  # type: ignore[method-assign,assignment]  # Its constants stay wrapped.
+        made = tritons_aggregate(type(original.__name__, (), fields))
         self._made[id(wrapped)] = wrapped, made
         for name, member in inspect.getmembers_static(original):
             inner: Any = member.__func__ if isinstance(member, staticmethod) else member

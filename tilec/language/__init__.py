@@ -151,7 +151,7 @@ TRITON_MAX_TENSOR_NUMEL = values.MAX_TILE_ELEMENTS
 # Kernels also reach these names through Triton's inner modules, as in `tl.core.get_int_dtype`.
 core = standard = sys.modules[__name__]
 CONSTEXPR_0 = constexpr(0)
-_aggregate, item = aggregates.aggregate, shapes.item
+_aggregate, item = aggregates.tritons_aggregate, shapes.item
 tuple_type = values.tuple_type
 builtin = extern = TileFunction
 """Triton runs such a function as Python, on tiles. Here it is inlined as a helper is."""

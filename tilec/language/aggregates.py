@@ -4,9 +4,9 @@ import dataclasses
 from typing import Any, NamedTuple
 
 from tilec.errors import CompilationError
-from tilec.language.constants import unwrap
-from tilec.language.function import TileFunction
-from tilec.language.values import Aggregate, describe
+from tilec.language.constants import constexpr, unwrap
+from tilec.language.function import TileFunction, is_constexpr
+from tilec.language.values import Aggregate, describe, tensor
 
 
 class Method(NamedTuple):
@@ -35,6 +35,25 @@ def aggregate(cls: type) -> type:
     if "__init__" not in members:
         made.__init__ = _set_fields  # type: ignore[misc]
     return dataclasses.dataclass(init=False, repr=False, eq=False, match_args=False, kw_only=True)(made)
+
+
+def tritons_aggregate(cls: type) -> type:
+    """As `aggregate`, but to plain Python a field that is annotated `constexpr` is one, and has `.value`."""
+    made = aggregate(cls)
+    if "__setattr__" not in vars(cls):
+        made.__setattr__ = _set_wrapped  # type: ignore[method-assign,assignment]
+    return made
+
+
+def _set_wrapped(self: Any, name: str, value: Any) -> None:
+    _Record.__setattr__(self, name, value)
+    held = vars(self)[name]
+    if is_constexpr(self.__dataclass_fields__[name].type) and _is_constant(held):
+        vars(self)[name] = constexpr(held)
+
+
+def _is_constant(value: Any) -> bool:
+    return all(map(_is_constant, value)) if isinstance(value, tuple) else not isinstance(value, tensor | Aggregate)
 
 
 def _set_fields(self: Any, /, *values: Any, **named: Any) -> None:
