@@ -6,6 +6,7 @@ import pytest
 import tilec
 import tilec.language as tl
 from tilec.compat.namespace import TRITON
+from tilec.compat.translation import Translator
 
 ragged = TRITON.tools.ragged_tma
 
@@ -46,3 +47,22 @@ def test_names_that_need_no_compiler_are_tritons_own():
     cache, mxfp = (pytest.importorskip(f"triton.{name}") for name in ("runtime.cache", "tools.mxfp"))
     assert TRITON.runtime.cache.FileCacheManager is cache.FileCacheManager
     assert TRITON.tools.mxfp.MXFP4Tensor is mxfp.MXFP4Tensor
+
+
+@pytest.mark.parametrize("helpers", ["ours", "translated", "called"])
+def test_a_descriptor_that_triton_made(backend, helpers):
+    torch, real = pytest.importorskip("torch"), pytest.importorskip("triton.tools.ragged_tma")
+    module = ragged if helpers == "ours" else real
+    load, store = module.load_ragged, module.store_ragged
+    if helpers == "translated":
+        load, store = Translator()((load, store))
+
+    @tilec.jit
+    def shift(source, stored, start, length):
+        store(stored, start, length, [1, 2, 0], load(source, start, length, [1, 2, 0], 1) + 1, 1)
+
+    source, stored = torch.arange(640.0).reshape(2, 20, 16), torch.zeros(2, 20, 16)
+    shift[(1,)](*(Translator()(real.create_ragged_descriptor(x, [1, 8, 16], 1)) for x in (source, stored)), 3, 6)
+    expected = torch.zeros_like(source)
+    expected[1, 5:9] = source[1, 5:9] + 1
+    assert torch.equal(stored, expected)
