@@ -128,6 +128,17 @@ def test_a_hint_on_a_clamped_index_is_trusted_only_as_far_as_a_vector(backend):
     assert_equal(out[:48], x)
 
 
+def test_so_is_a_hint_on_an_index_that_wraps(backend):
+    @tilec.jit
+    def wrapped(out, x, count):
+        i = tl.arange(0, 128)
+        tl.store(out + i, tl.load(x + tl.max_contiguous(tl.multiple_of(i % count, 128), 128)), i < count)
+
+    x, out = np.arange(20, dtype=np.float32), np.zeros(20, np.float32)
+    wrapped[(1,)](out, x, 20, num_warps=1)
+    assert_equal(out, x)
+
+
 @tilec.jit
 def many_addresses(x, start, size):
     i = tl.arange(0, 32) + tl.program_id(0) * 32

@@ -9,7 +9,7 @@ from mlir import ir
 from tilec.emulator.interpreter.program import Fault, Meaning, Program, describe_element, function_of, meaning_of
 from tilec.ir.ops import Assert, Hint, Print
 from tilec.ir.semantics import Array, Operator, unsigned
-from tilec.ir.traverse import constant_of, producer
+from tilec.ir.traverse import applies, constant_of, producer
 from tilec.ir.types import bytes_of, is_float, is_pointer, pointee_of
 from tilec.ir.upstream import Select
 
@@ -104,6 +104,13 @@ def _breaks_groups(tile: Array, promised: Sequence[int], step: int) -> Array:
     return np.asarray(np.any(broken, axis=0))
 
 
+def _has_wrapped(tile: Array) -> Array:
+    """Where values have fallen back to zero, earlier along some axis or just there."""
+    positions = np.indices(tile.shape, sparse=True)
+    since = [np.logical_or.accumulate((tile == 0) & (at > 0), axis) for axis, at in enumerate(positions)]
+    return np.asarray(np.any(since, axis=0))
+
+
 @function_of(Hint)
 def _hint(op: Hint) -> Operator:
     kind, promised, holds_addresses = op.kind, op.values, is_pointer(op.result)
@@ -116,9 +123,12 @@ def _hint(op: Hint) -> Operator:
         hinted = inner.source
     # Triton's tutorials promise runs of `where(i < n, i, 0)`, and mean the part of it that is not clamped.
     fill = constant_of(clamp.if_false) if (clamp := producer(hinted, Select)) else None
+    wraps = applies(producer(hinted), "remsi", "remui")  # Likewise of `i % n`.
 
     def check(source: Array) -> Array:
         broken = breaks(np.atleast_1d(source), promised, step) & (source != fill)
+        if wraps and source.ndim:
+            broken &= ~_has_wrapped(source)
         if broken.any():
             position = int(broken.argmax())
             found = format(int(source.flat[position]), "#x" if holds_addresses else "d")
