@@ -9,7 +9,7 @@ import tilec.language as tl
 
 HELPERS = """
 def plain(x):
-    return x
+    return x + 1
 
 @tilec.jit
 def forever(x):

@@ -21,8 +21,8 @@ def create_ragged_descriptor(T: Any, block_shape: Sequence[int], ragged_dim: int
 
 
 @tilec.jit
-def _segment(whole: Any, start: Any, length: Any, axis: tl.constexpr, rank: tl.constexpr) -> Any:
-    added: tl.constexpr = len(whole.shape) - rank
+def _segment(whole: Any, start: Any, length: Any, axis: tl.constexpr, rank: Any) -> Any:
+    added = len(whole.shape) - rank
     tl.static_assert(added in (0, 2), "coords must have one entry for each axis of the ragged descriptor's array")
     extents, strides = whole.shape[added:], whole.strides[added:]
     shape = (*extents[:axis], length, *extents[axis:][1:])

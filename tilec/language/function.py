@@ -15,7 +15,7 @@ from tilec.errors import CompilationError, SourceLocation
 from tilec.language import source
 
 EDITS: dict[str, object] = {"latest": None}
-"""Changes whenever a function's text is replaced after it was read. One watch so serves for all of a kernel's helpers."""
+"""Changes whenever text that was read is replaced, so one watch serves for all of a kernel's helpers."""
 
 
 def is_constexpr(annotation: object) -> bool:

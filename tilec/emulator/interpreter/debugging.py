@@ -107,7 +107,7 @@ def _breaks_groups(tile: Array, promised: Sequence[int], step: int) -> Array:
 def _has_wrapped(tile: Array) -> Array:
     """Where values have fallen back to zero, earlier along some axis or just there."""
     positions = np.indices(tile.shape, sparse=True)
-    since = [np.logical_or.accumulate((tile == 0) & (at > 0), axis) for axis, at in enumerate(positions)]
+    since = [np.logical_or.accumulate((tile == 0) & (positions[axis] > 0), axis) for axis in range(tile.ndim)]
     return np.asarray(np.any(since, axis=0))
 
 
