@@ -1,1 +1,1 @@
-"""Unedited kernels of other packages, under `tilec compare`."""
+"""Unedited kernels of other packages, under Triton and under tilec."""

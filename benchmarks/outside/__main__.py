@@ -1,49 +1,53 @@
-"""Runs each program under `tilec compare`, and reports on all their kernels together.
+"""Repeats the launches of other packages under Triton and tilec, and writes outside.md, outside.json and outside.png.
 
-Install `liger-kernel` and `fla-core` first; a program whose package is missing is left out, with a message.
+Needs a GPU, and `pip install fla-core liger-kernel transformers`. Of vLLM it needs only the source, as from
+`pip install --no-deps vllm==0.20.2`. A program whose package is missing is left out, with a message.
 """
 
 import argparse
 import importlib.util
-import json
-import subprocess
+import os
 import sys
-from pathlib import Path
+import time
 
-from benchmarks.outside import programs
-from tilec.compare import report
-from tilec.compare.trial import Result
+from benchmarks.harness.report import add_output_flag
+from benchmarks.harness.worker import cores
+from benchmarks.outside import report, runner
+from benchmarks.outside.programs import PROGRAMS
 
 
-def main():
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.outside", description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="PROGRAM", help=f"by default all: {', '.join(programs.PROGRAMS)}")
-    parser.add_argument("--output", type=Path, default=Path("build/outside"), help="the folder for JSON and the plot")
-    parser.add_argument("--seconds", type=float, default=600, help="the time limit of each program")
+def main() -> int:
+    parser = argparse.ArgumentParser("python -m benchmarks.outside", description=__doc__)
+    parser.add_argument(
+        "--filter", nargs="+", default=[""], metavar="TEXT", help="programs whose name has any of these"
+    )
+    parser.add_argument("--jobs", type=int, default=cores(), help="how many programs run at once")
+    parser.add_argument("--seconds", type=float, default=300, help="the time limit of each program")
+    parser.add_argument("--plans", action="store_true", help="also time the hints, and the model's next two plans")
+    add_output_flag(parser)
     flags = parser.parse_args()
-    if unknown := set(flags.names) - programs.PROGRAMS.keys():
-        parser.error(f"there is no program {min(unknown)}")
-    flags.output.mkdir(parents=True, exist_ok=True)
-    records = [record for name in flags.names or programs.PROGRAMS if (record := compare(name, flags))]
-    if not records:
-        return 1
-    rows = report.best_of_configs([Result(**launch) for record in records for launch in record["launches"]])
-    report.write_plot(flags.output / "outside.png", rows, records[0]["gpu"])
-    report.print_table(rows)
-    return int(any(row.outcome in ("differs", "refused") for row in rows))
+    if flags.jobs < 1:
+        parser.error("--jobs must be at least 1")
+    chosen = [program for program in PROGRAMS if any(text in program.name for text in flags.filter)]
+    if not (programs := list(filter(_is_installed, chosen))):
+        parser.error("there is no program to run")
+    os.environ["TILEC_BACKEND"] = "cuda"
+    flags.out.mkdir(parents=True, exist_ok=True)
+    runs, stem, start = [], flags.out / "outside", time.monotonic()
+    for run in runner.run_all(programs, jobs=flags.jobs, seconds=flags.seconds, times_plans=flags.plans):
+        runs.append(run)
+        report.save(runs, stem)  # After each program, so that a run cut short leaves what it had.
+        progress = f"{len(run.launches)} launches in {run.seconds:.0f} s. {run.failure}"
+        print(f"[{time.monotonic() - start:3.0f} s] {run.program}: {progress}", flush=True)
+    print(f"\n{report.markdown(runs)}")
+    report.plot(runs, stem.with_suffix(".png"))
+    return report.exit_status(runs)
 
 
-def compare(name, flags):
-    if not importlib.util.find_spec(package := programs.PROGRAMS[name][1]):
-        print(f"{name} is left out, as {package} is not installed", file=sys.stderr)
-        return None
-    (path := flags.output / f"{name}.json").unlink(missing_ok=True)
-    command = [sys.executable, "-m", "tilec", "compare", "--json", path, programs.__file__, name]
-    try:
-        subprocess.run(command, stdout=subprocess.DEVNULL, timeout=flags.seconds, check=False)
-    except subprocess.TimeoutExpired:
-        print(f"{name} is left out, as it took over {flags.seconds:g} s", file=sys.stderr)
-    return json.loads(path.read_text()) if path.exists() else None
+def _is_installed(program: runner.Program) -> bool:
+    if not (spec := importlib.util.find_spec(program.needs)):
+        print(f"{program.name} is left out, as {program.needs} is not installed", file=sys.stderr)
+    return bool(spec)
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ from tilec.compat.translation import Translator
 from tilec.tuning.timer import time_side_by_side
 
 TOLERANCE = 0.02
-_ROUNDS = 7
+ROUNDS = 7
 _TELLING_REMARKS = (
     "runs the frontend again",
     "not prefetched",
@@ -51,7 +51,7 @@ class Result:
 class Trials:
     def __init__(self, finds_bounds: bool = True) -> None:
         self.results: list[Result] = []
-        self._translate, self._finds_bounds = Translator(), finds_bounds
+        self.translate, self._finds_bounds = Translator(), finds_bounds
         self._bounds: dict[tuple[Any, str], tuple[float, float]] = {}
 
     def __call__(self, launch: Launch) -> None:
@@ -62,17 +62,18 @@ class Trials:
         self.results.append(result)
         try:
             with torch.no_grad():
-                self._try(launch, result)
+                self.attempt(launch, result)
         except tilec.Error as error:
             result.outcome, result.note = "refused", f"{type(error).__name__}: {error}"
         except Exception as error:  # Such as a config that Triton refuses, or no memory for the copies.
             result.outcome, result.note = "not run", f"{type(error).__name__}: {error}"
 
-    def _try(self, launch: Launch, result: Result) -> None:
-        if self._translate.is_outdated():
-            self._translate = Translator()
-        copies, kernel = Copies(launch.arguments), self._translate(launch.kernel)
-        ours = {name: self._translate(value) for name, value in copies.arguments.items()}
+    def attempt(self, launch: Launch, result: Result) -> None:
+        """Fills in `result`. What it raises becomes the outcome."""
+        if self.translate.is_outdated():
+            self.translate = Translator()
+        copies, kernel = Copies(launch.arguments), self.translate(launch.kernel)
+        ours = {name: self.translate(value) for name, value in copies.arguments.items()}
         if bounds.writes_through_tables(compiled := kernel.warmup(grid=launch.grid, **ours)):
             result.outcome, result.note = "not run", "it writes at addresses that it loads, so no copy can stand in"
             return
@@ -92,7 +93,7 @@ class Trials:
             result.outcome, result.note = "differs", f"{name} is off by {result.difference:.2g}"
         if theirs is None or tilec.active_backend() != "cuda":  # An interpreter's time says nothing.
             return
-        runs = time_side_by_side(calls, rounds=_ROUNDS, prepare=lambda _: copies.restore(), title=result.kernel)
+        runs = time_side_by_side(calls, rounds=ROUNDS, prepare=lambda _: copies.restore(), title=result.kernel)
         result.triton_us, result.tilec_us = (round(min(runs[name]) * 1e3, 1) for name in calls)
         result.note = result.note or _likeliest_cause(compiled, theirs)
         if self._finds_bounds:
