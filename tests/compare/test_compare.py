@@ -75,3 +75,16 @@ def test_the_kernels_that_inductor_writes(tmp_path):
         [sys.executable, "-m", "tilec", "compare", script], capture_output=True, text=True, check=True
     )
     assert "4096.0" in done.stdout and "Kernels: 1 agrees. On the 1 of" in done.stdout
+
+
+def test_results_that_are_there_already_are_spoilt():
+    import torch
+
+    from tilec.compare.copies import Copies
+
+    copies = Copies({name: torch.ones(4) for name in ("read", "stale", "fresh")})
+    own = copies.arguments
+    own["fresh"] += 1
+    assert not copies.spoil_unchanged({own["fresh"].data_ptr()})
+    assert copies.spoil_unchanged({own["stale"].data_ptr(), own["fresh"].data_ptr()})
+    assert [own[name][0] for name in own] == [1, -1, 1]

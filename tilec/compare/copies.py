@@ -1,7 +1,7 @@
 """Copies of a launch's tensors, which overlap and are aligned as the originals are."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
 import torch
@@ -21,6 +21,16 @@ class Copies:
     def forget_unchanged(self) -> None:
         """After a launch, so that `restore` copies only what launches write."""
         self._storages = {key: pair for key, pair in self._storages.items() if not torch.equal(*pair)}
+
+    def spoil_unchanged(self, addresses: Container[int]) -> bool:
+        """After a launch, flips the signs of the floats that it left as they were, in the copies at these addresses."""
+        floats = [(own, old) for _, own, old in self.tensors if own.data_ptr() in addresses and own.is_floating_point()]
+        stale = [_bits(own) for own, old in floats if 0 not in own.stride() and torch.equal(_bits(own), _bits(old))]
+        if stale:
+            self.restore()
+        for bits in stale:
+            bits ^= torch.iinfo(bits.dtype).min
+        return bool(stale)
 
     def _copied(self, name: str, value: Any) -> Any:
         if isinstance(value, tuple):
@@ -42,9 +52,13 @@ class Copies:
         return tensor
 
 
+def _bits(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.view(getattr(torch, f"int{8 * tensor.itemsize}"))
+
+
 def difference(found: torch.Tensor, expected: torch.Tensor, before: torch.Tensor) -> float:
     """Over the elements that changed: for floats the relative error in the 2-norm, else the share that differ."""
-    bits = [each.view(getattr(torch, f"int{8 * each.itemsize}")) for each in (found, expected, before)]
+    bits = list(map(_bits, (found, expected, before)))
     if torch.equal(bits[0], bits[1]):
         return 0.0
     is_written = (bits[0] != bits[2]) | (bits[1] != bits[2])

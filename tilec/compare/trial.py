@@ -82,6 +82,11 @@ class Trials:
             "tilec": lambda: kernel[launch.grid](**ours),
         }
         theirs = calls["triton"]()
+        # An autotuner's earlier runs leave their results, against which a kernel that wrote nothing would pass.
+        if copies.spoil_unchanged({array.address for array in kernel.written_arrays(grid=launch.grid, **ours)}):
+            copies = Copies(copies.arguments)
+            ours = {name: self.translate(value) for name, value in copies.arguments.items()}
+            calls["triton"]()
         expected = [tensor.clone() for _, tensor, _ in copies.tensors]
         copies.forget_unchanged()
         copies.restore()
