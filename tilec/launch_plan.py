@@ -184,7 +184,8 @@ class LaunchPlan:
     """If more than one, each warp runs a program. The kernel takes the grid as a persistent one does."""
     budget: str = "fixed"
     """How its PTX's budget of registers may move after `ptxas` has run: "looser"; "near", which also allows one block
-    more if nothing then spills; "second", which allows only a second block; or in "any" way."""
+    more if nothing then spills; "next", which does so where a block is a large share, and lets a second one spill a
+    little; or in "any" way."""
 
     def has_mappable_addresses(self, arguments: Sequence[Any]) -> bool:
         try:

@@ -44,6 +44,8 @@ class Options:
     """An argument that the kernel writes overlaps another."""
     wide_offsets: bool = False
     """An argument spans 2**31 elements or more."""
+    few_programs: bool = False
+    """The grid cannot fill the multiprocessors, so each program must hide its own waits. It changes no result."""
     natural_arguments: bool = True
     """Analyses may assume that an argument or a difference of indices is not negative, which the launch then checks."""
     extra_fetches: bool = True

@@ -12,7 +12,14 @@ from tilec.backend.toolkit import Cubin
 from tilec.errors import OutOfResources
 from tilec.launch_plan import LaunchPlan
 from tilec.options import Options
-from tilec.targets.rates import HARMLESS_SPILL_BYTES, LEAST_REGISTER_SHARE, SPILL_BYTES_WORTH_HALF_THE_BLOCKS
+from tilec.targets.rates import (
+    FEW_BLOCKS,
+    FEW_PROGRAMS,
+    HARMLESS_SPILL_BYTES,
+    LEAST_REGISTER_SHARE,
+    MODEL_ERROR,
+    SPILL_BYTES_WORTH_A_BLOCK,
+)
 
 LOADS_STARTED = "// loads started"
 _NEVER_TAKEN = "{ .reg .pred p; .reg .b32 n; mov.u32 n, %nctaid.x; setp.eq.s32 p, n, 0; @p trap; }"
@@ -34,7 +41,7 @@ def assemble_in_budget(
         text = text.replace(LOADS_STARTED, _NEVER_TAKEN) if blocks > 1 and blocks != asked else text
         return text, assemble(text)
 
-    if best[1].spill_bytes > (SPILL_BYTES_WORTH_HALF_THE_BLOCKS if asked == 2 else HARMLESS_SPILL_BYTES):
+    if best[1].spill_bytes > (SPILL_BYTES_WORTH_A_BLOCK if asked == 2 else HARMLESS_SPILL_BYTES):
         # With no budget, `ptxas` picks a number of blocks itself, and may spill to reach it.
         for blocks in [0] * (asked > 1) + [1] * (asked != 1):
             best = min(best, attempt(blocks), key=lambda each: each[1].spill_bytes)
@@ -45,11 +52,13 @@ def assemble_in_budget(
         if plan.budget != "near" or best[1].spill_bytes or not is_between:
             return best
     if plan.budget != "looser":
-        more, is_near = _more_blocks(best[1].registers, plan, options), plan.budget == "near"
-        tries, tolerated = (more[:1], 0) if is_near else (more[-1:] + more[:1], HARMLESS_SPILL_BYTES)
-        if plan.budget == "second":
-            tries, tolerated = [2] * (more[:1] == [2]), SPILL_BYTES_WORTH_HALF_THE_BLOCKS
+        more = _more_blocks(best[1].registers, plan, options)
+        tries = more[-1:] + more[:1] if plan.budget == "any" else more[:1]
+        if plan.budget == "next":
+            tries = [blocks for blocks in tries if blocks > (blocks - 1) * (1 + MODEL_ERROR)]
         for blocks in dict.fromkeys(tries):
+            tolerated = HARMLESS_SPILL_BYTES * (plan.budget == "any")
+            tolerated = SPILL_BYTES_WORTH_A_BLOCK if blocks == more[0] <= FEW_BLOCKS else tolerated
             with contextlib.suppress(OutOfResources):  # One instruction may need more than that.
                 cubin = (tighter := attempt(blocks))[1]
                 if cubin.spill_bytes <= tolerated and not cubin.serializes_wgmma:
@@ -64,5 +73,5 @@ def _more_blocks(registers: int, plan: LaunchPlan, options: Options) -> list[int
         return occupancy(options, threads=plan.threads, registers=count, shared_bytes=plan.shared_bytes).blocks
 
     fewest = registers * LEAST_REGISTER_SHARE
-    steps = range(resident(registers) + 1, resident(1) + 1)
+    steps = range(resident(registers) + 1, min(resident(1), FEW_PROGRAMS if options.few_programs else resident(1)) + 1)
     return [blocks for blocks in steps if registers_for(blocks, plan.threads) >= fewest]

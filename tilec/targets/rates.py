@@ -134,10 +134,12 @@ SPILLS_IN_L1_BYTES, SPILLS_BESIDE_A_PRODUCER_BYTES = 96 << 10, 28 << 10
 """What a block may spill before that goes to memory and back. Estimates."""
 FREE_SHARED_BYTES = 48 << 10
 """What a multiprocessor's blocks can take between them before loads miss it in L1. An estimate."""
+FEW_PROGRAMS = 2
+"""For each multiprocessor. On an H200, prefetching into L2 made loops faster up to this many, and slower beyond."""
 MODEL_ERROR = 0.15
 """How far off the model of plans is taken to be, when it compares two. The mean error on an H200 was 0.12."""
 LEAST_REGISTER_SHARE, HARMLESS_SPILL_BYTES = 0.7, 8
 """Of the registers that `ptxas` takes when it is free to, the least share that it has made do with; and what it may
 spill before that costs more than the added blocks gain. From 52 kernels, each timed under two budgets on Hopper."""
-SPILL_BYTES_WORTH_HALF_THE_BLOCKS = 32
-"""What it may spill where the alternative is one resident block in place of two."""
+SPILL_BYTES_WORTH_A_BLOCK, FEW_BLOCKS = 40, 4
+"""What it may spill for one more resident block, if that makes no more than this many. From 41 kernels on an H200."""

@@ -94,4 +94,6 @@ class _Liveness:
                 widening = arithmetic_of(tile, "extf") if isinstance(op, Load) else None
                 if widening and widening.block == op.block and producer(widening.lhs, Load):
                     deferrable[place] += bytes_of(tile) - bytes_of(widening.lhs)
+                if isinstance(op, Load) and tile == op.result and place.frame.dot:
+                    deferrable[place] += self._tiles.width_held(tile)
         self.moments.append(Moment(op, held, shared, in_slots, deferrable))

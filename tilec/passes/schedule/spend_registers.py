@@ -8,7 +8,7 @@ its use. A trip then waits for memory once for each load. Told how many blocks t
 together, as far as that many leave it the registers. The plan only estimates registers, so the budget of such a loop,
 and of a kernel with dots, is left open for `backend/register_budget.py` to settle. The loop's loads go first, and
 the last is marked, so that a tighter budget is not met by starting some of them late. A kernel with no loop gets a
-budget only if that makes room for a second block.
+budget only if that makes room for one more block.
 """
 
 from itertools import takewhile
@@ -46,8 +46,8 @@ def spend_registers(module: ir.Module) -> None:
         # A loop of loads pays for a much tighter budget by starting them later.
         set_attribute(module.operation, BUDGET, attribute(module.operation, BUDGET, "any" if dots else "near"))
     elif not loops and PLANNED_BLOCKS in module.operation.attributes:
-        # A block that is alone leaves memory idle while it computes.
-        set_attribute(module.operation, BUDGET, "second")
+        # Only other blocks keep memory busy while one computes.
+        set_attribute(module.operation, BUDGET, "next")
     if attribute(module.operation, BUDGET) == "near":
         # A loop that reduces has its loads started a trip early, by `load-ahead`.
         for loop in [loop for loop in walk(kernel, For) if not walk(loop, Loop, Fold)]:
