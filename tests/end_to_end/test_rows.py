@@ -248,7 +248,9 @@ def test_lanes_that_reduce_several_rows_halve_them(backend, rng, rows, columns, 
     assert_equal(out, [x.sum(axis), x.argmax(axis), x.min(axis), unsigned, (x == x.max()).any(axis) * x.max()])
 
 
-def test_halving_takes_about_two_shuffles_a_row():
+def test_halving_takes_about_two_shuffles_a_row(monkeypatch):
+    monkeypatch.setattr("tilec.passes.schedule.assign_layouts.reordered_if_cheaper", lambda layout, _: layout)
+
     @tilec.jit
     def sums(x, out):
         tl.store(out + tl.arange(0, 16), tl.sum(tl.load(x + tl.arange(0, 16)[:, None] * 128 + tl.arange(0, 128)), 1))

@@ -63,3 +63,17 @@ func.func @accumulates_in_the_dot(%f: f32) attributes {tile.kernel} {
   tile.assert %is_number {message = ""} : tensor<16x16xi1>
   return
 }
+
+// -----
+
+// CHECK-LABEL: @narrowed_again
+// CHECK:       tile.store %x, %on, %half
+// CHECK:       arith.truncf {{.*}} to bf16
+func.func @narrowed_again(%x: !tile.ptr<f16>, %y: !tile.ptr<bf16>, %half: f16, %on: i1) attributes {tile.kernel} {
+  %wide = arith.extf %half : f16 to f32
+  %same = arith.truncf %wide : f32 to f16
+  tile.store %x, %on, %same : !tile.ptr<f16>, i1, f16
+  %other = arith.truncf %wide : f32 to bf16
+  tile.store %y, %on, %other : !tile.ptr<bf16>, i1, bf16
+  return
+}

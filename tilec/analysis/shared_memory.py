@@ -119,7 +119,17 @@ def reads_by_index(op: Op) -> bool:
     if isinstance(op, Reshape):
         source, result = (layout_of(tile).mapping[0].table() for tile in (op.source, op.result))
         return bool((source != result).any())
-    return isinstance(op, Gather) or not slices_in_place(op, layout_of(op.source))
+    return not (_gathers_by_shuffles(op) if isinstance(op, Gather) else slices_in_place(op, layout_of(op.source)))
+
+
+def _gathers_by_shuffles(op: Gather) -> bool:
+    """Whether each warp holds the lines that it picks from, and a shuffle for each part of one is the quicker way."""
+    source, result = layout_of(op.source), layout_of(op.result)
+    across = placed(source.shape, op.axis, 1)
+    if warp_digits(source, op.axis) or source.collapsed(across) != result.collapsed(across):
+        return False
+    shuffles = len(result.values) * len(source.offsets_along(op.axis)) * max(bytes_of(op.source) // 4, 1)
+    return shuffles <= exchange_cycles(source, result, bytes_of(op.source))
 
 
 def warp_digits(layout: RegisterLayout, axis: int) -> list[Digit]:

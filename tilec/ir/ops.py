@@ -442,7 +442,7 @@ class Extern(Op, traits=[Trait.ELEMENTWISE]):
 
 
 class InlinePtx(Op, traits=[Trait.ELEMENTWISE]):
-    """Runs PTX on `pack` elements at a time; elements narrower than 32 bits share a register."""
+    """Runs PTX on `pack` neighbours `along` an axis at a time; elements narrower than 32 bits share a register."""
 
     inputs: Operands
     outputs: Results
@@ -450,8 +450,10 @@ class InlinePtx(Op, traits=[Trait.ELEMENTWISE]):
     constraints: str
     pack: int = 1
     pure: bool = True
+    along: int = -1
 
     def check(self) -> None:
+        require(-1 <= self.along < max(len(shape_of(self.outputs[0])) if self.outputs else 0, 1), "it needs an axis")
         require(self.outputs and self.pack > 0, "it needs a result and a positive pack")
         same_shape(*self.inputs, *self.outputs)
 

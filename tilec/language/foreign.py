@@ -43,6 +43,9 @@ def _check_registers(asm: str, constraints: str, outputs: int, inputs: int) -> N
 def inline_asm_elementwise(asm: str, constraints: str, args: Any, dtype: Any, is_pure: bool, pack: int) -> Any:
     """Runs PTX on `pack` elements at a time. Elements narrower than 32 bits share a register.
 
+    Where each thread has that many, they are neighbours: along the axis on which an input was contiguous in memory, or
+    else the last. The interpreter always takes the last.
+
     `constraints` is in LLVM's form, such as "=r,r". A tuple of types in `dtype` gives a tuple of results.
     """
     if not isinstance(asm, str) or not isinstance(constraints, str):

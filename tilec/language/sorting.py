@@ -52,7 +52,11 @@ def _merge(keys: tensor, axis: int, run: int, descending: bool) -> tensor:
     while distance:
         pairs = reshape(keys, -1, 2, distance * inner)
         partner = with_shape(pairs ^ reductions.xor_sum(pairs, 1, keep_dims=True), keys.shape)
-        keys = where(((index & distance) != 0) ^ falls, extreme("max", keys, partner), extreme("min", keys, partner))
+        takes_larger = ((index & distance) != 0) ^ falls
+        if keys.dtype.primitive_bitwidth == 64:  # No one instruction gives the larger of two such.
+            keys = where((keys < partner) ^ takes_larger, keys, partner)
+        else:
+            keys = where(takes_larger, extreme("max", keys, partner), extreme("min", keys, partner))
         distance //= 2
     return keys
 
@@ -61,19 +65,27 @@ def _axis_of(x: tensor, dim: int | None) -> int:
     return constant_axis(-1 if dim is None else dim, len(x.shape))
 
 
+def _first_in_order(tile: tensor, axis: int, count: int, descending: bool) -> tensor:
+    keys, extent = _to_keys(tile), tile.shape[axis]
+    levels = (count - 1).bit_length()
+    if padding := (1 << (extent - 1).bit_length()) - extent:
+        last = keys.dtype.get_int_min_value() if descending else keys.dtype.get_int_max_value()
+        keys = cat(keys, full(replaced(keys.shape, axis, padding), last, keys.dtype), dim=axis)
+    for level in range(1, levels + 1):
+        keys = _merge(keys, axis, 1 << level, descending)
+    # Of two runs in opposite orders, the better key of each place makes a bitonic run with the better half of both.
+    while keys.shape[axis] > (run := 1 << levels):
+        pairs = reshape(keys, -1, 2, run * math.prod(keys.shape[axis + 1 :]))
+        better = (reductions.max if descending else reductions.min)(pairs, 1).to(keys.dtype)
+        keys = _merge(reshape(better, replaced(keys.shape, axis, keys.shape[axis] // 2)), axis, run, descending)
+    return _from_keys(take(keys, axis, range(count)), tile.dtype)
+
+
 @method
 def sort(x: Operand, dim: int | None = None, descending: bool = False) -> tensor:
     """Sorts along an axis of any extent, by default the last. NaN counts as the largest value."""
     tile = to_tensor(x)
-    axis, keys = _axis_of(tile, dim), _to_keys(tile)
-    extent = tile.shape[axis]
-    levels = (extent - 1).bit_length()
-    if padding := (1 << levels) - extent:
-        last = keys.dtype.get_int_min_value() if descending else keys.dtype.get_int_max_value()
-        keys = cat(keys, full(replaced(keys.shape, axis, padding), last, keys.dtype), dim=axis)
-    for level in range(1, levels + 1):
-        keys = _merge(keys, axis, 1 << level, bool(descending))
-    return _from_keys(take(keys, axis, range(extent)), tile.dtype)
+    return _first_in_order(tile, axis := _axis_of(tile, dim), tile.shape[axis], bool(descending))
 
 
 @method
@@ -83,7 +95,7 @@ def topk(x: Operand, k: int, dim: int | None = None, descending: bool = True) ->
     axis = _axis_of(tile, dim)
     if not 1 <= count <= tile.shape[axis]:
         raise CompilationError(f"k must be from 1 to the axis's extent, {tile.shape[axis]}, not {count}")
-    return take(sort(tile, axis, descending), axis, range(count))
+    return _first_in_order(tile, axis, count, bool(descending))
 
 
 def bitonic_merge(x: Operand, dim: int | None = None, descending: bool = False) -> tensor:

@@ -224,6 +224,11 @@ class RegisterLayout:
         """The extent along `axis` after which the pattern of threads repeats."""
         return max((mode.stride * mode.extent for mode in self.threads if mode.axis == axis), default=1)
 
+    def stretched(self, shape: Sequence[int], axis: int, factor: int) -> RegisterLayout:
+        """The same threads, so many times as far apart along `axis`, where each thus holds longer runs."""
+        modes = (mode._replace(stride=mode.stride * factor) if mode.axis == axis else mode for mode in self.threads)
+        return RegisterLayout(shape, modes)
+
     def halved_span(self, axis: int) -> RegisterLayout:
         """The threads that are farthest apart along `axis` trade places with a thread's own values along another."""
         spare = [mode for mode in self.value_modes if mode.axis != axis and mode.extent % 2 == 0]

@@ -20,11 +20,13 @@ from tilec.backend.lowering.context import (
 )
 from tilec.backend.lowering.conversions import (
     FP8,
+    compared_in_pairs,
     conversion_for,
     less_a_zero_point,
     narrow_pair,
     narrows_in_pairs,
     small_integers_to_halves,
+    widen_fp8_pair,
     widen_pair,
 )
 from tilec.backend.lowering.division import divide_by_few, divides_whole_tile, division
@@ -38,9 +40,10 @@ from tilec.ir.semantics import numpy_dtype
 from tilec.ir.traverse import (
     applies,
     constant_of,
+    users,
 )
 from tilec.ir.types import bytes_of, element_name, is_pointer, named, pointee_of
-from tilec.ir.upstream import Arithmetic, Constant
+from tilec.ir.upstream import Arithmetic, Constant, For, Yield
 
 _LLVM_INTRINSICS = {"floor": "floor", "ceil": "ceil", "absf": "fabs", "fma": "fma"}
 
@@ -62,11 +65,14 @@ def _constant(lower: Context, op: Constant) -> None:
 def lower_elementwise(lower: Context, op: Op, may_fuse: bool = True, on_demand: bool = False) -> None:
     """With `on_demand`, each pair of elements is computed when it is first asked for."""
     emit, points, tiles = lower.emit, paired_points_of(op.result), [lower[operand] for operand in op.operands]
-    depth, operator = emit.depth, _pair_operator(lower, op, may_fuse)
+    depth, operator = emit.depth, _pair_operator(lower, op, may_fuse and not _is_carried_product(op))
     if len(points) % 2 == 0 and (found := less_a_zero_point(lower, op)):
         tiles, operator = [lower[found[0]]], found[1]
     if applies(op, "divf") and element_name(op.result) == "f32" and divides_whole_tile(op, tiles[1]):
         lower.define(op.result, divide_by_few(lower, operator_for(lower, op), *(tile.elements for tile in tiles)))
+        return
+    if flags := compared_in_pairs(lower, op, points):
+        lower.define_by(op.result, dict(zip(points, flags, strict=True)).__getitem__)
         return
 
     @functools.cache
@@ -84,6 +90,12 @@ def lower_elementwise(lower: Context, op: Op, may_fuse: bool = True, on_demand: 
         lower.define_by(op.result, values.__getitem__)
 
 
+def _is_carried_product(op: Op) -> bool:
+    """It would fuse with the next trip's sum only where the loop is unrolled, and that may depend on the grid."""
+    takers = users(op.result) if applies(op, "mulf", "divf") else []
+    return any(isinstance(user.parent if isinstance(user, Yield) else user, For) for user in takers)
+
+
 def _pair_operator(lower: Context, op: Op, may_fuse: bool) -> PairOperator:
     """From up to two neighbouring elements of each operand, to those of the result."""
     if applies(op, "truncf") and len(points_of(op.result)) % 2 == 0 and narrows_in_pairs(op):
@@ -91,6 +103,9 @@ def _pair_operator(lower: Context, op: Op, may_fuse: bool) -> PairOperator:
     is_paired = len(points_of(op.result)) % 2 == 0 and element_name(op.result) in ("f16", "bf16")
     if is_paired and (convert := small_integers_to_halves(lower, op)):
         return convert
+    is_from_e4m3 = applies(op, "extf") and element_name(op.lhs) == "f8E4M3FN" and lower.gpu.has_fp8_conversions
+    if is_from_e4m3 and isinstance(op, Arithmetic) and len(points_of(op.result)) % 2 == 0:
+        return functools.partial(widen_fp8_pair, lower, op)
     is_from_bf16 = applies(op, "extf") and (element_name(op.lhs), element_name(op.result)) == ("bf16", "f32")
     operator = operator_for(lower, op, may_fuse)
 

@@ -13,9 +13,10 @@ from tilec.backend.lowering.context import (
     PairOperator,
 )
 from tilec.backend.lowering.packing import register_type, vector_of, width_of
-from tilec.ir.declare import Op
+from tilec.ir.declare import Op, attribute
 from tilec.ir.gpu_ops import FromShared
 from tilec.ir.ops import Load
+from tilec.ir.semantics import numpy_dtype
 from tilec.ir.traverse import (
     applies,
     arithmetic_of,
@@ -24,6 +25,7 @@ from tilec.ir.traverse import (
 )
 from tilec.ir.types import bits_of, element_name, named
 from tilec.ir.upstream import FLOAT_PREDICATES, Arithmetic
+from tilec.layout.registers import Point
 
 _PAST_F64 = 2**11 - 1
 """The bits of a 64-bit integer that an f64 may have no room for."""
@@ -75,6 +77,47 @@ def widen_pair(lower: Context, pair: Sequence[ir.Value]) -> list[ir.Value]:
         return [_to_f32(lower, value) for value in pair]
     (word,) = pack.words(pair)
     return [pack.bitcast(bits, emit.f32) for bits in (emit.arith("shli", word, 16), emit.arith("andi", word, -(2**16)))]
+
+
+def widen_fp8_pair(lower: Context, op: Arithmetic, pair: Sequence[ir.Value]) -> list[ir.Value]:
+    """One instruction makes halves of two e4m3."""
+    (bits,), halves = lower.pack.words(pair), vector_of(named("f16"), 2)
+    found = lower.pack.elements(lower.emit.intrinsic("nvvm.e4m3x2.to.f16x2.rn", [bits], halves))
+    if element_name(op.result) == "bf16":
+        return narrow_pair(lower, op.result, [_to_f32(lower, half) for half in found])
+    return [_resize(lower, half, register_type(op.result)) for half in found]
+
+
+def before_widening(lower: Context, tile: ir.Value, pairs: Sequence[Sequence[Point]]) -> list[ir.Value] | None:
+    """These pairs of a tile in 16 bits each, if it is such floats widened, or their magnitudes, and they came packed.
+
+    Widening keeps their order, so they can be compared two at a time.
+    """
+    magnitude = arithmetic_of(tile, "absf")
+    widening = arithmetic_of(magnitude.lhs if magnitude else tile, "extf")
+    if not widening or bits_of(widening.lhs) != 16:
+        return None
+    narrow = [[lower[widening.lhs][point] for point in pair] for pair in pairs]
+    if not all(map(lower.pack.is_packed, narrow)):
+        return None
+    vectors = list(map(lower.pack.vector, narrow))
+    return [lower.emit.pure("llvm.intr.fabs", [each], each.type) for each in vectors] if magnitude else vectors
+
+
+def compared_in_pairs(lower: Context, op: Op, points: Sequence[Point]) -> list[ir.Value] | None:
+    """For widened floats and a constant that their own type holds exactly, as the steps of a quantiser are."""
+    if not applies(op, "cmpf") or (number := constant_behind(op.rhs)) is None:
+        return None
+    emit, pairs = lower.emit, [points[at : at + 2] for at in range(0, len(points), 2)]
+    if not (vectors := before_widening(lower, op.lhs, pairs)):
+        return None
+    element = lower.pack.elements(vectors[0])[0]
+    with np.errstate(over="ignore"):
+        if float(np.array(number).astype(numpy_dtype(element))) != number:
+            return None
+    limit, flags = lower.pack.vector([emit.constant(number, element.type)] * 2), vector_of(emit.i1, 2)
+    found = (emit.pure(op.name, [each, limit], flags, predicate=attribute(op, "predicate")) for each in vectors)
+    return [flag for each in found for flag in lower.pack.elements(each)]
 
 
 def small_integers_to_halves(lower: Context, op: Op) -> PairOperator | None:

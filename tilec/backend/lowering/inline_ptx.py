@@ -1,5 +1,7 @@
 """A user's inline PTX."""
 
+from collections.abc import Sequence
+
 from mlir import ir
 
 from tilec.backend.lowering.context import Context, lowers, points_of
@@ -8,6 +10,7 @@ from tilec.errors import CompilationError
 from tilec.ir.locations import source_location
 from tilec.ir.ops import InlinePtx
 from tilec.ir.types import bits_of, named
+from tilec.layout.registers import Point, placed
 
 _IMMEDIATES = "n", "i"
 
@@ -15,8 +18,8 @@ _IMMEDIATES = "n", "i"
 @lowers(InlinePtx)
 def _inline_ptx(lower: Context, op: InlinePtx) -> None:
     emit, pack, count = lower.emit, lower.pack, op.pack
-    size, constraints = len(points_of(op.outputs[0])), op.constraints.replace(" ", "").split(",")
-    columns = [lower[operand].elements for operand in op.inputs]
+    points, constraints = _in_runs(op), op.constraints.replace(" ", "").split(",")
+    size, columns = len(points), [[lower[operand][point] for point in points] for operand in op.inputs]
     shapes = [_registers_for(register_type(result), count) for result in op.outputs]
     expected = sum(map(len, shapes)), sum(len(_registers_for(register_type(x), count)) for x in op.inputs)
     given = sum(c.startswith("=") for c in constraints), sum(c[:1] not in ("=", "~", "") for c in constraints)
@@ -38,7 +41,13 @@ def _inline_ptx(lower: Context, op: InlinePtx) -> None:
         for result, shape, output in zip(op.outputs, shapes, outputs, strict=True):
             output += pack.unpack([_fit(lower, next(found), word) for word in shape], register_type(result))[:count]
     for result, output in zip(op.outputs, outputs, strict=True):
-        lower.define(result, output[:size])
+        lower.define_by(result, dict(zip(points, output, strict=False)).__getitem__)
+
+
+def _in_runs(op: InlinePtx) -> Sequence[Point]:
+    """A thread's points, in an order that keeps the neighbours along the op's axis together."""
+    points = points_of(op.outputs[0])
+    return points if op.along < 0 else sorted(points, key=lambda point: (placed(point, op.along, 0), point[op.along]))
 
 
 def _registers_for(element: ir.Type, count: int) -> list[ir.Type]:

@@ -6,25 +6,30 @@ from collections.abc import Callable, Sequence
 from mlir import ir
 from mlir.dialects import nvvm
 
-from tilec.analysis.combiners import combiner_of
+from tilec.analysis.combiners import combiner_of, sole_operator
 from tilec.analysis.shared_memory import CLUSTER_BUFFERS, MBARRIER_BYTES, partial_offsets, warp_digits
 from tilec.backend.lowering.butterflies import Butterfly, Combine, Item
 from tilec.backend.lowering.context import Context, lowers
 from tilec.backend.lowering.control import lower_block
+from tilec.backend.lowering.conversions import before_widening
 from tilec.backend.lowering.emitter import Condition, Index
 from tilec.backend.lowering.mbarriers import Mbarrier
 from tilec.backend.lowering.packing import register_type, width_of
+from tilec.ir.cache import cached
 from tilec.ir.declare import Op, attribute
 from tilec.ir.hardware import MBARRIERS
+from tilec.ir.module import kernel_of
 from tilec.ir.ops import Fold, Reduce, Scan
-from tilec.ir.traverse import ancestors
-from tilec.ir.types import layout_of
-from tilec.ir.upstream import Loop
+from tilec.ir.rewrite import BackwardSlice
+from tilec.ir.traverse import ancestors, walk
+from tilec.ir.types import is_tile, layout_of
+from tilec.ir.upstream import Control, Loop
 from tilec.layout.registers import Digit, Mode, Point, placed, power_of_two_part, row_major_strides
 
 _READ_BY_ALL = 4
 """Up to this many warps' partial results, reading them all is quicker than shuffling."""
 _FEW_LANE_BITS = 2
+_EXTREMES = "maxnumf", "minnumf", "maximumf", "minimumf"
 
 
 def _combine_with(lower: Context, op: Fold, may_fuse: bool) -> Combine:
@@ -104,14 +109,44 @@ def _reduce(lower: Context, op: Reduce) -> None:
     layout, axis = layout_of(op.tiles[0]), op.axis
     tiles, offsets = [lower[operand] for operand in op.tiles], layout.offsets_along(axis)
     points, fused = [point for point in layout.values if point[axis] == 0], _combine_with(lower, op, may_fuse=True)
-    items = [_tree(fused, [[tile[placed(point, axis, at)] for tile in tiles] for at in offsets]) for point in points]
+    lines = [[placed(point, axis, at) for at in offsets] for point in points]
+    items = _extremes_in_pairs(lower, op, lines) or [
+        _tree(fused, [[tile[point] for tile in tiles] for point in line]) for line in lines
+    ]
     lanes = _bits([digit for digit in layout.digits if digit.is_lane and digit.mode.axis == axis])
     if warp_digits(layout, axis):
         items = _across_warps(lower, op, points, items, lanes)
     else:
         items = _butterfly(lower, op, lanes).all_reduce(items)
     for index, result in enumerate(op.outputs):
-        lower.define(result, (item[index] for item in items))
+        values = [item[index] for item in items]
+        if not is_tile(result) and result in cached(_steering, kernel_of(lower.module)):
+            # Told that the lanes agree, `ptxas` needs no second copy of each shuffle for warps that have diverged.
+            values = [lower.shuffle(value, 0, "idx") for value in values]
+        lower.define(result, values)
+
+
+def _steering(kernel: Op) -> set[ir.Value]:
+    """The values that decide where control flow goes."""
+    return BackwardSlice(walk(kernel, Control)).values
+
+
+def _extremes_in_pairs(lower: Context, op: Reduce, lines: list[list[Point]]) -> list[Item] | None:
+    """Each thread's own part of a maximum or a minimum, where its floats can be compared two at a time."""
+    emit, operator = lower.emit, sole_operator(combiner_of(lower.module, op))
+    if operator not in _EXTREMES or len(lines[0]) <= 2:
+        return None
+
+    def combine(left: Item, right: Item) -> Item:
+        return [emit.pure(f"arith.{operator}", [*left, *right], left[0].type)]
+
+    items = []
+    for line in lines:
+        if not (pairs := before_widening(lower, op.tiles[0], [line[at : at + 2] for at in range(0, len(line), 2)])):
+            return None
+        halves = lower.pack.elements(_tree(combine, [[pair] for pair in pairs])[0])
+        items.append(combine(*([emit.pure("arith.extf", [half], register_type(op.tiles[0]))] for half in halves)))
+    return items
 
 
 def _butterfly(lower: Context, op: Reduce, bits: Sequence[int]) -> Butterfly:

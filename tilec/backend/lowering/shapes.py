@@ -122,11 +122,31 @@ def _pick(
 def _gather(lower: Context, op: Gather) -> None:
     emit, axis, shape = lower.emit, op.axis, shape_of(op.source)
 
-    def where(point: Point, coordinates: list[Index]) -> list[Index]:
-        coordinates[axis] = emit.arith("minsi", emit.arith("maxsi", lower[op.index][point], 0), shape[axis] - 1)
-        return coordinates
+    def index(point: Point) -> ir.Value:
+        return emit.arith("minsi", emit.arith("maxsi", lower[op.index][point], 0), shape[axis] - 1)
 
-    _pick(lower, op, shape, where)
+    if reads_by_index(op):
+        _pick(lower, op, shape, lambda point, coordinates: placed(tuple(coordinates), axis, index(point)))
+    else:
+        lower.define_by(op.result, lambda point: _from_a_lane(lower, op, point, index(point)))
+
+
+def _from_a_lane(lower: Context, op: Gather, point: Point, index: ir.Value) -> ir.Value:
+    """A shuffle for each element that the holder has along the axis, of which one is kept."""
+    emit, layout = lower.emit, layout_of(op.source)
+    digits = [digit for digit in layout.digits if digit.mode.axis == op.axis]
+    holder: Index = emit.arith("andi", lower.lane, ~sum(unit * (mode.extent - 1) for unit, mode in digits))
+    offset = index
+    for unit, (extent, _, stride) in digits:
+        count = emit.rem(emit.div(index, stride), extent)
+        holder, offset = emit.add(holder, emit.mul(count, unit)), emit.arith("subi", offset, emit.mul(count, stride))
+    chosen = None
+    for place in layout.offsets_along(op.axis):
+        value = lower[op.source][placed(point, op.axis, place)]
+        value = lower.shuffle(value, holder, "idx") if digits else value
+        chosen = value if chosen is None else emit.select(emit.compare("eq", offset, place), value, chosen)
+    assert chosen is not None
+    return chosen
 
 
 @lowers(Slice)

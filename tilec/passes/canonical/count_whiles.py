@@ -14,6 +14,7 @@ from mlir import ir
 from tilec.analysis.ranges import Ranges
 from tilec.ir import builder
 from tilec.ir.module import kernel_of, options_of, remark
+from tilec.ir.ops import Load
 from tilec.ir.rewrite import erase, replace, replace_uses, sweep
 from tilec.ir.traverse import arithmetic_of, body_of, constant_of, is_defined_in, ops_in, producer, terminator, walk
 from tilec.ir.types import bits_of
@@ -42,6 +43,8 @@ def count_whiles(module: ir.Module) -> None:
             remark(module, loop, "loop: a `while` that counts, so it is taken as a `for`")
             _replace(loop, counter)
             has_changed = True
+        elif walk(loop, Load):
+            remark(module, loop, "loop: stays a `while`, as it does not count by a fixed step towards a fixed limit")
     if has_changed:
         sweep(kernel)
 

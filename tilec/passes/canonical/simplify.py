@@ -46,7 +46,7 @@ from tilec.ir.traverse import (
     uses,
     walk,
 )
-from tilec.ir.types import element_name, element_of, is_tile, shape_of, size_of
+from tilec.ir.types import bits_of, element_name, element_of, is_tile, shape_of, size_of
 from tilec.ir.upstream import Arithmetic, Constant, For, If, Loop, Operator, Select
 from tilec.passes.registry import tile_pass
 
@@ -155,6 +155,8 @@ class _Simplifier:
             numbers.reverse()
         if op.operator in ("addf", "addi") and (accumulated := self._fold_dot(op)):
             return accumulated
+        if op.operator == "truncf" and _undoes_widening(op):
+            return self._unwidened(op.lhs)
         return self._fold_identity(op, numbers)
 
     def _fold_numbers(self, op: Arithmetic, numbers: list[Any]) -> ir.Value | None:
@@ -213,6 +215,12 @@ class _Simplifier:
         if isinstance(op, Broadcast | Reshape) and isinstance(earlier, type(op)):
             return self._merged(type(op)(earlier.source, type_))
         return None
+
+
+def _undoes_widening(narrowing: Arithmetic) -> bool:
+    """Not for fp8, since narrowing to that makes an infinity finite."""
+    widening = arithmetic_of(_untransposed(narrowing.lhs), "extf")
+    return bool(widening and element_of(widening.lhs) == element_of(narrowing.result) and bits_of(widening.lhs) > 8)
 
 
 def _untransposed(tile: ir.Value) -> ir.Value:

@@ -55,6 +55,8 @@ def promote_to_shared(module: ir.Module) -> None:
     loads = [load for load in loads if load not in operands and options.extra_fetches]
     moved = {load: _buffer_for(load, facts) for load in loads if _feeds_mma(load, _UNPACKING)}
     others = {load: _buffer_for(load, facts) for load in loads if load not in moved and _meets_product(load)}
+    # With one stage a fetch would wait for memory by itself, where loads into registers start together.
+    others = {load: type_ for load, type_ in others.items() if _stages(module, load) > 1}
     _fetch(operands)
     if operands:
         sweep(kernel, lambda op: has_effect(op) or op in moved or op in others)
@@ -111,17 +113,17 @@ def _meets_product(load: Op) -> bool:
     return any(dot in reached or any(map(is_elementwise, reached & _reached(dot.result))) for dot in dots)
 
 
+def _stages(module: ir.Module, op: Op) -> int:
+    is_streamed = not isinstance(op, ToShared) and isinstance(op.parent, For)
+    return max(attribute(op.parent, NUM_STAGES, options_of(module).num_stages), 1) if is_streamed else 1
+
+
 def _shared_bytes(module: ir.Module, more: Iterable[Op]) -> int:
     """The size of all the kernel's buffers, if the loads in `more` were fetched too."""
-
-    def stages(op: Op) -> int:
-        is_streamed = not isinstance(op, ToShared) and isinstance(op.parent, For)
-        return max(attribute(op.parent, NUM_STAGES, options_of(module).num_stages), 1) if is_streamed else 1
-
     ops = [*walk(kernel_of(module), Fetch, ToShared), *more]
     rings = sum(owned_bytes(module, ring) for ring in walk(kernel_of(module), Ring))
     tables = max((size_of(op.source) * bytes_of(op.source) for op in walk(kernel_of(module), Gather)), default=0)
-    return rings + tables + sum(stages(op) * size_of(op.result) * bytes_of(op.result) for op in ops)
+    return rings + tables + sum(_stages(module, op) * size_of(op.result) * bytes_of(op.result) for op in ops)
 
 
 def _buffer_for(load: Load, facts: Contiguity) -> ir.Type | None:

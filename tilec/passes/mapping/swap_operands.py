@@ -15,7 +15,7 @@ from tilec.analysis.plan.orientation import Group, groups_to_transpose
 from tilec.ir import builder
 from tilec.ir.declare import Op, Trait
 from tilec.ir.module import kernel_of, remark
-from tilec.ir.ops import Atomic, Broadcast, Dot, Hint, Load, Reduce, Scan, Store
+from tilec.ir.ops import Atomic, Broadcast, Dot, Hint, InlinePtx, Load, Reduce, Scan, Store
 from tilec.ir.rewrite import set_type
 from tilec.ir.traverse import is_elementwise, is_used, owner_of, targets_of, uses, walk
 from tilec.ir.types import element_of, shape_of, tile_type
@@ -50,6 +50,7 @@ def _is_symmetric(op: Op, tiles: Group) -> bool:
     if isinstance(op, Reduce):
         return op.tiles[0] in tiles
     takes_any = isinstance(op, Dot | Load | Broadcast | Scan) or (is_elementwise(op) and not isinstance(op, Hint))
+    takes_any &= not (isinstance(op, InlinePtx) and op.pack > 1)  # It may mix neighbours in a row.
     return takes_any and not tiles.isdisjoint(op.results)
 
 

@@ -10,6 +10,7 @@ propagates through reductions and changes of shape, and where two choices meet, 
 """
 
 import contextlib
+import itertools
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable
 from functools import partial
@@ -36,6 +37,7 @@ from tilec.ir.ops import (
     Concat,
     Fold,
     Gather,
+    InlinePtx,
     Load,
     Permute,
     Print,
@@ -70,7 +72,9 @@ from tilec.passes.schedule.access_widths import (
     set_vector,
     unstage_if_crowded,
 )
+from tilec.passes.schedule.packs import axis_of_packs, in_packs
 from tilec.passes.schedule.spreading import spread_if_cheaper, traffic_by_group
+from tilec.passes.schedule.thread_order import neighbours_of, reordered_if_cheaper
 from tilec.targets import SECTOR_BYTES
 from tilec.targets.rates import ACCESS_SECTORS
 
@@ -144,6 +148,8 @@ class _Assignment:
         """The tiles that are read from buffers, and those that are written to them, each with its buffer."""
         self._broadcast_accesses: dict[Node, list[AccessFacts]] = defaultdict(list)
         """For each group, the accesses of the tiles that are broadcast into it, which will follow its layout."""
+        self._reshaped: dict[Node, set[Node]] = defaultdict(set)
+        """For each group, those that a reshape makes of it or makes it of. Threads keep their runs through that."""
         self._spread: set[Node] = set()
         """The groups whose lanes deal out elements that they would otherwise all hold."""
 
@@ -151,6 +157,9 @@ class _Assignment:
         return any(map(is_tile, (*op.operands, *op.results))) and not any(r in self._free for r in op.results)
 
     def run(self) -> None:
+        for op in self._ops:
+            if isinstance(op, InlinePtx) and op.pack > 1:
+                op.along = axis_of_packs(op, self._facts)
         for op in self._ops:
             self._tie(op)
         for op in self._ops:
@@ -164,6 +173,11 @@ class _Assignment:
         for op in self._ops:
             if isinstance(op, Broadcast):
                 self._broadcast_accesses[self._root(op.result)] += accesses.get(self._root(op.source), [])
+        for op in self._ops:
+            if isinstance(op, Reshape) and min(shape_of(op.source)[-1], shape_of(op.result)[-1]) > 1:
+                for one, other in itertools.permutations((self._root(op.source), self._root(op.result))):
+                    self._reshaped[one].add(other)
+        self._group_accesses = accesses
         in_memory = {*accesses, *(self._root(tile) for tile, _ in self._written)}
         for tile in sorted(self._tiles, key=lambda tile: (-size_of(tile), self._root(tile) not in in_memory)):
             if (root := self._root(tile)) not in self._layouts:
@@ -281,7 +295,10 @@ class _Assignment:
         scanned = {op.axis for op in self._scans if self._root(op) == root} - {axis}
         if scanned and axis >= 0:  # A scan over one thread's elements needs no shuffles.
             return RegisterLayout.in_strips(shape, threads, axis, layout.run(axis), min(scanned), prod(shape))
-        return layout
+        is_special = any(self._root(op) == root for op in self._scans) or any(each.may_stage for each in accesses)
+        if is_special or blocks_per_program(self._module) > 1:
+            return layout
+        return reordered_if_cheaper(layout, neighbours_of(root, self._ops, self._root, self._traffic, accesses))
 
     def _coalescing(self, tile: ir.Value, accesses: list[AccessFacts], span_bytes: int | None = None) -> RegisterLayout:
         votes: Counter[int | None] = Counter(access.axis for access in accesses if access.axis is not None)
@@ -293,7 +310,8 @@ class _Assignment:
         shape, threads = shape_of(tile), threads_of(self._module, _site(tile, accesses))
         if along := [access for access in accesses if access.axis == axis]:
             runs = [run >> halvings for halvings in range(run.bit_length())]
-            costs = {run: sum(cost_of_run(access, axis, run) for access in along) for run in runs}
+            others = self._reshaped_accesses(tile) if axis == len(shape) - 1 else []
+            costs = {run: sum(cost_of_run(each, each.axis or 0, run) for each in (*along, *others)) for run in runs}
             run = min(costs, key=costs.__getitem__)
             with contextlib.suppress(LayoutError):
                 if any(access.may_stage for access in along):
@@ -302,6 +320,14 @@ class _Assignment:
                         return pieces
         span = span_bytes // bytes_of(pointee_of(accesses[0].op.pointer)) if span_bytes else None
         return RegisterLayout.blocked(shape, threads, axis, run, span)
+
+    def _reshaped_accesses(self, tile: ir.Value) -> list[AccessFacts]:
+        """Those along the last axis, of the groups that reshapes join to the tile's."""
+        family = [self._root(tile)]
+        for group in family:
+            family += self._reshaped[group].difference(family)
+        found = (access for group in family[1:] for access in self._group_accesses.get(group, []))
+        return [access for access in found if access.axis == len(access.vectors) - 1]
 
     def _for_accesses_like(self, op: Op, layout: RegisterLayout) -> RegisterLayout:
         """Accesses through the same tile of pointers share a layout, which must suit them all."""
@@ -353,6 +379,8 @@ class _Assignment:
         if isinstance(op, AnyMma | TmaStore):
             tiling = tiling_of(op, threads_of(self._module, op))
             return tiling.a(shape_of(operand)[1]) if isinstance(op, AnyMma) and index == 0 else tiling.accumulator
+        if isinstance(op, InlinePtx):
+            return in_packs(op, self._working(op))
         if isinstance(op, ThreadAccess | Fold | Print) or is_elementwise(op):
             return self._working(op)
         if isinstance(op, Pin):
@@ -372,6 +400,8 @@ class _Assignment:
             return layout_of(op.pointer if isinstance(op, ThreadAccess) else op.source)
         if isinstance(op, AnyMma):
             return layout_of(op.accumulator)
+        if isinstance(op, InlinePtx):
+            return in_packs(op, assigned)
         if isinstance(op, Reduce):
             return layout_of(op.tiles[0]).reduced(op.axis)
         if isinstance(op, Permute):
