@@ -189,3 +189,26 @@ def square_pages(x, out, pages):
     for page in range(pages):
         total = tl.dot(source.load([page, 0, 0]).reshape(64, 64), source.load([page + 1, 0, 0]).reshape(64, 64), total)
     tl.make_tensor_descriptor(out, [pages, 64, 64], [4096, 64, 1], [1, 64, 64]).store([0, 0, 0], total[None])
+
+
+@tilec.jit
+def flat_tiles(a, b, c, steps, tiles, COUNTS: tl.constexpr = False):
+    step, tile, total = -1, -1, tl.zeros((64, 64), tl.float32)
+    for _ in range(steps * tiles):
+        step = tl.where(step == steps - 1, 0, step + 1)
+        if step == 0:
+            tile += 1
+        total += tl.dot(tl.load(window(a, tile * 64, step * 64, 4096)), tl.load(window(b, step * 64, 0, 64)))
+        if COUNTS:
+            tl.atomic_add(c, 1.0)
+        if step == steps - 1:
+            tl.store(window(c, tile * 64, 0, 64), total)
+            total = tl.zeros_like(total)
+
+
+@tilec.jit
+def sum_listed(x, rows, out, size):
+    total = tl.zeros((128,), tl.float32)
+    for place in range(size):
+        total += tl.load(x + tl.load(rows + place) * 128 + tl.arange(0, 128))
+    tl.store(out + tl.arange(0, 128), total)

@@ -63,7 +63,7 @@ def test_it_decides_as_the_general_path_does(framework, general_launches, monkey
 
     def compile_nothing(descriptions, options, *rest):
         about = tuple(descriptions.items()), options
-        return CompiledKernel(about, options, Products({}, LaunchPlan("anything", 32), [], [0]))
+        return CompiledKernel(about, options, Products({"tile": ""}, LaunchPlan("anything", 32), [], [0]))
 
     def reporting(loaded, is_early):
         return lambda grid, stream, *parameters: (loaded._compiled.name, (*grid, 1, 1)[:3], stream, parameters)
@@ -284,3 +284,14 @@ def test_an_empty_array_of_another_device_stays_warm_only_while_it_is_empty(fake
     assert general_launches == [] and fake_gpu.launches[-1].parameters[0] == 0
     with pytest.raises(tilec.LaunchError, match="'x' is on GPU 1"):
         kernel[(1,)](tilec.empty(32, np.float32, device=1), out, 0)
+
+
+def test_a_warm_launch_follows_the_size_of_the_grid(fake_gpu):
+    def count(out, trips):
+        for _ in range(trips):
+            tl.atomic_add(out, 1)
+
+    kernel, out = tilec.jit(count), tilec.to_device(np.zeros(1, np.int32))
+    grids = [2, 2, 2, 1, 3, 1, 2]
+    assert [kernel[(n,)](out, 2).options.few_programs for n in grids] == [n > 1 for n in grids]
+    assert np.asarray(out).sum() == 2 * sum(grids)

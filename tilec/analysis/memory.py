@@ -6,7 +6,7 @@ from typing import NamedTuple
 from mlir import ir
 
 from tilec.ir.declare import Effect, Op, attribute
-from tilec.ir.gpu_ops import TmaLoad, TmaStore
+from tilec.ir.gpu_ops import Prefetch, TmaLoad, TmaStore
 from tilec.ir.hardware import PROGRAMS, VIEWS, view_of
 from tilec.ir.module import kernel_of, options_of
 from tilec.ir.ops import Access, AnyAtomic, Atomic, InlinePtx, Load, Store
@@ -71,7 +71,7 @@ class Memory:
             return _ANYTHING
         if isinstance(op, AnyAtomic):
             return self._atomic(op)
-        if isinstance(op, Access):
+        if isinstance(op, Access) and not isinstance(op, Prefetch):
             return MemoryEffect(parameters_behind(op.pointer), effect_of(op) is Effect.WRITE)
         if isinstance(op, TmaLoad | TmaStore):
             return MemoryEffect(frozenset([view_of(self._module, op).parameter]), isinstance(op, TmaStore))

@@ -8,13 +8,13 @@ from tilec.options import Options
 from tilec.passes.registry import PASSES, find_pass, with_successors
 
 STAGES = {
-    "canonical": "check-schedule widen-offsets simplify count-whiles hoist-loads prove-signs narrow-arithmetic "
-    "normalize-loops split-batched-dots flatten-accesses pad-tiles simplify",
+    "canonical": "check-schedule widen-offsets simplify count-whiles nest-loops hoist-loads prove-signs "
+    "narrow-arithmetic normalize-loops split-batched-dots flatten-accesses pad-tiles simplify",
     "mapping": "compact-loads split-wide-tiles trim-rows swap-operands choose-plan map-tensor-cores "
     "promote-to-shared defer-scales skip-masks",
     "memory": "demand-tma recognize-views fetch-small-loads simplify assign-rings",
     "schedule": "make-persistent start-longest-first assign-roles specialize-warps multicast overlap-dots batch-loads "
-    "spend-registers assign-layouts fuse-reductions fit-rings load-ahead schedule-mma pipeline",
+    "spend-registers assign-layouts fuse-reductions fit-rings load-ahead schedule-mma pipeline warm-cache",
     "finalize": "allocate-shared insert-barriers stagger-warpgroups",
 }
 """The pass `some-name` of a stage is the file `passes/STAGE/some_name.py`."""
@@ -24,6 +24,7 @@ ANYWHERE = ("simplify", "prove-signs")
 
 SINCE_RELEASE = (
     "count-whiles",
+    "nest-loops",
     "hoist-loads",
     "narrow-arithmetic",
     "flatten-accesses",
@@ -33,6 +34,7 @@ SINCE_RELEASE = (
     "batch-loads",
     "fuse-reductions",
     "fit-rings",
+    "warm-cache",
 )
 """IR and pipelines from the first release lack these, and are whole without them."""
 

@@ -252,6 +252,13 @@ class Copy(ThreadAccess, effect=Effect.ORDERED, traits=[Trait.FILLS_BUFFER, Trai
     demand: Literal["", "tma", "multicast"] = ""
 
 
+class Prefetch(Access, effect=Effect.ORDERED):
+    """Asks for memory to be brought into L2, at the first of each `run` of elements `along` an axis. It is a hint."""
+
+    run: int = 1
+    along: int = 0
+
+
 class CopyScalar(Access, effect=Effect.ORDERED, traits=[Trait.FILLS_BUFFER]):
     """One thread loads an element, or zero where the mask fails, into an acquired buffer with `cp.async`."""
 

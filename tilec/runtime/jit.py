@@ -156,7 +156,7 @@ class JITFunction(TileFunction, Launchable):
         ordinal = self._ordinal(values, placeholders=True)
         device = driver.device(ordinal) if backend == "cuda" and ordinal is not None else None
         specialization = self._specialize(values, others, keywords, backend, device, placeholders=True)
-        compiled = specialization.variant(arguments)
+        compiled = specialization.variant(arguments, extents)
         if backend != "interp":
             compiled = specialization.accepting(
                 compiled, arguments.parameters, extents or (compiled.plan.cluster, 1, 1)
@@ -173,7 +173,7 @@ class JITFunction(TileFunction, Launchable):
             specialization = self._specialize(values, others, keywords, "interp", None)
         else:
             specialization = self._make_launcher(values, others, keywords, arguments).specialization
-        specialization.variant(arguments)
+        specialization.variant(arguments, None if warmup or grid is None else self._grid(grid, values, others))
         return [arguments.arrays[index] for index in specialization.written_arrays(arguments)]
 
     def drafts(self, /, *args: Any, grid: Any = None, warmup: bool = False, **keywords: Any) -> list[CompiledKernel]:
@@ -184,10 +184,11 @@ class JITFunction(TileFunction, Launchable):
         values, others = self._bind(args, keywords)
         ordinal = self._ordinal(values, placeholders=warmup)
         device = driver.device(ordinal) if ordinal is not None else None if warmup else driver.current_device()
-        specialization = self._specialize(values, others, keywords, "interp", device, placeholders=warmup)
+        specialization = self._specialize(values, others, keywords, "cuda", device, warmup, stage="tile")
         arguments = Arguments(values, self._rules, placeholders=warmup)
-        draft = specialization.variant(arguments)
-        if grid is not None and 0 not in (extents := self._grid(grid, values, others)):
+        extents = None if grid is None else self._grid(grid, values, others)
+        draft = specialization.variant(arguments, extents)
+        if extents and 0 not in extents:
             while (plan := draft.products.plan) and (feature := plan.refused_feature(arguments.parameters, extents)):
                 draft = specialization.without(draft, feature)
         return [draft]
@@ -233,7 +234,9 @@ class JITFunction(TileFunction, Launchable):
         backend: str,
         device: driver.Device | None,
         placeholders: bool = False,
+        stage: str | None = None,
     ) -> Specialization:
+        stage = stage or STAGE_NEEDED[backend]
         describe = Arguments((), (), placeholders).describe
         descriptions = {rule.name: describe(value, rule) for value, rule in zip(values, self._rules)}
         asked = target_of_arch(others["arch"]) if others.get("arch") else config.target()
@@ -249,7 +252,7 @@ class JITFunction(TileFunction, Launchable):
         descriptions |= {name: Constant(value) for name, value in unknown.items()}
         if unknown and not self._takes_keywords:
             raise LaunchError(f"{self.__name__}() has no parameter '{next(iter(unknown))}', and it is no launch option")
-        key = tuple(descriptions.items()), options, backend
+        key = tuple(descriptions.items()), options, backend, stage
         for earlier in self._recent.get(key, ()):
             if not earlier.is_stale():
                 return earlier
@@ -272,7 +275,14 @@ class JITFunction(TileFunction, Launchable):
                 remember(self._recent, key, (made, *known[: _RECENT_STATES - 1]))
             return compiled
 
-        made = Specialization(descriptions, options, STAGE_NEEDED[backend], compile_variant, dependencies.changed)
+        made = Specialization(
+            descriptions,
+            options,
+            stage,
+            compile_variant,
+            dependencies.changed,
+            backend == "cuda",
+        )
         return made
 
 

@@ -19,7 +19,7 @@ from tilec.analysis.strategy import MOST_CONSUMER_WARPS, PRODUCER_REGISTERS
 from tilec.layout.tiling import WGMMA
 from tilec.options import Options
 from tilec.targets import PARTITIONS, REGISTER_GRAIN, REGISTERS_PER_BLOCK, THREAD_REGISTERS, WARP_SIZE, WARPGROUP_WARPS
-from tilec.targets.rates import REGISTERS_BESIDE_TILES, SPILLS_BESIDE_A_PRODUCER_BYTES, SPILLS_IN_L1_BYTES
+from tilec.targets.rates import FEW_PROGRAMS, REGISTERS_BESIDE_TILES, SPILLS_BESIDE_A_PRODUCER_BYTES, SPILLS_IN_L1_BYTES
 
 # Fitted to what `ptxas` gives, which they miss by a fifth on average.
 _OTHER_REGISTERS, _WORKING_SHARE = 13, 1.25
@@ -159,7 +159,8 @@ class Model:
         if not resident:
             return Price([math.inf] * len(_PROGRAMS_PER_MULTIPROCESSOR), registers, spilled, shared, 0, "shared memory")
         resident = 1 if plan.has_producer else resident
-        spare = min(most, REGISTERS_PER_BLOCK // (resident * threads) // REGISTER_GRAIN * REGISTER_GRAIN) - registers
+        blocks = min(resident, FEW_PROGRAMS) if self._options.few_programs else resident
+        spare = min(most, REGISTERS_PER_BLOCK // (blocks * threads) // REGISTER_GRAIN * REGISTER_GRAIN) - registers
         total, alone, in_loops = self._cost_of_program(plan, spilled)
         if self._takes_turns(plan) and self._has_one_stream:  # One consumer loops while the other is in its epilogue.
             steady = max(in_loops, (alone - rates.busy_load_latency) / 2)
@@ -182,7 +183,7 @@ class Model:
             times.append(rates.launch + slowest(alone + (waves - 1) * steady, *busy))
         units["memory"] = max(total.dram, total.l2)
         units["latency"] = steady / (resident * plan.programs_per_block)
-        return Price(times, registers, spilled, shared, resident, max(units, key=units.__getitem__), spare)
+        return Price(times, registers, spilled, shared, blocks, max(units, key=units.__getitem__), spare)
 
     @functools.cached_property
     def _is_persistent(self) -> bool:

@@ -13,7 +13,7 @@ from tilec.backend.lowering.packing import constraint_of, register_type, width_o
 from tilec.backend.lowering.shapes import buffer_tile
 from tilec.backend.lowering.shared import SharedTile
 from tilec.backend.register_budget import LOADS_STARTED
-from tilec.ir.gpu_ops import Copy, CopyScalar
+from tilec.ir.gpu_ops import Copy, CopyScalar, Prefetch
 from tilec.ir.hardware import LAST_TO_START, WHOLE_LINES
 from tilec.ir.module import remark
 from tilec.ir.ops import AnyAtomic, Load, Store, ThreadAccess
@@ -208,6 +208,14 @@ def _copy(lower: Context, op: Copy) -> None:
                 emit.ptx(f"cp.async.cg.shared.global.L2::128B [$0], [$1], {size}, $2;", ["r", "l", "r"], operands)
             else:
                 emit.build(nvvm.cp_async_shared_global, target, pointer[point], size, policy, cp_size=read)
+
+
+@lowers(Prefetch)
+def _prefetch(lower: Context, op: Prefetch) -> None:
+    pointer, mask, owns = lower[op.pointer], lower[op.mask], lower.owns(op.pointer)
+    for point in points_of(op.pointer):
+        if op.run == 1 or point[op.along] % op.run == 0:
+            guarded(lower, lower.emit.both(owns, mask[point]), "prefetch.global.L2 [$0];", [pointer[point]])
 
 
 @lowers(CopyScalar)

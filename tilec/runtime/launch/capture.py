@@ -35,7 +35,7 @@ def capture(
     folder: Path, launcher: Launcher, arguments: Arguments, grid: Grid, stream: int | None, given: Mapping[Rule, Any]
 ) -> None:
     """A launch that cannot be saved still runs, with a warning."""
-    compiled, mirror = launcher.specialization.variant(arguments), Mirror(arguments.arrays)
+    compiled, mirror = launcher.specialization.variant(arguments, grid), Mirror(arguments.arrays)
     if not fnmatch.fnmatchcase(compiled.name, config.captured_kernels()):
         return
     try:

@@ -15,7 +15,7 @@ import numpy as np
 
 from tilec.dtypes import DType
 from tilec.errors import LaunchError, OutOfResources
-from tilec.launch_plan import LaunchPlan, evaluate
+from tilec.launch_plan import Grid, LaunchPlan, evaluate
 from tilec.runtime import driver
 from tilec.runtime.driver import check
 from tilec.runtime.grid import MAX_X, checked_grid
@@ -83,8 +83,9 @@ class _Scratch(threading.local):
 
 
 class LoadedKernel:
-    """Launches that it cannot serve go to `without(feature)`. The code is loaded at the first that it can.
+    """Launches that it cannot serve go to `without(feature)`, and others to `for_grid(grid)` if that offers a variant.
 
+    The code is loaded at the first launch that it keeps.
     It is for the device's primary context, and has a sibling for each other context that a launch is made in.
     """
 
@@ -94,6 +95,7 @@ class LoadedKernel:
         device: driver.Device,
         types: Sequence[DType],
         without: Callable[[str], Launch],
+        for_grid: Callable[[Grid], Launch | None],
         starts_early: bool = False,
         context: driver.Context | None = None,
     ) -> None:
@@ -101,7 +103,7 @@ class LoadedKernel:
         plan = compiled.plan
         self._compiled, self._plan, self._device, self._types = compiled, plan, device, types
         self._context, self._starts_early = context or device.primary, starts_early
-        self._siblings = {self._context: self}
+        self._siblings, self._for_grid = {self._context: self}, for_grid
         self._without, self._sizes = functools.cache(without), sorted(plan.size_arguments)
         self._shapes: dict[Any, tuple[Any, ...] | Launch] = {}
         """For a grid and sizes: the function, its blocks as packed, and its tensor maps. Or what launches instead."""
@@ -149,7 +151,7 @@ class LoadedKernel:
             with driver.in_context(self._device.primary.handle):
                 return self.launch(*arguments)
         if context not in self._siblings:
-            same = self._compiled, self._device, self._types, self._without, self._starts_early
+            same = self._compiled, self._device, self._types, self._without, self._for_grid, self._starts_early
             self._siblings[context] = LoadedKernel(*same, context)
         return self._siblings[context].launch(*arguments)
 
@@ -172,6 +174,8 @@ class LoadedKernel:
         if 0 in grid:
             return lambda *arguments: None
         key = (grid[: len(asked)], *[parameters[index] for index in self._sizes]) if self._sizes else grid[: len(asked)]
+        if suited := self._for_grid(grid):
+            return remember(self._shapes, key, suited)
         if feature := plan.refused_feature(parameters, grid):
             if feature == "tma" and not plan.has_mappable_addresses(parameters):  # The key says nothing of those.
                 return self._without(feature)

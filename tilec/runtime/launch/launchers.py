@@ -73,7 +73,7 @@ class GpuLauncher(Launcher):
             self.current_stream = functools.partial(ask, device.ordinal) if ask else lambda: DEFAULT_STREAM
 
     def launch(self, arguments: Arguments, grid: Grid, stream: int | None) -> CompiledKernel | None:
-        loaded = self.loaded(self.specialization.variant(arguments))
+        loaded = self.loaded(self.specialization.variant(arguments, grid))
         stream, *others = streams.streams_for(self._local(arguments), stream)
         lent = [array.owner for array in arguments.arrays if array.kind.is_lent]
         if not (others or lent):
@@ -98,8 +98,12 @@ class GpuLauncher(Launcher):
             def without(feature: str) -> Launch:
                 return self.loaded(self.specialization.without(compiled, feature)).launch
 
+            def for_grid(grid: Grid) -> Launch | None:
+                suited = self.specialization.for_grid(compiled, grid)
+                return None if suited is compiled else self.loaded(suited).launch
+
             types = self.specialization.types
-            self._loaded[compiled] = LoadedKernel(compiled, self.device, types, without, self._starts_early)
+            self._loaded[compiled] = LoadedKernel(compiled, self.device, types, without, for_grid, self._starts_early)
         return self._loaded[compiled]
 
 
@@ -130,7 +134,7 @@ class StagedGpuLauncher(GpuLauncher):
         if any(array.high - array.low == UNKNOWN_SPAN for array in arguments.arrays):
             raise LaunchError("an argument on the host gives only its address, so it cannot be copied to the GPU")
         api, mirror = driver.cuda(), Mirror(arguments.arrays)
-        compiled = self.specialization.variant(arguments)
+        compiled = self.specialization.variant(arguments, grid)
         with self.device.current():
             if stream is not None:
                 check(api.cuStreamSynchronize(stream), "waiting for the stream")

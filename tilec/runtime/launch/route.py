@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from tilec.runtime.grid import checked_grid
 from tilec.runtime.launch.arguments import Arguments
 from tilec.runtime.launch.generated import define, listed
 from tilec.runtime.launch.launchers import GpuLauncher
@@ -19,8 +20,8 @@ def launch(grid, stream, {values}{spans}):
     if stream is None:
         stream = current_stream()
     if {overlap}:
-        return (variants[True] or load(True))(grid, stream, {parameters})
-    return (variants[False] or load(False))(grid, stream, {parameters})
+        return (variants[True] or load(True, grid))(grid, stream, {parameters})
+    return (variants[False] or load(False, grid))(grid, stream, {parameters})
 """
 
 
@@ -29,8 +30,8 @@ def write_route(launcher: GpuLauncher, arguments: Arguments, is_parameter: Seque
     specialization, is_wide = launcher.specialization, arguments.extents()[1]
     variants: list[Callable[..., Any] | None] = [None, None]
 
-    def load(aliased: bool) -> Callable[..., Any]:
-        launch = variants[aliased] = launcher.loaded(specialization.placed(aliased, is_wide)).launch
+    def load(aliased: bool, grid: Any) -> Callable[..., Any]:
+        launch = variants[aliased] = launcher.loaded(specialization.placed(aliased, is_wide, checked_grid(grid))).launch
         return launch
 
     arrays = range(len(arguments.arrays))

@@ -1,0 +1,42 @@
+"""Persistent kernels that go through tiles and their steps in one loop, which becomes two."""
+
+import numpy as np
+import pytest
+
+import tilec
+import tilec.language as tl
+from tests.end_to_end.support import assert_equal, product, small_integers
+
+
+@tilec.jit
+def flat_matmul(a, b, c, depth, trips, steps, LATE_COUNTER: tl.constexpr):
+    i, total = tl.arange(0, 64), tl.zeros((64, 64), tl.float32)
+    step, rows = -1, i
+    tile = stored = tl.program_id(0) - tl.num_programs(0)
+    for _ in range(trips):
+        step = tl.where(step == steps - 1, 0, step + 1)
+        if step == 0:
+            tile += tl.num_programs(0)
+            rows = tile * 64 + i
+        k = step * 64 + i
+        left = tl.load(a + rows[:, None] * depth + k[None, :], k[None, :] < depth, 0.0)
+        total = tl.dot(left, tl.load(b + k[:, None] * 64 + i[None, :], k[:, None] < depth, 0.0), total)
+        if step == steps - 1:
+            stored += tl.num_programs(0)
+            at = stored * 64 + i if LATE_COUNTER else rows
+            tl.store(c + at[:, None] * 64 + i[None, :], total + step)
+            total = tl.zeros_like(total)
+
+
+@pytest.mark.parametrize(
+    ("trips", "steps", "late_counter"), [(6, 3, False), (5, 3, True), (2, 1, True), (3, 0, False), (3, -3, False)]
+)
+def test_only_finished_tiles_are_stored(backend, rng, trips, steps, late_counter):
+    a, b = small_integers(rng, (256, 176), np.float16), small_integers(rng, (176, 64), np.float16)
+    c, expected = np.zeros((2, 256, 64), np.float32)
+    compiled = flat_matmul[(2,)](a, b, c, 176, trips, steps, late_counter)
+    if steps > 0:
+        rows = trips // steps * 128
+        expected[:rows] = product(a[:rows, : steps * 64], b[: steps * 64]) + steps - 1
+    assert_equal(c, expected)
+    assert steps == 1 or any("split into a loop over tiles" in remark for remark in compiled.remarks)

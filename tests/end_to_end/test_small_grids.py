@@ -1,0 +1,54 @@
+"""The variant for a grid of few programs, which must give the bits of the usual one."""
+
+import numpy as np
+import pytest
+
+import tilec
+import tilec.language as tl
+from tests.end_to_end.support import assert_equal, on_hopper
+from tilec import config
+
+
+def centre_in_place(x, width, rows, STEP: tl.constexpr):
+    columns = tl.arange(0, 256)
+    for row in range(tl.program_id(0) * rows, (tl.program_id(0) + 1) * rows, STEP):
+        if row % 5 != 3:
+            values = tl.load(x + row * width + columns, columns < width, 0.0)
+            tl.store(x + row * width + columns, values - tl.sum(values) / width, columns < width)
+
+
+def decay(x, width, rows, STEP: tl.constexpr):
+    columns, state = tl.arange(0, 256), tl.zeros((256,), tl.float32)
+    for row in range(tl.program_id(0) * rows, (tl.program_id(0) + 1) * rows, STEP):
+        state = (state + tl.load(x + row * width + columns, columns < width, 0.0)) * 0.7
+    tl.store(x + tl.program_id(0) * rows * width + columns, state, columns < width)
+
+
+@on_hopper
+@pytest.mark.parametrize(("function", "step"), [(centre_in_place, 1), (centre_in_place, 2), (decay, 1)])
+def test_a_program_has_the_same_bits_on_any_grid(backend, rng, monkeypatch, function, step):
+    many = rng.standard_normal((300 if "cuda" in backend else 2, 19, 208), np.float32)
+    few = many[:2].copy()
+    usual = tilec.jit(function)[(len(many),)](many, 208, 19, step)
+    if "sim" in backend:  # It runs the usual variant on any grid.
+        monkeypatch.setattr(config, "options_from_triton", lambda: {"few_programs": True})
+    small = tilec.jit(function)[(2,)](few, 208, 19, step)
+    assert_equal(few, many[:2])
+    assert "prefetch.global.L2" in small.asm["ptx"] and "prefetch" not in usual.asm["ptx"]
+
+
+def test_a_product_that_the_next_trip_adds_to_is_never_fused():
+    ptx = tilec.jit(decay).warmup(tl.float32, 208, 19, 1, grid=(300,)).asm["ptx"]
+    assert "mul.rn.f32" in ptx and "mul.f32" not in ptx and "fma" not in ptx
+
+
+def test_only_a_loop_on_a_small_grid_gets_the_variant():
+    def has_few_programs(kernel, programs):
+        return kernel.warmup(tl.float32, 208, 19, 1, grid=(programs,)).options.few_programs
+
+    def straight(x, width, rows, STEP: tl.constexpr):
+        tl.store(x, 1.0)
+
+    looped = tilec.jit(decay)
+    assert [has_few_programs(looped, programs) for programs in (1, 2, 264, 265)] == [False, True, True, False]
+    assert not has_few_programs(tilec.jit(straight), 2)
