@@ -17,8 +17,7 @@ PTX = ".entry kernel()\n.reqntid 256\n.minnctapersm 3\n{\n}\n"
     ("budget", "outcomes", "kept"),
     [
         ("any", {3: (80, 0), 4: (64, 0)}, 4),
-        ("any", {3: (80, 0), 4: (64, 40)}, 4),
-        ("any", {3: (80, 0), 4: (64, 48)}, 3),
+        ("any", {3: (80, 0), 4: (64, 40)}, 3),
         ("any", {3: (80, 0), 4: None}, 3),
         ("any", {3: (56, 0), 6: (40, 40), 5: (48, 0)}, 5),
         ("near", {3: (56, 0), 5: (48, 0)}, 5),
@@ -56,6 +55,16 @@ def test_a_second_block_is_worth_a_small_spill(spilled, registers):
 
     plan = LaunchPlan("kernel", 256, budget="looser")
     assert assemble_in_budget(PTX.replace("3", "2"), plan, Options(), assemble)[1].registers == registers
+
+
+@pytest.mark.parametrize(("spilled", "registers"), [(40, 168), (48, 190)])
+def test_so_is_a_third_block_of_few_warps(spilled, registers):
+    def assemble(ptx):
+        outcome = (168, spilled) if "minnctapersm 3" in ptx else (190, 0)
+        return Cubin(b"", "Used {} registers, {} bytes spill stores".format(*outcome))
+
+    plan = LaunchPlan("kernel", 128, budget="near")
+    assert assemble_in_budget(PTX.replace("3", "1"), plan, Options(), assemble)[1].registers == registers
 
 
 def test_a_tighter_budget_must_start_all_the_loads_of_a_trip():

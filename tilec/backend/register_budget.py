@@ -12,9 +12,10 @@ from tilec.backend.toolkit import Cubin
 from tilec.errors import OutOfResources
 from tilec.launch_plan import LaunchPlan
 from tilec.options import Options
+from tilec.targets import WARP_SIZE
 from tilec.targets.rates import (
-    FEW_BLOCKS,
     FEW_PROGRAMS,
+    FEW_WARPS,
     HARMLESS_SPILL_BYTES,
     LEAST_REGISTER_SHARE,
     MODEL_ERROR,
@@ -58,7 +59,8 @@ def assemble_in_budget(
             tries = [blocks for blocks in tries if blocks > (blocks - 1) * (1 + MODEL_ERROR)]
         for blocks in dict.fromkeys(tries):
             tolerated = HARMLESS_SPILL_BYTES * (plan.budget == "any")
-            tolerated = SPILL_BYTES_WORTH_A_BLOCK if blocks == more[0] <= FEW_BLOCKS else tolerated
+            if blocks == more[0] and (blocks == 2 or (blocks - 1) * plan.threads <= FEW_WARPS * WARP_SIZE):
+                tolerated = SPILL_BYTES_WORTH_A_BLOCK
             with contextlib.suppress(OutOfResources):  # One instruction may need more than that.
                 cubin = (tighter := attempt(blocks))[1]
                 if cubin.spill_bytes <= tolerated and not cubin.serializes_wgmma:

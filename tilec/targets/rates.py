@@ -141,5 +141,7 @@ MODEL_ERROR = 0.15
 LEAST_REGISTER_SHARE, HARMLESS_SPILL_BYTES = 0.7, 8
 """Of the registers that `ptxas` takes when it is free to, the least share that it has made do with; and what it may
 spill before that costs more than the added blocks gain. From 52 kernels, each timed under two budgets on Hopper."""
-SPILL_BYTES_WORTH_A_BLOCK, FEW_BLOCKS = 40, 4
-"""What it may spill for one more resident block, if that makes no more than this many. From 41 kernels on an H200."""
+SPILL_BYTES_WORTH_A_BLOCK, FEW_WARPS = 40, 12
+"""What it may spill for a second resident block, or for one more beside so few warps. From 41 kernels on an H200."""
+LOADS_KEPT_TOGETHER = 32
+"""Of a copy through registers, how many loads it starts before the first store, when left alone."""

@@ -21,6 +21,7 @@ from tilec.ir.traverse import is_zero
 from tilec.ir.types import bytes_of, is_tile, layout_of, pointee_of
 from tilec.layout.registers import Mode, Point, RegisterLayout, moved
 from tilec.layout.shared import CHUNK_BYTES, dense_mapping
+from tilec.targets.rates import LOADS_KEPT_TOGETHER
 
 
 def runs_of(op: ThreadAccess, longest: int = 16) -> Iterator[list[Point]]:
@@ -194,7 +195,10 @@ def _copy(lower: Context, op: Copy) -> None:
     pointer, mask = addresses_of(lower, op), lower[op.mask]
     buffer, size = buffer_tile(lower, op.buffer), op.vector * bytes_of(op.buffer)
     if size < SMALLEST_ASYNC_BYTES or not is_zero(op.other):
-        buffer.write(layout, _loaded(lower, op).__getitem__)
+        values = _loaded(lower, op)
+        if LOADS_KEPT_TOGETHER < len(list(runs_of(op))) <= 2 * LOADS_KEPT_TOGETHER:
+            lower.end_basic_block()  # Else `ptxas` stores each as it comes, with few in flight. More would spill.
+        buffer.write(layout, values.__getitem__)
         return
     remark(lower.module, op, f"load: cp.async, {_describe_width(op)}")
     policy = nvvm.LoadCacheModifierKind.CG if size == 16 else nvvm.LoadCacheModifierKind.CA

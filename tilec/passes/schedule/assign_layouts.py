@@ -309,8 +309,9 @@ class _Assignment:
         run = max(vectors if accesses else [*vectors, CHUNK_BYTES // max(bytes_of(tile), 2)])
         shape, threads = shape_of(tile), threads_of(self._module, _site(tile, accesses))
         if along := [access for access in accesses if access.axis == axis]:
-            runs = [run >> halvings for halvings in range(run.bit_length())]
             others = self._reshaped_accesses(tile) if axis == len(shape) - 1 else []
+            run = max([run, *(each.vectors[-1] for each in others)])
+            runs = [run >> halvings for halvings in range(run.bit_length())]
             costs = {run: sum(cost_of_run(each, each.axis or 0, run) for each in (*along, *others)) for run in runs}
             run = min(costs, key=costs.__getitem__)
             with contextlib.suppress(LayoutError):
