@@ -144,11 +144,13 @@ def attribute_of(value: Any, name: str) -> Any:
     if name == "value" and not isinstance(value, tensor | ModuleType):
         return value  # In Triton every constant is a constexpr, which has this.
     if name == "type" and not isinstance(value, ModuleType):
-        return (
-            tuple_type(attribute_of(item, name) for item in value)
-            if isinstance(value, tuple)
-            else tl.constexpr_type(value)
-        )
+        if not isinstance(value, tuple):
+            return tl.constexpr_type(value)
+        types = tuple_type(attribute_of(item, name) for item in value)
+        types.fields = getattr(value, "_fields", None)
+        return types
+    if name == "values" and isinstance(value, tuple):
+        return tuple(value)
     if isinstance(value, int | float):
         return attribute_of(to_tensor(value), name)
     raise missing_attribute(value, name)

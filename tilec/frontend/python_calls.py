@@ -12,10 +12,10 @@ from tilec.frontend.diagnostics import blame_user
 from tilec.frontend.expressions import attribute_of, items_of
 from tilec.frontend.reads import Reads
 from tilec.frontend.scope import suggestion
-from tilec.frontend.stand_ins import StandIns
+from tilec.frontend.stand_ins import StandIns, is_python
 from tilec.frontend.structure import tensors_in
 from tilec.language.arithmetic import logical_and, logical_or
-from tilec.language.constants import unwrap
+from tilec.language.constants import list_like, unwrap
 from tilec.language.debug import python_print
 from tilec.language.function import TileFunction
 from tilec.language.shapes import item
@@ -48,6 +48,8 @@ def _conversion(on_constants: type, dtype: tl.dtype) -> Callable[..., Any]:
 def _isinstance(value: Any, kinds: Any) -> bool:
     kinds = kinds if isinstance(kinds, tuple) else (kinds,)
     if tl.constexpr in kinds and not tensors_in(value):
+        return True
+    if tl.dtype in kinds and isinstance(value, tl.block_type):
         return True
     return isinstance(value, tuple(tuple if kind is list else kind for kind in kinds))
 
@@ -111,6 +113,14 @@ def _call(function: Any, keywords: tuple[str, ...], *values: Any) -> Any:
     return unwrap(function(*values[:count], **dict(zip(keywords, values[count:], strict=True))))
 
 
+def _call_with_lists(function: Any, keywords: tuple[str, ...], *values: Any) -> Any:
+    return _call(function, keywords, *map(list_like, values))
+
+
+def _is_the_hosts(function: Any) -> bool:
+    return (function.__module__ or "").partition(".")[0] in ("tilec", "triton")
+
+
 def _module_of(function: Any) -> tuple[str, str]:
     return function.__module__, function.__name__
 
@@ -135,16 +145,17 @@ def call_python(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], re
     is_plain = False
     if getattr(builtins, name, None) is function and function in _BUILTINS:
         function = _BUILTINS[function]
-    elif name == "cdiv" and (function.__module__ or "").partition(".")[0] in ("tilec", "triton"):
+    elif name == "cdiv" and not inspect.ismethod(function) and _is_the_hosts(function):
         reads.run(_module_of, function)
         function = tl.cdiv
     else:
         is_plain = not _takes_tensors(function)
     values = *args, *kwargs.values()
+    call = _call_with_lists if is_plain and is_python(function) else _call
 
     def run(values: tuple[Any, ...]) -> Any:
         is_pure = reads.is_pure(function, values)
-        return reads.run(_call, function, tuple(kwargs), *values, always=looks_inside, is_pure=is_pure)
+        return reads.run(call, function, tuple(kwargs), *values, always=looks_inside, is_pure=is_pure)
 
     with blame_user(f"in this call of {name}"):
         try:

@@ -6,7 +6,7 @@ from typing import Any
 from tilec import language as tl
 from tilec.errors import CompilationError
 from tilec.frontend.structure import map_tensors, tensors_in
-from tilec.language.constants import Extent
+from tilec.language.constants import Extent, ListLike
 from tilec.language.library import is_library
 from tilec.language.values import Aggregate, Withheld, describe, tensor
 
@@ -41,9 +41,9 @@ class StandIns:
             return x
         if id(x) not in self._made:
             handle = Withheld(_refusal(self._function, x))
-            if not _is_python(self._function):
+            if not is_python(self._function):
                 raise CompilationError(handle.refusal)
-            self._made[id(x)], self._originals[handle] = tensor(handle, x.dtype, tuple(map(Extent, x.shape))), x
+            self._made[id(x)], self._originals[handle] = tensor(handle, x.dtype, ListLike(map(Extent, x.shape))), x
         return self._made[id(x)]
 
     def _original(self, x: tensor) -> tensor:
@@ -52,7 +52,7 @@ class StandIns:
         return original if x.dtype == original.dtype else tensor(original.handle, x.dtype, original.shape)
 
 
-def _is_python(function: Any) -> bool:
+def is_python(function: Any) -> bool:
     return inspect.isfunction(function) or inspect.ismethod(function)
 
 

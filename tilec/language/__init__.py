@@ -153,6 +153,7 @@ core = standard = sys.modules[__name__]
 CONSTEXPR_0 = constexpr(0)
 _aggregate, item = aggregates.tritons_aggregate, shapes.item
 tuple_type = values.tuple_type
+tensor_descriptor_base = tensor_descriptor
 builtin = extern = TileFunction
 """Triton runs such a function as Python, on tiles. Here it is inlined as a helper is."""
 

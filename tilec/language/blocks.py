@@ -74,6 +74,18 @@ def _window(base: Operand, shape: Any, strides: Any, block_shape: Any) -> tuple[
     return base, _integers(shape, len(block), "shape"), wide_strides, block
 
 
+class _PointedBlock(DType):
+    """What a block pointer points to. Some Tritons make that the block and others its element, so it serves as both."""
+
+    def __init__(self, element_ty: DType, shape: Shape) -> None:
+        super().__init__(element_ty.name)
+        self.element_ty, self.shape, self.numel = element_ty, shape, math.prod(shape)
+
+    @property
+    def scalar(self) -> DType:
+        return self.element_ty
+
+
 @dataclass(frozen=True, eq=False)
 class block_pointer(_Window):
     """A block at some offsets in an array, as `make_block_ptr` gives it. `tl.load` and `tl.store` take one."""
@@ -82,7 +94,8 @@ class block_pointer(_Window):
 
     @property
     def dtype(self) -> DType:
-        return self.base.dtype
+        element = self.base.dtype.element_ty
+        return self.base.dtype if element.is_ptr() else dtypes.PointerType(_PointedBlock(element, self.block_shape))
 
     type = dtype
 

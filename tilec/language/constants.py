@@ -47,6 +47,43 @@ class Extent(int):
         return int(self)
 
 
+class ListLike(tuple[Any, ...]):
+    """A kernel's tuple as plain Python sees it. It may have been written as a list, so it joins and equals one."""
+
+    @property
+    def values(self) -> list[Any]:
+        return list(self)
+
+    def __getitem__(self, key: Any) -> Any:
+        found = super().__getitem__(key)
+        return ListLike(found) if isinstance(key, slice) else found
+
+    def __add__(self, other: Any) -> Any:
+        return ListLike((*self, *other)) if isinstance(other, tuple | list) else NotImplemented
+
+    def __radd__(self, other: Any) -> Any:
+        if isinstance(other, list):
+            return [*other, *self]
+        return ListLike((*other, *self)) if isinstance(other, tuple) else NotImplemented
+
+    def __mul__(self, count: Any) -> Any:
+        return ListLike(super().__mul__(count))
+
+    __rmul__ = __mul__
+
+    def __eq__(self, other: object) -> bool:
+        return super().__eq__(tuple(other) if isinstance(other, list) else other)
+
+    def __ne__(self, other: object) -> bool:
+        return super().__ne__(tuple(other) if isinstance(other, list) else other)
+
+    __hash__ = tuple.__hash__
+
+
+def list_like(value: Any) -> Any:
+    return ListLike(map(list_like, value)) if type(value) is tuple else value
+
+
 class const:
     """An annotation for a pointer parameter that the kernel only reads."""
 
@@ -57,7 +94,7 @@ def unwrap(value: Any) -> Any:
         return unwrap(value.value)
     if type(value) is Extent:
         return int(value)
-    if type(value) in (tuple, list):
+    if type(value) in (tuple, list, ListLike):
         return tuple(map(unwrap, value))
     if type(value).__module__ in ("numpy", "ml_dtypes") and getattr(value, "shape", None) == ():
         return value.item() if hasattr(value, "item") else value

@@ -49,12 +49,20 @@ class block_type:
     def is_block(self) -> bool:
         return True
 
-    def is_ptr(self) -> bool:
-        return False
+    @property
+    def name(self) -> str:
+        return f"<{self.shape}, {self.element_ty}>"
+
+
+for _name in vars(DType):  # As in Triton, a tile's type is no number or pointer; ask its `scalar` about those.
+    if _name.startswith("is_") and _name not in ("is_block", "is_dtype"):
+        setattr(block_type, _name, lambda self: False)
 
 
 class tuple_type(tuple[Any, ...]):
     """The types of a tuple's items, as `items.type` gives them."""
+
+    fields: tuple[str, ...] | None = None
 
     @property
     def types(self) -> tuple[Any, ...]:
@@ -246,7 +254,7 @@ def constant_axis(axis: Any, rank: int) -> int:
 
 
 def element_type(dtype: Any) -> DType:
-    scalar = dtype.scalar if isinstance(dtype, block_type) else dtype
+    scalar = dtype.scalar if isinstance(dtype, block_type | DType) else dtype
     if not isinstance(scalar, DType):
         raise CompilationError(f"expected a type such as tl.float32, not {describe(dtype)}")
     if not scalar.mlir:

@@ -1,5 +1,6 @@
 """Dependent launch, and facts about the hardware that runs a program."""
 
+import sys
 from typing import Any
 
 from tilec import dtypes
@@ -8,6 +9,9 @@ from tilec.language.extra.cuda import libdevice
 from tilec.language.foreign import inline_asm_elementwise
 
 __all__ = ["gdc_launch_dependents", "gdc_wait", "globaltimer", "libdevice", "num_threads", "num_warps", "smid"]
+
+# Triton defines these functions in two inner modules, from which kernels may import them.
+gdc = utils = sys.modules[__name__]
 
 
 def gdc_wait() -> None:
