@@ -143,3 +143,26 @@ def test_an_object_with_an_address(out, monkeypatch, where, more):
     monkeypatch.setenv("TILEC_BACKEND", where)
     fill[(1,)](SimpleNamespace(data_ptr=lambda: out.ctypes.data, dtype=tl.int32, **more), 4, 3)
     assert out.tolist() == [7, 7, 7, 0]
+
+
+def test_a_subclass_of_the_autotuner_times_configs_itself(backend, out):
+    class Searching(triton.runtime.autotuner.Autotuner):
+        def run(self, *args, **keywords):
+            self.times = [self._bench(*args, config=config, **keywords) for config in self.configs]
+            best = self.configs[self.times.index(min(self.times))]
+            return self.fn.run(*args, **keywords, **best.all_kwargs())
+
+    @triton.jit
+    def increment(out, BLOCK: tl.constexpr):
+        tl.static_assert(BLOCK <= 4)
+        tl.atomic_add(out + tl.arange(0, BLOCK), 1)
+
+    searching = Searching(increment, increment.arg_names, [triton.Config({"BLOCK": n}) for n in (8, 4)], [])
+    searching[(1,)](out)
+    assert out.tolist() == [1] * 4 and np.isfinite(searching.times).tolist() == [[False] * 3, [True] * 3]
+
+
+def test_inner_modules_have_the_names_that_they_import():
+    runtime = triton.runtime
+    assert runtime.autotuner.JITFunction is triton.JITFunction and runtime.jit.driver is runtime.driver
+    assert runtime.errors.TritonError is triton.compiler.errors.TritonError is triton.TritonError

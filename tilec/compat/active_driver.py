@@ -12,6 +12,7 @@ from tilec.runtime.arrays.readers import DEFAULT_STREAM
 from tilec.targets import DEFAULT_TARGET, REGISTERS_PER_BLOCK, WARP_SIZE, target_named
 from tilec.testing import do_bench
 
+_FLUSHED_BYTES = 2**28
 _ASKED_OF_THE_GPU = {
     "sm_clock_rate": "CLOCK_RATE",
     "mem_clock_rate": "MEMORY_CLOCK_RATE",
@@ -54,6 +55,14 @@ class ActiveDriver:
 
     def get_benchmarker(self) -> Callable[..., Any]:
         return do_bench
+
+    def get_empty_cache_for_benchmark(self) -> Any:
+        """A tensor larger than any L2 cache, for a package's own timer to give to `clear_cache`."""
+        torch = importlib.import_module("torch")
+        return torch.empty(_FLUSHED_BYTES // 4, dtype=torch.int32, device=self.get_active_torch_device())
+
+    def clear_cache(self, cache: Any) -> None:
+        cache.zero_()
 
     def get_device_properties(self, ordinal: int) -> dict[str, int]:
         fixed = {"max_num_regs": REGISTERS_PER_BLOCK, "warpSize": WARP_SIZE}

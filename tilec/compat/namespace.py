@@ -31,6 +31,7 @@ _BORROWED_FROM_TESTING = (
     "do_bench_cudagraph",
     "perf_report",
     "nvsmi",
+    "_summarize_statistics",
     "set_gpu_clock",
     "get_dram_gbps",
     "get_max_simd_tflops",
@@ -75,6 +76,7 @@ _COMPILING = {"compile": compile, "ASTSource": ASTSource, "CompiledKernel": Comp
 _TUNING = {"autotune": tilec.autotune, "heuristics": tilec.heuristics, "Config": tilec.Config}
 _WRAPPERS = {"Autotuner": Autotuner, "Heuristics": Heuristics}
 _LAUNCH_ERRORS = {"OutOfResources": errors.OutOfResources, "InterpreterError": errors.KernelFault}
+_RUNTIME_ERRORS = {**_LAUNCH_ERRORS, "PTXASError": errors.CompilationError, "AutotunerError": errors.LaunchError}
 _COMPILE_ERRORS = {
     "CompilationError": errors.CompilationError,
     "CompileTimeAssertionFailure": errors.StaticAssertionError,
@@ -84,6 +86,7 @@ _COMPILE_ERRORS = {
 # In Triton, `runtime.driver` names both a module and an object inside it.
 _driver = _module("triton.runtime.driver", active=ActiveDriver())
 vars(_driver)["driver"] = _driver
+_knobs = _module("triton.knobs", HookChain=HookChain, **GROUPS)
 
 TRITON = _module(
     "triton",
@@ -93,7 +96,7 @@ TRITON = _module(
     FutureKernel=CompiledKernel,
     aggregate=tl._aggregate,
     compile=compile,
-    knobs=_module("triton.knobs", HookChain=HookChain, **GROUPS),
+    knobs=_knobs,
     must_use_result=tl.must_use_result,
     **_JIT,
     **_TUNING,
@@ -113,8 +116,13 @@ TRITON = _module(
         "triton.compiler",
         **_COMPILE_ERRORS,
         **_COMPILING,
-        compiler=_module("triton.compiler.compiler", **_COMPILING),
-        errors=_module("triton.compiler.errors", **_COMPILE_ERRORS),
+        compiler=_module(
+            "triton.compiler.compiler",
+            **_COMPILING,
+            GPUTarget=tl.target_info.GPUTarget,
+            OutOfResources=errors.OutOfResources,
+        ),
+        errors=_module("triton.compiler.errors", **_COMPILE_ERRORS, TritonError=errors.Error),
     ),
     errors=_module("triton.errors", TritonError=errors.Error),
     runtime=_module(
@@ -125,17 +133,21 @@ TRITON = _module(
         **_TUNING,
         **_WRAPPERS,
         **_LAUNCH_ERRORS,
-        autotuner=_module("triton.runtime.autotuner", **_TUNING, **_WRAPPERS, **_LAUNCH_ERRORS),
+        autotuner=_module(
+            "triton.runtime.autotuner",
+            **_TUNING,
+            **_WRAPPERS,
+            **_RUNTIME_ERRORS,
+            JITFunction=tilec.JITFunction,
+            KernelInterface=KernelInterface,
+            driver=_driver,
+            knobs=_knobs,
+        ),
         # A package may subclass these. tilec's own cache never calls them.
         cache=_module("triton.runtime.cache", ("CacheManager", "FileCacheManager")),
         driver=_driver,
-        errors=_module(
-            "triton.runtime.errors",
-            **_LAUNCH_ERRORS,
-            PTXASError=errors.CompilationError,
-            AutotunerError=errors.LaunchError,
-        ),
-        jit=_module("triton.runtime.jit", **_JIT, **_ARGUMENTS, KernelParam=KernelParam),
+        errors=_module("triton.runtime.errors", **_RUNTIME_ERRORS, TritonError=errors.Error),
+        jit=_module("triton.runtime.jit", **_JIT, **_ARGUMENTS, KernelParam=KernelParam, driver=_driver, knobs=_knobs),
     ),
     testing=_module("triton.testing", _BORROWED_FROM_TESTING, do_bench=do_bench),
     tools=_module(

@@ -34,6 +34,8 @@ from tilec.tuning.workers import compile_all
 
 _UNFIT = (OutOfResources, StaticAssertionError)
 _WARMUP_MILLISECONDS, _TIMED_MILLISECONDS = 5, 25
+_UNTIMED_MILLISECONDS = 1e9
+"""For a config that fits but cannot be timed. A library may save it, so it must lose to any real time."""
 _PRUNING_KEYS = ("early_config_prune", "perf_model", "top_k")
 _dtype_name = functools.cache(str)
 
@@ -250,6 +252,34 @@ class Autotuner(KernelWrapper):
         written = self._try_each(self.fn.written_arrays, args, keywords)
         if len(written) == 1:
             return next(iter(written))
+        start = time.perf_counter()
+        times = self._times(written, args, keywords, place)
+        self.configs_timings, self.bench_time = times, time.perf_counter() - start
+        return tuner.fastest(times)
+
+    @trials()
+    def _bench(self, /, *args: Any, config: Config, **keywords: Any) -> list[float]:
+        """For a subclass with a search of its own: the config's milliseconds, as each of Triton's three quantiles."""
+        try:
+            if keywords.get("warmup"):
+                self._attempt(self.fn.run, config, args, keywords)
+                return [_UNTIMED_MILLISECONDS] * 3
+            written = {config: self._attempt(self.fn.written_arrays, config, args, keywords)}
+            if driver.active_backend() != "cuda":
+                return [_UNTIMED_MILLISECONDS] * 3
+            arrays = arrays_in(self._by_name(args, keywords).values())
+            place = place_of(arrays, None if "stream" in self.arg_names else keywords.get("stream"))
+            if place.is_capturing():
+                return [_UNTIMED_MILLISECONDS] * 3
+            with tuner.lock:
+                return [self._times(written, args, keywords, place)[config]] * 3
+        except _UNFIT:
+            return [math.inf] * 3
+
+    def _times(
+        self, written: dict[Config, list[Array]], args: tuple[Any, ...], keywords: dict[str, Any], place: Place
+    ) -> dict[Config, float]:
+        """Of each config that the GPU can run. What they write is put back."""
         saved = arrays_in(self._argument(self._by_name(args, keywords), name) for name in self.restore_value)
         snapshot = Snapshot([*saved, *(array for arrays in written.values() for array in arrays)], place.stream)
         calls = {each: functools.partial(self._trial, each, args, keywords | each.all_kwargs()) for each in written}
@@ -269,13 +299,11 @@ class Autotuner(KernelWrapper):
 
         timing: dict[str, Any] = {"warmup": self._warmup, "rep": self._rep, "place": place, "prepare": prepare}
         timer, title = users_timer if self._do_bench else None, f"Timing {self.__name__}"
-        start = time.perf_counter()
         with snapshot:
             times, refusals = tuner.measure(calls, check=prepare_and_launch, timer=timer, title=title, **timing)
         if not times:
             raise next(iter(refusals.values()))
-        self.configs_timings, self.bench_time = times, time.perf_counter() - start
-        return tuner.fastest(times)
+        return times
 
     def _trial(self, config: Config, args: tuple[Any, ...], keywords: dict[str, Any]) -> None:
         named, failure = self._by_name(args, keywords), None
