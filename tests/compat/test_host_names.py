@@ -166,3 +166,21 @@ def test_inner_modules_have_the_names_that_they_import():
     runtime = triton.runtime
     assert runtime.autotuner.JITFunction is triton.JITFunction and runtime.jit.driver is runtime.driver
     assert runtime.errors.TritonError is triton.compiler.errors.TritonError is triton.TritonError
+
+
+def test_an_autotuner_takes_what_triton_lets_pass(out):
+    with pytest.warns(UserWarning, match="'topk' is ignored"):
+        untuned = triton.autotune(None, None, prune_configs_by={"topk": 1})(fill)
+    untuned[(1,)](out, 4, 3)
+    untuned.post_hook({}, exception=None)
+    assert out.tolist() == [7, 7, 7, 0]
+
+
+def test_rarer_knobs_are_the_real_ones(monkeypatch):
+    pytest.importorskip("triton")
+    monkeypatch.setenv("TRITON_ENABLE_ASAN", "1")
+    triton.knobs.refresh_knobs()
+    with triton.knobs.compilation.scope():
+        triton.knobs.compilation.enable_asan = False
+        assert not triton.knobs.compilation.enable_asan
+    assert triton.knobs.compilation.enable_asan and not hasattr(triton.knobs.nvidia, "ptxas")

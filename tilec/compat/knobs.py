@@ -1,6 +1,7 @@
 """`triton.knobs`: groups of settings. Most stand for an environment variable, and setting one sets the variable."""
 
 import contextlib
+import importlib
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -19,11 +20,21 @@ class Knobs:
         if name in hooks.chosen and self is runtime:
             return hooks.chosen[name]
         if name not in vars(self).get("_variables", ()):
-            raise AttributeError(f"the knob {name} is not in tilec, which stands in for Triton here")
+            return self._borrowed(name)
         variable, default = self._variables[name]
         if (text := os.environ.get(variable)) is None:
             return default
         return text.lower() in ("1", "true", "yes", "on") if isinstance(default, bool) else text
+
+    def _borrowed(self, name: str) -> Any:
+        """The real Triton's value, unless that is an object, such as one of its tools."""
+        group = next((key for key, knobs in GROUPS.items() if knobs is self and not name.startswith("_")), None)
+        with contextlib.suppress(ImportError, AttributeError, RuntimeError):
+            if group:
+                value = getattr(getattr(importlib.import_module("triton.knobs"), group), name)
+                if isinstance(value, str | int | None):
+                    return value
+        raise AttributeError(f"the knob {name} is not in tilec, which stands in for Triton here")
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in hooks.chosen:
@@ -43,6 +54,8 @@ class Knobs:
         try:
             yield
         finally:
+            for name in vars(self).keys() - plain.keys():
+                del vars(self)[name]
             for name, value in (plain | saved).items():
                 setattr(self, name, value)
 
@@ -73,5 +86,5 @@ GROUPS = {
     ),
     "cache": Knobs({"dir": ("TRITON_CACHE_DIR", str(Path("~/.triton/cache").expanduser()))}, manager_class=None),
     "nvidia": Knobs({"libdevice_path": ("TRITON_LIBDEVICE_PATH", None), "ptxas_options": ("PTXAS_OPTIONS", None)}),
-    "amd": Knobs({}),
+    **{name: Knobs({}) for name in ("amd", "build", "proton", "redis")},
 }

@@ -60,6 +60,10 @@ def _set_allocator(allocator: Any) -> None:
     """Descriptors made in a kernel need no scratch memory here, so the allocator is never called."""
 
 
+def _refresh_knobs() -> None:
+    """A knob reads its variable each time."""
+
+
 def _constexpr_function(function: Any) -> Any:
     """Kernels call plain functions at compile time as they are."""
     return function
@@ -86,7 +90,7 @@ _COMPILE_ERRORS = {
 # In Triton, `runtime.driver` names both a module and an object inside it.
 _driver = _module("triton.runtime.driver", active=ActiveDriver())
 vars(_driver)["driver"] = _driver
-_knobs = _module("triton.knobs", HookChain=HookChain, **GROUPS)
+_knobs = _module("triton.knobs", HookChain=HookChain, refresh_knobs=_refresh_knobs, **GROUPS)
 
 TRITON = _module(
     "triton",

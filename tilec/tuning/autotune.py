@@ -115,7 +115,7 @@ class Autotuner(KernelWrapper):
         for name, names in (("key", key), ("reset_to_zero", reset_to_zero), ("restore_value", restore_value)):
             if isinstance(names, str) and not set(names) <= set(arg_names):  # Each letter would be taken for a name.
                 raise TypeError(f"{name} must be a list of names, such as [{names!r}]")
-        self.configs, self.keys = list(configs) or [Config({})], list(key)
+        self.configs, self.keys = list(configs or ()) or [Config({})], list(key or ())
         if unknown := [name for name in self.keys if name not in arg_names and name not in LAUNCH_OPTIONS]:
             # No error, since Triton lets kernels have such keys.
             warnings.warn(f"the key {unknown[0]!r} is ignored: the kernel has no such parameter", stacklevel=3)
@@ -123,11 +123,12 @@ class Autotuner(KernelWrapper):
             if not hasattr(config, "all_kwargs"):
                 raise TypeError(f"each of the configs must be a tilec.Config, not {config!r}")
         self.reset_to_zero, self.restore_value = list(reset_to_zero or ()), list(restore_value or ())
-        self.pre_hook, self.post_hook = pre_hook or self._zero, post_hook
+        self.pre_hook, self.post_hook = pre_hook or self._zero, post_hook or _after_trial
         self.user_defined_pre_hook, self.user_defined_post_hook = bool(pre_hook), bool(post_hook)
         pruning = prune_configs_by or {}
         if unknown := sorted(pruning.keys() - _PRUNING_KEYS):
-            raise ValueError(f"prune_configs_by takes {', '.join(_PRUNING_KEYS)}, not {unknown[0]!r}")
+            message = f"{unknown[0]!r} is ignored: prune_configs_by takes {', '.join(_PRUNING_KEYS)}"
+            warnings.warn(message, stacklevel=3)
         self.early_config_prune, self.perf_model = pruning.get("early_config_prune"), pruning.get("perf_model")
         self.configs_top_k = pruning.get("top_k") or 1.0
         self.num_warmups, self.num_reps = warmup, rep
@@ -403,6 +404,10 @@ class PlanTuner(Autotuner):
 
     def _key(self, named: dict[str, Any]) -> tuple[Hashable, ...]:
         return math.prod(named["grid"]).bit_length(), *super()._key(named)
+
+
+def _after_trial(named: dict[str, Any], exception: Exception | None) -> None:
+    """The default `post_hook`, which a subclass may call. A snapshot puts the arrays back."""
 
 
 def _as_key(value: Any) -> Hashable:
