@@ -40,3 +40,43 @@ def test_only_finished_tiles_are_stored(backend, rng, trips, steps, late_counter
         expected[:rows] = product(a[:rows, : steps * 64], b[: steps * 64]) + steps - 1
     assert_equal(c, expected)
     assert steps == 1 or any("split into a loop over tiles" in remark for remark in compiled.remarks)
+
+
+@tilec.jit
+def flat_sums(a, c, trips, steps, COUNTER: tl.constexpr):
+    at = tl.arange(0, 32)[:, None] * 32 + tl.arange(0, 32)[None, :]
+    step, last, total = tl.full((), -1, tl.int64).to(COUNTER), (steps - 1).to(COUNTER), tl.zeros((32, 32), tl.float32)
+    for _ in range(trips):
+        step = tl.where(step == last, 0, step + 1)
+        total = tl.dot(tl.load(a + at), tl.load(a + at), total)
+        if step == last:
+            tl.store(c + at, total)
+
+
+@pytest.mark.parametrize(
+    ("trips", "steps", "counter", "expected"), [(3, 2**32, tl.int64, 0), (130, 130, tl.uint8, 130), (5, 2, tl.int64, 4)]
+)
+def test_a_counter_of_another_width_than_the_trips(backend, trips, steps, counter, expected):
+    c = np.zeros((32, 32), np.float32)
+    flat_sums[(1,)](np.eye(32, dtype=np.float16), c, trips, steps, counter)
+    assert_equal(c, np.eye(32, dtype=np.float32) * expected)
+
+
+@tilec.jit
+def flat_read_back(a, c, counts, trips, steps):
+    at = tl.arange(0, 32)[:, None] * 32 + tl.arange(0, 32)[None, :]
+    step, tile, seen, total = -1, 0, 0, tl.zeros((32, 32), tl.float32)
+    for _ in range(trips):
+        step = tl.where(step == steps - 1, 0, step + 1)
+        total = tl.dot(tl.load(a + at), tl.load(a + at), total + seen)
+        if step == steps - 1:
+            tile += 1
+            tl.store(c + at, total)
+            tl.store(counts, tile)
+        seen = tl.load(counts)
+
+
+def test_a_load_after_the_last_step_sees_what_that_stored(backend):
+    c = np.zeros((32, 32), np.float32)
+    flat_read_back[(1,)](np.zeros((32, 32), np.float16), c, np.zeros(1, np.int32), 4, 2)
+    assert_equal(c, np.full_like(c, 2))

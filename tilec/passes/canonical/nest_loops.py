@@ -36,6 +36,7 @@ from tilec.ir.traverse import (
     users,
     walk,
 )
+from tilec.ir.types import bits_of
 from tilec.ir.upstream import CompareIntegers, For, If, Select
 from tilec.passes.registry import tile_pass
 
@@ -81,7 +82,8 @@ def _flat_form(loop: For) -> _Flat | None:
             continue
         is_private = len(users(counter)) == 2 and users(wrap.condition) == users(advance.result) == [wrap]
         closing = next((op for op in branches if last in {_compared_with(op.condition, step)}), None)
-        if is_private and closing and _follows_from(last, (), loop):
+        # A narrow counter may count on through the negative numbers.
+        if is_private and closing and bits_of(step) >= 32 and _follows_from(last, (), loop):
             return _Flat(step, last, closing)
     return None
 
@@ -125,7 +127,9 @@ def _why_not(loop: For, flat: _Flat) -> str | None:
     others = (op for op in walk(loop) if ancestor_in(closing.body, op) is None)
     if any(effect_of(op) in (Effect.WRITE, Effect.ORDERED) for op in others):
         return "it has effects before a tile's last step"
+    after = ops_in(loop.body)[ops_in(loop.body).index(closing) + 1 :]
     is_last = all(users(result) == [end] for result in closing.results)
+    is_last &= all(effect_of(inner) is Effect.NONE for op in after for inner in (op, *walk(op)))
     if not is_last or any(len(ops_in(block)) > 1 for block in blocks_of(closing)[1:]):
         return "its test for a tile's last step has an `else`, or more follows it"
     if not all(_follows_from(each, {*end.operands, *_passed_over(closing)}, loop) for each in _taken_by(closing)):
@@ -179,7 +183,9 @@ def _nest(loop: For, flat: _Flat) -> None:
     with builder.before(loop):
         zero, one, final = builder.constant(0, step.type), builder.constant(1, step.type), copy(last, {})
         steps = builder.arith("addi", final, one)
-        tiles = builder.arith("divsi", loop.stop, builder.resize(builder.arith("maxsi", steps, one), loop.stop.type))
+        wide = max(step.type, loop.stop.type, key=bits_of)
+        trips, each = (builder.resize(count, wide) for count in (loop.stop, builder.arith("maxsi", steps, one)))
+        tiles = builder.resize(builder.arith("divsi", trips, each), loop.stop.type)
         tiles = builder.select(builder.compare("sgt", steps, zero), tiles, 0)
         builder.for_loop(loop.start, tiles, loop.step, loop.initial, tile)
     erase(loop)
