@@ -25,11 +25,12 @@ class Copies:
     def spoil_unchanged(self, addresses: Container[int]) -> bool:
         """After a launch, flips the signs of the floats that it left as they were, in the copies at these addresses."""
         floats = [(own, old) for _, own, old in self.tensors if own.data_ptr() in addresses and own.is_floating_point()]
-        stale = [_bits(own) for own, old in floats if 0 not in own.stride() and torch.equal(_bits(own), _bits(old))]
+        pairs = [(_bits(own), _bits(old)) for own, old in floats if 0 not in own.stride()]
+        stale = [pair for pair in pairs if torch.equal(*pair)]
         if stale:
             self.restore()
-        for bits in stale:
-            bits ^= torch.iinfo(bits.dtype).min
+        for own, old in stale:  # From the original, since a tensor that is passed twice would be flipped back.
+            own.copy_(old ^ torch.iinfo(old.dtype).min)
         return bool(stale)
 
     def _copied(self, name: str, value: Any) -> Any:
