@@ -42,6 +42,20 @@ def test_a_product_that_the_next_trip_adds_to_is_never_fused():
     assert "mul.rn.f32" in ptx and "mul.f32" not in ptx and "fma" not in ptx
 
 
+def decay_from_the_top(x, rows, AS_COLUMN: tl.constexpr):
+    columns, state = tl.arange(0, 256), tl.zeros((256, 1) if AS_COLUMN else (256,), tl.float32)
+    for row in range(rows):
+        state = ((state.reshape(256) + tl.load(x + row * 256 + columns)) * 0.7).reshape(state.shape)
+    tl.store(x + columns, state.reshape(256))
+
+
+@pytest.mark.parametrize("as_column", [False, True])
+def test_nor_is_it_where_trips_are_batched(as_column):
+    compiled = tilec.jit(decay_from_the_top).warmup(tl.float32, 19, as_column, grid=(2,), planning="model")
+    assert "mul.f32" not in compiled.asm["ptx"] and "fma" not in compiled.asm["ptx"]
+    assert any("trips start together" in remark for remark in compiled.remarks)
+
+
 def test_only_a_loop_on_a_small_grid_gets_the_variant():
     def has_few_programs(kernel, programs):
         return kernel.warmup(tl.float32, 208, 19, 1, grid=(programs,)).options.few_programs

@@ -44,6 +44,8 @@ NUM_STAGES = "tile.num_stages"
 MOST_TRIPS = "tile.most_trips"
 # On a quotient, a remainder or an extension whose first operand `prove-signs` found not to be negative.
 OPERAND_NOT_NEGATIVE = "tile.operand_not_negative"
+# On a product that a loop carried before it was unrolled.
+UNFUSED = "tile.unfused"
 # On the last of the loads that a trip should start before it waits for any.
 LAST_TO_START = "tile.last_to_start"
 # On a copy that should bring the rest of each line into L2, for the trips that follow.

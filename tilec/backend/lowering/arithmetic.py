@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from mlir import ir
 
+from tilec.analysis.fusion import is_carried_product
 from tilec.backend.lowering.context import (
     ELEMENT_RULES,
     Context,
@@ -40,10 +41,9 @@ from tilec.ir.semantics import numpy_dtype
 from tilec.ir.traverse import (
     applies,
     constant_of,
-    users,
 )
 from tilec.ir.types import bytes_of, element_name, is_pointer, named, pointee_of
-from tilec.ir.upstream import Arithmetic, Constant, For, Yield
+from tilec.ir.upstream import Arithmetic, Constant
 
 _LLVM_INTRINSICS = {"floor": "floor", "ceil": "ceil", "absf": "fabs", "fma": "fma"}
 
@@ -65,7 +65,7 @@ def _constant(lower: Context, op: Constant) -> None:
 def lower_elementwise(lower: Context, op: Op, may_fuse: bool = True, on_demand: bool = False) -> None:
     """With `on_demand`, each pair of elements is computed when it is first asked for."""
     emit, points, tiles = lower.emit, paired_points_of(op.result), [lower[operand] for operand in op.operands]
-    depth, operator = emit.depth, _pair_operator(lower, op, may_fuse and not _is_carried_product(op))
+    depth, operator = emit.depth, _pair_operator(lower, op, may_fuse and not is_carried_product(op))
     if len(points) % 2 == 0 and (found := less_a_zero_point(lower, op)):
         tiles, operator = [lower[found[0]]], found[1]
     if applies(op, "divf") and element_name(op.result) == "f32" and divides_whole_tile(op, tiles[1]):
@@ -88,12 +88,6 @@ def lower_elementwise(lower: Context, op: Op, may_fuse: bool = True, on_demand: 
         pairs = (operator(*(column[i : i + 2] for column in columns)) for i in range(0, len(points), 2))
         values = dict(zip(points, (value for pair in pairs for value in pair), strict=True))
         lower.define_by(op.result, values.__getitem__)
-
-
-def _is_carried_product(op: Op) -> bool:
-    """It would fuse with the next trip's sum only where the loop is unrolled, and that may depend on the grid."""
-    takers = users(op.result) if applies(op, "mulf", "divf") else []
-    return any(isinstance(user.parent if isinstance(user, Yield) else user, For) for user in takers)
 
 
 def _pair_operator(lower: Context, op: Op, may_fuse: bool) -> PairOperator:

@@ -5,10 +5,12 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from mlir import ir
 
 from tilec.analysis.dependence import Dependences
+from tilec.analysis.fusion import is_carried_product
 from tilec.analysis.plan.schedule import Step
 from tilec.ir import builder
-from tilec.ir.declare import Op
+from tilec.ir.declare import Op, set_attribute
 from tilec.ir.gpu_ops import ConvertLayout
+from tilec.ir.hardware import UNFUSED
 from tilec.ir.ops import Load
 from tilec.ir.rewrite import BackwardSlice, ValueMap, add_carried, clone, erase, inputs_of, replace, replace_uses
 from tilec.ir.traverse import constant_of, ops_in, owner_of, producer, terminator, walk
@@ -23,6 +25,8 @@ def expand(graph: Dependences, steps: Sequence[Step]) -> None:
         _reorder(graph, [step.op for step in steps])
         return
     assert graph.loop is not None
+    for op in filter(is_carried_product, walk(graph.loop.parent)):
+        set_attribute(op, UNFUSED, True)
     with builder.before(graph.loop):
         _delay(graph, graph.loop, steps) if -1 in trips else _unroll(graph, graph.loop, steps, len(trips))
 
