@@ -87,6 +87,6 @@ def test_results_that_are_there_already_are_spoilt():
     own["fresh"] += 1
     assert not copies.spoil_unchanged({own["fresh"].data_ptr()})
     assert copies.spoil_unchanged({own["stale"].data_ptr(), own["fresh"].data_ptr()})
-    assert [own[name][0] for name in own] == [1, -1, 1]
+    assert [round(float(own[name][0])) for name in own] == [1, -1, 1]
     twice = Copies(dict.fromkeys(("source", "target"), torch.ones(4)))
-    assert twice.spoil_unchanged({twice.arguments["target"].data_ptr()}) and twice.arguments["target"][0] == -1
+    assert twice.spoil_unchanged({twice.arguments["target"].data_ptr()}) and twice.arguments["target"][0] < 0

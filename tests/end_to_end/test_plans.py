@@ -311,3 +311,17 @@ def test_batched_dots_fit_under_a_pinned_plan(monkeypatch):
 
     monkeypatch.setenv("TILEC_TARGET", "sm_90a")
     assert "mma.sync" in attend.warmup(*[tl.float16] * 3, tl.float32, 4, grid=(1,), planning="given").asm["ptx"]
+
+
+def test_a_tile_that_the_epilogue_loads_is_not_expected_to_spill():
+    @tilec.jit
+    def add_product(a, b, c, depth):
+        i, k, total = tl.arange(0, 128), tl.arange(0, 64), tl.zeros((128, 128), tl.float32)
+        rows = tl.program_id(0) * 128 + i[:, None]
+        for start in range(0, depth, 64):
+            right = tl.load(b + (start + k[:, None]) * 128 + i[None, :])
+            total = tl.dot(tl.load(a + rows * depth + start + k[None, :]), right, total)
+        tl.store(c + rows * 128 + i[None, :], total + tl.load(c + rows * 128 + i[None, :]))
+
+    compiled = add_product.warmup(tl.float16, tl.float16, tl.float16, 4096, num_warps=4, arch="sm90")
+    assert not compiled.n_spills and not any("would spill" in remark for remark in compiled.remarks)

@@ -29,10 +29,10 @@ def decay(x, width, rows, STEP: tl.constexpr):
 def test_a_program_has_the_same_bits_on_any_grid(backend, rng, monkeypatch, function, step):
     many = rng.standard_normal((300 if "cuda" in backend else 2, 19, 208), np.float32)
     few = many[:2].copy()
-    usual = tilec.jit(function)[(len(many),)](many, 208, 19, step)
+    usual = tilec.jit(function)[(len(many),)](many, 208, 19, step, planning="model")
     if "sim" in backend:  # It runs the usual variant on any grid.
         monkeypatch.setattr(config, "options_from_triton", lambda: {"few_programs": True})
-    small = tilec.jit(function)[(2,)](few, 208, 19, step)
+    small = tilec.jit(function)[(2,)](few, 208, 19, step, planning="model")
     assert_equal(few, many[:2])
     assert "prefetch.global.L2" in small.asm["ptx"] and "prefetch" not in usual.asm["ptx"]
 

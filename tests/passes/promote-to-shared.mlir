@@ -28,3 +28,9 @@
 // BIAS: scf.for
 // BIAS:   %[[BIAS:.*]] = tile.fetch{{.*}} -> memref<64x64xf32
 // BIAS:   tile.from_shared %[[BIAS]]
+
+// With one stage, a small one does better in registers.
+// RUN: tilec-opt %S/kernels.py:biased -s '*fp16:16, *fp16:16, *fp16:16, *fp32:16, i32' --num-stages=1 --num-warps=8 \
+// RUN:   --planning=given --print-ir-after=promote-to-shared --emit=nvvm -o /dev/null 2>&1 | filecheck %s --check-prefix=SMALL
+// SMALL: scf.for
+// SMALL:   tile.load

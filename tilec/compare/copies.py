@@ -30,7 +30,7 @@ class Copies:
         if stale:
             self.restore()
         for own, old in stale:  # From the original, since a tensor that is passed twice would be flipped back.
-            own.copy_(old ^ torch.iinfo(old.dtype).min)
+            own.copy_(old ^ (torch.iinfo(old.dtype).min + 1))  # The lowest bit too, so that zeros differ.
         return bool(stale)
 
     def _copied(self, name: str, value: Any) -> Any:

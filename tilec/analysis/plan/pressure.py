@@ -24,7 +24,8 @@ class Moment(NamedTuple):
     in_slots: int
     """How many of those bytes the op's own block has fetched."""
     deferrable: Counter[Place | None]
-    """The part of `held` that `ptxas` saves before it spills, by leaving loads as they came until the others start."""
+    """The part of `held` that `ptxas` saves before it spills, by leaving loads as they came until the others start,
+    or by taking those after a loop of dots a few elements at a time."""
 
 
 def moments_of(kernel: Op, tiles: Tiles) -> list[Moment]:
@@ -83,6 +84,7 @@ class _Liveness:
 
     def _note(self, op: Op, live: set[tuple[ir.Value, bool]]) -> None:
         held, deferrable, shared, in_slots = Counter[Place | None](), Counter[Place | None](), 0, 0
+        is_epilogue = isinstance(op, Load) and not any(isinstance(each, Dot) for each in ops_in(op.block))
         if isinstance(op, Dot):
             live = live - {(op.accumulator, False)} | {(op.result, False)}
         for tile, is_shared in live:
@@ -94,6 +96,6 @@ class _Liveness:
                 widening = arithmetic_of(tile, "extf") if isinstance(op, Load) else None
                 if widening and widening.block == op.block and producer(widening.lhs, Load):
                     deferrable[place] += bytes_of(tile) - bytes_of(widening.lhs)
-                if isinstance(op, Load) and tile == op.result and place.frame.dot:
+                if is_epilogue and tile == op.result and place.frame.dot:
                     deferrable[place] += self._tiles.width_held(tile)
         self.moments.append(Moment(op, held, shared, in_slots, deferrable))

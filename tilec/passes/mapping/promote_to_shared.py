@@ -13,12 +13,13 @@ from mlir import ir
 
 from tilec.analysis.contiguity import Contiguity
 from tilec.analysis.operands import comes_from_dot
+from tilec.analysis.run_ahead import registers_for_early_loads
 from tilec.analysis.shared_memory import SMALLEST_ASYNC_BYTES, owned_bytes
 from tilec.ir import builder
 from tilec.ir.cache import cached
 from tilec.ir.declare import Op, attribute
 from tilec.ir.gpu_ops import AnyMma, Fetch, FromShared, Ring, ToShared
-from tilec.ir.hardware import NUM_STAGES
+from tilec.ir.hardware import NUM_STAGES, threads_of
 from tilec.ir.module import kernel_of, options_of, remark
 from tilec.ir.ops import Broadcast, Concat, Gather, Load, Permute, Reshape
 from tilec.ir.rewrite import has_effect, replace, sweep
@@ -55,8 +56,7 @@ def promote_to_shared(module: ir.Module) -> None:
     loads = [load for load in loads if load not in operands and options.extra_fetches]
     moved = {load: _buffer_for(load, facts) for load in loads if _feeds_mma(load, _UNPACKING)}
     others = {load: _buffer_for(load, facts) for load in loads if load not in moved and _meets_product(load)}
-    # With one stage a fetch would wait for memory by itself, where loads into registers start together.
-    others = {load: type_ for load, type_ in others.items() if _stages(module, load) > 1}
+    others = {load: type_ for load, type_ in others.items() if not _is_better_in_registers(module, load)}
     _fetch(operands)
     if operands:
         sweep(kernel, lambda op: has_effect(op) or op in moved or op in others)
@@ -111,6 +111,13 @@ def _meets_product(load: Op) -> bool:
         return False
     reached = _reached(load.result)
     return any(dot in reached or any(map(is_elementwise, reached & _reached(dot.result))) for dot in dots)
+
+
+def _is_better_in_registers(module: ir.Module, load: Load) -> bool:
+    """With one stage each fetch would wait for memory by itself, where small loads start together, and early."""
+    threads = threads_of(module, load)
+    is_small = size_of(load.result) * bytes_of(load.result) <= 4 * threads * registers_for_early_loads(threads, True)
+    return is_small and _stages(module, load) == 1
 
 
 def _stages(module: ir.Module, op: Op) -> int:
