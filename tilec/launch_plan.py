@@ -186,6 +186,8 @@ class LaunchPlan:
     """How its PTX's budget of registers may move after `ptxas` has run: "looser"; "near", which also allows one block
     more if nothing then spills; "next", which does so where a block is a large share, and lets a second one spill a
     little; or in "any" way."""
+    follows_grid: bool = False
+    """Whether its code may differ with the option `few_programs`."""
 
     def has_mappable_addresses(self, arguments: Sequence[Any]) -> bool:
         try:

@@ -66,3 +66,17 @@ def test_only_a_loop_on_a_small_grid_gets_the_variant():
     looped = tilec.jit(decay)
     assert [has_few_programs(looped, programs) for programs in (1, 2, 264, 265)] == [False, True, True, False]
     assert not has_few_programs(tilec.jit(straight), 2)
+
+
+@pytest.mark.parametrize("order", [(2, 300), (300, 2)])
+def test_a_pipelined_matmul_is_compiled_once_for_both_kinds_of_grid(order):
+    @tilec.jit
+    def matmul(a, b, c, depth):
+        i, total = tl.arange(0, 64), tl.zeros((64, 64), tl.float32)
+        rows = tl.program_id(0) * 64 + i[:, None]
+        for start in range(0, depth, 64):
+            total += tl.dot(tl.load(a + rows * depth + start + i), tl.load(b + (start + i[:, None]) * 64 + i))
+        tl.store(c + rows * 64 + i, total)
+
+    first, second = (matmul.warmup(tl.float16, tl.float16, tl.float32, 1024, grid=(count,)) for count in order)
+    assert first is second

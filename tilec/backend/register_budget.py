@@ -75,5 +75,6 @@ def _more_blocks(registers: int, plan: LaunchPlan, options: Options) -> list[int
         return occupancy(options, threads=plan.threads, registers=count, shared_bytes=plan.shared_bytes).blocks
 
     fewest = registers * LEAST_REGISTER_SHARE
-    steps = range(resident(registers) + 1, min(resident(1), FEW_PROGRAMS if options.few_programs else resident(1)) + 1)
+    most = min(resident(1), FEW_PROGRAMS) if options.few_programs and plan.follows_grid else resident(1)
+    steps = range(resident(registers) + 1, most + 1)
     return [blocks for blocks in steps if registers_for(blocks, plan.threads) >= fewest]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import inspect
 import itertools
@@ -198,7 +199,11 @@ class JITFunction(TileFunction, Launchable):
     ) -> CompiledKernel:
         """Every variant comes from here. The key is all that decides its code, short of the tools' versions."""
         key: Hashable = tuple(descriptions.items()), options, dependencies.digest, dependencies.passes_digest
+        other = dataclasses.replace(options, few_programs=not options.few_programs)
+        counterpart = tuple(descriptions.items()), other, dependencies.digest, dependencies.passes_digest
         with forks.postponed(), _compiling:
+            if (known := self.variants.get(counterpart)) and (plan := known.products.plan) and not plan.follows_grid:
+                key = counterpart  # It serves grids of both kinds.
             if not (dependencies.is_complete and key in self.variants):
                 compiled = store.load_or_build(self, descriptions, options, stage, dependencies)
                 if not dependencies.is_complete:

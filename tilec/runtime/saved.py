@@ -25,7 +25,7 @@ from tilec.runtime.launch.specialization import STAGE_NEEDED, Specialization
 from tilec.signature import Constant, Description, Pointer, Scalar, Tuple
 
 FORMAT = Format("kernel", 2, oldest=1)
-"""Version 2 adds options, `programs_per_block`, and `signed` and `programs` in the launch's formulas."""
+"""Version 2 adds options, fields of the launch plan, and `signed` and `programs` in the launch's formulas."""
 _FOR_ANY_LAUNCH: dict[str, Any] = {
     **dict.fromkeys(("tma", "persistent", "multicast", "natural_arguments"), False),
     **dict.fromkeys(("aliased", "wide_offsets"), True),

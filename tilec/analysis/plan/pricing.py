@@ -109,6 +109,11 @@ class Model:
         return [dot for stretch in self._work.stretches for dot in stretch.dots]
 
     @property
+    def has_few_programs(self) -> bool:
+        """A kernel with dots keeps its plan on such a grid, where it would gain too little to be compiled again."""
+        return self._options.few_programs and not self._dots
+
+    @property
     def has_rings(self) -> bool:
         return any(each.is_prefetched for stretch in self._work.stretches for each in stretch.transfers)
 
@@ -159,7 +164,7 @@ class Model:
         if not resident:
             return Price([math.inf] * len(_PROGRAMS_PER_MULTIPROCESSOR), registers, spilled, shared, 0, "shared memory")
         resident = 1 if plan.has_producer else resident
-        blocks = min(resident, FEW_PROGRAMS) if self._options.few_programs else resident
+        blocks = min(resident, FEW_PROGRAMS) if self.has_few_programs else resident
         spare = min(most, REGISTERS_PER_BLOCK // (blocks * threads) // REGISTER_GRAIN * REGISTER_GRAIN) - registers
         total, alone, in_loops = self._cost_of_program(plan, spilled)
         if self._takes_turns(plan) and self._has_one_stream:  # One consumer loops while the other is in its epilogue.

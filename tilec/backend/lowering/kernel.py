@@ -94,6 +94,7 @@ def _plan(module: ir.Module, kernel: Function, copies: list[TmaLoad | TmaStore])
         not_negative=recorded(module, hardware.NOT_NEGATIVE),
         programs_per_block=programs,
         budget=attribute(module.operation, hardware.BUDGET, "fixed"),
+        follows_grid=attribute(module.operation, hardware.FOLLOWS_GRID, False),
     )
 
 

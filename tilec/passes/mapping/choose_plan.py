@@ -68,7 +68,7 @@ def choose_plan(module: ir.Module) -> None:
     alike = [plan for plan in ranked if (plan.warps, plan.cluster) == (wanted.warps, wanted.cluster)]
     allowed = [plan for plan in alike if _is_allowed(plan, options)]
     chosen = wanted if wanted in allowed else next(iter(allowed), hinted)
-    if options.few_programs and chosen.programs_per_block > 1:
+    if model.has_few_programs and chosen.programs_per_block > 1:
         chosen = next((plan for plan in allowed if plan.programs_per_block == 1), chosen)
     for plan in dict.fromkeys([chosen, *ranked[:_SHOWN_PLANS], hinted]):
         record(module, hardware.PLANS, _row(plan, prices[plan], times[plan]))

@@ -7,14 +7,16 @@ that the loop updates in place. With many programs, others hide the wait already
 """
 
 import math
+from typing import cast
 
 from mlir import ir
 
+from tilec.analysis.shared_memory import SMALLEST_ASYNC_BYTES
 from tilec.ir import builder
 from tilec.ir.declare import Op
-from tilec.ir.gpu_ops import ConvertLayout, Copy, Prefetch, Ring, TmaLoad
-from tilec.ir.hardware import PROGRAMS, most_trips, storage_of, threads_of
-from tilec.ir.module import kernel_of, options_of, remark
+from tilec.ir.gpu_ops import AnyMma, ConvertLayout, Copy, Prefetch, Ring, TmaLoad
+from tilec.ir.hardware import FOLLOWS_GRID, PROGRAMS, most_trips, storage_of, threads_of
+from tilec.ir.module import kernel_of, options_of, remark, set_fact
 from tilec.ir.ops import Load
 from tilec.ir.rewrite import ValueMap, clone
 from tilec.ir.traverse import ancestors, blocks_of, is_defined_in, is_pure, ops_in, owner_of, producer, walk
@@ -31,10 +33,12 @@ _FARTHEST = 4
 @tile_pass(needs=["assign-layouts"])
 def warm_cache(module: ir.Module) -> None:
     """Prefetch into L2 for later trips, where few programs leave memory idle."""
-    options, chosen = options_of(module), dict[For, list[Load | Copy]]()
-    for op in walk(kernel_of(module), Load, Copy) if options.few_programs else ():
-        loop = next((outer for outer in ancestors(op) if isinstance(outer, Loop)), None)
-        if not isinstance(loop, For) or PROGRAMS in loop.attributes or most_trips(loop) in (0, 1) or _is_served(op):
+    kernel, options, chosen = kernel_of(module), options_of(module), dict[For, list[Load | Copy]]()
+    waiting = {op: loop for op in walk(kernel, Load, Copy) if (loop := _loop_of(op)) and _is_waited_for(op)}
+    if waiting or (walk(kernel, Loop) and not walk(kernel, AnyMma)):
+        set_fact(module, FOLLOWS_GRID, True)
+    for op, loop in waiting.items() if options.few_programs else ():
+        if _is_in_a_pipeline(op):
             continue
         if reason := _why_not(module, op, loop):
             remark(module, op, f"load: not brought into L2 early, as {reason}")
@@ -53,12 +57,23 @@ def warm_cache(module: ir.Module) -> None:
                 _prefetch(module, op, loop, values, is_inside)
 
 
-def _is_served(op: Load | Copy) -> bool:
-    """Whether a ring prefetches it, or it only stands in for TMA."""
+def _loop_of(op: Op) -> For | None:
+    """The innermost, if it is the program's own and may have a next trip."""
+    loop = next((outer for outer in ancestors(op) if isinstance(outer, Loop)), None)
+    repeats = isinstance(loop, For) and PROGRAMS not in loop.attributes and most_trips(loop) not in (0, 1)
+    return cast(For, loop) if repeats else None
+
+
+def _is_in_a_pipeline(op: Load | Copy) -> bool:
+    return isinstance(op, Copy) and isinstance(ring := storage_of(op.buffer), Ring) and ring.slots > 1
+
+
+def _is_waited_for(op: Load | Copy) -> bool:
+    """Not a load that polls, nor a copy that runs ahead by itself or only stands in for TMA."""
     if isinstance(op, Load):
-        return op.volatile
-    is_pipelined = isinstance(ring := storage_of(op.buffer), Ring) and ring.slots > 1
-    return is_pipelined or (isinstance(op.parent, If) and bool(walk(op.parent, TmaLoad)))
+        return not op.volatile
+    runs_ahead = _is_in_a_pipeline(op) and op.vector * bytes_of(op.buffer) >= SMALLEST_ASYNC_BYTES
+    return not runs_ahead and not (isinstance(op.parent, If) and walk(op.parent, TmaLoad))
 
 
 def _formula(tile: ir.Value) -> ir.Value:
