@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import linecache
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from tilec.text import printable, underlined
 
@@ -70,6 +70,13 @@ class InternalError(CompilationError):
 
 class OutOfResources(Error):
     """A kernel needs more shared memory, registers or threads than the GPU has."""
+
+    def __init__(self, *args: Any, **keywords: Any) -> None:
+        """It also takes Triton's `required, limit, name`, since programs raise it to have a tuner skip a config."""
+        if len(args) + len(keywords) == 3:
+            given = dict(zip(("required", "limit", "name"), args, strict=False)) | keywords
+            args, keywords = ("out of {name}: {required} are needed, and the limit is {limit}".format(**given),), {}
+        super().__init__(*args, **keywords)
 
 
 class LaunchError(Error):

@@ -184,3 +184,16 @@ def test_rarer_knobs_are_the_real_ones(monkeypatch):
         triton.knobs.compilation.enable_asan = False
         assert not triton.knobs.compilation.enable_asan
     assert triton.knobs.compilation.enable_asan and not hasattr(triton.knobs.nvidia, "ptxas")
+
+
+def test_a_program_may_raise_out_of_resources_as_triton_spells_it():
+    errors = triton.OutOfResources(9, 4, "rows"), triton.OutOfResources(required=9, limit=4, name="rows")
+    assert set(map(str, errors)) == {"out of rows: 9 are needed, and the limit is 4"}
+
+
+def test_options_that_only_repeat_tritons_defaults(out):
+    kernel = triton.jit(fn=fill.fn)
+    kernel[(1,)](out, 4, 3, warp_size=32, ir_override=None, max_num_imprecise_acc_default=0)
+    assert out.tolist() == [7, 7, 7, 0]
+    with pytest.raises(triton.TritonError, match="warp_size"):
+        kernel[(1,)](out, 4, 3, warp_size=64)

@@ -292,12 +292,11 @@ class JITFunction(TileFunction, Launchable):
 
 
 @overload
-def jit(fn: Callable[..., Any], /) -> JITFunction: ...
+def jit(fn: Callable[..., Any]) -> JITFunction: ...
 @overload
 def jit(**settings: Any) -> Callable[[Callable[..., Any]], JITFunction]: ...
 def jit(
     fn: Callable[..., Any] | None = None,
-    /,
     *,
     do_not_specialize: Collection[str | int] | None = None,
     do_not_specialize_on_alignment: Collection[str | int] | None = None,

@@ -7,7 +7,7 @@ from typing import Any
 from tilec.errors import LaunchError
 from tilec.options import LAUNCH_OPTIONS, Options
 from tilec.passes.registry import find_pass, revision_of
-from tilec.targets import TARGETS, target_for
+from tilec.targets import TARGETS, WARP_SIZE, target_for
 
 # Triton's hints for its own compiler or for other GPUs. A kernel means the same without them.
 _IGNORED = frozenset(
@@ -21,6 +21,7 @@ _IGNORED = frozenset(
         "extern_libs",
         "kpack",
         "matrix_instr_nonkdim",
+        "max_num_imprecise_acc_default",
         "num_ctas",
         "ptx_options",
         "ptx_version",
@@ -28,6 +29,8 @@ _IGNORED = frozenset(
         "waves_per_eu",
     }
 )
+_ONLY_AS = {"warp_size": WARP_SIZE, "backend_name": "cuda", "ir_override": None}
+"""Triton's options that are taken only with their defaults."""
 NOT_COMPILED_FOR = ("launch_pdl", "stream")
 _ALSO_WHEN_PARAMETERS = ("num_warps", "num_stages")
 
@@ -46,6 +49,8 @@ def options_from(
         elif name == "launch_cooperative_grid":
             if value:  # Its programs wait for one another, so they cannot take turns on one block.
                 given["persistent"] = False
+        elif name in _ONLY_AS and value == _ONLY_AS[name]:
+            continue
         elif name not in _IGNORED and name != "arch" and name not in NOT_COMPILED_FOR:
             unknown[name] = value
     return Options(**{**defaults, **{name: value for name, value in given.items() if value is not None}}), unknown
