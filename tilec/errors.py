@@ -71,12 +71,14 @@ class InternalError(CompilationError):
 class OutOfResources(Error):
     """A kernel needs more shared memory, registers or threads than the GPU has."""
 
-    def __init__(self, *args: Any, **keywords: Any) -> None:
+    def __init__(
+        self, message: Any = "", location: Any = None, name: str | None = None, required: Any = None, limit: Any = None
+    ) -> None:
         """It also takes Triton's `required, limit, name`, since programs raise it to have a tuner skip a config."""
-        if len(args) + len(keywords) == 3:
-            given = dict(zip(("required", "limit", "name"), args, strict=False)) | keywords
-            args, keywords = ("out of {name}: {required} are needed, and the limit is {limit}".format(**given),), {}
-        super().__init__(*args, **keywords)
+        if name is not None:
+            required, limit = message if required is None else required, location if limit is None else limit
+            message, location = f"out of {name}: {required} are needed, and the limit is {limit}", None
+        super().__init__(message, location)
 
 
 class LaunchError(Error):
