@@ -80,3 +80,14 @@ def test_a_pipelined_matmul_is_compiled_once_for_both_kinds_of_grid(order):
 
     first, second = (matmul.warmup(tl.float16, tl.float16, tl.float32, 1024, grid=(count,)) for count in order)
     assert first is second
+
+
+def test_so_is_a_kernel_whose_programs_span_clusters():
+    @tilec.jit
+    def centre_long_rows(x, rows):
+        for row in range(tl.program_id(0), rows, tl.num_programs(0)):
+            at = x + row * 65536 + tl.arange(0, 65536)
+            tl.store(at, tl.load(at) - tl.sum(tl.load(at)))
+
+    few, many = (centre_long_rows.warmup(tl.float32, 999, grid=(count,), arch="sm90") for count in (16, 300))
+    assert few is many and few.plan.cluster > 1 and "prefetch" not in few.asm["ptx"]

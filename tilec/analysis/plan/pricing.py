@@ -164,7 +164,7 @@ class Model:
         if not resident:
             return Price([math.inf] * len(_PROGRAMS_PER_MULTIPROCESSOR), registers, spilled, shared, 0, "shared memory")
         resident = 1 if plan.has_producer else resident
-        blocks = min(resident, FEW_PROGRAMS) if self.has_few_programs else resident
+        blocks = min(resident, FEW_PROGRAMS) if self.has_few_programs and plan.cluster == 1 else resident
         spare = min(most, REGISTERS_PER_BLOCK // (blocks * threads) // REGISTER_GRAIN * REGISTER_GRAIN) - registers
         total, alone, in_loops = self._cost_of_program(plan, spilled)
         if self._takes_turns(plan) and self._has_one_stream:  # One consumer loops while the other is in its epilogue.

@@ -15,7 +15,7 @@ from tilec.analysis.shared_memory import SMALLEST_ASYNC_BYTES
 from tilec.ir import builder
 from tilec.ir.declare import Op
 from tilec.ir.gpu_ops import AnyMma, ConvertLayout, Copy, Prefetch, Ring, TmaLoad
-from tilec.ir.hardware import FOLLOWS_GRID, PROGRAMS, most_trips, storage_of, threads_of
+from tilec.ir.hardware import FOLLOWS_GRID, PROGRAMS, blocks_per_program, most_trips, storage_of, threads_of
 from tilec.ir.module import kernel_of, options_of, remark, set_fact
 from tilec.ir.ops import Load
 from tilec.ir.rewrite import ValueMap, clone
@@ -33,6 +33,8 @@ _FARTHEST = 4
 @tile_pass(needs=["assign-layouts"])
 def warm_cache(module: ir.Module) -> None:
     """Prefetch into L2 for later trips, where few programs leave memory idle."""
+    if blocks_per_program(module) > 1:  # Few programs are then many blocks.
+        return
     kernel, options, chosen = kernel_of(module), options_of(module), dict[For, list[Load | Copy]]()
     waiting = {op: loop for op in walk(kernel, Load, Copy) if (loop := _loop_of(op)) and _is_waited_for(op)}
     if waiting or (walk(kernel, Loop) and not walk(kernel, AnyMma)):
