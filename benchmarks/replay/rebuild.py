@@ -1,4 +1,4 @@
-"""Makes a kernel and its arguments from what `capture` wrote, through tilec's public names alone."""
+"""Makes a kernel and its arguments from what `capture` wrote, through names that every commit of tilec has."""
 
 import ast
 import collections
@@ -22,12 +22,17 @@ _CONTAINERS = {kind.__name__: kind for kind in (tuple, list, set, frozenset)}
 
 
 def compile_launch(launch: Launch) -> Any:
+    """The variant that a GPU would run, as far as PTX. `warmup` would run ptxas, or give the simulator's variant."""
     rebuilt = _Rebuilt(launch.functions)
     keywords = {name: rebuilt.value(item) for name, item in launch.keywords.items()}
     if passes := keywords.get("pipeline"):
         keywords["pipeline"] = [item if isinstance(item, str) else tilec.tile_pass(item) for item in passes]
     grid = launch.grid and tuple(launch.grid)
-    return rebuilt.functions[0].warmup(*map(rebuilt.value, launch.arguments), grid=grid, **keywords)
+    arguments, compiled = list(map(rebuilt.value, launch.arguments)), None
+    # A compiled draft may show that the launch needs another.
+    while (draft := rebuilt.functions[0].drafts(*arguments, grid=grid, warmup=True, **keywords)[0]) is not compiled:
+        (compiled := draft).asm["ptx"]
+    return compiled
 
 
 class _Rebuilt:

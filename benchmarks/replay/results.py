@@ -17,7 +17,7 @@ from benchmarks.replay import ptx
 from benchmarks.replay.launches import Launch, ReplayError, digest_of, write_whole
 from benchmarks.replay.trees import Tree
 
-VERSION = 1
+VERSION = 2
 """Of the cache. Raise it when `rebuild`, `worker` or `ptx.normalized` would give another result."""
 _TOOLS = ("llvmlite", "xtc-mlir-python-bindings", "nvidia-cuda-nvcc")
 

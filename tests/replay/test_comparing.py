@@ -20,7 +20,7 @@ pytestmark = pytest.mark.skipif(not (ROOT / ".git").exists(), reason="needs a gi
 CHANGE = """
 import os
 from tilec import JITFunction
-_warmup = JITFunction.warmup
+_drafts = JITFunction.drafts
 
 def _changed(kernel, *arguments, fate=None, **keywords):
     if fate == "refused":
@@ -31,9 +31,9 @@ def _changed(kernel, *arguments, fate=None, **keywords):
     while fate == "endless":
         pass
     keywords |= {"num_warps": 1} if fate == "changed" else {}
-    return _warmup(kernel, *arguments, **keywords | ({"fate": fate} if fate else {}))
+    return _drafts(kernel, *arguments, **keywords | ({"fate": fate} if fate else {}))
 
-JITFunction.warmup = _changed
+JITFunction.drafts = _changed
 """
 
 

@@ -59,6 +59,18 @@ if __name__ == "__main__":
         kernel[lambda given: (4096 // given["BLOCK"],)](*call, num_warps=2)
     sys.exit(int(sys.argv[1]))
 """
+LOOPED = """
+import numpy as np, tilec, tilec.language as tl
+
+@tilec.jit
+def sum_down(x, rows):
+    at, total = tl.program_id(0) * rows * 256 + tl.arange(0, 256), tl.zeros((256,), tl.float32)
+    for row in range(rows):
+        total += tl.load(x + at + row * 256)
+    tl.store(x + at, total)
+
+sum_down[(8,)](np.zeros(8 * 99 * 256, np.float32), 99)
+"""
 ON_A_GPU = """
 import torch, triton, triton.language as tl
 
@@ -109,6 +121,11 @@ def test_a_launch_is_replayed_without_its_program(tmp_path, monkeypatch):
         assert replayed.options == expected.options
         assert ptx.normalized(replayed.asm["ptx"]) == ptx.normalized(expected.asm["ptx"])
     assert [compiled.options.aliased for compiled in direct] == [False, False, True]
+
+
+def test_a_small_grid_is_replayed_with_the_variant_that_a_gpu_runs(tmp_path):
+    assert record(tmp_path, LOOPED).returncode == 0
+    assert "prefetch.global.L2" in replayed_elsewhere(tmp_path / "out.launches", "compiled.options.few_programs")
 
 
 def test_a_program_for_triton_on_a_gpu_is_recorded_with_neither(tmp_path):
