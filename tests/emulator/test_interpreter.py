@@ -7,10 +7,13 @@ import pytest
 from mlir import ir
 
 from tilec.emulator.interpreter import interpret
+from tilec.emulator.interpreter.program import MEANINGS
 from tilec.emulator.memory import GlobalMemory
 from tilec.errors import CompilationError, KernelFault, LaunchError
 from tilec.ir import builder as b
+from tilec.ir import gpu_ops, ops, upstream
 from tilec.ir.context import ir_scope
+from tilec.ir.declare import Op
 from tilec.ir.module import Parameter, add_function, add_kernel, kernel_of, new_module
 from tilec.ir.parse import parse_module
 from tilec.ir.semantics import DTYPES
@@ -360,3 +363,11 @@ def test_an_observer_sees_every_value_in_the_shape_and_type_of_the_ir():
             assert all((x.shape, x.dtype) == (shape_of(value), dtype) for x in seen[index])
         (doubled,) = (index for index, value in enumerate(values) if producer(value, "arith.addf"))
     assert [x[0] for x in seen[doubled]] == [2, 4, 8]
+
+
+def test_every_op_has_a_meaning():
+    """`tilec-opt --verify-each-run` and `from_ir` run the IR after any pass."""
+    kinds = {kind for module in (ops, gpu_ops) for kind in vars(module).values() if isinstance(kind, type)}
+    leaves = {kind for kind in kinds if issubclass(kind, Op) and not kind.__subclasses__()}
+    lacking = {kind for kind in leaves if kind.__module__ != upstream.__name__ and not MEANINGS.keys() & kind.__mro__}
+    assert lacking == {gpu_ops.IsProducer}, "which `assign-roles` replaces before a run"

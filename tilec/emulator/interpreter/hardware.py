@@ -31,6 +31,7 @@ from tilec.ir.gpu_ops import (
     OrderArrive,
     OrderWait,
     PassTurn,
+    Prefetch,
     ProxyFence,
     Ring,
     RingAcquire,
@@ -117,8 +118,8 @@ def _mma_wait(op: MmaWait) -> Meaning:
     return lambda program, *operands: [operands[index] for index in tiles]
 
 
-@meaning_of(Cluster, TmaStoreWait, ProxyFence, TakeTurn, PassTurn, OrderWait, OrderArrive)
-def _wait(op: Op) -> Meaning:
+@meaning_of(Cluster, TmaStoreWait, ProxyFence, TakeTurn, PassTurn, OrderWait, OrderArrive, Prefetch)
+def _no_effect(op: Op) -> Meaning:
     return lambda program, *operands: ()
 
 
