@@ -21,14 +21,10 @@ def accumulate(total, x, n, BLOCK: tl.constexpr, KIND: tl.constexpr = tl.float32
     tl.store(total + at, tl.load(total + at, at < n) + scaled(tl.load(x + at, at < n).to(KIND)), at < n)
 
 
-def once(call, quantiles):
-    call()
-    return [1.0] * 3
-
-
-@triton.autotune([triton.Config({"K": 16}), triton.Config({"K": 32})], [], do_bench=once)
+@triton.autotune([triton.Config({"K": size}) for size in (128, 16, 32)], [])
 @triton.jit
 def square(x, out, K: tl.constexpr):
+    tl.static_assert(K <= 64)
     side, total = tl.arange(0, 64), tl.zeros((64, 64), tl.float32)
     for start in range(0, 64, K):
         k = start + tl.arange(0, K)

@@ -31,7 +31,7 @@ def test_every_kernel_is_a_row_even_if_the_program_fails(tmp_path):
         *(("unlike", "differs"), ("unknown", "refused")),
         *(("accumulate", "agrees"), ("square", "agrees"), ("through_table", "not run")),
     ]
-    assert [launch["kernel"] for launch in record["launches"]].count("square") == 2
+    assert [launch["kernel"] for launch in record["launches"]].count("square") == 3
     assert "out is off by" in done.stdout and "Kernels: 1 differs, 1 refused, 2 agrees, 1 not run." in done.stdout
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import math
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -49,7 +50,8 @@ class _Tuning(threading.local):
 @contextlib.contextmanager
 def watching(compare: Callable[[Launch], None], configs: int, shapes: int) -> Iterator[None]:
     """Of each autotuner it shows the winner and up to `configs` more, and of each kernel `shapes` sets of arguments."""
-    from triton.runtime import Autotuner, JITFunction
+    from triton import knobs
+    from triton.runtime import Autotuner, InterpreterError, JITFunction
     from triton.runtime.interpreter import InterpretedFunction
 
     state, seen = _Tuning(), dict[tuple[int, str], dict[str, set[str]]]()
@@ -89,6 +91,16 @@ def watching(compare: Callable[[Launch], None], configs: int, shapes: int) -> It
         finally:
             state.is_passed_over = False
 
+    def untimed(call: Callable[[], None], quantiles: Sequence[float]) -> list[float]:
+        """Triton's timer needs a GPU. In its place, the first of the wanted configs that runs wins."""
+        if state.is_passed_over:
+            return [1.0] * len(quantiles)
+        try:
+            call()
+        except InterpreterError:  # Such as a `static_assert`, which rules the config out.
+            return [math.inf] * len(quantiles)
+        return [0.0] * len(quantiles)
+
     def run_generated(plain: Any, tuner: Any, *args: Any, **keywords: Any) -> Any:
         torch_private.settle(tuner, args)
         try:
@@ -107,6 +119,8 @@ def watching(compare: Callable[[Launch], None], configs: int, shapes: int) -> It
     with contextlib.ExitStack() as stack:
         for owner, name, hook in (*hooks, (Autotuner, "run", tune), (Autotuner, "_bench", bench)):
             stack.enter_context(mock.patch.object(owner, name, _around(getattr(owner, name), hook)))
+        if knobs.runtime.interpret:
+            stack.enter_context(mock.patch.object(Autotuner, "do_bench", staticmethod(untimed)))
         yield
 
 

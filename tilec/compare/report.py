@@ -13,6 +13,7 @@ from rich.table import Table
 from rich.text import Text
 
 from tilec.compare.trial import Result
+from tilec.errors import StaticAssertionError
 from tilec.runtime.cache.files import publish
 from tilec.text import printable
 
@@ -24,12 +25,17 @@ _UNWRAPPED = 1000
 
 
 def best_of_configs(results: Sequence[Result]) -> list[Result]:
-    """Each compiler gets its own best config. One config that differs or is refused marks the kernel."""
+    """Each compiler gets its own best config. One config that differs or is refused marks the kernel.
+
+    A config that fails a `static_assert` does not, if another agrees: both autotuners skip it.
+    """
     groups: dict[tuple[str, ...], list[Result]] = {}
     for result in results:
         groups.setdefault((result.module, result.kernel, result.arguments), []).append(result)
     rows = []
     for group in groups.values():
+        if any(result.outcome == "agrees" for result in group):
+            group = [result for result in group if not result.note.startswith(StaticAssertionError.__name__)]
         worst = min(group, key=lambda result: _WORST_FIRST.index(result.outcome))
         timed = [result for result in group if result.tilec_us]
         row = min(timed, key=lambda result: result.tilec_us or 0, default=worst)
