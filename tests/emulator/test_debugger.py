@@ -66,7 +66,8 @@ def test_stepping_through_a_loop_and_into_a_helper(tmp_path):
         "(array([0, 1, 2, 3], dtype=int32), 4, (1, 0, 0), (array([255,   0,   1,   2], dtype=uint8), 'text'))"
         in done.stdout
     )
-    assert (6, "doubled") in stops(done.stdout) and "tilec/" not in done.stdout
+    assert [line for line, name in stops(done.stdout) if name == "doubled"][:2] == [3, 6]
+    assert "tilec/" not in done.stdout
     assert done.stdout.endswith("result [ 2  6 10 14]\n"), done.stderr
 
 

@@ -86,12 +86,15 @@ def _stand_in(function: _Function, lines: frozenset[int]) -> CodeType:
     loop = _parsed(_LOOP, -1)
     loop.body = []
     for line in sorted(lines):
-        branch = _parsed(_LINE.format(line=line), line - function.first_line + 1)
+        branch = _parsed(_LINE.format(line=line), line - function.first_line)
         for node in (branch, *ast.walk(branch.test)):
             vars(node).update(lineno=-1, end_lineno=-1)
         loop.body.append(branch)
     code = compile(ast.Module([loop], []), function.file, "exec")
-    return code.replace(co_name=function.name, co_qualname=function.name, co_firstlineno=function.first_line)
+    # A module starts one line above its first, and a function on it. Byte 1 of the table is that step, of -1.
+    table = code.co_linetable[:1] + b"\0" + code.co_linetable[2:]
+    code = code.replace(co_firstlineno=function.first_line, co_linetable=table)
+    return code.replace(co_name=function.name, co_qualname=function.name)
 
 
 class Session:
