@@ -44,3 +44,8 @@ def test_the_doctor_says_how_to_mend(monkeypatch, tmp_path, capsys):
     lines = {line.split()[0]: line for line in capsys.readouterr().out.splitlines()}
     assert "pip install nvidia-cuda-nvcc" in lines["ptxas"] and "pip install xtc-mlir" in lines["MLIR"]
     assert lines["LLVM"].split()[1] == "ok"
+
+
+@pytest.mark.parametrize("command", ["compare", "profile"])
+def test_a_script_needs_no_arguments(command, capsys):
+    assert main([command]) == 2 and capsys.readouterr().err.endswith("required: script\n")

@@ -1,6 +1,8 @@
 """Saving a launch, and running it again."""
 
+import bdb
 import runpy
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -66,6 +68,14 @@ def test_an_edited_kernel_takes_the_saved_arguments(saved, tmp_path, capsys, mon
     (tmp_path / "edited.py").write_text(capsys.readouterr().out + "    print(TYPE, tl.load(x), scale)\n")
     assert main(["replay", saved.file(), "--kernel", f"{tmp_path / 'edited.py'}:shift"]) == 0
     assert capsys.readouterr().out.startswith("int32 12.0 0.5\n")
+
+
+def test_quitting_the_debugger_gives_no_traceback(saved, tmp_path, monkeypatch):
+    saved()
+    monkeypatch.setenv("TILEC_BACKEND", "interp")
+    monkeypatch.setattr("sys.breakpointhook", mock.Mock(side_effect=bdb.BdbQuit))
+    (tmp_path / "edited.py").write_text(KERNEL + "    breakpoint()\n")
+    assert main(["replay", saved.file(), "--kernel", f"{tmp_path / 'edited.py'}:shift"]) == 1
 
 
 @pytest.mark.parametrize("damage", [lambda x: x[:-9], lambda x: x.replace(b"launch 1", b"launch 7"), lambda x: b""])

@@ -1,6 +1,7 @@
 """The `tilec` command."""
 
 import argparse
+import bdb
 import os
 import sys
 from collections.abc import Sequence
@@ -30,6 +31,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 0
     except KeyboardInterrupt:
         return 130
+    except bdb.BdbQuit:  # The user has left the debugger, at a kernel's `breakpoint()`.
+        return 1
     except (Error, OSError) as error:
         print(f"tilec: error: {error}", file=sys.stderr)
         return 1

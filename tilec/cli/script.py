@@ -15,7 +15,7 @@ from tilec.errors import Error
 def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--shapes", type=int, default=3, metavar="N", help="sets of arguments for each kernel")
     parser.add_argument("script", type=Path)
-    parser.add_argument("arguments", nargs=argparse.REMAINDER, help="passed to the script")
+    parser.add_argument("arguments", nargs=argparse.REMAINDER, help="passed to the script").required = False
 
 
 def check(flags: argparse.Namespace, *outputs: Path | None) -> None:
