@@ -9,6 +9,8 @@ from unittest import mock
 import ml_dtypes  # noqa: F401 - teaches NumPy the names of its types
 import numpy as np
 
+from tilec import config
+
 GUARD_BYTES = 256
 GUARD_VALUE = 88
 
@@ -71,7 +73,9 @@ def run(kernel, launch, backend):
     """The memory after a launch. The backend "cubin" only compiles, and gives None."""
     memory, arguments = launch.prepare()
     settings = {"TILEC_BACKEND": "interp" if backend == "cubin" else backend, "TILEC_TARGET": launch.target}
-    with mock.patch.dict(os.environ, settings):
+    # The simulator would take the variant for large grids every time.
+    defaults = {"few_programs": True} if backend == "sim" and sum(launch.grid) % 2 else {}
+    with mock.patch.dict(os.environ, settings), mock.patch.object(config, "options_from_triton", defaults.copy):
         if backend != "cubin":
             kernel[launch.grid](*arguments, **launch.options)
             return memory
