@@ -44,8 +44,8 @@ def interpreter(monkeypatch):
     monkeypatch.setenv("TILEC_BACKEND", "interp")
 
 
-def debugged(tmp_path, commands):
-    (tmp_path / "script.py").write_text(SCRIPT)
+def debugged(tmp_path, commands, script=SCRIPT):
+    (tmp_path / "script.py").write_text(script)
     environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(Path(tilec.__file__).parents[1]), *sys.path])}
     environment.pop("PYTHONBREAKPOINT", None)
     typed = "\n".join(commands.split("; ")) + "\n"
@@ -69,6 +69,12 @@ def test_stepping_through_a_loop_and_into_a_helper(tmp_path):
     assert [line for line, name in stops(done.stdout) if name == "doubled"][:2] == [3, 6]
     assert "tilec/" not in done.stdout
     assert done.stdout.endswith("result [ 2  6 10 14]\n"), done.stderr
+
+
+def test_stepping_into_a_helper_of_one_line(tmp_path):
+    script = re.sub(r"(?s)def doubled.*return twice", "def doubled(tile): return tile * 2\n\n\n", SCRIPT)
+    done = debugged(tmp_path, "until 15; n; n; s; s; p tile; c", script)
+    assert (4, "doubled") in stops(done.stdout) and "array([0, 1, 2, 3], dtype=int32)" in done.stdout
 
 
 def test_next_follows_the_lines_as_python_would(tmp_path):

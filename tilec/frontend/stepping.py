@@ -25,7 +25,7 @@ class Steps:
     def mark(self, scope: Scope, node: ast.stmt) -> None:
         emission, function = self._emission, scope.function
         is_docstring = isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
-        is_implied = isinstance(node, ast.Return) and node.lineno == function.tree.lineno
+        is_implied = (node.lineno, node.col_offset) == (function.tree.lineno, function.tree.col_offset)  # The `return`.
         if emission.scalar_role or is_docstring or is_implied:
             return
         names = dict.fromkeys(name for layer in scope.layers for name in layer if name.isidentifier())
