@@ -79,6 +79,7 @@ class OutOfResources(Error):
             required, limit = message if required is None else required, location if limit is None else limit
             message, location = f"out of {name}: {required} are needed, and the limit is {limit}", None
         super().__init__(message, location)
+        self.name, self.required, self.limit = name, required, limit
 
 
 class LaunchError(Error):

@@ -122,6 +122,14 @@ def test_launch_hooks(out):
     assert seen == [("fill", 24, 0), 21, ("tuned", None, 21), 25]
 
 
+def test_a_kernels_own_hooks_come_before_each_launch(out):
+    seen, kernel = [], triton.jit(fill.fn)
+    kernel.add_pre_run_hook(lambda array, *args, **keywords: seen.append((array.sum(), args, keywords)))
+    kernel[(1,)](out, 4, 3, num_warps=2)
+    kernel.run(out, 4, 2, grid=(1,), warmup=False)
+    assert seen == [(0, (4, 3), {"num_warps": 2}), (21, (4, 2), {})]
+
+
 def test_a_knob_is_its_variable(monkeypatch):
     monkeypatch.setenv("TRITON_F32_DEFAULT", "ieee")
     with triton.knobs.language.scope():
@@ -189,11 +197,12 @@ def test_rarer_knobs_are_the_real_ones(monkeypatch):
 def test_a_program_may_raise_out_of_resources_as_triton_spells_it():
     errors = triton.OutOfResources(9, 4, "rows"), triton.OutOfResources(required=9, limit=4, name="rows")
     assert set(map(str, errors)) == {"out of rows: 9 are needed, and the limit is 4"}
+    assert {(error.required, error.limit, error.name) for error in errors} == {(9, 4, "rows")}
 
 
 def test_options_that_only_repeat_tritons_defaults(out):
     kernel = triton.jit(fn=fill.fn)
     kernel[(1,)](out, 4, 3, warp_size=32, ir_override=None, max_num_imprecise_acc_default=0)
     assert out.tolist() == [7, 7, 7, 0]
-    with pytest.raises(triton.TritonError, match="warp_size"):
+    with pytest.raises(triton.TritonError, match="warp_size can only be 32 in tilec, not 64"):
         kernel[(1,)](out, 4, 3, warp_size=64)

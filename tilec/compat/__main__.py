@@ -17,7 +17,7 @@ def main() -> None:
         "-p", "--package", action="append", default=[], help="a package or module that gets tilec too; may be repeated"
     )
     parser.add_argument("script", type=Path)
-    parser.add_argument("arguments", nargs=argparse.REMAINDER, help="passed to the script")
+    parser.add_argument("arguments", nargs=argparse.REMAINDER, help="passed to the script").required = False
     given = parser.parse_args()
     if not given.script.is_file():
         parser.error(f"there is no file {given.script}")

@@ -129,7 +129,8 @@ class JITFunction(TileFunction, Launchable):
     def run(self, /, *args: Any, grid: Any = None, warmup: bool = False, **keywords: Any) -> CompiledKernel | None:
         if warmup:
             return self.warmup(*args, grid=grid, **keywords)
-        return (self._launch_with_hooks if hooks.present else self._launch)(grid, *args, **keywords)
+        has_hooks = hooks.present or self.pre_run_hooks
+        return (self._launch_with_hooks if has_hooks else self._launch)(grid, *args, **keywords)
 
     def _launch_metadata(self, grid: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> dict[str, Any]:
         if self.launch_metadata is None:

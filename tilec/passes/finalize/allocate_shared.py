@@ -115,5 +115,8 @@ def _too_much(module: ir.Module, buffers: list[Buffer], limit: int) -> OutOfReso
         cause = f"{slots} stages of {largest.slot_bytes:,} bytes; lower num_stages or shrink the tiles"
     else:
         cause = f"{owned_bytes(module, largest):,} bytes; shrink the tiles"
-    needed = f"the kernel needs {place(module, buffers).bytes:,} bytes of shared memory, and a block has {limit:,}"
-    return OutOfResources(f"{needed}. The largest buffer is here, with {cause}", source_location(largest))
+    required = place(module, buffers).bytes
+    needed = f"the kernel needs {required:,} bytes of shared memory, and a block has {limit:,}"
+    error = OutOfResources(f"{needed}. The largest buffer is here, with {cause}", source_location(largest))
+    error.name, error.required, error.limit = "shared memory", required, limit
+    return error

@@ -58,6 +58,7 @@ class Launchable(KernelInterface):
 
     def __init__(self, rules: Sequence[Rule]) -> None:
         self._rules = rules
+        self.pre_run_hooks: list[hooks.Hook] = []
         self._launchers: dict[Hashable, launchers.Launcher] = {}
         self._written: dict[Hashable, Launch | None] = {}
         """For each form of call that has run on the GPU, its function, if it can have one."""
@@ -66,10 +67,16 @@ class Launchable(KernelInterface):
 
     def __getitem__(self, grid: Any) -> Launch:
         """`grid` is one to three extents, or a function from the arguments by name to those."""
-        launch = self._launch_with_hooks if hooks.present else self._launch
+        launch = self._launch_with_hooks if hooks.present or self.pre_run_hooks else self._launch
         return functools.partial(launch, grid) if grid is None else MethodType(launch, grid)
 
+    def add_pre_run_hook(self, hook: hooks.Hook) -> None:
+        """It is called before each launch, with the launch's arguments and options."""
+        self.pre_run_hooks.append(hook)
+
     def _launch_with_hooks(self, grid: Any, /, *args: Any, **keywords: Any) -> Any:
+        for hook in self.pre_run_hooks:
+            hook(*args, **keywords)
         data = {"name": self.__name__, "function": None, "stream": keywords.get("stream")}
         metadata = hooks.LaunchMetadata(data, lambda: self._launch_metadata(grid, args, keywords))
         return hooks.around(lambda: self._launch(grid, *args, **keywords), metadata)

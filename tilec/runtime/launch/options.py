@@ -49,8 +49,9 @@ def options_from(
         elif name == "launch_cooperative_grid":
             if value:  # Its programs wait for one another, so they cannot take turns on one block.
                 given["persistent"] = False
-        elif name in _ONLY_AS and value == _ONLY_AS[name]:
-            continue
+        elif name in _ONLY_AS:
+            if value != _ONLY_AS[name]:
+                raise LaunchError(f"{name} can only be {_ONLY_AS[name]!r} in tilec, not {value!r}")
         elif name not in _IGNORED and name != "arch" and name not in NOT_COMPILED_FOR:
             unknown[name] = value
     return Options(**{**defaults, **{name: value for name, value in given.items() if value is not None}}), unknown
