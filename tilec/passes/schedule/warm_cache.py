@@ -55,7 +55,7 @@ def warm_cache(module: ir.Module) -> None:
             later = builder.arith("addi", loop.index, builder.arith("muli", loop.step, trips))
             values, is_inside = {loop.index: later}, builder.compare("slt", later, loop.stop)
             for op in loads:
-                remark(module, op, f"load: brought into L2 {trips} trip{'s' * (trips > 1)} early")
+                remark(module, op, "load: brought into L2 during earlier trips")
                 _prefetch(module, op, loop, values, is_inside)
 
 
