@@ -293,3 +293,17 @@ def test_exchanges_alternate_between_buffers_and_take_one_barrier_each(backend, 
     expected, compiled = x + 3 * 255, reverse_often[(1,)](x, 6)
     assert_equal(x, expected)
     assert compiled.asm["ptx"].count("bar.sync") == 6
+
+
+@on_hopper
+def test_staging_is_given_up_where_its_layout_leaves_a_reduction_no_room(backend, rng):
+    @tilec.jit
+    def best_row(x, out, width, BLOCK: tl.constexpr):
+        columns = tl.arange(0, BLOCK)
+        tile = tl.load(x + tl.arange(0, 8)[:, None] * width + columns, columns < width, 0)
+        tl.store(out + columns, tl.argmax(tile, 0), columns < width)
+
+    x, out = rng.standard_normal((8, 8191), np.float32), np.zeros(8191, np.int32)
+    compiled = best_row[(1,)](x, out, 8191, 8192)
+    assert_equal(out, x.argmax(0))
+    assert any("no room for" in remark and "extra_fetches" in remark for remark in compiled.remarks)

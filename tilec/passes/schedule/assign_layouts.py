@@ -29,7 +29,7 @@ from tilec.ir.cache import cached
 from tilec.ir.declare import Op, Trait
 from tilec.ir.gpu_ops import AnyMma, ConvertLayout, Copy, FromShared, Pin, Ring, Role, TmaStore, ToShared
 from tilec.ir.hardware import blocks_per_program, threads_of, tiling_of
-from tilec.ir.module import kernel_of
+from tilec.ir.module import kernel_of, options_of
 from tilec.ir.ops import (
     Atomic,
     AtomicCas,
@@ -136,7 +136,7 @@ class _Assignment:
         self._conversions: dict[tuple[ir.Value, RegisterLayout], ir.Value] = {}
         # `ptxas` serialises wgmmas around a branch that only some lanes take.
         self._facts, may_peel = cached(Contiguity, module), not any(isinstance(op, AnyMma) for op in ops)
-        stages = may_peel and not walk(kernel_of(module), Ring, Role)
+        stages = may_peel and options_of(module).extra_fetches and not walk(kernel_of(module), Ring, Role)
         self._accesses: dict[Op, AccessFacts] = {
             op: describe_access(op, self._facts, threads_of(module, op) * may_peel, stages and op.mask in self._free)
             for op in self._ops
