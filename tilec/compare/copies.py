@@ -30,7 +30,8 @@ class Copies:
         if stale:
             self.restore()
         for own, old in stale:  # From the original, since a tensor that is passed twice would be flipped back.
-            own.copy_(old ^ (torch.iinfo(old.dtype).min + 1))  # The lowest bit too, so that zeros differ.
+            limits = torch.iinfo(old.dtype)
+            own.copy_(old ^ limits.min ^ ((old & limits.max) == 0))  # A zero's lowest bit too, so that it differs.
         return bool(stale)
 
     def _copied(self, name: str, value: Any) -> Any:
