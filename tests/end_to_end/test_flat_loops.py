@@ -9,12 +9,12 @@ from tests.end_to_end.support import assert_equal, product, small_integers
 
 
 @tilec.jit
-def flat_matmul(a, b, c, depth, trips, steps, LATE_COUNTER: tl.constexpr):
+def flat_matmul(a, b, c, depth, trips, steps, LATE_COUNTER: tl.constexpr, SPARE: tl.constexpr = None):
     i, total = tl.arange(0, 64), tl.zeros((64, 64), tl.float32)
     step, rows = -1, i
     tile = stored = tl.program_id(0) - tl.num_programs(0)
     for _ in range(trips):
-        step = tl.where(step == steps - 1, 0, step + 1)
+        step = tl.where(step == steps - 1, 0, step + 1) if SPARE is None else (step + 1) % (steps + SPARE)
         if step == 0:
             tile += tl.num_programs(0)
             rows = tile * 64 + i
@@ -40,6 +40,19 @@ def test_only_finished_tiles_are_stored(backend, rng, trips, steps, late_counter
         expected[:rows] = product(a[:rows, : steps * 64], b[: steps * 64]) + steps - 1
     assert_equal(c, expected)
     assert steps == 1 or any("split into a loop over tiles" in remark for remark in compiled.remarks)
+
+
+@pytest.mark.parametrize(("trips", "steps", "spare"), [(6, 3, 0), (4, 2, 0), (3, -3, 0), (2, 2, 1)])
+def test_a_counter_that_wraps_by_a_remainder(backend, rng, trips, steps, spare):
+    a, b = small_integers(rng, (256, 176), np.float16), small_integers(rng, (176, 64), np.float16)
+    c, expected = np.zeros((2, 256, 64), np.float32)
+    compiled = flat_matmul[(2,)](a, b, c, 176, trips, steps, False, spare)
+    if steps > 0:
+        rows = trips // steps * 128
+        expected[:rows] = product(a[:rows, : steps * 64], b[: steps * 64]) + steps - 1
+    assert_equal(c, expected)
+    wanted = "no counter starts at -1 and wraps" if spare else "split into a loop over tiles"
+    assert any(wanted in remark for remark in compiled.remarks)
 
 
 @tilec.jit

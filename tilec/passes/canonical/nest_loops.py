@@ -55,8 +55,9 @@ def nest_loops(module: ir.Module) -> None:
     kernel, has_changed = kernel_of(module), False
     for loop in [loop for loop in walk(kernel, For) if walk(loop, Dot) and not walk(loop, For)]:
         if not (flat := _flat_form(loop)):
-            continue
-        if reason := _why_not(loop, flat):
+            if _closings(loop):
+                remark(module, loop, "loop: not split into tiles and their steps, as no counter starts at -1 and wraps")
+        elif reason := _why_not(loop, flat):
             remark(module, loop, f"loop: not split into tiles and their steps, as {reason}")
         else:
             remark(module, loop, "loop: split into a loop over tiles and a loop over their steps")
@@ -72,19 +73,42 @@ def _compared_with(condition: ir.Value, counter: ir.Value) -> ir.Value | None:
     return (test.rhs if test.lhs == counter else test.lhs) if test and is_match else None
 
 
+def _closings(loop: For) -> list[If]:
+    """The branches that write in some trips alone, and then set what the loop carries."""
+    branches = [op for op in ops_in(loop.body) if isinstance(op, If) and producer(op.condition, CompareIntegers)]
+    return [op for op in branches if len(op.results) and any(effect_of(inner) is Effect.WRITE for inner in walk(op))]
+
+
+def _is_sum(value: ir.Value, start: ir.Value, number: int) -> bool:
+    if (total := constant_of(value)) is not None and (first := constant_of(start)) is not None:
+        return total == first + number
+    op = arithmetic_of(value, "addi", "subi")
+    return op is not None and (op.lhs, constant_of(op.rhs)) == (start, number if op.operator == "addi" else -number)
+
+
+def _wraps_after(last: ir.Value, counter: ir.Value, step: ir.Value) -> bool:
+    """Whether `step` is `counter + 1`, or zero after `last`, and nothing else reads the counter."""
+    if wrap := arithmetic_of(step, "remsi"):
+        parts, advanced, wraps = [wrap.lhs], wrap.lhs, _is_sum(last, wrap.rhs, -1)
+    elif choice := producer(step, Select):
+        parts, advanced = [choice.condition, choice.if_false], choice.if_false
+        wraps = constant_of(choice.if_true) == 0 and last in {_compared_with(choice.condition, counter)}
+    else:
+        return False
+    is_private = len(users(counter)) == len(parts) and all(users(part) == [producer(step)] for part in parts)
+    return wraps and is_private and _is_sum(advanced, counter, 1)
+
+
 def _flat_form(loop: For) -> _Flat | None:
     branches = [op for op in ops_in(loop.body) if isinstance(op, If)]
     for counter, first, step in zip(loop.carried, loop.initial, terminator(loop.body).operands, strict=True):
-        if constant_of(first) != -1 or not (wrap := producer(step, Select)) or constant_of(wrap.if_true) != 0:
-            continue
-        last, advance = _compared_with(wrap.condition, counter), arithmetic_of(wrap.if_false, "addi")
-        if last is None or not advance or (advance.lhs, constant_of(advance.rhs)) != (counter, 1):
-            continue
-        is_private = len(users(counter)) == 2 and users(wrap.condition) == users(advance.result) == [wrap]
-        closing = next((op for op in branches if last in {_compared_with(op.condition, step)}), None)
-        # A narrow counter may count on through the negative numbers.
-        if is_private and closing and bits_of(step) >= 32 and _follows_from(last, (), loop):
-            return _Flat(step, last, closing)
+        for closing in branches if constant_of(first) == -1 else ():
+            last = _compared_with(closing.condition, step)
+            if last is None or not _wraps_after(last, counter, step):
+                continue
+            # A narrow counter may count on through the negative numbers.
+            if bits_of(step) >= 32 and _follows_from(last, (), loop):
+                return _Flat(step, last, closing)
     return None
 
 
