@@ -296,7 +296,7 @@ def test_exchanges_alternate_between_buffers_and_take_one_barrier_each(backend, 
 
 
 @on_hopper
-def test_staging_is_given_up_where_its_layout_leaves_a_reduction_no_room(backend, rng):
+def test_a_reduction_across_unaligned_rows_stays_within_each_warp(backend, rng):
     @tilec.jit
     def best_row(x, out, width, BLOCK: tl.constexpr):
         columns = tl.arange(0, BLOCK)
@@ -306,4 +306,4 @@ def test_staging_is_given_up_where_its_layout_leaves_a_reduction_no_room(backend
     x, out = rng.standard_normal((8, 8191), np.float32), np.zeros(8191, np.int32)
     compiled = best_row[(1,)](x, out, 8191, 8192)
     assert_equal(out, x.argmax(0))
-    assert any("no room for" in remark and "extra_fetches" in remark for remark in compiled.remarks)
+    assert "bar.sync" not in compiled.asm["ptx"] and not any("no room" in remark for remark in compiled.remarks)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import NamedTuple, TypeAlias, TypeVar
@@ -147,10 +147,13 @@ class RegisterLayout:
         return RegisterLayout(shape, modes)
 
     @staticmethod
-    def in_pieces(shape: Point, threads: int, axis: int) -> RegisterLayout:
-        """Each warp holds a contiguous piece along `axis`, as long as can be, and deals it out to its lanes in turn."""
+    def in_pieces(shape: Point, threads: int, axis: int, whole: Collection[int] = ()) -> RegisterLayout:
+        """Each warp holds a contiguous piece along `axis`, as long as can be, and deals it out to its lanes in turn.
+
+        Warps do not divide the other axes that are in `whole`.
+        """
         modes, warps = [Mode(WARP_SIZE, axis, 1)], threads // WARP_SIZE
-        for other in (other for other in reversed(range(len(shape))) if other != axis):
+        for other in (other for other in reversed(range(len(shape))) if other != axis and other not in whole):
             modes.append(Mode(math.gcd(warps, shape[other]), other, 1))
             warps //= modes[-1].extent
         return RegisterLayout(shape, [*modes, Mode(warps, axis, shape[axis] // warps)])

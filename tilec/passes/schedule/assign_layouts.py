@@ -9,7 +9,6 @@ anchor their groups; then the largest group left takes the layout in which its a
 propagates through reductions and changes of shape, and where two choices meet, a conversion goes between them.
 """
 
-import contextlib
 import itertools
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable
@@ -70,6 +69,7 @@ from tilec.passes.schedule.access_widths import (
     cost_of_run,
     describe_access,
     set_vector,
+    staged_if_cheaper,
     unstage_if_crowded,
 )
 from tilec.passes.schedule.packs import axis_of_packs, in_packs
@@ -308,18 +308,17 @@ class _Assignment:
         vectors = [access.vectors[axis] for access in accesses or self._broadcast_accesses[self._root(tile)]]
         run = max(vectors if accesses else [*vectors, CHUNK_BYTES // max(bytes_of(tile), 2)])
         shape, threads = shape_of(tile), threads_of(self._module, _site(tile, accesses))
+        span = span_bytes // bytes_of(pointee_of(accesses[0].op.pointer)) if span_bytes else None
         if along := [access for access in accesses if access.axis == axis]:
             others = self._reshaped_accesses(tile) if axis == len(shape) - 1 else []
             run = max([run, *(each.vectors[-1] for each in others)])
             runs = [run >> halvings for halvings in range(run.bit_length())]
             costs = {run: sum(cost_of_run(each, each.axis or 0, run) for each in (*along, *others)) for run in runs}
             run = min(costs, key=costs.__getitem__)
-            with contextlib.suppress(LayoutError):
-                if any(access.may_stage for access in along):
-                    pieces = RegisterLayout.in_pieces(shape, threads, axis)
-                    if sum(cost_of_run(access, axis, 1, pieces) for access in along) < costs[run]:
-                        return pieces
-        span = span_bytes // bytes_of(pointee_of(accesses[0].op.pointer)) if span_bytes else None
+            if any(access.may_stage for access in along):
+                reductions = [op for op in self._ops if isinstance(op, Reduce) and self._root(op) == self._root(tile)]
+                plain = RegisterLayout.blocked(shape, threads, axis, run, span)
+                return staged_if_cheaper(plain, costs[run], axis, along, reductions)
         return RegisterLayout.blocked(shape, threads, axis, run, span)
 
     def _reshaped_accesses(self, tile: ir.Value) -> list[AccessFacts]:
