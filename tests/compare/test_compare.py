@@ -90,6 +90,6 @@ def test_results_that_are_there_already_are_spoilt():
     assert [round(float(own[name][0])) for name in own] == [1, -1, 1]
     twice = Copies(dict.fromkeys(("source", "target"), torch.ones(4)))
     assert twice.spoil_unchanged({twice.arguments["target"].data_ptr()}) and twice.arguments["target"][0] < 0
-    edges = Copies({"stale": torch.tensor([0.0, -torch.inf])})
+    edges = Copies({"stale": torch.tensor([0.0, torch.nan, -torch.inf], dtype=torch.float64)})
     edges.spoil_unchanged({edges.arguments["stale"].data_ptr()})
-    assert edges.arguments["stale"][0] != 0 and edges.arguments["stale"][1] == torch.inf
+    assert edges.arguments["stale"].tolist() == [1, 1, torch.inf]

@@ -25,13 +25,12 @@ class Copies:
     def spoil_unchanged(self, addresses: Container[int]) -> bool:
         """After a launch, flips the signs of the floats that it left as they were, in the copies at these addresses."""
         floats = [(own, old) for _, own, old in self.tensors if own.data_ptr() in addresses and own.is_floating_point()]
-        pairs = [(_bits(own), _bits(old)) for own, old in floats if 0 not in own.stride()]
-        stale = [pair for pair in pairs if torch.equal(*pair)]
+        stale = [(own, old) for own, old in floats if 0 not in own.stride() and torch.equal(_bits(own), _bits(old))]
         if stale:
             self.restore()
         for own, old in stale:  # From the original, since a tensor that is passed twice would be flipped back.
-            limits = torch.iinfo(old.dtype)
-            own.copy_(old ^ limits.min ^ ((old & limits.max) == 0))  # A zero's lowest bit too, so that it differs.
+            flipped = -_widened(old)
+            own.copy_(flipped.where(flipped.abs() > 0, 1))  # Zeros and NaNs would still compare as equal.
         return bool(stale)
 
     def _copied(self, name: str, value: Any) -> Any:
@@ -58,6 +57,10 @@ def _bits(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.view(getattr(torch, f"int{8 * tensor.itemsize}"))
 
 
+def _widened(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.double() if tensor.itemsize > 4 else tensor.float()
+
+
 def difference(found: torch.Tensor, expected: torch.Tensor, before: torch.Tensor) -> float:
     """Over the elements that changed: for floats the relative error in the 2-norm, else the share that differ."""
     bits = list(map(_bits, (found, expected, before)))
@@ -66,7 +69,7 @@ def difference(found: torch.Tensor, expected: torch.Tensor, before: torch.Tensor
     is_written = (bits[0] != bits[2]) | (bits[1] != bits[2])
     if not expected.dtype.is_floating_point:
         return float((bits[0] != bits[1]).sum() / is_written.sum())
-    found, expected = (x.double() if x.itemsize > 4 else x.float() for x in (found, expected))
+    found, expected = _widened(found), _widened(expected)
     is_finite = found.isfinite() & expected.isfinite()
     if not (is_finite | (found == expected) | (found.isnan() & expected.isnan())).all():
         return 1.0
