@@ -51,7 +51,7 @@ def test_a_counter_that_wraps_by_a_remainder(backend, rng, trips, steps, spare):
         rows = trips // steps * 128
         expected[:rows] = product(a[:rows, : steps * 64], b[: steps * 64]) + steps - 1
     assert_equal(c, expected)
-    wanted = "no counter starts at -1 and wraps" if spare else "split into a loop over tiles"
+    wanted = "as that needs `k = " if spare else "split into a loop over tiles"
     assert any(wanted in remark for remark in compiled.remarks)
 
 
@@ -93,3 +93,20 @@ def test_a_load_after_the_last_step_sees_what_that_stored(backend):
     c = np.zeros((32, 32), np.float32)
     flat_read_back[(1,)](np.zeros((32, 32), np.float16), c, np.zeros(1, np.int32), 4, 2)
     assert_equal(c, np.full_like(c, 2))
+
+
+def test_a_store_in_some_trips_of_a_plain_loop_gets_no_remark(backend):
+    @tilec.jit
+    def checkpoints(a, c, trips):
+        at = tl.arange(0, 32)[:, None] * 32 + tl.arange(0, 32)[None, :]
+        total = tl.zeros((32, 32), tl.float32)
+        for trip in range(trips):
+            total = tl.dot(tl.load(a + at), tl.load(a + at), total)
+            if trip % 2 == 1:
+                tl.store(c + at, total)
+                c += 1024
+
+    c = np.zeros((2, 32, 32), np.float32)
+    compiled = checkpoints[(1,)](np.eye(32, dtype=np.float16), c, 4)
+    assert_equal(c[:, 0, 0], np.float32([2, 4]))
+    assert not any("split into" in remark for remark in compiled.remarks)

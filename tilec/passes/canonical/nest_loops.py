@@ -36,9 +36,11 @@ from tilec.ir.traverse import (
     users,
     walk,
 )
-from tilec.ir.types import bits_of
+from tilec.ir.types import bits_of, is_tile
 from tilec.ir.upstream import CompareIntegers, For, If, Select
 from tilec.passes.registry import tile_pass
+
+_FLAT_FORM = "`k = tl.where(k == last, 0, k + 1)` from -1, in 32 bits or more, and its stores under `if k == last`"
 
 
 class _Flat(NamedTuple):
@@ -55,8 +57,8 @@ def nest_loops(module: ir.Module) -> None:
     kernel, has_changed = kernel_of(module), False
     for loop in [loop for loop in walk(kernel, For) if walk(loop, Dot) and not walk(loop, For)]:
         if not (flat := _flat_form(loop)):
-            if _closings(loop):
-                remark(module, loop, "loop: not split into tiles and their steps, as no counter starts at -1 and wraps")
+            if _looks_flat(loop):
+                remark(module, loop, f"loop: not split into tiles and their steps, as that needs {_FLAT_FORM}")
         elif reason := _why_not(loop, flat):
             remark(module, loop, f"loop: not split into tiles and their steps, as {reason}")
         else:
@@ -73,10 +75,14 @@ def _compared_with(condition: ir.Value, counter: ir.Value) -> ir.Value | None:
     return (test.rhs if test.lhs == counter else test.lhs) if test and is_match else None
 
 
-def _closings(loop: For) -> list[If]:
-    """The branches that write in some trips alone, and then set what the loop carries."""
-    branches = [op for op in ops_in(loop.body) if isinstance(op, If) and producer(op.condition, CompareIntegers)]
-    return [op for op in branches if len(op.results) and any(effect_of(inner) is Effect.WRITE for inner in walk(op))]
+def _looks_flat(loop: For) -> bool:
+    """Whether it writes under a test of a counter that it carries."""
+    counters = [value for value in (*loop.carried, *terminator(loop.body).operands) if not is_tile(value)]
+    return any(
+        _follows_from(op.condition, counters, loop) and not _follows_from(op.condition, (), loop)
+        for op in ops_in(loop.body)
+        if isinstance(op, If) and any(effect_of(inner) is Effect.WRITE for inner in walk(op))
+    )
 
 
 def _is_sum(value: ir.Value, start: ir.Value, number: int) -> bool:
