@@ -307,3 +307,24 @@ def test_a_reduction_across_unaligned_rows_stays_within_each_warp(backend, rng):
     compiled = best_row[(1,)](x, out, 8191, 8192)
     assert_equal(out, x.argmax(0))
     assert "bar.sync" not in compiled.asm["ptx"] and not any("no room" in remark for remark in compiled.remarks)
+
+
+@on_hopper
+@pytest.mark.parametrize("in_a_loop", [False, True])
+def test_the_layout_that_stages_rows_suits_later_reductions_too(backend, rng, in_a_loop):
+    @tilec.jit
+    def column_sums(x, out, width, steps, IN_A_LOOP: tl.constexpr):
+        columns, rows = tl.arange(0, 4096), tl.arange(0, 8)[:, None]
+        if IN_A_LOOP:
+            total = tl.zeros((8, 4096), tl.float32)
+            for step in range(steps):
+                total += tl.load(x + (step * 8 + rows) * width + columns, columns < width, 0)
+        else:
+            step = tl.arange(0, 2)[:, None, None]
+            total = tl.sum(tl.load(x + (step * 8 + rows) * width + columns, columns < width, 0), 0)
+        tl.store(out + columns, tl.sum(total, 0), columns < width)
+
+    x, out = rng.integers(-9, 9, (16, 4095)).astype(np.float32), np.zeros(4095, np.float32)
+    compiled = column_sums[(1,)](x, out, 4095, 2, in_a_loop, num_warps=8)
+    assert_equal(out, x.sum(0))
+    assert "bar.sync" not in compiled.asm["ptx"] and not any("no room" in remark for remark in compiled.remarks)

@@ -144,6 +144,17 @@ def partial_offsets(tiles: Sequence[ir.Value], count: int) -> list[int]:
     return offsets
 
 
+def partials_bytes(op: Fold, layout: RegisterLayout) -> int:
+    """What the warps of a reduction or a scan pass to one another."""
+    if not (digits := warp_digits(layout, op.axis)):
+        return 0
+    size = math.prod(layout.shape)
+    if isinstance(op, Scan):
+        return partial_offsets(op.tiles, size // min(digit.mode.stride for digit in digits))[-1]
+    parts = math.prod(digit.mode.extent for digit in digits)
+    return partial_offsets(op.tiles, size // layout.shape[op.axis] * parts)[-1]
+
+
 def shares_result(op: Op) -> bool:
     """Whether one thread performs an access for all that hold the element, and must pass them the result."""
     if not isinstance(op, AnyAtomic) and not (isinstance(op, Load) and op.volatile):
@@ -164,13 +175,7 @@ def scratch_bytes(op: Op) -> int:
         conversion = layout_of(op.source), layout_of(op.result), bytes_of(op.result)
         return 0 if converts_by_shuffles(*conversion) else plan_exchange(*conversion).bytes
     if isinstance(op, Fold):
-        tile = op.tiles[0]
-        if not (digits := warp_digits(layout_of(tile), op.axis)):
-            return 0
-        if isinstance(op, Scan):
-            return partial_offsets(op.tiles, size_of(tile) // min(digit.mode.stride for digit in digits))[-1]
-        parts = math.prod(digit.mode.extent for digit in digits)
-        return partial_offsets(op.tiles, size_of(tile) // shape_of(tile)[op.axis] * parts)[-1]
+        return partials_bytes(op, layout_of(op.tiles[0]))
     if isinstance(op, Histogram):
         return bins_at_once(op) * bytes_of(op.result)
     if reads_by_index(op) or shares_result(op):
@@ -182,14 +187,15 @@ def is_staged(op: Op) -> bool:
     return isinstance(op, ThreadAccess) and op.staged
 
 
+def piece_bytes(op: ThreadAccess, layout: RegisterLayout, axis: int) -> int:
+    """What one warp stages at a time, with room for any shift."""
+    return len(layout.offsets_along(axis)) * WARP_SIZE * bytes_of(pointee_of(op.pointer)) + CHUNK_BYTES
+
+
 def staging_bytes(module: ir.Module) -> int:
-    """Of one warp. All staged accesses use the same, and it has room for any shift."""
-    pieces = (
-        len(layout_of(op.pointer).offsets_along(op.along)) * WARP_SIZE * bytes_of(pointee_of(op.pointer))
-        for op in walk(kernel_of(module), ThreadAccess)
-        if op.staged
-    )
-    return max(pieces) + CHUNK_BYTES
+    """Of one warp. All staged accesses use the same."""
+    staged = (op for op in walk(kernel_of(module), ThreadAccess) if op.staged)
+    return max(piece_bytes(op, layout_of(op.pointer), op.along) for op in staged)
 
 
 def reduces_across_cluster(module: ir.Module, op: Op) -> bool:

@@ -1,28 +1,19 @@
 """For `assign-layouts`: what a global access costs in a layout, and how many elements it then moves at once."""
 
-import contextlib
-import math
 from typing import NamedTuple
 
-from mlir import ir
-
 from tilec.analysis.contiguity import Contiguity
-from tilec.analysis.occupancy import occupancy
 from tilec.analysis.peeling import may_stage, peeling_cost, staging_cost, widest_vector
-from tilec.analysis.placement import buffers_of, place
-from tilec.analysis.shared_memory import warp_digits
-from tilec.errors import LayoutError
-from tilec.ir.declare import Op, attribute
+from tilec.ir.declare import Op
 from tilec.ir.gpu_ops import Copy
-from tilec.ir.hardware import PLANNED_BLOCKS, PROGRAMS, programs_per_block
-from tilec.ir.module import kernel_of, options_of, remark
-from tilec.ir.ops import Load, Reduce, Splat, ThreadAccess
-from tilec.ir.traverse import ancestors, producer, walk
+from tilec.ir.hardware import PROGRAMS
+from tilec.ir.ops import Load, Splat, ThreadAccess
+from tilec.ir.traverse import ancestors, producer
 from tilec.ir.types import bytes_of, layout_of, pointee_of, shape_of, shared_layout_of, size_of
 from tilec.ir.upstream import Loop
 from tilec.layout.registers import RegisterLayout, power_of_two_part
 from tilec.targets import SECTOR_BYTES, WARP_SIZE
-from tilec.targets.rates import ACCESS_SECTORS, STAGED_ELEMENT, STORED_SECTOR, UNKNOWN_TRIPS
+from tilec.targets.rates import ACCESS_SECTORS, STORED_SECTOR, UNKNOWN_TRIPS
 
 
 class AccessFacts(NamedTuple):
@@ -69,35 +60,14 @@ def cost_of_run(access: AccessFacts, axis: int, run: int, pieces: RegisterLayout
     stored = 0 if isinstance(access.op, Load | Copy) else WARP_SIZE * min(run * width / SECTOR_BYTES, 1)
     cost = (ACCESS_SECTORS + stored * STORED_SECTOR) / vector + peeling_cost(vector, access.masked_alike)
     cost -= _saved_by_staging(access, pieces) if pieces else 0
-    return cost * _times_run(access.op)
+    return cost * weight_of(access.op)
 
 
-def _times_run(op: Op) -> float:
+def weight_of(op: Op) -> float:
+    """How often it is taken to run."""
     return float(
         UNKNOWN_TRIPS ** sum(isinstance(each, Loop) and PROGRAMS not in each.attributes for each in ancestors(op))
     )
-
-
-def _cost_of_reduction(op: Reduce, layout: RegisterLayout) -> float:
-    """In the same unit, for the partial results that a thread writes to shared memory, and reads from every warp."""
-    parts = math.prod(digit.mode.extent for digit in warp_digits(layout, op.axis))
-    words = len(op.tiles) * (1 + parts) / len(layout.offsets_along(op.axis)) if parts > 1 else 0
-    return words * STAGED_ELEMENT / 2 * _times_run(op)
-
-
-def staged_if_cheaper(
-    plain: RegisterLayout, cost: float, axis: int, accesses: list[AccessFacts], reductions: list[Reduce]
-) -> RegisterLayout:
-    """`cost` is that of the accesses in the plain layout.
-
-    Warps on different rows get longer pieces to stage, but a reduction down the columns must then cross between them.
-    """
-    costs = {plain: cost}
-    for whole in ((), {op.axis for op in reductions}):
-        with contextlib.suppress(LayoutError):
-            pieces = RegisterLayout.in_pieces(plain.shape, plain.thread_count, axis, whole)
-            costs[pieces] = sum(cost_of_run(access, axis, 1, pieces) for access in accesses)
-    return min(costs, key=lambda layout: costs[layout] + sum(_cost_of_reduction(op, layout) for op in reductions))
 
 
 def set_vector(access: AccessFacts) -> None:
@@ -111,16 +81,3 @@ def set_vector(access: AccessFacts) -> None:
         op.along, op.vector, op.contiguous = access.axis, vectors[access.axis], access.contiguous
         op.peeled = access.masked_alike if access.masked_alike < op.vector else 0
         op.staged = _saved_by_staging(access, layout) > 0
-
-
-def unstage_if_crowded(module: ir.Module) -> None:
-    """Staging must not cost a multiprocessor any of the blocks that the plan counts on."""
-    staged, options = [op for op in walk(kernel_of(module), ThreadAccess) if op.staged], options_of(module)
-    if not staged:
-        return
-    programs = programs_per_block(module)
-    threads, size = options.num_warps * WARP_SIZE * programs, place(module, buffers_of(module)).bytes * programs
-    resident = occupancy(options, threads=threads, registers=1, shared_bytes=size).blocks
-    for op in staged if resident < attribute(module.operation, PLANNED_BLOCKS, 1) else ():
-        op.staged = False
-        remark(module, op, "unaligned rows: not moved as vectors, as shared memory has no room to stage them")

@@ -28,7 +28,7 @@ from tilec.ir.cache import cached
 from tilec.ir.declare import Op, Trait
 from tilec.ir.gpu_ops import AnyMma, ConvertLayout, Copy, FromShared, Pin, Ring, Role, TmaStore, ToShared
 from tilec.ir.hardware import blocks_per_program, threads_of, tiling_of
-from tilec.ir.module import kernel_of, options_of
+from tilec.ir.module import kernel_of
 from tilec.ir.ops import (
     Atomic,
     AtomicCas,
@@ -64,16 +64,10 @@ from tilec.ir.upstream import Control
 from tilec.layout.registers import Mode, RegisterLayout, placed
 from tilec.layout.shared import CHUNK_BYTES, MAX_SWIZZLE_BYTES
 from tilec.passes.registry import Invariant, tile_pass
-from tilec.passes.schedule.access_widths import (
-    AccessFacts,
-    cost_of_run,
-    describe_access,
-    set_vector,
-    staged_if_cheaper,
-    unstage_if_crowded,
-)
+from tilec.passes.schedule.access_widths import AccessFacts, cost_of_run, describe_access, set_vector
 from tilec.passes.schedule.packs import axis_of_packs, in_packs
 from tilec.passes.schedule.spreading import spread_if_cheaper, traffic_by_group
+from tilec.passes.schedule.staging import staged_if_cheaper, unstage_if_crowded
 from tilec.passes.schedule.thread_order import neighbours_of, reordered_if_cheaper
 from tilec.targets import SECTOR_BYTES
 from tilec.targets.rates import ACCESS_SECTORS
@@ -136,13 +130,14 @@ class _Assignment:
         self._conversions: dict[tuple[ir.Value, RegisterLayout], ir.Value] = {}
         # `ptxas` serialises wgmmas around a branch that only some lanes take.
         self._facts, may_peel = cached(Contiguity, module), not any(isinstance(op, AnyMma) for op in ops)
-        stages = may_peel and options_of(module).extra_fetches and not walk(kernel_of(module), Ring, Role)
+        stages = may_peel and not walk(kernel_of(module), Ring, Role)
         self._accesses: dict[Op, AccessFacts] = {
             op: describe_access(op, self._facts, threads_of(module, op) * may_peel, stages and op.mask in self._free)
             for op in self._ops
             if isinstance(op, ThreadAccess)
         }
         self._scans = [op for op in self._ops if isinstance(op, Scan)]
+        self._reductions = [op for op in self._ops if isinstance(op, Reduce)]
         self._read = [(op.result, op.source) for op in self._ops if isinstance(op, FromShared)]
         self._written = [(op.source, op.result) for op in self._ops if isinstance(op, ToShared)]
         """The tiles that are read from buffers, and those that are written to them, each with its buffer."""
@@ -316,10 +311,21 @@ class _Assignment:
             costs = {run: sum(cost_of_run(each, each.axis or 0, run) for each in (*along, *others)) for run in runs}
             run = min(costs, key=costs.__getitem__)
             if any(access.may_stage for access in along):
-                reductions = [op for op in self._ops if isinstance(op, Reduce) and self._root(op) == self._root(tile)]
                 plain = RegisterLayout.blocked(shape, threads, axis, run, span)
-                return staged_if_cheaper(plain, costs[run], axis, along, reductions)
+                return staged_if_cheaper(self._module, plain, costs[run], along, partial(self._reductions_in, tile))
         return RegisterLayout.blocked(shape, threads, axis, run, span)
+
+    def _reductions_in(self, tile: ir.Value, layout: RegisterLayout) -> list[tuple[Reduce, RegisterLayout]]:
+        """Those that a layout of the tile would propagate to, each with the layout that it would get."""
+        groups = [self._root(tile)]
+        reached = {groups[0]: layout}
+        settled = {*self._layouts, *map(self._root, self._accesses)}  # An access weighs its own layout.
+        for source in groups:
+            for target, rule in self._edges[source]:
+                if target not in reached and target not in settled and (given := _try(rule, reached[source])):
+                    reached[target] = given
+                    groups.append(target)
+        return [(op, reached[self._root(op)]) for op in self._reductions if self._root(op) in reached]
 
     def _reshaped_accesses(self, tile: ir.Value) -> list[AccessFacts]:
         """Those along the last axis, of the groups that reshapes join to the tile's."""
