@@ -328,3 +328,17 @@ def test_the_layout_that_stages_rows_suits_later_reductions_too(backend, rng, in
     compiled = column_sums[(1,)](x, out, 4095, 2, in_a_loop, num_warps=8)
     assert_equal(out, x.sum(0))
     assert "bar.sync" not in compiled.asm["ptx"] and not any("no room" in remark for remark in compiled.remarks)
+
+
+@on_hopper
+def test_staging_is_given_up_where_its_layout_leaves_another_op_no_room(backend, rng):
+    @tilec.jit
+    def flip_rows(x, out, width):
+        columns = tl.arange(0, 2048)
+        at = tl.arange(0, 32)[:, None] * width + columns
+        tl.store(out + at, tl.flip(tl.load(x + at, columns < width, 0), 0), columns < width)
+
+    x, out = rng.standard_normal((32, 2047), np.float32), np.zeros((32, 2047), np.float32)
+    compiled = flip_rows[(1,)](x, out, 2047, num_warps=16)
+    assert_equal(out, x[::-1])
+    assert any("no room for" in remark and "extra_fetches" in remark for remark in compiled.remarks)

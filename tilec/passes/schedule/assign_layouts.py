@@ -28,7 +28,7 @@ from tilec.ir.cache import cached
 from tilec.ir.declare import Op, Trait
 from tilec.ir.gpu_ops import AnyMma, ConvertLayout, Copy, FromShared, Pin, Ring, Role, TmaStore, ToShared
 from tilec.ir.hardware import blocks_per_program, threads_of, tiling_of
-from tilec.ir.module import kernel_of
+from tilec.ir.module import kernel_of, options_of
 from tilec.ir.ops import (
     Atomic,
     AtomicCas,
@@ -130,7 +130,7 @@ class _Assignment:
         self._conversions: dict[tuple[ir.Value, RegisterLayout], ir.Value] = {}
         # `ptxas` serialises wgmmas around a branch that only some lanes take.
         self._facts, may_peel = cached(Contiguity, module), not any(isinstance(op, AnyMma) for op in ops)
-        stages = may_peel and not walk(kernel_of(module), Ring, Role)
+        stages = may_peel and options_of(module).extra_fetches and not walk(kernel_of(module), Ring, Role)
         self._accesses: dict[Op, AccessFacts] = {
             op: describe_access(op, self._facts, threads_of(module, op) * may_peel, stages and op.mask in self._free)
             for op in self._ops
@@ -287,13 +287,17 @@ class _Assignment:
             return RegisterLayout.blocked(shape, threads, axis, run)
         layout = self._coalescing(tile, accesses)
         axis = layout.threads[0].axis
-        scanned = {op.axis for op in self._scans if self._root(op) == root} - {axis}
+        scanned = self._scanned(tile) - {axis}
         if scanned and axis >= 0:  # A scan over one thread's elements needs no shuffles.
             return RegisterLayout.in_strips(shape, threads, axis, layout.run(axis), min(scanned), prod(shape))
-        is_special = any(self._root(op) == root for op in self._scans) or any(each.may_stage for each in accesses)
+        is_special = self._scanned(tile) or any(each.may_stage for each in accesses)
         if is_special or blocks_per_program(self._module) > 1:
             return layout
         return reordered_if_cheaper(layout, neighbours_of(root, self._ops, self._root, self._traffic, accesses))
+
+    def _scanned(self, tile: ir.Value) -> set[int]:
+        """The axes along which the tile's group is scanned."""
+        return {op.axis for op in self._scans if self._root(op) == self._root(tile)}
 
     def _coalescing(self, tile: ir.Value, accesses: list[AccessFacts], span_bytes: int | None = None) -> RegisterLayout:
         votes: Counter[int | None] = Counter(access.axis for access in accesses if access.axis is not None)
@@ -310,7 +314,7 @@ class _Assignment:
             runs = [run >> halvings for halvings in range(run.bit_length())]
             costs = {run: sum(cost_of_run(each, each.axis or 0, run) for each in (*along, *others)) for run in runs}
             run = min(costs, key=costs.__getitem__)
-            if any(access.may_stage for access in along):
+            if any(access.may_stage for access in along) and self._scanned(tile) <= {axis}:
                 plain = RegisterLayout.blocked(shape, threads, axis, run, span)
                 return staged_if_cheaper(self._module, plain, costs[run], along, partial(self._reductions_in, tile))
         return RegisterLayout.blocked(shape, threads, axis, run, span)
