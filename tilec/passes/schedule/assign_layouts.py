@@ -46,8 +46,8 @@ from tilec.ir.ops import (
     Slice,
     ThreadAccess,
 )
-from tilec.ir.rewrite import after_definition, replace, set_type, sweep, wrap_uses
-from tilec.ir.traverse import is_elementwise, owner_of, producer, targets_of, values_in, walk
+from tilec.ir.rewrite import replace, set_type, sweep, wrap_uses
+from tilec.ir.traverse import is_elementwise, owner_of, targets_of, values_in, walk
 from tilec.ir.types import (
     bytes_of,
     element_of,
@@ -65,6 +65,7 @@ from tilec.layout.registers import Mode, RegisterLayout, placed
 from tilec.layout.shared import CHUNK_BYTES, MAX_SWIZZLE_BYTES
 from tilec.passes.registry import Invariant, tile_pass
 from tilec.passes.schedule.access_widths import AccessFacts, cost_of_run, describe_access, set_vector
+from tilec.passes.schedule.conversions import Conversions, convert
 from tilec.passes.schedule.packs import axis_of_packs, in_packs
 from tilec.passes.schedule.spreading import spread_if_cheaper, traffic_by_group
 from tilec.passes.schedule.staging import staged_if_cheaper, unstage_if_crowded
@@ -75,9 +76,6 @@ from tilec.targets.rates import ACCESS_SECTORS
 Node: TypeAlias = ir.Value | Op
 """A tile, or an op standing for the layout in which it does its work."""
 Rule: TypeAlias = Callable[[RegisterLayout], RegisterLayout | None]
-
-_RELOADED_VALUES = 2
-_RECOMPUTED_OPS = 4
 
 
 def _without_layout(module: ir.Module) -> Op | None:
@@ -127,7 +125,6 @@ class _Assignment:
         self._parent: dict[Node, Node] = {}
         self._layouts: dict[Node, RegisterLayout] = {}
         self._edges: dict[Node, list[tuple[Node, Rule]]] = defaultdict(list)
-        self._conversions: dict[tuple[ir.Value, RegisterLayout], ir.Value] = {}
         # `ptxas` serialises wgmmas around a branch that only some lanes take.
         self._facts, may_peel = cached(Contiguity, module), not any(isinstance(op, AnyMma) for op in ops)
         stages = may_peel and options_of(module).extra_fetches and not walk(kernel_of(module), Ring, Role)
@@ -287,11 +284,10 @@ class _Assignment:
             return RegisterLayout.blocked(shape, threads, axis, run)
         layout = self._coalescing(tile, accesses)
         axis = layout.threads[0].axis
-        scanned = self._scanned(tile) - {axis}
-        if scanned and axis >= 0:  # A scan over one thread's elements needs no shuffles.
-            return RegisterLayout.in_strips(shape, threads, axis, layout.run(axis), min(scanned), prod(shape))
-        is_special = self._scanned(tile) or any(each.may_stage for each in accesses)
-        if is_special or blocks_per_program(self._module) > 1:
+        scanned = self._scanned(tile)
+        if (across := scanned - {axis}) and axis >= 0:  # A scan over one thread's elements needs no shuffles.
+            return RegisterLayout.in_strips(shape, threads, axis, layout.run(axis), min(across), prod(shape))
+        if scanned or any(each.may_stage for each in accesses) or blocks_per_program(self._module) > 1:
             return layout
         return reordered_if_cheaper(layout, neighbours_of(root, self._ops, self._root, self._traffic, accesses))
 
@@ -307,17 +303,17 @@ class _Assignment:
         vectors = [access.vectors[axis] for access in accesses or self._broadcast_accesses[self._root(tile)]]
         run = max(vectors if accesses else [*vectors, CHUNK_BYTES // max(bytes_of(tile), 2)])
         shape, threads = shape_of(tile), threads_of(self._module, _site(tile, accesses))
-        span = span_bytes // bytes_of(pointee_of(accesses[0].op.pointer)) if span_bytes else None
         if along := [access for access in accesses if access.axis == axis]:
             others = self._reshaped_accesses(tile) if axis == len(shape) - 1 else []
             run = max([run, *(each.vectors[-1] for each in others)])
             runs = [run >> halvings for halvings in range(run.bit_length())]
             costs = {run: sum(cost_of_run(each, each.axis or 0, run) for each in (*along, *others)) for run in runs}
             run = min(costs, key=costs.__getitem__)
-            if any(access.may_stage for access in along) and self._scanned(tile) <= {axis}:
-                plain = RegisterLayout.blocked(shape, threads, axis, run, span)
-                return staged_if_cheaper(self._module, plain, costs[run], along, partial(self._reductions_in, tile))
-        return RegisterLayout.blocked(shape, threads, axis, run, span)
+        span = span_bytes // bytes_of(pointee_of(accesses[0].op.pointer)) if span_bytes else None
+        plain = RegisterLayout.blocked(shape, threads, axis, run, span)
+        if any(access.may_stage for access in along) and self._scanned(tile) <= {axis}:
+            return staged_if_cheaper(self._module, plain, costs[run], along, partial(self._reductions_in, tile))
+        return plain
 
     def _reductions_in(self, tile: ir.Value, layout: RegisterLayout) -> list[tuple[Reduce, RegisterLayout]]:
         """Those that a layout of the tile would propagate to, each with the layout that it would get."""
@@ -422,71 +418,26 @@ class _Assignment:
             return layout_of(op.first if isinstance(op, Concat) else op.source).with_shape(shape_of(result))
         return assigned
 
-    def _converted(self, tile: ir.Value, layout: RegisterLayout, user: Op) -> ir.Value:
-        type_ = tile_type(shape_of(tile), element_of(tile), layout)
-        if tile.type == type_:
-            return tile
-        if (earlier := producer(tile, ConvertLayout)) and earlier.source.type == type_:
-            return earlier.source
-        if tile in self._free:
-            with builder.before(user):
-                return ConvertLayout(tile, type_).result
-        if (tile, layout) not in self._conversions:
-            with after_definition(tile), user.location:
-                is_cheap = (
-                    size_of(tile) <= _RELOADED_VALUES * layout.thread_count and self._root(tile) not in self._spread
-                )
-                again = self._recomputed(tile, layout, _RECOMPUTED_OPS) if is_cheap else None
-                self._conversions[tile, layout] = again or _convert(type_, tile)
-        return self._conversions[tile, layout]
-
-    def _recomputed(self, tile: ir.Value, layout: RegisterLayout, depth: int) -> ir.Value | None:
-        """Rematerializes a small tile in a layout: loading it again from L1 is quicker than a conversion."""
-        type_, op = tile_type(shape_of(tile), element_of(tile), layout), producer(tile)
-        if tile in self._free:
-            return _convert(type_, tile)
-        if op is None or depth == 0:
-            return None
-        if isinstance(op, ConvertLayout):
-            return self._recomputed(op.source, layout, depth)
-        if isinstance(op, Reshape):
-            inner = _try(partial(RegisterLayout.reshaped, shape=shape_of(op.source)), layout)
-        elif isinstance(op, Load) and not op.volatile:
-            inner = layout if self._for_access(self._accesses[op], layout) == layout else None
-        else:
-            inner = layout if is_formula(op) and is_elementwise(op) else None
-        # Next to the original op, so that no store comes between the two loads.
-        with builder.before(op):
-            operands = [inner and self._recomputed(operand, inner, depth - 1) for operand in op.operands]
-            if any(operand is None for operand in operands):
-                return None
-            copy = builder.like(op, operands, [type_])
-        if isinstance(copy, Load):
-            self._accesses[copy] = self._accesses[op]._replace(op=copy)
-            set_vector(self._accesses[copy])
-        return copy.result
-
     def _rewrite(self) -> None:
+        conversions = Conversions(
+            self._free, self._accesses, lambda tile: self._root(tile) in self._spread, self._for_access
+        )
         for op in self._ops:
             for index, operand in enumerate(op.operands):
                 if is_tile(operand):
-                    op.set_operand(index, self._converted(operand, self._wanted(op, index), op))
+                    op.set_operand(index, conversions.converted(operand, self._wanted(op, index), op))
             for result in filter(is_tile, op.results):
                 if (given := self._given(op, result)) != layout_of(result):
                     assigned = result.type
                     set_type(result, tile_type(shape_of(result), element_of(result), given))
                     with builder.after(op):
-                        wrap_uses(result, partial(_convert, assigned))
+                        wrap_uses(result, partial(convert, assigned))
             if isinstance(op, ThreadAccess) and not isinstance(op, AtomicCas):
                 set_vector(self._accesses[op])
 
 
 def _pinned(pin: Pin) -> RegisterLayout:
     return RegisterLayout.parse(shape_of(pin.result), pin.layout)
-
-
-def _convert(type_: ir.Type, tile: ir.Value) -> ir.Value:
-    return ConvertLayout(tile, type_).result
 
 
 def _site(tile: ir.Value, accesses: list[AccessFacts]) -> Op:
