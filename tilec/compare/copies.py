@@ -23,7 +23,7 @@ class Copies:
         self._storages = {key: pair for key, pair in self._storages.items() if not torch.equal(*pair)}
 
     def spoil_unchanged(self, addresses: Container[int]) -> bool:
-        """After a launch, flips the signs of the floats that it left as they were, in the copies at these addresses."""
+        """After a launch, changes the floats that it left as they were, in the copies at these addresses."""
         floats = [(own, old) for _, own, old in self.tensors if own.data_ptr() in addresses and own.is_floating_point()]
         stale = [(own, old) for own, old in floats if 0 not in own.stride() and torch.equal(_bits(own), _bits(old))]
         if stale:
