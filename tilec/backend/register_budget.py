@@ -12,7 +12,7 @@ from tilec.backend.toolkit import Cubin
 from tilec.errors import OutOfResources
 from tilec.launch_plan import LaunchPlan
 from tilec.options import Options
-from tilec.targets import WARP_SIZE
+from tilec.targets import THREAD_REGISTERS, WARP_SIZE
 from tilec.targets.rates import (
     FEW_PROGRAMS,
     FEW_WARPS,
@@ -45,6 +45,8 @@ def assemble_in_budget(
     if best[1].spill_bytes > (SPILL_BYTES_WORTH_A_BLOCK if asked == 2 else HARMLESS_SPILL_BYTES):
         # With no budget, `ptxas` picks a number of blocks itself, and may spill to reach it.
         for blocks in [0] * (asked > 1) + [1] * (asked != 1):
+            if best[1].registers >= min(registers_for(1, plan.threads), THREAD_REGISTERS):  # No budget gives more.
+                break
             best = min(best, attempt(blocks), key=lambda each: each[1].spill_bytes)
             if best[1].spill_bytes <= HARMLESS_SPILL_BYTES:
                 break
