@@ -2,6 +2,7 @@
 
 import ast
 import graphlib
+import os
 import re
 import subprocess
 import sys
@@ -103,6 +104,22 @@ def test_the_runtime_loads_no_compiler_framework_or_driver():
     loaded = done.stdout.split()
     assert "tilec.runtime.jit" in loaded
     assert [name for name in loaded if name.startswith(("mlir", "llvmlite", "torch", "cupy", "cuda.bindings"))] == []
+
+
+def test_a_kernel_whose_constants_are_exact_compiles_without_ml_dtypes(tmp_path):
+    script = tmp_path / "compile.py"
+    script.write_text("""
+import sys, tilec, tilec.language as tl
+@tilec.jit
+def kernel(x, y, n):
+    at = tl.arange(0, 256)
+    first, second = tl.load(x + at, at < n, other=-float("inf")), tl.load(y + at, at < n, other=0.0)
+    tl.store(x + at, first * 2 + second.to(tl.bfloat16) + tl.load(x + n + at, at < n, other=0))
+assert ".entry" in kernel.warmup(tl.bfloat16, tl.float8e4nv, 200).asm["ptx"]
+assert "ml_dtypes" not in sys.modules
+""")
+    settings = {"PYTHONPATH": str(PACKAGE.parent), "TILEC_BACKEND": "", "TILEC_TARGET": "sm_90a"}
+    subprocess.run([sys.executable, script], env=os.environ | settings, check=True)
 
 
 def test_private_names_of_pytorch_stay_in_one_file():

@@ -16,13 +16,23 @@ from tilec.ir.context import ir_scope
 from tilec.ir.declare import Op
 from tilec.ir.module import Parameter, add_function, add_kernel, kernel_of, new_module
 from tilec.ir.parse import parse_module
-from tilec.ir.semantics import DTYPES
+from tilec.ir.semantics import dtype_named
 from tilec.ir.traverse import body_of, producer, values_in
-from tilec.ir.types import element_of, named, pointee_of, pointer_to, shape_of, tile_type, with_element
+from tilec.ir.types import (
+    FLOAT_BITS,
+    INTEGER_BITS,
+    element_name,
+    named,
+    pointee_of,
+    pointer_to,
+    shape_of,
+    tile_type,
+    with_element,
+)
 from tilec.options import Options
 
 pytestmark = pytest.mark.filterwarnings("error")
-ELEMENTS = {dtype: name for name, dtype in DTYPES.items() if name != "ptr"}
+ELEMENTS = {dtype_named(name): name for name in (*INTEGER_BITS, *FLOAT_BITS)}
 
 
 class Kernel:
@@ -98,7 +108,7 @@ def program_id(axis):
 
 @pytest.mark.parametrize("element", ELEMENTS.values())
 def test_a_masked_load_fills_and_touches_nothing_under_its_mask(element):
-    x, out = np.array([1, 0, 1]).astype(DTYPES[element]), np.zeros(5, DTYPES[element])
+    x, out = np.array([1, 0, 1]).astype(dtype_named(element)), np.zeros(5, dtype_named(element))
     with running(x=x, out=out) as k:
         store(k.out, load(k.x, (5,), mask=b.compare("slt", indices((5,)), 3), other=1))
     assert out.astype(float).tolist() == [1, 0, 1, 1, 1]
@@ -179,7 +189,11 @@ def dot(left, right, total, **attributes):
 )
 def test_a_batched_dot(element, accumulator):
     left, right = np.arange(30).reshape(2, 3, 5) % 7 - 3, np.arange(40).reshape(2, 5, 4) % 5 - 2
-    got = dot(left.astype(DTYPES[element]), right.astype(DTYPES[element]), np.ones((2, 3, 4), DTYPES[accumulator]))
+    got = dot(
+        left.astype(dtype_named(element)),
+        right.astype(dtype_named(element)),
+        np.ones((2, 3, 4), dtype_named(accumulator)),
+    )
     assert np.array_equal(got, left @ right + 1)
 
 
@@ -359,7 +373,7 @@ def test_an_observer_sees_every_value_in_the_shape_and_type_of_the_ir():
         values = values_in(kernel_of(module := parse_module(k.text)))
         assert sorted(seen) == list(range(len(values))) and module
         for index, value in enumerate(values):
-            dtype = DTYPES.get(str(element_of(value)), np.int64)
+            dtype = dtype_named(element_name(value))
             assert all((x.shape, x.dtype) == (shape_of(value), dtype) for x in seen[index])
         (doubled,) = (index for index, value in enumerate(values) if producer(value, "arith.addf"))
     assert [x[0] for x in seen[doubled]] == [2, 4, 8]

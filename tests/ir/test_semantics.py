@@ -10,7 +10,7 @@ import pytest
 from tilec.ir import builder
 from tilec.ir.builder import FLOAT_PREDICATES, INTEGER_PREDICATES
 from tilec.ir.context import ir_scope
-from tilec.ir.semantics import DTYPES, SUPPORTED, operator_named, operator_of, unsigned
+from tilec.ir.semantics import SUPPORTED, dtype_named, operator_named, operator_of, unsigned
 from tilec.ir.types import FLOAT_BITS, INTEGER_BITS
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -18,13 +18,13 @@ NAN, INF = math.nan, math.inf
 
 
 def apply(name, result, *operands, predicate=""):
-    got = operator_named(name, DTYPES[result], predicate)(*operands)
-    assert isinstance(got, np.ndarray) and got.dtype == DTYPES[result]
+    got = operator_named(name, dtype_named(result), predicate)(*operands)
+    assert isinstance(got, np.ndarray) and got.dtype == dtype_named(result)
     return got
 
 
 def array(values, element):
-    return np.array(values).astype(DTYPES[element])
+    return np.array(values).astype(dtype_named(element))
 
 
 def edge_pairs(bits):

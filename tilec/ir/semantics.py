@@ -9,39 +9,29 @@ from collections.abc import Callable
 from fractions import Fraction
 from typing import Any, TypeAlias
 
-import ml_dtypes
 import numpy as np
 from mlir import ir
 from numpy.typing import NDArray
 
+from tilec import dtypes
 from tilec.ir.declare import attribute
-from tilec.ir.types import element_name
+from tilec.ir.types import POINTER, element_name
 from tilec.ir.upstream import FLOAT_PREDICATES, INTEGER_PREDICATES
 
 Array: TypeAlias = NDArray[Any]
 Dtype: TypeAlias = np.dtype[Any]
 Operator: TypeAlias = Callable[..., Array]
 
-DTYPES: dict[str, Dtype] = {
-    "i1": np.dtype(np.bool_),
-    "i8": np.dtype(np.int8),
-    "i16": np.dtype(np.int16),
-    "i32": np.dtype(np.int32),
-    "i64": np.dtype(np.int64),
-    "ptr": np.dtype(np.int64),
-    "f8E4M3FN": np.dtype(ml_dtypes.float8_e4m3fn),
-    "f8E5M2": np.dtype(ml_dtypes.float8_e5m2),
-    "f16": np.dtype(np.float16),
-    "bf16": np.dtype(ml_dtypes.bfloat16),
-    "f32": np.dtype(np.float32),
-    "f64": np.dtype(np.float64),
-}
 _UNSIGNED: dict[int, Dtype] = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)}
-_FP8_LIMITS = {DTYPES["f8E4M3FN"]: 448.0, DTYPES["f8E5M2"]: 57344.0}
+_FP8_LIMITS = {"float8_e4m3fn": 448.0, "float8_e5m2": 57344.0}
+
+
+def dtype_named(element: str) -> Dtype:
+    return dtypes.from_name("i64" if element == POINTER else element).numpy
 
 
 def numpy_dtype(item: ir.Type | ir.Value) -> Dtype:
-    return DTYPES[element_name(item)]
+    return dtype_named(element_name(item))
 
 
 def signed(x: Array) -> Array:
@@ -76,7 +66,8 @@ def round_float(x: Array, dtype: Dtype) -> Array:
         x = _to_odd(nearest, x - nearest)
     x = _widen(x)
     if dtype.itemsize == 1:
-        x = np.clip(x, -_FP8_LIMITS[dtype], _FP8_LIMITS[dtype])
+        limit = _FP8_LIMITS[dtype.name]
+        x = np.clip(x, -limit, limit)
     return x.astype(dtype, copy=False)
 
 

@@ -38,10 +38,7 @@ from tilec.ir.declare import Op, attribute, from_attribute
 from tilec.ir.hardware import OPERAND_NOT_NEGATIVE, REMATERIALIZED
 from tilec.ir.ops import AddPtr, Extern, Hint, PtrCast
 from tilec.ir.semantics import numpy_dtype
-from tilec.ir.traverse import (
-    applies,
-    constant_of,
-)
+from tilec.ir.traverse import applies, constant_of, is_zero
 from tilec.ir.types import bytes_of, element_name, is_pointer, named, pointee_of
 from tilec.ir.upstream import Arithmetic, Constant
 
@@ -53,7 +50,7 @@ def constant_element(lower: Context, op: Constant) -> ir.Value:
     literal = op.attributes["value"]
     number = from_attribute(literal.get_splat_value() if isinstance(literal, ir.DenseElementsAttr) else literal)
     if element_name(op.result) in FP8:
-        number = int(np.array(number).astype(numpy_dtype(op.result)).view(np.int8))
+        number = 0 if is_zero(op.result) else int(np.array(number).astype(numpy_dtype(op.result)).view(np.int8))
     return lower.emit.constant(number, register_type(op.result))
 
 
