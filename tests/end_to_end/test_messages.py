@@ -70,12 +70,13 @@ def test_too_many_stages(target):
     assert (caught.value.location.file, caught.value.location.line) == (__file__, line_of("tl.load(a"))
 
 
-def test_a_tile_too_large_to_gather_from(target):
+def test_operands_that_are_each_too_large(target):
     @tilec.jit
-    def shuffle(x, index):
-        at = tl.arange(0, 65536)
-        tl.store(x + at, tl.gather(tl.load(x + at), tl.load(index + at), 0))
+    def square(x, out):
+        i, k = tl.arange(0, 128), tl.arange(0, 1024)
+        rows = tl.load(x + i[:, None] * 1024 + k)
+        tl.store(out + i[:, None] * 128 + i, tl.dot(rows, rows.T))
 
     with pytest.raises(tilec.OutOfResources, match="262,144 bytes; shrink the tiles") as caught:
-        shuffle.warmup(np.float32, np.int32)
-    assert "tl.gather" in str(caught.value)
+        square.warmup(np.float16, np.float32)
+    assert "rows = tl.load" in str(caught.value)

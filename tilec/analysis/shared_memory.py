@@ -8,9 +8,9 @@ from functools import cache
 from mlir import ir
 
 from tilec.ir.cache import cached
-from tilec.ir.declare import Op
+from tilec.ir.declare import Op, attribute
 from tilec.ir.gpu_ops import ConvertLayout, Ring, TmaStore, ToShared
-from tilec.ir.hardware import blocks_per_program, view_of
+from tilec.ir.hardware import WINDOW, blocks_per_program, view_of
 from tilec.ir.module import kernel_of, options_of
 from tilec.ir.ops import AnyAtomic, Fold, Gather, Histogram, Load, Reduce, Reshape, Scan, Slice, ThreadAccess
 from tilec.ir.traverse import is_used, walk
@@ -34,8 +34,11 @@ TURN_BYTES = 16
 WARP_ROWS = 16
 SMALLEST_ASYNC_BYTES = 4
 """The least that one `cp.async` copies."""
-_EXCHANGE_BYTES = 20 * 1024
+EXCHANGE_BYTES = 20 * 1024
 _MOST_BINS = 8192
+
+Mover = ConvertLayout | Gather | Slice
+"""The ops that can take their source through shared memory one window at a time."""
 
 
 def aligned(offset: int, alignment: int) -> int:
@@ -67,7 +70,7 @@ def plan_exchange(source: RegisterLayout, target: RegisterLayout, element_bytes:
         longer = range(chunk[axis], source.shape[axis] + 1, chunk[axis])
         row_bytes = math.prod(chunk) // chunk[axis] * element_bytes
         fitting = [
-            extent for extent in longer if source.shape[axis] % extent == 0 and extent * row_bytes <= _EXCHANGE_BYTES
+            extent for extent in longer if source.shape[axis] % extent == 0 and extent * row_bytes <= EXCHANGE_BYTES
         ]
         chunk = placed(chunk, axis, max(fitting, default=chunk[axis]))
     runs = tuple(math.gcd(chunk[axis], max(_lane_step(source, axis), _lane_step(target, axis))) for axis in axes)
@@ -122,6 +125,13 @@ def reads_by_index(op: Op) -> bool:
     return not (_gathers_by_shuffles(op) if isinstance(op, Gather) else slices_in_place(op, layout_of(op.source)))
 
 
+def window_of(op: Mover) -> Point:
+    """The shape of the part of its source that is in shared memory at one time."""
+    if WINDOW in op.attributes or not isinstance(op, ConvertLayout):
+        return tuple(attribute(op, WINDOW, shape_of(op.source)))
+    return plan_exchange(layout_of(op.source), layout_of(op.result), bytes_of(op.result)).chunk
+
+
 def _gathers_by_shuffles(op: Gather) -> bool:
     """Whether each warp holds the lines that it picks from, and a shuffle for each part of one is the quicker way."""
     source, result = layout_of(op.source), layout_of(op.result)
@@ -171,6 +181,8 @@ def store_box(module: ir.Module, op: TmaStore) -> SharedLayout:
 
 def scratch_bytes(op: Op) -> int:
     """The shared memory that an op uses only while it runs, to pass values between threads."""
+    if isinstance(op, Mover) and WINDOW in op.attributes:
+        return math.prod(window_of(op)) * bytes_of(op.result)
     if isinstance(op, ConvertLayout) and has_layout(op.source):
         conversion = layout_of(op.source), layout_of(op.result), bytes_of(op.result)
         return 0 if converts_by_shuffles(*conversion) else plan_exchange(*conversion).bytes

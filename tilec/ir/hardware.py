@@ -53,6 +53,8 @@ LAST_TO_START = "tile.last_to_start"
 WHOLE_LINES = "tile.whole_lines"
 # On an `arith.extf` that is repeated to save registers: a number that keeps it from being merged with the others.
 REMATERIALIZED = "tile.rematerialized"
+# On an op that moves a tile too large for shared memory: the shape of the part that is there at one time.
+WINDOW = "tile.window"
 # On an op that owns shared memory: where it lies, how far on a second consumer's is, and where its mbarriers are.
 OFFSET, COPY_STRIDE, MBARRIERS = "tile.offset", "tile.copy_stride", "tile.mbarriers"
 

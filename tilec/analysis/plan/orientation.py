@@ -88,6 +88,7 @@ class _Pricing:
     def __init__(self, module: ir.Module) -> None:
         kernel, options, facts = kernel_of(module), options_of(module), cached(Contiguity, module)
         self._warps, self._gpu, self._groups = options.num_warps, options.gpu, _groups(kernel)
+        self._shared_bytes = options.shared_bytes
         self._operands = {dot: (_operand(dot.a, 1, facts), _operand(dot.b, 0, facts)) for dot in walk(kernel, Dot)}
         self._forms = {dot: form_of(dot, None, False) for dot in self._operands}
         self._folds = [op for op in walk(kernel, Fold) if op.tiles[0] in self._groups]
@@ -126,6 +127,8 @@ class _Pricing:
             in_registers = is_chained(dot) or (needs_work and is_small(a.tile, self._warps))
             if not is_decoded and self._is_wgmma(self._forms[dot]) and not self._is_wgmma(form):
                 return math.inf  # It would lose TMA and a producer too, which are not priced here.
+            if size_of(b.tile) * bytes_of(b.tile) > self._shared_bytes:
+                return math.inf  # Only A can stay in registers.
             tiles = {each.tile for each in (a, b)[in_registers:] if self._is_staged(dot, form, each)} - staged
             staged |= tiles
             size = sum(size_of(tile) * bytes_of(tile) for tile in tiles)

@@ -2,7 +2,6 @@
 
 import itertools
 import operator
-from collections.abc import Callable, Sequence
 from functools import partial
 
 from mlir import ir
@@ -14,8 +13,9 @@ from tilec.backend.lowering.emitter import Index
 from tilec.backend.lowering.formulas import distribute
 from tilec.backend.lowering.packing import register_type
 from tilec.backend.lowering.shared import SharedTile
+from tilec.backend.lowering.windows import Where, pick_in_rounds
 from tilec.ir.gpu_ops import ConvertLayout, FromShared, ToShared, Transposed
-from tilec.ir.hardware import accessors, is_wgmma
+from tilec.ir.hardware import WINDOW, accessors, is_wgmma
 from tilec.ir.ops import Broadcast, Concat, Gather, Histogram, Item, Permute, Reshape, Slice
 from tilec.ir.types import bytes_of, has_layout, layout_of, shape_of, shared_layout_of
 from tilec.layout.registers import Point, RegisterLayout, moved, placed
@@ -37,6 +37,9 @@ def _convert_layout(lower: Context, op: ConvertLayout) -> None:
     source, target = lower[op.source], layout_of(op.result)
     if not has_layout(op.source):
         lower.values[op.result] = distribute(lower, source, target)
+        return
+    if WINDOW in op.attributes:
+        pick_in_rounds(lower, op, lambda _, coordinates: coordinates)
         return
     layout = layout_of(op.source)
     if converts_by_shuffles(layout, target, bytes_of(op.result)):
@@ -101,10 +104,11 @@ def _shuffled(lower: Context, tile: Tile, source: RegisterLayout, target: Regist
     return chosen
 
 
-def _pick(
-    lower: Context, op: Gather | Slice | Reshape, shape: Point, where: Callable[[Point, list[Index]], Sequence[Index]]
-) -> None:
-    """Through shared memory: `where` takes an element's point and coordinates to its source's, in a tile of `shape`."""
+def _pick(lower: Context, op: Gather | Slice | Reshape, shape: Point, where: Where) -> None:
+    """Through shared memory, where the source lies as a tile of `shape`."""
+    if isinstance(op, Gather | Slice) and WINDOW in op.attributes:
+        pick_in_rounds(lower, op, where)
+        return
     source, base = op.source, lower.allocation(op)
     element, width = register_type(source), bytes_of(source)
     SharedTile(lower, base, dense_mapping(shape_of(source), width), element).write(

@@ -165,6 +165,11 @@ class SharedTile:
             values.update(zip(run, pack.unpack(pack.elements(loaded), self._element), strict=True))
         return values
 
+    def write_at(self, coordinates: Sequence[Index], value: ir.Value) -> None:
+        lower = self._lower
+        pointer = lower.shared(lower.emit.add(self._base, self.offset(coordinates)))
+        lower.emit.store(pointer, lower.pack.words([value])[0], self._width)
+
     def read_at(self, coordinates: Sequence[Index]) -> ir.Value:
         lower = self._lower
         (word,) = lower.pack.word_types(self._element, 1)

@@ -3,7 +3,8 @@
     %0 = tile.ring {slots = 3, ...}  ->  %0 = tile.ring {slots = 6, tile.mbarriers = 229376, tile.offset = 0, ...}
                                          } attributes {tile.shared_bytes = 229472, ...}
 
-Where a block has a multiprocessor to itself, its producer's rings grow into whatever is left.
+Where a block has a multiprocessor to itself, its producer's rings grow into whatever is left. Where the buffers do not
+fit, those rings shrink, and then the largest reductions, scans, gathers and conversions run in rounds.
 """
 
 from collections.abc import Sequence
@@ -13,11 +14,7 @@ from mlir import ir
 from tilec.analysis.occupancy import occupancy
 from tilec.analysis.placement import Buffer, alternating, buffers_of, place, share_staging
 from tilec.analysis.run_ahead import fillers_of
-from tilec.analysis.shared_memory import (
-    VECTOR_ALIGNMENT,
-    aligned,
-    owned_bytes,
-)
+from tilec.analysis.shared_memory import VECTOR_ALIGNMENT, aligned, owned_bytes, scratch_bytes
 from tilec.errors import OutOfResources
 from tilec.ir import hardware
 from tilec.ir.declare import Op, Trait, attribute, set_attribute
@@ -26,6 +23,7 @@ from tilec.ir.hardware import is_specialized
 from tilec.ir.locations import source_location
 from tilec.ir.module import kernel_of, options_of, remark
 from tilec.ir.traverse import walk
+from tilec.passes.finalize.rounds import can_halve, halve
 from tilec.passes.registry import Invariant, tile_pass
 from tilec.targets import WARP_SIZE, WARPGROUP_WARPS
 from tilec.targets.rates import FREE_SHARED_BYTES
@@ -73,6 +71,10 @@ def allocate_shared(module: ir.Module) -> None:
     if options_of(module).planning != "given" or sum(owned_bytes(module, ring) for ring in resizable) <= limit:
         while not fits() and step(resizable, "slots", -1, 2, _DEEPEST_RING * 4):
             pass
+    while not fits() and (largest := _worth_halving(module, buffers, limit)):
+        remark(module, largest, "shared memory has no room for the whole tile, so it passes through in rounds")
+        halve(largest)
+        buffers = buffers_of(module)
     if not fits():
         raise _too_much(module, buffers, limit)
     is_persistent = attribute(module.operation, hardware.PERSISTENT, False)
@@ -94,6 +96,13 @@ def allocate_shared(module: ir.Module) -> None:
         for op in fillers_of(ring):
             if op.has(Trait.FILLS_BUFFER):
                 remark(module, op, f"load: prefetched by producer warps through {ring.slots} stages")
+
+
+def _worth_halving(module: ir.Module, buffers: list[Buffer], limit: int) -> Op | None:
+    """The op with the most scratch of those that can run in rounds, provided that the other buffers fit."""
+    flexible = [buffer.op for buffer in buffers if can_halve(buffer.op)]
+    others = [buffer for buffer in buffers if buffer.op not in flexible]
+    return max(flexible, key=scratch_bytes, default=None) if place(module, others).bytes < limit else None
 
 
 def _free_bytes(module: ir.Module) -> int:

@@ -5,7 +5,7 @@
                                   %c = tile.mma %0, %1, %z {grid = array<i64: 2, 1>, unit = "wgmma"}
 
 A stays in registers when it comes from another dot, as attention's weights do, or when every trip of a loop must
-convert, scale or transpose it.
+convert, scale or transpose it. It also does when shared memory has no room for both operands.
 """
 
 import dataclasses
@@ -24,11 +24,12 @@ from tilec.analysis.operands import (
 )
 from tilec.ir import builder
 from tilec.ir.cache import cached
+from tilec.ir.declare import Op
 from tilec.ir.gpu_ops import Mma, ToShared, Transposed
 from tilec.ir.module import kernel_of, options_of, remark
 from tilec.ir.ops import TF32_BITS, Dot, Load, Permute
 from tilec.ir.rewrite import BackwardSlice, after_definition, erase, replace, sweep
-from tilec.ir.traverse import constant_of, producer, walk
+from tilec.ir.traverse import constant_of, owner_of, producer, walk
 from tilec.ir.types import buffer_type, bytes_of, element_name, element_of, named, shape_of, size_of, with_element
 from tilec.layout.shared import SharedLayout
 from tilec.layout.tiling import FMA, MMA_SYNC, WGMMA
@@ -41,13 +42,15 @@ from tilec.passes.registry import tile_pass
 def map_tensor_cores(module: ir.Module) -> None:
     """Turn each dot into a `tile.mma` on the best unit that takes it."""
     kernel, options = kernel_of(module), options_of(module)
+    thirds: set[Op] = set()
     for dot in walk(kernel, Dot):
         if (
             dot.precision == "tf32x3"
             and tile_over(form_of(dot, None, False), options.num_warps, options.gpu)[0].unit == WGMMA
         ):
             with builder.before(dot):
-                replace(dot, [_in_three_parts(dot)])
+                thirds.update(map(owner_of, products := _in_three_parts(dot)))
+            replace(dot, products[-1:])
             erase(dot)
     dots = walk(kernel, Dot)
     if not dots:
@@ -57,11 +60,12 @@ def map_tensor_cores(module: ir.Module) -> None:
     axes = {dot: [memory_axis(operand, facts) for operand in (dot.a, dot.b)] for dot in dots}
     for dot in dots:
         with builder.before(dot):
-            _map(module, options, dot, axes[dot], dot in chained, keep_rows=bool(chained))
+            room = options.shared_bytes // (2 if dot in thirds else 1)  # Each operand has a high and a low part.
+            _map(module, options, dot, axes[dot], dot in chained, keep_rows=bool(chained), room=room)
     sweep(kernel)
 
 
-def _in_three_parts(dot: Dot) -> ir.Value:
+def _in_three_parts(dot: Dot) -> list[ir.Value]:
     """wgmma reads whole tiles from shared memory, so they are split first. `mma.sync` splits its own fragments."""
 
     def high(tile: ir.Value) -> ir.Value:
@@ -69,10 +73,10 @@ def _in_three_parts(dot: Dot) -> ir.Value:
         return builder.cast_to("bitcast", bits, named("f32"))
 
     a, b, multiply = high(dot.a), high(dot.b), functools.partial(dot.like, precision="tf32")
-    correction = multiply(a, builder.arith("subf", dot.b, b), builder.constant(0, dot.result.type))
-    correction = multiply(builder.arith("subf", dot.a, a), b, correction)
+    first = multiply(a, builder.arith("subf", dot.b, b), builder.constant(0, dot.result.type))
+    correction = multiply(builder.arith("subf", dot.a, a), b, first)
     finite = builder.select(builder.compare("oeq", correction, correction), correction, 0)
-    return multiply(a, b, builder.arith("addf", dot.accumulator, finite))
+    return [first, correction, multiply(a, b, builder.arith("addf", dot.accumulator, finite))]
 
 
 def _to_shared(tile: ir.Value, axis: int) -> ir.Value:
@@ -93,8 +97,14 @@ def _k_run(decoded: ir.Value) -> int:
     return 4 * (has_bytes and shape_of(decoded)[1] % 16 == 0)
 
 
+def _buffer_bytes(*operands: ir.Value) -> int:
+    """A tile and its transpose share one buffer."""
+    tiles = {permute.source if (permute := producer(tile, Permute)) else tile for tile in operands}
+    return sum(size_of(tile) * bytes_of(tile) for tile in tiles)
+
+
 def _map(
-    module: ir.Module, options: Options, dot: Dot, axes: list[int | None], is_chained: bool, keep_rows: bool
+    module: ir.Module, options: Options, dot: Dot, axes: list[int | None], is_chained: bool, keep_rows: bool, room: int
 ) -> None:
     a, b, accumulator = dot.operands
     tiling, refusal = tile_over(form_of(dot, axes[0], keep_rows), warps := options.num_warps, options.gpu)
@@ -112,6 +122,9 @@ def _map(
     is_transposed = must_follow_k and is_transposed_in_loop(dot, axes[0])
     needs_work = is_transposed or (is_computed_in_loop(dot, a) and axes[0] == 1)
     in_registers = (is_chained or (needs_work and is_small(a, warps))) and grid[1] == 1 and unit != FMA
+    if not in_registers and unit != FMA and _buffer_bytes(b) <= room < _buffer_bytes(a, b):
+        remark(module, dot, "dot: shared memory has no room for both operands")
+        in_registers = True
     left, right = a if in_registers else _to_shared(a, a_axis), _to_shared(b, b_axis)
     if is_half := element_name(accumulator) == "f16":
         zero = builder.constant(0, with_element(accumulator, named("f32")))

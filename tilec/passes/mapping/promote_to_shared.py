@@ -40,6 +40,7 @@ from tilec.layout.shared import SharedLayout
 from tilec.passes.registry import tile_pass
 
 _UNPACKING = Permute, Reshape, Concat, Broadcast
+_NO_ROOM = "load: not prefetched, as shared memory has no room for it"
 _SPARE_BYTES = 24 << 10
 """Shared memory that is left for layout conversions, reductions and mbarriers."""
 
@@ -52,6 +53,9 @@ def promote_to_shared(module: ir.Module) -> None:
         return
     facts, loads = cached(Contiguity, module), [load for load in walk(kernel, Load) if not load.volatile]
     options = options_of(module)
+    for load in [load for load in loads if _crowds_out_b(load, options.shared_bytes)]:
+        remark(module, load, _NO_ROOM)
+        loads.remove(load)
     operands = {load: _buffer_for(load, facts) for load in loads if _feeds_mma(load, (Permute,))}
     loads = [load for load in loads if load not in operands and options.extra_fetches]
     moved = {load: _buffer_for(load, facts) for load in loads if _feeds_mma(load, _UNPACKING)}
@@ -66,7 +70,7 @@ def promote_to_shared(module: ir.Module) -> None:
             _fetch(extra)
             continue
         for load in fetched:
-            remark(module, load, "load: not prefetched, as shared memory has no room for it")
+            remark(module, load, _NO_ROOM)
     if moved or others:
         sweep(kernel)
 
@@ -102,6 +106,13 @@ def _feeds_mma(load: Op, through: tuple[type[Op], ...]) -> bool:
 def _takes_a_from(dot: Op, reached: set[Op]) -> bool:
     """Whether it is a dot whose A is in registers, comes from an op in `reached`, and depends on no other dot."""
     return isinstance(dot, AnyMma) and producer(dot.a) in reached and not comes_from_dot(dot.a, dot.block)
+
+
+def _crowds_out_b(load: Load, room: int) -> bool:
+    """Whether it makes the A of a dot in registers, and even one stage of it would leave no room for that dot's B."""
+    reached = _reached(load.result, (Permute,)) | {load} if is_tile(load.result) else set()
+    rights = [dot.b for dot in reached if isinstance(dot, AnyMma) and _takes_a_from(dot, reached)]
+    return any(sum(size_of(tile) * bytes_of(tile) for tile in (load.result, b)) > room for b in rights)
 
 
 def _meets_product(load: Op) -> bool:

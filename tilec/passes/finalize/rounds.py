@@ -1,0 +1,74 @@
+"""Halves the scratch memory of an op, which then passes its tile through the same bytes in rounds.
+
+    %y = tile.gather %x, %i {axis = 1}  ->  %y = tile.gather %x, %i {axis = 1, tile.window = array<i64: 128, 256>}
+
+    %sums = tile.reduce %x {axis = 0}   ->  %0 = tile.reduce %left {axis = 0}
+                                            %1 = tile.reduce %right {axis = 0}
+                                            %sums = tile.concat %0, %1 {axis = 0}
+
+A reduction or a scan is cut where the pattern of threads repeats, so no data moves, and no sum changes its order.
+"""
+
+from mlir import ir
+
+from tilec.analysis.shared_memory import EXCHANGE_BYTES, Mover, scratch_bytes, window_of
+from tilec.ir import builder
+from tilec.ir.declare import Op, set_attribute
+from tilec.ir.gpu_ops import ConvertLayout
+from tilec.ir.hardware import WINDOW
+from tilec.ir.ops import Concat, Fold, Reduce, Slice
+from tilec.ir.rewrite import erase, replace
+from tilec.ir.types import element_of, layout_of, shape_of, tile_type
+from tilec.layout.registers import placed
+
+
+def can_halve(op: Op) -> bool:
+    """Rounds get no smaller than those of an ordinary conversion of layouts."""
+    return scratch_bytes(op) > EXCHANGE_BYTES and bool(_axes_to_cut(op))
+
+
+def halve(op: Op) -> None:
+    axis = _axes_to_cut(op)[0]
+    if isinstance(op, Mover):
+        window = window_of(op)
+        set_attribute(op, WINDOW, placed(window, axis, window[axis] // 2))
+        return
+    assert isinstance(op, Fold)
+    with builder.before(op):
+        replace(op, _side_by_side(op, axis))
+    erase(op)
+
+
+def _axes_to_cut(op: Op) -> list[int]:
+    """The best first."""
+    if isinstance(op, Mover):
+        even = [axis for axis, extent in enumerate(window_of(op)) if extent % 2 == 0]
+        return sorted(even, key=lambda axis: _reach(op, axis) / window_of(op)[axis])
+    if not isinstance(op, Fold):
+        return []
+    layout = layout_of(op.tiles[0])
+    return [axis for axis, extent in enumerate(layout.shape) if axis != op.axis and extent > layout.span(axis)]
+
+
+def _reach(op: Mover, axis: int) -> int:
+    """The extent over which one instruction's elements lie. It runs in each round whose window meets that."""
+    if not isinstance(op, ConvertLayout) and axis == op.axis:
+        return shape_of(op.source)[axis]
+    return max(layout_of(tile).span(axis) for tile in (op.source, op.result))
+
+
+def _resized(tile: ir.Value, axis: int, extent: int) -> ir.Type:
+    layout = layout_of(tile).with_shape(placed(shape_of(tile), axis, extent))
+    return tile_type(layout.shape, element_of(tile), layout)
+
+
+def _side_by_side(op: Fold, axis: int) -> list[ir.Value]:
+    whole, span = shape_of(op.tiles[0])[axis], layout_of(op.tiles[0]).span(axis)
+    cut, joined = whole // span // 2 * span, axis - (isinstance(op, Reduce) and axis > op.axis)
+
+    def part(start: int, extent: int) -> Op:
+        tiles = [Slice(tile, _resized(tile, axis, extent), axis, start).result for tile in op.tiles]
+        return builder.like(op, tiles, [_resized(result, joined, extent) for result in op.outputs])
+
+    results = zip(part(0, cut).results, part(cut, whole - cut).results, op.outputs, strict=True)
+    return [Concat(first, second, both.type, joined).result for first, second, both in results]
