@@ -66,11 +66,11 @@ def down_columns(sums, places, running, x, COLUMNS: tl.constexpr, LAYOUT: tl.con
 
 
 @on_hopper
-def test_reductions_and_scans_run_in_rounds(backend, rng):
+@pytest.mark.parametrize("layout", ["((32,32),64):((1,2048),32)", "((32,32),64):((64,2048),1)"])
+def test_reductions_and_scans_with_a_row_to_each_warp_run_in_rounds(backend, rng, layout):
     columns = 2048
     x, (sums, places) = small_integers(rng, (32, columns), np.int32), np.zeros((2, columns), np.int32)
-    a_row_to_a_warp = f"((32,32),{columns // 32}):((1,{columns}),32)"
-    compiled = down_columns[(1,)](sums, places, running := np.zeros_like(x), x, columns, a_row_to_a_warp, num_warps=32)
+    compiled = down_columns[(1,)](sums, places, running := np.zeros_like(x), x, columns, layout, num_warps=32)
     assert has_remark(compiled, "in rounds")
     assert_equal(sums, x.sum(0))
     assert_equal(places, x.argmax(0))

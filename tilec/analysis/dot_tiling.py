@@ -62,6 +62,8 @@ def _why_not_wgmma(dot: DotForm, warps: int, gpu: Target) -> str | None:
         return "each warp takes batches of its own"
     if dot.element == "f64":
         return "wgmma does not take fp64"
+    if dot.precision == "tf32x3" and 2 * dot.k * dot.n * dot.width > gpu.shared_bytes:
+        return "shared memory has no room for the two parts of B that wgmma needs for tf32x3"
     if warps % WARPGROUP_WARPS:
         return "wgmma needs num_warps to be a multiple of 4"
     if dot.m % WGMMA_ROWS:

@@ -23,7 +23,7 @@ from tilec.ir.hardware import is_specialized
 from tilec.ir.locations import source_location
 from tilec.ir.module import kernel_of, options_of, remark
 from tilec.ir.traverse import walk
-from tilec.passes.finalize.rounds import can_halve, halve
+from tilec.passes.finalize.rounds import can_shrink, shrink
 from tilec.passes.registry import Invariant, tile_pass
 from tilec.targets import WARP_SIZE, WARPGROUP_WARPS
 from tilec.targets.rates import FREE_SHARED_BYTES
@@ -71,9 +71,9 @@ def allocate_shared(module: ir.Module) -> None:
     if options_of(module).planning != "given" or sum(owned_bytes(module, ring) for ring in resizable) <= limit:
         while not fits() and step(resizable, "slots", -1, 2, _DEEPEST_RING * 4):
             pass
-    while not fits() and (largest := _worth_halving(module, buffers, limit)):
+    while not fits() and (largest := _worth_shrinking(module, buffers, limit)):
         remark(module, largest, "shared memory has no room for the whole tile, so it passes through in rounds")
-        halve(largest)
+        shrink(largest)
         buffers = buffers_of(module)
     if not fits():
         raise _too_much(module, buffers, limit)
@@ -98,9 +98,9 @@ def allocate_shared(module: ir.Module) -> None:
                 remark(module, op, f"load: prefetched by producer warps through {ring.slots} stages")
 
 
-def _worth_halving(module: ir.Module, buffers: list[Buffer], limit: int) -> Op | None:
+def _worth_shrinking(module: ir.Module, buffers: list[Buffer], limit: int) -> Op | None:
     """The op with the most scratch of those that can run in rounds, provided that the other buffers fit."""
-    flexible = [buffer.op for buffer in buffers if can_halve(buffer.op)]
+    flexible = [buffer.op for buffer in buffers if can_shrink(buffer.op)]
     others = [buffer for buffer in buffers if buffer.op not in flexible]
     return max(flexible, key=scratch_bytes, default=None) if place(module, others).bytes < limit else None
 

@@ -1,4 +1,4 @@
-"""Halves the scratch memory of an op, which then passes its tile through the same bytes in rounds.
+"""Shrinks the scratch memory of an op, which then passes its tile through the same bytes in rounds.
 
     %y = tile.gather %x, %i {axis = 1}  ->  %y = tile.gather %x, %i {axis = 1, tile.window = array<i64: 128, 256>}
 
@@ -6,7 +6,8 @@
                                             %1 = tile.reduce %right {axis = 0}
                                             %sums = tile.concat %0, %1 {axis = 0}
 
-A reduction or a scan is cut where the pattern of threads repeats, so no data moves, and no sum changes its order.
+A reduction or a scan is cut where the pattern of threads repeats, so no data moves, and no sum changes its order. If
+the pattern never repeats, it gets a layout whose lanes lie along its axis, and so leaves the warps little to exchange.
 """
 
 from mlir import ir
@@ -19,23 +20,25 @@ from tilec.ir.hardware import WINDOW
 from tilec.ir.ops import Concat, Fold, Reduce, Slice
 from tilec.ir.rewrite import erase, replace
 from tilec.ir.types import element_of, layout_of, shape_of, tile_type
-from tilec.layout.registers import placed
+from tilec.layout.registers import RegisterLayout, placed
 
 
-def can_halve(op: Op) -> bool:
+def can_shrink(op: Op) -> bool:
     """Rounds get no smaller than those of an ordinary conversion of layouts."""
-    return scratch_bytes(op) > EXCHANGE_BYTES and bool(_axes_to_cut(op))
+    if scratch_bytes(op) <= EXCHANGE_BYTES:
+        return False
+    return bool(_axes_to_cut(op)) or (isinstance(op, Fold) and layout_of(op.tiles[0]) != _lanes_along_axis(op))
 
 
-def halve(op: Op) -> None:
-    axis = _axes_to_cut(op)[0]
+def shrink(op: Op) -> None:
+    axes = _axes_to_cut(op)
     if isinstance(op, Mover):
         window = window_of(op)
-        set_attribute(op, WINDOW, placed(window, axis, window[axis] // 2))
+        set_attribute(op, WINDOW, placed(window, axes[0], window[axes[0]] // 2))
         return
     assert isinstance(op, Fold)
     with builder.before(op):
-        replace(op, _side_by_side(op, axis))
+        replace(op, _side_by_side(op, axes[0]) if axes else _in_layout(op, _lanes_along_axis(op)))
     erase(op)
 
 
@@ -57,9 +60,23 @@ def _reach(op: Mover, axis: int) -> int:
     return max(layout_of(tile).span(axis) for tile in (op.source, op.result))
 
 
-def _resized(tile: ir.Value, axis: int, extent: int) -> ir.Type:
-    layout = layout_of(tile).with_shape(placed(shape_of(tile), axis, extent))
+def _type_in(layout: RegisterLayout, tile: ir.Value) -> ir.Type:
     return tile_type(layout.shape, element_of(tile), layout)
+
+
+def _resized(tile: ir.Value, axis: int, extent: int) -> ir.Type:
+    return _type_in(layout_of(tile).with_shape(placed(shape_of(tile), axis, extent)), tile)
+
+
+def _lanes_along_axis(op: Fold) -> RegisterLayout:
+    return RegisterLayout.blocked(shape_of(op.tiles[0]), layout_of(op.tiles[0]).thread_count, op.axis)
+
+
+def _in_layout(op: Fold, layout: RegisterLayout) -> list[ir.Value]:
+    tiles = [ConvertLayout(tile, _type_in(layout, tile)).result for tile in op.tiles]
+    given = layout.reduced(op.axis) if isinstance(op, Reduce) else layout
+    folded = builder.like(op, tiles, [_type_in(given, result) for result in op.outputs])
+    return [ConvertLayout(new, old.type).result for new, old in zip(folded.results, op.outputs, strict=True)]
 
 
 def _side_by_side(op: Fold, axis: int) -> list[ir.Value]:
