@@ -118,3 +118,26 @@ def test_a_stays_in_registers_where_both_operands_do_not_fit(backend, rng, shape
     compiled = multiply[(1,)](out, a, b, m, n, k, dtype, precision, num_warps=warps, num_stages=1)
     assert has_remark(compiled, "A from registers")
     assert_equal(out, 2 * product(a, b).sum(0))
+
+
+@on_hopper
+def test_operands_that_fit_only_once_narrowed(backend, rng):
+    a, b = small_integers(rng, (2, 256, 256), np.float32), small_integers(rng, (256, 64), np.float32)
+    out = np.zeros((256, 64), np.float32)
+    multiply[(1,)](out, a, b, 256, 64, 256, tl.float16, "tf32", num_warps=8)
+    assert_equal(out, 2 * product(a, b).sum(0))
+
+
+def test_a_producer_is_given_up_before_anything_runs_in_rounds(monkeypatch):
+    @tilec.jit
+    def gated(out, a, b, K):
+        rows, total = tl.program_id(0) * 128 + tl.arange(0, 128), tl.zeros((128, 256), tl.float32)
+        for k in range(0, K, 128):
+            left = tl.load(a + rows[:, None] * K + k + tl.arange(0, 128))
+            total = tl.dot(left, tl.load(b + k * 256 + row_major(128, 256)), total)
+        tl.store(out + rows[:, None] * 128 + tl.arange(0, 128), total[:, ::2] * total[:, 1::2])
+
+    monkeypatch.setenv("TILEC_TARGET", "sm_90a")
+    compiled = gated.warmup(np.float32, np.float16, np.float16, 4096, num_warps=8, planning="model", grid=(1000,))
+    assert has_remark(compiled, "had no room for: persistent, warp_specialize")
+    assert not has_remark(compiled, "in rounds")

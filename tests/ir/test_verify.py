@@ -63,6 +63,13 @@ def test_windows_text_reads_like_clean_text():
         ('%x = "tile.program_id"() : () -> i32', "axis"),
         ('%x = "tile.program_id"() {axis = 3} : () -> i32', "the axis must be 0, 1 or 2"),
         ('%x = "tile.program_id"() {axis = true} : () -> i32', "'axis' must be an integer"),
+        *(
+            (
+                f"%x = tile.gather %row, %row {{axis = 0, tile.window = {window}}} : {ROW}, {ROW} -> {ROW}",
+                "tile.window must be a shape that divides",
+            )
+            for window in ("array<i64: 0>", "array<i64: 3>", "array<i64: 1, 1>", "2")
+        ),
         (f'%x = "tile.arange"() {{strat = 1}} : () -> {ROW}', "no attribute 'strat'"),
         (f'%x = "tile.arange"() {{start = "1"}} : () -> {ROW}', "'start' must be an integer"),
         ('"tile.store"(%p, %flag, %n) {cache = "xx"} : (!tile.ptr<i32>, i1, i32) -> ()', "one of '', 'wb'"),

@@ -18,6 +18,7 @@ from tilec.ir.declare import (
     require,
     typed,
 )
+from tilec.ir.hardware import WINDOW
 from tilec.ir.locations import source_location
 from tilec.ir.module import FORMAT_VERSION, REMARKS, VERSION, kernel_of, options_of, parameters_of, recorded
 from tilec.ir.parse import located_error, parse_module
@@ -172,6 +173,11 @@ def _check_declared(op: Op) -> None:
         else:
             require("." in entry.name or entry.name in _SEGMENT_SIZES, f"it has no attribute '{entry.name}'")
     op.check()
+    if WINDOW in op.attributes:
+        window, shape = attribute(op, WINDOW), types.shape_of(op.operands[0]) if len(op.operands) else ()
+        has_rank = isinstance(window, tuple) and len(window) == len(shape)
+        divides = has_rank and all(part > 0 and whole % part == 0 for part, whole in zip(window, shape))
+        require(divides, f"{WINDOW} must be a shape that divides the source's")
 
 
 def _check_attribute(name: str, stored: ir.Attribute, declared: AttributeField) -> None:

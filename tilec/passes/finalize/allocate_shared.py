@@ -4,7 +4,7 @@
                                          } attributes {tile.shared_bytes = 229472, ...}
 
 Where a block has a multiprocessor to itself, its producer's rings grow into whatever is left. Where the buffers do not
-fit, those rings shrink, and then the largest reductions, scans, gathers and conversions run in rounds.
+fit, those rings shrink. Once the kernel has given up its optional buffers too, the ops with most scratch run in rounds.
 """
 
 from collections.abc import Sequence
@@ -72,7 +72,7 @@ def allocate_shared(module: ir.Module) -> None:
         while not fits() and step(resizable, "slots", -1, 2, _DEEPEST_RING * 4):
             pass
     while not fits() and (largest := _worth_shrinking(module, buffers, limit)):
-        remark(module, largest, "shared memory has no room for the whole tile, so it passes through in rounds")
+        remark(module, largest, "shared memory has no room for the whole tile, so it is taken in rounds")
         shrink(largest)
         buffers = buffers_of(module)
     if not fits():
@@ -100,6 +100,8 @@ def allocate_shared(module: ir.Module) -> None:
 
 def _worth_shrinking(module: ir.Module, buffers: list[Buffer], limit: int) -> Op | None:
     """The op with the most scratch of those that can run in rounds, provided that the other buffers fit."""
+    if options_of(module).extra_fetches:  # Giving up a producer or a fetch costs less: beside one, rounds spill.
+        return None
     flexible = [buffer.op for buffer in buffers if can_shrink(buffer.op)]
     others = [buffer for buffer in buffers if buffer.op not in flexible]
     return max(flexible, key=scratch_bytes, default=None) if place(module, others).bytes < limit else None

@@ -7,7 +7,8 @@
                                             %sums = tile.concat %0, %1 {axis = 0}
 
 A reduction or a scan is cut where the pattern of threads repeats, so no data moves, and no sum changes its order. If
-the pattern never repeats, it gets a layout whose lanes lie along its axis, and so leaves the warps little to exchange.
+the pattern never repeats, it gets a layout whose lanes lie along its axis, and so leaves the warps little to exchange,
+though it sums in another order.
 """
 
 from mlir import ir
@@ -19,13 +20,13 @@ from tilec.ir.gpu_ops import ConvertLayout
 from tilec.ir.hardware import WINDOW
 from tilec.ir.ops import Concat, Fold, Reduce, Slice
 from tilec.ir.rewrite import erase, replace
-from tilec.ir.types import element_of, layout_of, shape_of, tile_type
+from tilec.ir.types import element_of, is_tile, layout_of, shape_of, tile_type
 from tilec.layout.registers import RegisterLayout, placed
 
 
 def can_shrink(op: Op) -> bool:
-    """Rounds get no smaller than those of an ordinary conversion of layouts."""
-    if scratch_bytes(op) <= EXCHANGE_BYTES:
+    """Scratch no larger than an ordinary conversion's is left alone."""
+    if scratch_bytes(op) <= EXCHANGE_BYTES or not all(map(is_tile, op.results)):
         return False
     return bool(_axes_to_cut(op)) or (isinstance(op, Fold) and layout_of(op.tiles[0]) != _lanes_along_axis(op))
 
@@ -54,7 +55,7 @@ def _axes_to_cut(op: Op) -> list[int]:
 
 
 def _reach(op: Mover, axis: int) -> int:
-    """The extent over which one instruction's elements lie. It runs in each round whose window meets that."""
+    """How far apart the threads' accesses lie. A window shorter than that makes them repeat in several rounds."""
     if not isinstance(op, ConvertLayout) and axis == op.axis:
         return shape_of(op.source)[axis]
     return max(layout_of(tile).span(axis) for tile in (op.source, op.result))

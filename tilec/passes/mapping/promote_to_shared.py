@@ -19,7 +19,7 @@ from tilec.ir import builder
 from tilec.ir.cache import cached
 from tilec.ir.declare import Op, attribute
 from tilec.ir.gpu_ops import AnyMma, Fetch, FromShared, Ring, ToShared
-from tilec.ir.hardware import NUM_STAGES, threads_of
+from tilec.ir.hardware import NUM_STAGES, accessors, threads_of
 from tilec.ir.module import kernel_of, options_of, remark
 from tilec.ir.ops import Broadcast, Concat, Gather, Load, Permute, Reshape
 from tilec.ir.rewrite import has_effect, replace, sweep
@@ -29,6 +29,7 @@ from tilec.ir.types import (
     buffer_type,
     bytes_of,
     element_of,
+    is_buffer,
     is_pointer,
     is_tile,
     shape_of,
@@ -53,7 +54,7 @@ def promote_to_shared(module: ir.Module) -> None:
         return
     facts, loads = cached(Contiguity, module), [load for load in walk(kernel, Load) if not load.volatile]
     options = options_of(module)
-    for load in [load for load in loads if _crowds_out_b(load, options.shared_bytes)]:
+    for load in [load for load in loads if not options.extra_fetches and _crowds_out_dots(load, options.shared_bytes)]:
         remark(module, load, _NO_ROOM)
         loads.remove(load)
     operands = {load: _buffer_for(load, facts) for load in loads if _feeds_mma(load, (Permute,))}
@@ -108,11 +109,14 @@ def _takes_a_from(dot: Op, reached: set[Op]) -> bool:
     return isinstance(dot, AnyMma) and producer(dot.a) in reached and not comes_from_dot(dot.a, dot.block)
 
 
-def _crowds_out_b(load: Load, room: int) -> bool:
-    """Whether it makes the A of a dot in registers, and even one stage of it would leave no room for that dot's B."""
-    reached = _reached(load.result, (Permute,)) | {load} if is_tile(load.result) else set()
-    rights = [dot.b for dot in reached if isinstance(dot, AnyMma) and _takes_a_from(dot, reached)]
-    return any(sum(size_of(tile) * bytes_of(tile) for tile in (load.result, b)) > room for b in rights)
+def _crowds_out_dots(load: Load, room: int) -> bool:
+    """Whether it goes back to registers, and even one stage of it leaves no room for the buffers of a dot it feeds."""
+    if not is_tile(load.result) or any(isinstance(user, ToShared) for user in users(load.result)):
+        return False
+    reached = _reached(load.result, (Permute,))
+    fed = reached.union(*(accessors(op.result) for op in reached if isinstance(op, ToShared)))
+    held = ({load.result, *filter(is_buffer, (dot.a, dot.b))} for dot in fed if isinstance(dot, AnyMma))
+    return any(sum(size_of(tile) * bytes_of(tile) for tile in tiles) > room for tiles in held)
 
 
 def _meets_product(load: Op) -> bool:
