@@ -7,7 +7,7 @@ from tilec.analysis.nearness import nearest_axis
 from tilec.ir.declare import Op
 from tilec.ir.ops import Broadcast, Concat, Load, Permute, Product, Reshape, Splat
 from tilec.ir.traverse import is_elementwise, owner_of, producer, sources_of
-from tilec.ir.types import bytes_of, shape_of, size_of
+from tilec.ir.types import bytes_of, shape_of, total_bytes
 from tilec.ir.upstream import For, Select
 from tilec.targets import WARP_SIZE
 
@@ -82,4 +82,4 @@ def is_transposed_in_loop(dot: Product, a_axis: int | None) -> bool:
 
 def is_small(operand: ir.Value, warps: int) -> bool:
     """Whether it is small enough to stay in registers beside the accumulator."""
-    return size_of(operand) * bytes_of(operand) <= MOST_OPERAND_BYTES * warps
+    return total_bytes(operand) <= MOST_OPERAND_BYTES * warps

@@ -90,6 +90,10 @@ def bytes_of(item: ir.Type | ir.Value) -> int:
     return max(bits_of(item) // 8, 1)
 
 
+def total_bytes(item: ir.Type | ir.Value) -> int:
+    return size_of(item) * bytes_of(item)
+
+
 @per_context
 def named(text: str) -> ir.Type:
     """The type that MLIR spells `text`, such as "f32"."""
@@ -114,6 +118,11 @@ def tile_type(shape: Sequence[int], element: ir.Type, layout: "RegisterLayout | 
     if not shape:
         return element
     return ir.RankedTensorType.get(list(shape), element, _encoding(layout) if layout else None)
+
+
+def with_layout(item: ir.Type | ir.Value, layout: "RegisterLayout") -> ir.Type:
+    """The same element, in this layout and its shape."""
+    return tile_type(layout.shape, element_of(item), layout)
 
 
 def with_element(item: ir.Type | ir.Value, element: ir.Type) -> ir.Type:

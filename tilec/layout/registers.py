@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import operator
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import NamedTuple, TypeAlias, TypeVar
@@ -275,6 +275,11 @@ class RegisterLayout:
     def permuted(self, order: Sequence[int]) -> RegisterLayout:
         modes = (mode._replace(axis=list(order).index(mode.axis)) if mode.stride else mode for mode in self.threads)
         return RegisterLayout([self.shape[axis] for axis in order], modes)
+
+
+def corners(shape: Point, chunk: Point) -> Iterator[Point]:
+    """Where each chunk of a tile starts, in row-major order."""
+    return itertools.product(*(range(0, extent, step) for extent, step in zip(shape, chunk, strict=True)))
 
 
 def moved(point: Point, axis: int, distance: int) -> Point:

@@ -32,7 +32,7 @@ from tilec.ir.traverse import (
     targets_of,
     walk,
 )
-from tilec.ir.types import bytes_of, shape_of, size_of
+from tilec.ir.types import bytes_of, shape_of, total_bytes
 from tilec.ir.upstream import Condition, For, Yield
 from tilec.layout.tiling import FMA, WGMMA, wgmma_width
 from tilec.targets.rates import MODEL_ERROR
@@ -127,11 +127,11 @@ class _Pricing:
             in_registers = is_chained(dot) or (needs_work and is_small(a.tile, self._warps))
             if not is_decoded and self._is_wgmma(self._forms[dot]) and not self._is_wgmma(form):
                 return math.inf  # It would lose TMA and a producer too, which are not priced here.
-            if size_of(b.tile) * bytes_of(b.tile) > self._shared_bytes:
+            if total_bytes(b.tile) > self._shared_bytes:
                 return math.inf  # Only A can stay in registers.
             tiles = {each.tile for each in (a, b)[in_registers:] if self._is_staged(dot, form, each)} - staged
             staged |= tiles
-            size = sum(size_of(tile) * bytes_of(tile) for tile in tiles)
+            size = sum(map(total_bytes, tiles))
             total.add(cost_of_dot(Multiplication(form, in_registers, size), self._warps, self._gpu), self._times[dot])
         for fold in self._folds:
             form = forms[self._groups[fold.tiles[0]]]
@@ -140,7 +140,7 @@ class _Pricing:
             total.add(cost_of_fold(folding, self._warps, self._gpu), self._times[fold])
         for op, tile, axis in self._accesses:  # Neighbours in an accumulator's registers lie along its rows.
             if axis is not None and axis == is_turned(tile):
-                total.add(cost_of_staging(2 * size_of(tile) * bytes_of(tile), self._warps, self._gpu), self._times[op])
+                total.add(cost_of_staging(2 * total_bytes(tile), self._warps, self._gpu), self._times[op])
         return cycles_alone(total, self._warps, self._gpu)
 
     def _is_wgmma(self, form: DotForm) -> bool:

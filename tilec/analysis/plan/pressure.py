@@ -9,7 +9,7 @@ from tilec.analysis.plan.tiles import Place, Tiles
 from tilec.ir.declare import Op
 from tilec.ir.ops import Dot, Fold, Load, Permute, Rearrangement
 from tilec.ir.traverse import arithmetic_of, blocks_of, ops_in, owner_of, producer, walk
-from tilec.ir.types import bytes_of, is_tile, size_of
+from tilec.ir.types import bytes_of, is_tile, total_bytes
 from tilec.ir.upstream import Control, Loop
 
 
@@ -89,7 +89,7 @@ class _Liveness:
             live = live - {(op.accumulator, False)} | {(op.result, False)}
         for tile, is_shared in live:
             if is_shared or tile in self._tiles.fetched:
-                shared += (size := size_of(tile) * bytes_of(tile))
+                shared += (size := total_bytes(tile))
                 in_slots += size * self._is_fetched_in(op.block, tile)
             elif (place := self._tiles.place_of(tile)) and not (tile in self._tiles.addresses and all(place.kept)):
                 held[place] += self._tiles.width_held(tile)

@@ -19,7 +19,7 @@ from tilec.ir.gpu_ops import AnyMma, FromShared, RingRelease, RingWait, ToShared
 from tilec.ir.hardware import is_wgmma
 from tilec.ir.ops import Access, Fold
 from tilec.ir.traverse import constant_of, counts_trips, is_elementwise, is_pure, walk
-from tilec.ir.types import bytes_of, is_buffer, is_tile, size_of
+from tilec.ir.types import bytes_of, is_buffer, is_tile, size_of, total_bytes
 from tilec.ir.upstream import Loop
 from tilec.targets import REGISTER_GRAIN, WARP_SIZE, WARPGROUP_WARPS
 from tilec.targets.rates import MODEL_ERROR, PerCycle
@@ -131,7 +131,7 @@ class Scheduler:
 
     def words(self, value: ir.Value) -> float:
         """A thread's registers for it."""
-        return size_of(value) * bytes_of(value) / 4 / self.threads if is_tile(value) else 0
+        return total_bytes(value) / 4 / self.threads if is_tile(value) else 0
 
     def _issue_cycles(self, op: Op) -> float:
         rates, tiles = self.rates, [size_of(value) for value in (*op.operands, *op.results) if is_tile(value)]

@@ -20,7 +20,7 @@ from tilec.ir.hardware import NUM_STAGES, most_trips
 from tilec.ir.module import kernel_of
 from tilec.ir.ops import Access, Dot, Extern, Fold, Load, Permute, ProgramId, Scan
 from tilec.ir.traverse import ancestors, blocks_of, constant_of, is_elementwise, ops_in, producer, walk
-from tilec.ir.types import bits_of, bytes_of, is_tile, pointee_of, shape_of, size_of
+from tilec.ir.types import bits_of, bytes_of, is_tile, pointee_of, shape_of, size_of, total_bytes
 from tilec.ir.upstream import Arithmetic, Control, For, If, Loop
 from tilec.targets.rates import INSTRUCTIONS, LIBRARY_INSTRUCTIONS, UNKNOWN_TRIPS
 
@@ -223,6 +223,6 @@ class Workload:
             while permute := producer(operand, Permute):
                 operand = permute.source
             if operand not in self._tiles.fetched and (op := producer(operand)) and op.block == dot.block:
-                staged += size_of(operand) * bytes_of(operand)
+                staged += total_bytes(operand)
         makes_a = in_registers or is_transposed_in_loop(dot, memory_axis(dot.a, self._tiles.facts))
         return Multiplication(self._tiles.forms[dot], in_registers, staged, makes_a)

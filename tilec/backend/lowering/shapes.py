@@ -1,6 +1,5 @@
 """Ops that move elements: changes of shape, conversions of layout, and trips to and from buffers."""
 
-import itertools
 import operator
 from functools import partial
 
@@ -18,7 +17,7 @@ from tilec.ir.gpu_ops import ConvertLayout, FromShared, ToShared, Transposed
 from tilec.ir.hardware import WINDOW, accessors, is_wgmma
 from tilec.ir.ops import Broadcast, Concat, Gather, Histogram, Item, Permute, Reshape, Slice
 from tilec.ir.types import bytes_of, has_layout, layout_of, shape_of, shared_layout_of
-from tilec.layout.registers import Point, RegisterLayout, moved, placed
+from tilec.layout.registers import Point, RegisterLayout, corners, moved, placed
 from tilec.layout.shared import dense_mapping
 from tilec.layout.shuffles import Swap, plan_shuffles, plan_swaps, stays_in_thread
 
@@ -52,7 +51,7 @@ def _convert_layout(lower: Context, op: ConvertLayout) -> None:
     plan = plan_exchange(layout, target, bytes_of(op.result))
     scratch = SharedTile(lower, lower.allocation(op), plan.mapping, register_type(op.result))
     values: dict[Point, ir.Value] = {}
-    for corner in itertools.product(*(range(0, n, step) for n, step in zip(layout.shape, plan.chunk, strict=True))):
+    for corner in corners(layout.shape, plan.chunk):
         if any(corner):
             lower.sync()
         elements = {point: source[_plus(corner, point)] for point in layout.with_shape(plan.chunk).values}

@@ -165,16 +165,16 @@ class SharedTile:
             values.update(zip(run, pack.unpack(pack.elements(loaded), self._element), strict=True))
         return values
 
+    def _pointer_at(self, coordinates: Sequence[Index]) -> ir.Value:
+        return self._lower.shared(self._lower.emit.add(self._base, self.offset(coordinates)))
+
     def write_at(self, coordinates: Sequence[Index], value: ir.Value) -> None:
-        lower = self._lower
-        pointer = lower.shared(lower.emit.add(self._base, self.offset(coordinates)))
-        lower.emit.store(pointer, lower.pack.words([value])[0], self._width)
+        self._lower.emit.store(self._pointer_at(coordinates), self._lower.pack.words([value])[0], self._width)
 
     def read_at(self, coordinates: Sequence[Index]) -> ir.Value:
         lower = self._lower
         (word,) = lower.pack.word_types(self._element, 1)
-        pointer = lower.shared(lower.emit.add(self._base, self.offset(coordinates)))
-        return lower.pack.unpack([lower.emit.load(pointer, word, self._width)], self._element)[0]
+        return lower.pack.unpack([lower.emit.load(self._pointer_at(coordinates), word, self._width)], self._element)[0]
 
 
 def _matrix_options(transposed: bool) -> tuple[object, ...]:

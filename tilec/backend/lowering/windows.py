@@ -12,7 +12,7 @@ from tilec.backend.lowering.packing import register_type
 from tilec.backend.lowering.shared import SharedTile
 from tilec.ir.gpu_ops import ConvertLayout
 from tilec.ir.types import bytes_of, layout_of
-from tilec.layout.registers import Point, RegisterLayout
+from tilec.layout.registers import Point, RegisterLayout, corners
 from tilec.layout.shared import dense_mapping
 
 Where = Callable[[Point, list[Index]], Sequence[Index]]
@@ -42,7 +42,7 @@ def pick_in_rounds(lower: Context, op: Mover, where: Where) -> None:
         return [point[axis] for axis in cut]
 
     picked: dict[Point, ir.Value] = {}
-    for corner in itertools.product(*(range(0, n, step) for n, step in zip(source.shape, window, strict=True))):
+    for corner in corners(source.shape, window):
         if any(corner):
             lower.sync()
         for _, alike in itertools.groupby(sorted(may_be_inside(source, cut, corner), key=along_cuts), along_cuts):

@@ -20,7 +20,7 @@ from tilec.ir.module import kernel_of, options_of, remark
 from tilec.ir.ops import Access, Atomic, Dot, Load, Permute, Reshape, Slice, Store
 from tilec.ir.rewrite import erase, replace_uses, sweep
 from tilec.ir.traverse import is_used, producer, users, walk
-from tilec.ir.types import bytes_of, element_of, is_tile, shape_of, size_of, tile_type
+from tilec.ir.types import element_of, is_tile, shape_of, size_of, tile_type, total_bytes
 from tilec.ir.upstream import Arithmetic
 from tilec.passes.registry import tile_pass
 
@@ -95,7 +95,7 @@ def _converted(path: Path, tile: ir.Value) -> ir.Value:
 
 def _split(module: ir.Module, load: Load, paths: list[Path]) -> None:
     # The parts would all be in shared memory at once, where they could otherwise pass through it in turn.
-    if len(paths) > 1 and size_of(load.result) * bytes_of(load.result) > options_of(module).shared_bytes // 4:
+    if len(paths) > 1 and total_bytes(load.result) > options_of(module).shared_bytes // 4:
         remark(module, load, "load: rearranged in registers, as shared memory has no room for its matrices")
         return
     with builder.before(load):

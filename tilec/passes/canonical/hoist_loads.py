@@ -13,7 +13,7 @@ from tilec.ir import builder
 from tilec.ir.module import kernel_of, options_of, remark
 from tilec.ir.ops import Dot, GridDependency, Load, Permute
 from tilec.ir.traverse import constant_of, is_defined_in, uses, walk
-from tilec.ir.types import bytes_of, is_tile, shape_of, size_of
+from tilec.ir.types import is_tile, shape_of, total_bytes
 from tilec.ir.upstream import For
 from tilec.passes.canonical.simplify import hoist_invariants
 from tilec.passes.registry import tile_pass
@@ -30,7 +30,7 @@ def hoist_loads(module: ir.Module) -> None:
     for loop in reversed(walk(kernel_of(module), For)):
         while loads := [op for op in walk(loop, Load) if op not in kept and _may_leave(op, loop, memory)]:
             for load in loads:
-                if (size := size_of(load.result) * bytes_of(load.result) * is_tile(load.result)) > room:
+                if (size := total_bytes(load.result) * is_tile(load.result)) > room:
                     remark(module, load, "load: repeated in each trip, as shared memory has no room to keep it")
                     kept.add(load)
                     continue

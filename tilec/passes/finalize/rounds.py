@@ -20,7 +20,7 @@ from tilec.ir.gpu_ops import ConvertLayout
 from tilec.ir.hardware import WINDOW
 from tilec.ir.ops import Concat, Fold, Reduce, Slice
 from tilec.ir.rewrite import erase, replace
-from tilec.ir.types import element_of, is_tile, layout_of, shape_of, tile_type
+from tilec.ir.types import is_tile, layout_of, shape_of, with_layout
 from tilec.layout.registers import RegisterLayout, placed
 
 
@@ -61,12 +61,8 @@ def _reach(op: Mover, axis: int) -> int:
     return max(layout_of(tile).span(axis) for tile in (op.source, op.result))
 
 
-def _type_in(layout: RegisterLayout, tile: ir.Value) -> ir.Type:
-    return tile_type(layout.shape, element_of(tile), layout)
-
-
 def _resized(tile: ir.Value, axis: int, extent: int) -> ir.Type:
-    return _type_in(layout_of(tile).with_shape(placed(shape_of(tile), axis, extent)), tile)
+    return with_layout(tile, layout_of(tile).with_shape(placed(shape_of(tile), axis, extent)))
 
 
 def _lanes_along_axis(op: Fold) -> RegisterLayout:
@@ -74,9 +70,9 @@ def _lanes_along_axis(op: Fold) -> RegisterLayout:
 
 
 def _in_layout(op: Fold, layout: RegisterLayout) -> list[ir.Value]:
-    tiles = [ConvertLayout(tile, _type_in(layout, tile)).result for tile in op.tiles]
+    tiles = [ConvertLayout(tile, with_layout(tile, layout)).result for tile in op.tiles]
     given = layout.reduced(op.axis) if isinstance(op, Reduce) else layout
-    folded = builder.like(op, tiles, [_type_in(given, result) for result in op.outputs])
+    folded = builder.like(op, tiles, [with_layout(result, given) for result in op.outputs])
     return [ConvertLayout(new, old.type).result for new, old in zip(folded.results, op.outputs, strict=True)]
 
 

@@ -30,7 +30,17 @@ from tilec.ir.module import kernel_of, options_of, remark
 from tilec.ir.ops import TF32_BITS, Dot, Load, Permute
 from tilec.ir.rewrite import BackwardSlice, after_definition, erase, replace, sweep
 from tilec.ir.traverse import constant_of, owner_of, producer, walk
-from tilec.ir.types import buffer_type, bytes_of, element_name, element_of, named, shape_of, size_of, with_element
+from tilec.ir.types import (
+    buffer_type,
+    bytes_of,
+    element_name,
+    element_of,
+    named,
+    shape_of,
+    size_of,
+    total_bytes,
+    with_element,
+)
 from tilec.layout.shared import SharedLayout
 from tilec.layout.tiling import FMA, MMA_SYNC, WGMMA
 from tilec.options import Options
@@ -100,7 +110,7 @@ def _k_run(decoded: ir.Value) -> int:
 def _buffer_bytes(*operands: ir.Value) -> int:
     """A tile and its transpose share one buffer."""
     tiles = {permute.source if (permute := producer(tile, Permute)) else tile for tile in operands}
-    return sum(size_of(tile) * bytes_of(tile) for tile in tiles)
+    return sum(map(total_bytes, tiles))
 
 
 def _map(

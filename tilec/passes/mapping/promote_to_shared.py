@@ -34,7 +34,7 @@ from tilec.ir.types import (
     is_tile,
     shape_of,
     shared_layout_of,
-    size_of,
+    total_bytes,
 )
 from tilec.ir.upstream import For
 from tilec.layout.shared import SharedLayout
@@ -116,7 +116,7 @@ def _crowds_out_dots(load: Load, room: int) -> bool:
     reached = _reached(load.result, (Permute,))
     fed = reached.union(*(accessors(op.result) for op in reached if isinstance(op, ToShared)))
     held = ({load.result, *filter(is_buffer, (dot.a, dot.b))} for dot in fed if isinstance(dot, AnyMma))
-    return any(sum(size_of(tile) * bytes_of(tile) for tile in tiles) > room for tiles in held)
+    return any(sum(map(total_bytes, tiles)) > room for tiles in held)
 
 
 def _meets_product(load: Op) -> bool:
@@ -131,7 +131,7 @@ def _meets_product(load: Op) -> bool:
 def _is_better_in_registers(module: ir.Module, load: Load) -> bool:
     """With one stage each fetch would wait for memory by itself, where small loads start together, and early."""
     threads = threads_of(module, load)
-    is_small = size_of(load.result) * bytes_of(load.result) <= 4 * threads * registers_for_early_loads(threads, True)
+    is_small = total_bytes(load.result) <= 4 * threads * registers_for_early_loads(threads, True)
     return is_small and _stages(module, load) == 1
 
 
@@ -144,8 +144,8 @@ def _shared_bytes(module: ir.Module, more: Iterable[Op]) -> int:
     """The size of all the kernel's buffers, if the loads in `more` were fetched too."""
     ops = [*walk(kernel_of(module), Fetch, ToShared), *more]
     rings = sum(owned_bytes(module, ring) for ring in walk(kernel_of(module), Ring))
-    tables = max((size_of(op.source) * bytes_of(op.source) for op in walk(kernel_of(module), Gather)), default=0)
-    return rings + tables + sum(_stages(module, op) * size_of(op.result) * bytes_of(op.result) for op in ops)
+    tables = max((total_bytes(op.source) for op in walk(kernel_of(module), Gather)), default=0)
+    return rings + tables + sum(_stages(module, op) * total_bytes(op.result) for op in ops)
 
 
 def _buffer_for(load: Load, facts: Contiguity) -> ir.Type | None:

@@ -59,6 +59,7 @@ from tilec.ir.types import (
     shared_layout_of,
     size_of,
     tile_type,
+    with_layout,
 )
 from tilec.ir.upstream import Control
 from tilec.layout.registers import Mode, RegisterLayout, placed
@@ -429,7 +430,7 @@ class _Assignment:
             for result in filter(is_tile, op.results):
                 if (given := self._given(op, result)) != layout_of(result):
                     assigned = result.type
-                    set_type(result, tile_type(shape_of(result), element_of(result), given))
+                    set_type(result, with_layout(result, given))
                     with builder.after(op):
                         wrap_uses(result, partial(convert, assigned))
             if isinstance(op, ThreadAccess) and not isinstance(op, AtomicCas):

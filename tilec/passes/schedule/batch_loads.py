@@ -29,7 +29,7 @@ from tilec.ir.module import kernel_of, options_of, remark, set_fact
 from tilec.ir.ops import Load
 from tilec.ir.rewrite import sweep
 from tilec.ir.traverse import counts_trips, is_elementwise, walk
-from tilec.ir.types import bytes_of, size_of
+from tilec.ir.types import size_of, total_bytes
 from tilec.ir.upstream import For, Loop
 from tilec.passes.registry import tile_pass
 from tilec.passes.schedule.expander import expand
@@ -69,7 +69,7 @@ def _trips_at_once(module: ir.Module, loop: For, graph: Dependences, loads: list
     They may cost a quarter of the resident blocks, since each that stays has at least twice as much in flight.
     """
     rates, threads = options_of(module).gpu.per_cycle, threads_of(module, loop)
-    sizes = [size_of(load.result) * bytes_of(load.result) for load in loads]
+    sizes = [total_bytes(load.result) for load in loads]
     each_trip = sum(-(-size // (4 * threads)) for size in sizes)
     cluster = blocks_per_program(module)
     block, blocks = threads * programs_per_block(module) // cluster, attribute(module.operation, PLANNED_BLOCKS, 1)

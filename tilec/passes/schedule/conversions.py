@@ -13,7 +13,7 @@ from tilec.ir.gpu_ops import ConvertLayout
 from tilec.ir.ops import Load, Reshape
 from tilec.ir.rewrite import after_definition
 from tilec.ir.traverse import is_elementwise, producer
-from tilec.ir.types import element_of, shape_of, size_of, tile_type
+from tilec.ir.types import shape_of, size_of, with_layout
 from tilec.layout.registers import RegisterLayout
 from tilec.passes.schedule.access_widths import AccessFacts, set_vector
 
@@ -37,7 +37,7 @@ class Conversions:
     _made: dict[tuple[ir.Value, RegisterLayout], ir.Value] = field(default_factory=dict)
 
     def converted(self, tile: ir.Value, layout: RegisterLayout, user: Op) -> ir.Value:
-        type_ = tile_type(shape_of(tile), element_of(tile), layout)
+        type_ = with_layout(tile, layout)
         if tile.type == type_:
             return tile
         if (earlier := producer(tile, ConvertLayout)) and earlier.source.type == type_:
@@ -54,7 +54,7 @@ class Conversions:
 
     def _recomputed(self, tile: ir.Value, layout: RegisterLayout, depth: int) -> ir.Value | None:
         """Rematerializes a small tile in a layout: loading it again from L1 is quicker than a conversion."""
-        type_, op = tile_type(shape_of(tile), element_of(tile), layout), producer(tile)
+        type_, op = with_layout(tile, layout), producer(tile)
         if tile in self._free:
             return convert(type_, tile)
         if op is None or depth == 0:

@@ -28,7 +28,7 @@ from tilec.ir.module import kernel_of, options_of, remark
 from tilec.ir.ops import Fold, Load
 from tilec.ir.rewrite import BackwardSlice, sweep
 from tilec.ir.traverse import is_pure, ops_in, walk
-from tilec.ir.types import bytes_of, is_pointer, is_tile, layout_of, size_of
+from tilec.ir.types import bytes_of, is_pointer, is_tile, layout_of, total_bytes
 from tilec.ir.upstream import For, Loop
 from tilec.passes.registry import tile_pass
 from tilec.passes.schedule.expander import run_ahead
@@ -79,7 +79,7 @@ def _loads_of(module: ir.Module, memory: Memory, loop: For, addressing: set[Op])
 def _others_keep_memory_busy(module: ir.Module, loop: For, loads: list[Load]) -> bool:
     """Programs that take a short share of a range are many. Others may be as few as the multiprocessors."""
     rates, blocks = options_of(module).gpu.per_cycle, attribute(module.operation, PLANNED_BLOCKS, 1)
-    in_flight = blocks * sum(size_of(load.result) * bytes_of(load.result) for load in loads)
+    in_flight = blocks * sum(total_bytes(load.result) for load in loads)
     are_many = MOST_TRIPS in loop.attributes and blocks > 1 and not walk(loop, AnyMma)
     return are_many and bool(in_flight >= rates.load_latency * rates.dram_bytes)
 
