@@ -169,6 +169,23 @@ def test_the_loads_of_several_trips_start_together(backend, rng):
     assert backend == "interp" or says(compiled, "trips start together")
 
 
+def test_an_unrolled_loop_carries_the_result_of_another(backend, rng):
+    @tilec.jit
+    def centred_peaks(x, out):
+        at, total, peak = tl.arange(0, 64), tl.zeros((64,), tl.float32), tl.zeros((64,), tl.float32)
+        for row in range(16):
+            total += tl.load(x + row * 64 + at)
+        centre = peak
+        for row in range(16):
+            peak, centre = tl.maximum(peak, tl.load(x + row * 64 + at) - centre), total
+        tl.store(out + at, peak)
+
+    x = small_integers(rng, (16, 64), np.float32)
+    compiled = centred_peaks[(1,)](x, out := np.zeros(64, np.float32), num_warps=2, planning="model")
+    assert_equal(out, np.maximum(x[0], (x[1:] - x.sum(0)).max(0)).clip(0))
+    assert backend == "interp" or sum("trips start together" in remark for remark in compiled.remarks) == 2
+
+
 def test_a_long_branch_counts_against_unrolling():
     @tilec.jit
     def square_some(x, lengths, rows):

@@ -201,7 +201,7 @@ class _Hazards:
     def _op(self, op: Op, pending: Pending) -> Pending:
         before, synchronizes, after = self._events(op)
         before += [_SIGNAL] * (op in self._signals)
-        hazards = [old for old in pending if any(self._conflict(old, new, op) for new in before)]
+        hazards = [old for new in before for old in pending if self._conflict(old, new, op)]
         if hazards and not self._may_insert:
             self.unordered.append(op)
         elif hazards:
@@ -215,7 +215,7 @@ class _Hazards:
             return frozenset(e._replace(is_tma_store=False) if isinstance(e, _Global) else e for e in pending)
         if hazards or synchronizes:
             pending = frozenset(old for old in pending if isinstance(old, _Global) and old.is_tma_store)
-        return pending | frozenset(after)
+        return pending.union(after) if after else pending
 
     def _events(self, op: Op) -> tuple[list[_Shared | _Global], bool, list[_Shared | _Global]]:
         """An op's first accesses, whether it contains a barrier, and the accesses that are pending after it."""

@@ -338,7 +338,8 @@ class _Assignment:
 
     def _for_accesses_like(self, op: Op, layout: RegisterLayout) -> RegisterLayout:
         """Accesses through the same tile of pointers share a layout, which must suit them all."""
-        tied = [access for other, access in self._accesses.items() if self._root(other) == self._root(op)]
+        root = self._root(op)
+        tied = [access for other, access in self._accesses.items() if self._root(other) == root]
         return next((wanted for access in tied if (wanted := self._for_access(access, layout)) != layout), layout)
 
     def _for_access(self, access: AccessFacts, layout: RegisterLayout) -> RegisterLayout:

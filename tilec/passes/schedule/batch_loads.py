@@ -32,7 +32,7 @@ from tilec.ir.traverse import counts_trips, is_elementwise, walk
 from tilec.ir.types import size_of, total_bytes
 from tilec.ir.upstream import For, Loop
 from tilec.passes.registry import tile_pass
-from tilec.passes.schedule.expander import expand
+from tilec.passes.schedule.expander import expand_loops
 from tilec.targets import THREAD_REGISTERS
 
 _UNROLLINGS = 8, 4, 2
@@ -43,10 +43,10 @@ _MOST_OPS = 256
 @tile_pass
 def batch_loads(module: ir.Module) -> None:
     """Start the loads of several trips together."""
-    kernel, has_changed = kernel_of(module), False
-    options = options_of(module)
+    kernel, options = kernel_of(module), options_of(module)
     if options.overlap is False or options.maxnreg or SPARE_REGISTERS not in module.operation.attributes:
         return
+    schedules = []
     for loop in [loop for loop in walk(kernel, For) if walk(loop, Load) and not walk(loop, Loop, AnyMma)]:
         if PROGRAMS in loop.attributes or not counts_trips(loop):
             continue
@@ -55,11 +55,12 @@ def batch_loads(module: ir.Module) -> None:
         if loads and graph.may_mix_trips and (count := _trips_at_once(module, loop, graph, loads)) > 1:
             remark(module, loop, f"loop: the loads of {count} trips start together")
             others = [op for op in graph.nodes if op not in loads]
-            expand(graph, [Step(op, trip) for ops in (loads, others) for trip in range(count) for op in ops])
-            has_changed = True
-    if has_changed and not walk(kernel, AnyMma):
+            steps = [Step(op, trip) for ops in (loads, others) for trip in range(count) for op in ops]
+            schedules.append((graph, steps))
+    expand_loops(schedules)  # Last, since an edit drops the analyses of the whole kernel.
+    if schedules and not walk(kernel, AnyMma):
         set_fact(module, BUDGET, "looser")  # With fewer registers, `ptxas` would start the loads one by one again.
-    if has_changed:
+    if schedules:
         sweep(kernel)
 
 

@@ -20,15 +20,22 @@ from tilec.ir.upstream import For
 
 def expand(graph: Dependences, steps: Sequence[Step]) -> None:
     """It may erase the loop, and leaves dead ops for `sweep`."""
-    trips = {step.trip for step in steps}
-    if trips == {0}:
+    if all(step.trip == 0 for step in steps):
         _reorder(graph, [step.op for step in steps])
-        return
-    assert graph.loop is not None
-    for op in filter(is_carried_product, walk(graph.loop.parent)):
+    else:
+        expand_loops([(graph, steps)])
+
+
+def expand_loops(schedules: Sequence[tuple[Dependences, Sequence[Step]]]) -> None:
+    """`expand` for schedules that mix trips. The loops are in the order of the source, and none holds another."""
+    parents = {graph.loop.parent for graph, _ in schedules if graph.loop}
+    for op in [op for parent in parents for op in walk(parent) if is_carried_product(op)]:
         set_attribute(op, UNFUSED, True)
-    with builder.before(graph.loop):
-        _delay(graph, graph.loop, steps) if -1 in trips else _unroll(graph, graph.loop, steps, len(trips))
+    for graph, steps in reversed(schedules):  # A graph may name the results of an earlier loop.
+        assert graph.loop is not None
+        trips = {step.trip for step in steps}
+        with builder.before(graph.loop):
+            _delay(graph, graph.loop, steps) if -1 in trips else _unroll(graph, graph.loop, steps, len(trips))
 
 
 def run_ahead(
