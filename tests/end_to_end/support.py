@@ -38,3 +38,7 @@ def case_id(value):
     if isinstance(value, dict):
         return ",".join(f"{name}={item}" for name, item in value.items()) or "default"
     return getattr(value, "__name__", None)
+
+
+def says(compiled, text):
+    return any(text in remark for remark in compiled.remarks)

@@ -5,11 +5,7 @@ import pytest
 
 import tilec
 import tilec.language as tl
-from tests.end_to_end.support import assert_equal, small_integers
-
-
-def says(compiled, text):
-    return any(text in remark for remark in compiled.remarks)
+from tests.end_to_end.support import assert_equal, says, small_integers
 
 
 @tilec.jit

@@ -5,8 +5,7 @@ import pytest
 
 import tilec
 import tilec.language as tl
-from tests.end_to_end.support import assert_equal, on_hopper, product, small_integers
-from tests.end_to_end.test_pipelines import says
+from tests.end_to_end.support import assert_equal, on_hopper, product, says, small_integers
 
 
 @tilec.jit

@@ -5,17 +5,13 @@ import pytest
 
 import tilec
 import tilec.language as tl
-from tests.end_to_end.support import assert_equal, case_id, on_hopper, product, small_integers
+from tests.end_to_end.support import assert_equal, case_id, on_hopper, product, says, small_integers
 from tilec.language import hopper
 
 
 @tilec.jit
 def row_major(M: tl.constexpr, N: tl.constexpr):
     return tl.arange(0, M)[:, None] * N + tl.arange(0, N)[None, :]
-
-
-def has_remark(compiled, text):
-    return any(text in remark for remark in compiled.remarks)
 
 
 @tilec.jit
@@ -31,7 +27,7 @@ def pick(out, x, index, M: tl.constexpr, N: tl.constexpr, AXIS: tl.constexpr):
 def test_a_gather_runs_in_rounds(backend, rng, shape, axis, dtype):
     x, out = rng.permutation(np.prod(shape)).reshape(shape).astype(dtype), np.zeros(shape, dtype)
     index = rng.integers(-9, shape[axis] + 9, shape, dtype=np.int32)
-    assert has_remark(pick[(1,)](out, x, index, *shape, axis, num_warps=32), "in rounds")
+    assert says(pick[(1,)](out, x, index, *shape, axis, num_warps=32), "in rounds")
     assert_equal(out, np.take_along_axis(x, index.clip(0, shape[axis] - 1), axis))
 
 
@@ -39,7 +35,7 @@ def test_a_gather_runs_in_rounds(backend, rng, shape, axis, dtype):
 def test_a_gather_that_fits_takes_one_round(backend, rng):
     x, index = rng.integers(0, 128, (2, 128, 256), dtype=np.int32)
     out = np.zeros_like(x)
-    assert not has_remark(pick[(1,)](out, x, index, 128, 256, 0, num_warps=32), "in rounds")
+    assert not says(pick[(1,)](out, x, index, 128, 256, 0, num_warps=32), "in rounds")
     assert_equal(out, np.take_along_axis(x, index, 0))
 
 
@@ -52,7 +48,7 @@ def test_a_flip_runs_in_rounds(backend):
 
     x = np.arange(65536, dtype=np.float32).reshape(256, 256)
     out = np.zeros_like(x)
-    assert has_remark(upside_down[(1,)](out, x, num_warps=32), "in rounds")
+    assert says(upside_down[(1,)](out, x, num_warps=32), "in rounds")
     assert_equal(out, x[::-1])
 
 
@@ -71,7 +67,7 @@ def test_reductions_and_scans_with_a_row_to_each_warp_run_in_rounds(backend, rng
     columns = 2048
     x, (sums, places) = small_integers(rng, (32, columns), np.int32), np.zeros((2, columns), np.int32)
     compiled = down_columns[(1,)](sums, places, running := np.zeros_like(x), x, columns, layout, num_warps=32)
-    assert has_remark(compiled, "in rounds")
+    assert says(compiled, "in rounds")
     assert_equal(sums, x.sum(0))
     assert_equal(places, x.argmax(0))
     assert_equal(running, x.cumsum(0))
@@ -87,7 +83,7 @@ def test_a_conversion_between_layouts_that_never_repeat_runs_in_rounds(backend):
 
     x = np.arange(65536, dtype=np.int32).reshape(256, 256)
     out = np.zeros_like(x)
-    assert has_remark(convert[(1,)](out, x, num_warps=32), "in rounds")
+    assert says(convert[(1,)](out, x, num_warps=32), "in rounds")
     assert_equal(out, x)
 
 
@@ -116,7 +112,7 @@ def test_a_stays_in_registers_where_both_operands_do_not_fit(backend, rng, shape
     a, b = small_integers(rng, (2, m, k), np.float16), small_integers(rng, (k, n), np.float16)
     out = np.zeros((m, n), np.float32)
     compiled = multiply[(1,)](out, a, b, m, n, k, dtype, precision, num_warps=warps, num_stages=1)
-    assert has_remark(compiled, "A from registers")
+    assert says(compiled, "A from registers")
     assert_equal(out, 2 * product(a, b).sum(0))
 
 
@@ -139,5 +135,5 @@ def test_a_producer_is_given_up_before_anything_runs_in_rounds(monkeypatch):
 
     monkeypatch.setenv("TILEC_TARGET", "sm_90a")
     compiled = gated.warmup(np.float32, np.float16, np.float16, 4096, num_warps=8, planning="model", grid=(1000,))
-    assert has_remark(compiled, "had no room for: persistent, warp_specialize")
-    assert not has_remark(compiled, "in rounds")
+    assert says(compiled, "had no room for: persistent, warp_specialize")
+    assert not says(compiled, "in rounds")

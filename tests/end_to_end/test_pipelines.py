@@ -5,14 +5,10 @@ import pytest
 
 import tilec
 import tilec.language as tl
-from tests.end_to_end.support import BF16, assert_equal, case_id, on_hopper, product, small_integers
+from tests.end_to_end.support import BF16, assert_equal, case_id, on_hopper, product, says, small_integers
 
 STEP = 32
 NO_FEATURES = {"tma": False, "warp_specialize": False, "persistent": False}
-
-
-def says(compiled, text):
-    return any(text in remark for remark in compiled.remarks)
 
 
 @tilec.jit(do_not_specialize=["M", "trips"])

@@ -8,8 +8,8 @@ import pytest
 import tilec
 import tilec.language as tl
 from benchmarks.loops.kernels import attention_backward, four_bit
-from tests.end_to_end.support import BF16, assert_equal, on_hopper, product, small_integers
-from tests.end_to_end.test_pipelines import says, square
+from tests.end_to_end.support import BF16, assert_equal, on_hopper, product, says, small_integers
+from tests.end_to_end.test_pipelines import square
 
 WITH_PRODUCER = {"warp_specialize": True}
 
