@@ -106,7 +106,7 @@ def test_the_runtime_loads_no_compiler_framework_or_driver():
     assert [name for name in loaded if name.startswith(("mlir", "llvmlite", "torch", "cupy", "cuda.bindings"))] == []
 
 
-def test_a_kernel_whose_constants_are_exact_compiles_without_ml_dtypes(tmp_path):
+def test_a_compile_leaves_out_the_slow_imports_that_it_does_not_need(tmp_path):
     script = tmp_path / "compile.py"
     script.write_text("""
 import sys, tilec, tilec.language as tl
@@ -116,7 +116,16 @@ def kernel(x, y, n):
     first, second = tl.load(x + at, at < n, other=-float("inf")), tl.load(y + at, at < n, other=0.0)
     tl.store(x + at, first * 2 + second.to(tl.bfloat16) + tl.load(x + n + at, at < n, other=0))
 assert ".entry" in kernel.warmup(tl.bfloat16, tl.float8e4nv, 200).asm["ptx"]
-assert "ml_dtypes" not in sys.modules
+assert not {"ml_dtypes", "mlir.dialects.llvm", "mlir.dialects.nvvm"} & sys.modules.keys()
+
+# A user can still have upstream's classes.
+from mlir import ir
+from mlir.dialects import nvvm
+from tilec.ir.context import ir_scope
+with ir_scope():
+    module = ir.Module.parse("nvvm.cp.async.wait.group 2  %0 = arith.constant 3 : i32")
+    wait, constant = module.body.operations
+    assert isinstance(wait, nvvm.CpAsyncWaitGroupOp) and (wait.n.value, constant.literal_value) == (2, 3)
 """)
     settings = {"PYTHONPATH": str(PACKAGE.parent), "TILEC_BACKEND": "", "TILEC_TARGET": "sm_90a"}
     subprocess.run([sys.executable, script], env=os.environ | settings, check=True)

@@ -3,9 +3,11 @@
 import re
 
 import pytest
+from mlir.dialects.llvm import AtomicBinOp, AtomicOrdering
 
 import tilec
 from tilec.backend import llvm, toolkit
+from tilec.backend.lowering import emitter
 from tilec.ir.context import ir_scope
 from tilec.ir.verify import parse_module
 from tilec.options import Options
@@ -114,3 +116,10 @@ def test_a_function_that_libdevice_lacks():
 def test_what_llvm_cannot_take_is_an_exception(body, message):
     with pytest.raises(tilec.CompilationError, match=message):
         to_ptx(body, target="sm_80")
+
+
+def test_atomics_are_numbered_as_the_llvm_dialect_numbers_them():
+    for name, number in emitter.ORDERINGS.items():
+        assert AtomicOrdering(number).name == name.replace("relaxed", "monotonic")
+    for name, number in emitter._ATOMIC_OPERATORS.items():
+        assert AtomicBinOp(number).name == name

@@ -7,7 +7,7 @@ from typing import Any
 
 import llvmlite.binding as llvm
 from mlir import ir
-from mlir.dialects.llvm import translate_module_to_llvmir
+from mlir._mlir_libs._mlirDialectsLLVM import translate_module_to_llvmir
 from mlir.passmanager import PassManager
 
 from tilec import forks

@@ -7,10 +7,9 @@ compare-and-swap, and for its loops of that.
 from functools import partial
 
 from mlir import ir
-from mlir.dialects import llvm
 
 from tilec.backend.lowering.context import Context, lowers
-from tilec.backend.lowering.emitter import Condition
+from tilec.backend.lowering.emitter import ORDERINGS, SYNC_SCOPES, Condition
 from tilec.backend.lowering.memory import addresses_of, define_from_owners, guarded, in_register, register_list, runs_of
 from tilec.backend.lowering.packing import register_type, width_of
 from tilec.ir.ops import AnyAtomic, Atomic, AtomicCas
@@ -18,7 +17,6 @@ from tilec.ir.traverse import is_used
 from tilec.ir.types import bits_of, element_name, named
 from tilec.layout.registers import Point
 
-_SCOPES = {"cta": "block", "gpu": "device", "sys": None}
 _INSTRUCTIONS = {"add": "add.u", "max": "max.s", "min": "min.s", "umax": "max.u", "umin": "min.u", "xchg": "exch.b"}
 _INSTRUCTIONS |= {name: f"{name}.b" for name in ("and", "or", "xor")}
 
@@ -27,7 +25,7 @@ def _fence(lower: Context, op: AnyAtomic, is_needed: bool) -> None:
     """One fence on each side of a tile's relaxed atomics orders them all."""
     if is_needed:
         with lower.emit.when(lower.owns(op.result)):
-            lower.emit.build(llvm.fence, llvm.AtomicOrdering.acq_rel, syncscope=_SCOPES[op.scope])
+            lower.emit.op("llvm.fence", ordering=ORDERINGS["acq_rel"], **SYNC_SCOPES[op.scope])
 
 
 def _adds_vectors(lower: Context, op: Atomic) -> bool:
@@ -82,19 +80,17 @@ def _update(lower: Context, op: Atomic, order: str, guard: Condition, pointer: i
 
 
 def _other_access(lower: Context, op: Atomic | AtomicCas, order: str, pointer: ir.Value, *data: ir.Value) -> ir.Value:
-    emit, scope, relaxed = lower.emit, _SCOPES[op.scope], llvm.AtomicOrdering.monotonic
     if isinstance(op, Atomic) and op.kind in ("load", "store"):
         return _move_atomically(lower, op, pointer, *data)
-    success = getattr(llvm.AtomicOrdering, order, relaxed)
     if isinstance(op, Atomic):
-        return emit.build(llvm.atomicrmw, getattr(llvm.AtomicBinOp, op.kind), pointer, *data, success, syncscope=scope)
+        return lower.emit.read_modify_write(op.kind, pointer, data[0], order, op.scope)
     words = [lower.pack.words([value])[0] for value in data]
-    failure, pair = (
-        relaxed if success == relaxed else llvm.AtomicOrdering.acquire,
-        f"!llvm.struct<({words[0].type}, i1)>",
-    )
-    swap = emit.build(llvm.cmpxchg, pointer, *words, success, failure, syncscope=scope, results=[named(pair)])
-    return lower.pack.unpack(emit.fields(swap, [words[0].type]), data[0].type)[0]
+    swap = lower.emit.op(
+        "llvm.cmpxchg", [pointer, *words], [named(f"!llvm.struct<({words[0].type}, i1)>")],
+        success_ordering=ORDERINGS[order], failure_ordering=ORDERINGS[order if order == "relaxed" else "acquire"],
+        **SYNC_SCOPES[op.scope],
+    ).result  # fmt: skip
+    return lower.pack.unpack(lower.emit.fields(swap, [words[0].type]), data[0].type)[0]
 
 
 @lowers(Atomic, AtomicCas)

@@ -5,12 +5,11 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from mlir import ir
-from mlir.dialects import nvvm
 
 from tilec.analysis.contiguity import Contiguity
 from tilec.analysis.memory import Memory
 from tilec.analysis.ranges import Ranges
-from tilec.backend.lowering.emitter import Condition, Emitter, Index, parsed
+from tilec.backend.lowering.emitter import Condition, Emitter, Index, parsed, segments
 from tilec.backend.lowering.packing import SHARED_POINTER, Packer
 from tilec.errors import CompilationError
 from tilec.ir import hardware
@@ -205,7 +204,7 @@ class Context:
 
     def elected(self) -> Condition:
         """One lane of the warp, always the same. ptxas knows that it is alone, unlike a lane picked by number."""
-        return True if self.team.is_one_thread else self.emit.build(nvvm.elect_sync, self.emit.i1)
+        return True if self.team.is_one_thread else self.emit.op("nvvm.elect.sync", [], [self.emit.i1]).result
 
     def leads(self) -> Condition:
         if self.team.is_one_thread:
@@ -222,11 +221,11 @@ class Context:
         return self.pack.from_full_words(words, value.type)
 
     def sync_warp(self) -> None:
-        self.emit.build(nvvm.bar_warp_sync, self.emit.value(FULL_MASK))
+        self.emit.op("nvvm.bar.warp.sync", [self.emit.value(FULL_MASK)])
 
     def sync_cluster(self) -> None:
-        self.emit.build(nvvm.cluster_arrive)
-        self.emit.build(nvvm.cluster_wait)
+        self.emit.op("nvvm.cluster.arrive")
+        self.emit.op("nvvm.cluster.wait")
 
     def sync_named(self, barrier: Index, threads: int) -> None:
         # Not `nvvm.barrier`, whose printed form MLIR cannot read back once it has a location.
@@ -258,7 +257,8 @@ class Context:
 
     def fence_shared_proxy(self) -> None:
         """Orders earlier accesses by threads to shared memory before later ones by wgmma and TMA."""
-        self.emit.build(nvvm.fence_proxy, nvvm.ProxyKind.async_shared, space=nvvm.SharedSpace.shared_cta)
+        kind, space = parsed("#nvvm.proxy_kind<async.shared>"), parsed("#nvvm.shared_space<cta>")
+        self.emit.op("nvvm.fence.proxy", kind=kind, space=space)
 
     def shared(self, offset: Index, displacement: int = 0) -> ir.Value:
         """A pointer into shared memory. The displacement is kept apart, to become the instruction's immediate."""
@@ -279,5 +279,5 @@ class Context:
         self.declarations[symbol] = f"llvm.func @{symbol}{signature}"
         return self.emit.op(
             "llvm.call", operands, [result] if result else [], callee=parsed(f"@{symbol}"),
-            operandSegmentSizes=parsed(f"array<i32: {len(operands)}, 0>"), op_bundle_sizes=parsed("array<i32>"),
+            operandSegmentSizes=segments(len(operands), 0), op_bundle_sizes=parsed("array<i32>"),
         )  # fmt: skip

@@ -18,12 +18,25 @@ Condition: TypeAlias = ir.Value | bool
 Arm: TypeAlias = Callable[[], list[ir.Value]]
 
 ROLLED = "#llvm.loop_annotation<unroll = <disable = true>>"
+SYNC_SCOPES: dict[str, dict[str, Any]] = {"cta": {"syncscope": "block"}, "gpu": {"syncscope": "device"}, "sys": {}}
+# The LLVM dialect stores these two enumerations as numbers.
+ORDERINGS = {"relaxed": 2, "acquire": 4, "acq_rel": 6}
+_ATOMIC_OPERATORS = {"add": 1, "fadd": 11, "fmax": 13, "fmin": 14}
 _DYNAMIC_INDEX = f"array<i32: {-(2**31)}>"
 
 
 @per_context
 def parsed(text: str) -> ir.Attribute:
     return ir.Attribute.parse(text)
+
+
+def i32_attribute(number: int) -> ir.Attribute:
+    return parsed(f"{number} : i32")
+
+
+def segments(*sizes: int) -> ir.Attribute:
+    """How many operands each of an op's groups has."""
+    return parsed(f"array<i32: {', '.join(map(str, sizes))}>")
 
 
 @per_context
@@ -111,10 +124,6 @@ class Emitter:
     ) -> ir.Operation:
         stored = {key: to_attribute(value) for key, value in attributes.items()} if attributes else None
         return ir.Operation.create(name, results, operands, stored, None, regions, None, self._scopes[-1].point)
-
-    def build(self, builder: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-        """Calls one of upstream's builders."""
-        return builder(*arguments, **options, ip=self._scopes[-1].point)
 
     def pure(self, name: str, operands: Sequence[ir.Value], result: ir.Type, /, **attributes: Any) -> ir.Value:
         key = (name, result, *operands, *attributes.values())
@@ -212,6 +221,10 @@ class Emitter:
     def store(self, pointer: ir.Value, value: Index, alignment: int = 4) -> None:
         self.op("llvm.store", [self.value(value), pointer], alignment=alignment)
 
+    def read_modify_write(self, kind: str, pointer: ir.Value, value: ir.Value, order: str, scope: str) -> ir.Value:
+        options = {"bin_op": _ATOMIC_OPERATORS[kind], "ordering": ORDERINGS[order], **SYNC_SCOPES[scope]}
+        return self.op("llvm.atomicrmw", [pointer, value], [value.type], **options).result
+
     def cell(self, type_: ir.Type | None = None, count: int = 1) -> ir.Value:
         """A thread's own variable, which LLVM turns back into values."""
         with self.outside(1):
@@ -219,10 +232,9 @@ class Emitter:
             return self.op("llvm.alloca", [self.value(count)], [named("!llvm.ptr")], elem_type=element).result
 
     def intrinsic(self, name: str, operands: Sequence[ir.Value], result: ir.Type) -> ir.Value:
-        segments = parsed(f"array<i32: {len(operands)}, 0>")
         return self.pure(
             "llvm.call_intrinsic", operands, result,
-            intrin=f"llvm.{name}", operandSegmentSizes=segments, op_bundle_sizes=parsed("array<i32>"),
+            intrin=f"llvm.{name}", operandSegmentSizes=segments(len(operands), 0), op_bundle_sizes=parsed("array<i32>"),
         )  # fmt: skip
 
     def ptx(

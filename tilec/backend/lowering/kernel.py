@@ -5,7 +5,6 @@ import itertools
 import re
 
 from mlir import ir
-from mlir.dialects import nvvm
 from mlir.passmanager import PassManager
 
 from tilec.analysis.interface import interface_of
@@ -138,15 +137,15 @@ def _prologue(lower: Context, kernel: Function, plan: LaunchPlan) -> None:
             Mbarrier(lower, attribute(op, hardware.MBARRIERS) + buffer * MBARRIER_BYTES).initialize(
                 cluster_arrivals(lower, op)
             )
-        emit.build(nvvm.fence_mbarrier_init)
+        emit.op("nvvm.fence.mbarrier.init")
     if plan.cluster > 1:
-        emit.build(nvvm.cluster_arrive_relaxed)
+        emit.op("nvvm.cluster.arrive.relaxed")
         first = next(
             (op for op in walk(kernel, Reduce, Barrier) if op in lower.exchanges or isinstance(op, Barrier)), None
         )
         if isinstance(first, Reduce) and first.block == kernel.body:
             lower.awaits_cluster = first
         else:
-            emit.build(nvvm.cluster_wait)
+            emit.op("nvvm.cluster.wait")
     else:
         lower.sync()

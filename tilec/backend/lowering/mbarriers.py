@@ -1,7 +1,6 @@
 """An mbarrier in shared memory, and what other blocks of a cluster can do to it."""
 
 from mlir import ir
-from mlir.dialects import nvvm
 
 from tilec.backend.lowering.context import Context
 from tilec.backend.lowering.emitter import Index
@@ -22,27 +21,27 @@ class Mbarrier:
         return self._lower.shared_address(self._offset)
 
     def initialize(self, arrivals: int) -> None:
-        self._emit.build(nvvm.mbarrier_init, self.pointer, self._emit.value(arrivals))
+        self._emit.op("nvvm.mbarrier.init", [self.pointer, self._emit.value(arrivals)])
 
     def wait(self, parity: Index) -> None:
         self._emit.ptx(_WAIT, "rr", [self.address, self._emit.value(parity)])
 
     def arrive(self) -> None:
-        self._emit.build(nvvm.mbarrier_arrive, None, self.pointer)
+        self._emit.op("nvvm.mbarrier.arrive", [self.pointer])
 
     def arrive_expecting(self, size: int) -> None:
-        self._emit.build(nvvm.mbarrier_arrive_expect_tx, None, self.pointer, self._emit.value(size))
+        self._emit.op("nvvm.mbarrier.arrive.expect_tx", [self.pointer, self._emit.value(size)])
 
     def expect(self, size: int) -> None:
-        self._emit.build(nvvm.mbarrier_expect_tx, self.pointer, self._emit.value(size))
+        self._emit.op("nvvm.mbarrier.expect_tx", [self.pointer, self._emit.value(size)])
 
     def await_copies(self) -> None:
         """Keeps the phase open until this thread's `cp.async` copies have landed."""
-        self._emit.build(nvvm.cp_async_mbarrier_arrive, self.pointer)
+        self._emit.op("nvvm.cp.async.mbarrier.arrive", [self.pointer])
 
     def _remote(self, offset: Index, block: Index) -> ir.Value:
         emit = self._emit
-        pointer = emit.build(nvvm.mapa, named(CLUSTER_POINTER), self._lower.shared(offset), emit.value(block))
+        pointer = emit.op("nvvm.mapa", [self._lower.shared(offset), emit.value(block)], [named(CLUSTER_POINTER)]).result
         return emit.pure("llvm.ptrtoint", [pointer], emit.i32)
 
     def arrive_in(self, block: Index) -> None:

@@ -4,11 +4,10 @@ from collections.abc import Iterator, Sequence
 from functools import partial, reduce
 
 from mlir import ir
-from mlir.dialects import nvvm
 
 from tilec.analysis.shared_memory import SMALLEST_ASYNC_BYTES, shares_result
 from tilec.backend.lowering.context import Context, Tile, lowers, points_of
-from tilec.backend.lowering.emitter import Condition
+from tilec.backend.lowering.emitter import Condition, i32_attribute, parsed
 from tilec.backend.lowering.packing import constraint_of, register_type, width_of
 from tilec.backend.lowering.shapes import buffer_tile
 from tilec.backend.lowering.shared import SharedTile
@@ -201,7 +200,6 @@ def _copy(lower: Context, op: Copy) -> None:
         buffer.write(layout, values.__getitem__)
         return
     remark(lower.module, op, f"load: cp.async, {_describe_width(op)}")
-    policy = nvvm.LoadCacheModifierKind.CG if size == 16 else nvvm.LoadCacheModifierKind.CA
     with emit.when(lower.owns(op.pointer)):
         for point, *_ in runs_of(op):
             # What is not read is filled with zeros.
@@ -211,7 +209,14 @@ def _copy(lower: Context, op: Copy) -> None:
                 operands = emit.pure("llvm.ptrtoint", [target], emit.i32), pointer[point], emit.value(read or size)
                 emit.ptx(f"cp.async.cg.shared.global.L2::128B [$0], [$1], {size}, $2;", ["r", "l", "r"], operands)
             else:
-                emit.build(nvvm.cp_async_shared_global, target, pointer[point], size, policy, cp_size=read)
+                _copy_async(lower, target, pointer[point], size, read)
+
+
+def _copy_async(lower: Context, target: ir.Value, source: ir.Value, size: int, read: ir.Value | None) -> None:
+    """Only a whole chunk may pass by L1."""
+    policy = parsed(f"#nvvm<load_cache_modifier {'cg' if size == CHUNK_BYTES else 'ca'}>")
+    operands = [target, source] if read is None else [target, source, read]
+    lower.emit.op("nvvm.cp.async.shared.global", operands, size=i32_attribute(size), modifier=policy)
 
 
 @lowers(Prefetch)
@@ -227,5 +232,5 @@ def _copy_scalar(lower: Context, op: CopyScalar) -> None:
     emit, size = lower.emit, bytes_of(op.buffer)
     pointer, mask, target = lower.scalar(op.pointer), lower.scalar(op.mask), lower[op.buffer].offset
     with emit.when(lower.leads()):
-        read, policy = None if emit.number(mask) == 1 else emit.select(mask, size, 0), nvvm.LoadCacheModifierKind.CA
-        emit.build(nvvm.cp_async_shared_global, lower.shared(target), pointer, size, policy, cp_size=read)
+        read = None if emit.number(mask) == 1 else emit.select(mask, size, 0)
+        _copy_async(lower, lower.shared(target), pointer, size, read)

@@ -7,7 +7,6 @@ from functools import cache, partial
 from typing import TypeAlias
 
 from mlir import ir
-from mlir.dialects import nvvm
 
 from tilec.backend.lowering.context import Buffer, Context, lowers
 from tilec.backend.lowering.emitter import ROLLED, Index, parsed
@@ -254,7 +253,7 @@ def _wgmma(lower: Context, op: AnyMma, tiling: Tiling, sums: Elements) -> None:
             operands = [_list(index * each, each), *factors, int(k > steps[0] or not starts_at_zero), *options]
             lines.append(f"{instruction} {', '.join(map(str, operands))};")
     text, accumulators = "\n\t".join(lines), [sums[point] for point in points]
-    emit.build(nvvm.wgmma_fence_aligned)
+    emit.op("nvvm.wgmma.fence.aligned")
     if starts_at_zero and (spent := _spent_result(op)) is not None:
         results = _in_place(lower, text, [lower[spent][point] for point in points], inputs)
     elif starts_at_zero:
@@ -263,7 +262,7 @@ def _wgmma(lower: Context, op: AnyMma, tiling: Tiling, sums: Elements) -> None:
     else:
         results = _in_place(lower, text, accumulators, inputs)
     sums.update(zip(points, results, strict=True))
-    emit.build(nvvm.wgmma_commit_group_sync_aligned)
+    emit.op("nvvm.wgmma.commit.group.sync.aligned")
 
 
 def _spent_result(op: AnyMma) -> ir.Value | None:
@@ -295,7 +294,7 @@ def _wait(lower: Context, pending: int, accumulators: Sequence[ir.Value]) -> lis
     """The accumulators pass through the wait, or LLVM may move their readers above it."""
     if accumulators:
         return _in_place(lower, f"wgmma.wait_group.sync.aligned {pending};", accumulators)
-    lower.emit.build(nvvm.wgmma_wait_group_sync_aligned, pending)
+    lower.emit.op("nvvm.wgmma.wait.group.sync.aligned", group=pending)
     return []
 
 

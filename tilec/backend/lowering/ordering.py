@@ -3,8 +3,6 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from mlir.dialects import nvvm
-
 from tilec.backend.lowering.context import Context, lowers
 from tilec.backend.lowering.emitter import Index
 from tilec.ir.declare import Op
@@ -31,7 +29,7 @@ def _wait(lower: Context, op: Op) -> None:
 def _arrive(lower: Context, op: Op) -> None:
     emit = lower.emit
     barrier = emit.value(emit.add(_warpgroup(lower, 1), _FIRST_BARRIER))
-    emit.build(nvvm.barrier_arrive, emit.value(2 * _GROUP_THREADS), barrier_id=barrier)
+    emit.op("nvvm.barrier.arrive", [barrier, emit.value(2 * _GROUP_THREADS)])
 
 
 @contextmanager

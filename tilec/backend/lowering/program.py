@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 from mlir import ir
-from mlir.dialects import nvvm
 
 from tilec.backend.lowering.context import Context, lowers, points_of
 from tilec.backend.lowering.emitter import Index, parsed
@@ -53,7 +52,7 @@ def _barrier(lower: Context, op: Barrier) -> None:
 @lowers(GridDependency)
 def _grid_dependency(lower: Context, op: GridDependency) -> None:
     if lower.gpu.has_dependent_launch:  # Without it, kernels never overlap.
-        lower.emit.build(nvvm.griddepcontrol, getattr(nvvm.GridDepActionKind, op.action))
+        lower.emit.op("nvvm.griddepcontrol", kind=parsed(f"#nvvm<grid_dep_action {op.action}>"))
 
 
 def _string(lower: Context, text: str) -> ir.Value:

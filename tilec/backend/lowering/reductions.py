@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Sequence
 
 from mlir import ir
-from mlir.dialects import nvvm
 
 from tilec.analysis.combiners import combiner_of, sole_operator
 from tilec.analysis.shared_memory import CLUSTER_BUFFERS, MBARRIER_BYTES, partial_offsets, warp_digits
@@ -202,7 +201,7 @@ def _send_to_cluster(lower: Context, op: Reduce, partials: _Partials, entries: l
     emit = lower.emit
     # Lane i sends to block i, and each block waits for its bytes: no cluster-wide barrier, and no fence.
     if op == lower.awaits_cluster:
-        emit.build(nvvm.cluster_wait)
+        emit.op("nvvm.cluster.wait")
     buffer, parity = _exchange(lower, op)
     barrier = Mbarrier(lower, emit.add(attribute(op, MBARRIERS), emit.mul(buffer, MBARRIER_BYTES)))
     with emit.when(emit.compare("eq", lower.special("tid.x"), 0)):

@@ -3,11 +3,10 @@
 from collections.abc import Callable
 
 from mlir import ir
-from mlir.dialects import nvvm
 
 from tilec.analysis.shared_memory import MBARRIER_BYTES, TURN_BYTES
 from tilec.backend.lowering.context import Buffer, Context, lowers
-from tilec.backend.lowering.emitter import Index
+from tilec.backend.lowering.emitter import Index, i32_attribute
 from tilec.backend.lowering.mbarriers import Mbarrier
 from tilec.backend.lowering.probes import await_phase
 from tilec.ir import hardware
@@ -174,7 +173,7 @@ def _buffer(lower: Context, op: RingBuffer) -> None:
 def _publish(lower: Context, op: RingPublish) -> None:
     ring: RingState = lower[op.handle]
     if not ring.has_mbarriers:
-        lower.emit.build(nvvm.cp_async_commit_group)
+        lower.emit.op("nvvm.cp.async.commit.group")
     elif ring.has_copies:
         ring.full(ring.filling).await_copies()
         ring.full(ring.filling).arrive()
@@ -195,7 +194,7 @@ def _wait(lower: Context, op: RingWait) -> None:
     if ring.has_mbarriers:
         await_phase(lower, op, ring.full(slot), parity)
     else:
-        lower.emit.build(nvvm.cp_async_wait_group, op.pending)
+        lower.emit.op("nvvm.cp.async.wait.group", n=i32_attribute(op.pending))
     if ring.needs_fence:
         lower.fence_shared_proxy()
     if not ring.has_mbarriers:
@@ -237,7 +236,7 @@ def _pass_turn(lower: Context, op: PassTurn) -> None:
                 for pointer, value in zip(ring.mailbox(team.copy), ring.tail.get(), strict=True):
                     emit.store(pointer, value)
         barrier = emit.value(emit.add(emit.xor(team.copy, 1), _FIRST_TURN_BARRIER))
-        emit.build(nvvm.barrier_arrive, emit.value(2 * team.threads), barrier_id=barrier)
+        emit.op("nvvm.barrier.arrive", [barrier, emit.value(2 * team.threads)])
 
 
 @lowers(TakeTurn)

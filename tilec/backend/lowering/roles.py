@@ -1,11 +1,11 @@
 """Warp specialisation: the branch between the producer's warps and the consumers', and the registers that each gets."""
 
 from mlir import ir
-from mlir.dialects import nvvm
 
 from tilec.analysis.strategy import COPYING_PRODUCER_REGISTERS, PRODUCER_REGISTERS, copies_matrices, handles_tiles
 from tilec.backend.lowering.context import Context, Team, lowers
 from tilec.backend.lowering.control import lower_block, lower_control
+from tilec.backend.lowering.emitter import i32_attribute, parsed
 from tilec.backend.lowering.ordering import ordering_barrier
 from tilec.backend.lowering.rings import outlast_partner
 from tilec.backend.lowering.tma import keep_staging_until_read
@@ -62,6 +62,10 @@ def _branch(lower: Context, op: If) -> None:
         _specialize(lower, op.parent)
 
 
+def _set_registers(lower: Context, action: str, count: int) -> None:
+    lower.emit.op("nvvm.setmaxregister", regCount=i32_attribute(count), action=parsed(f"#nvvm<action {action}>"))
+
+
 def _specialize(lower: Context, kernel: Op) -> None:
     """The roles become the two arms of one branch, since only then does ptxas allocate their registers apart."""
     emit, block = lower.emit, lower.team
@@ -75,7 +79,7 @@ def _specialize(lower: Context, kernel: Op) -> None:
     branch = emit.op("scf.if", [emit.compare("uge", block.warp, warps * copies)], regions=2)
     with emit.inside(branch, 0):
         if registers:
-            emit.build(nvvm.setmaxregister, registers[0], nvvm.SetMaxRegisterAction.decrease)
+            _set_registers(lower, "decrease", registers[0])
         thread = emit.arith("subi", block.thread, warps * copies * WARP_SIZE)
         warp = emit.arith("subi", block.warp, warps * copies)
         lower.team = Team(thread, warp, PRODUCER_THREADS, emit.depth, _PRODUCER_BARRIER)
@@ -85,12 +89,12 @@ def _specialize(lower: Context, kernel: Op) -> None:
                 lower_block(lower, producer.branch.body)
             outlast_partner(lower)
         if has_tiles:
-            emit.build(nvvm.cp_async_commit_group)
-            emit.build(nvvm.cp_async_wait_group, 0)
+            emit.op("nvvm.cp.async.commit.group")
+            emit.op("nvvm.cp.async.wait.group", n=i32_attribute(0))
         emit.op("scf.yield")
     with emit.inside(branch, 1):
         if registers:
-            emit.build(nvvm.setmaxregister, registers[1], nvvm.SetMaxRegisterAction.increase)
+            _set_registers(lower, "increase", registers[1])
         copy = emit.div(block.warp, warps) if copies > 1 else 0
         thread, warp = emit.rem(block.thread, warps * WARP_SIZE), emit.rem(block.warp, warps)
         lower.team = Team(thread, warp, warps * WARP_SIZE, emit.depth, emit.add(copy, _CONSUMER_BARRIER), copy)

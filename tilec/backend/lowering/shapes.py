@@ -4,7 +4,6 @@ import operator
 from functools import partial
 
 from mlir import ir
-from mlir.dialects import llvm
 
 from tilec.analysis.shared_memory import bins_at_once, converts_by_shuffles, plan_exchange, reads_by_index
 from tilec.backend.lowering.context import Buffer, Context, Tile, lowers
@@ -214,8 +213,7 @@ def _histogram(lower: Context, op: Histogram) -> None:
             index = emit.arith("subi", value, first) if first else value
             with emit.when(emit.both(lower.owns(op.source), emit.compare("ult", index, width))):
                 count = lower.shared(emit.add(base, emit.mul(index, bytes_of(op.result))))
-                relaxed = llvm.AtomicOrdering.monotonic
-                emit.build(llvm.atomicrmw, llvm.AtomicBinOp.add, count, emit.value(1), relaxed, syncscope="block")
+                emit.read_modify_write("add", count, emit.value(1), "relaxed", "cta")
         lower.sync()
         counts.update((moved(point, 0, first), total) for point, total in bins.read(layout).items())
     lower.define_by(op.result, counts.__getitem__)

@@ -6,19 +6,16 @@ from functools import cache
 
 import numpy as np
 from mlir import ir
-from mlir.dialects import nvvm
 from numpy.typing import NDArray
 
 from tilec.backend.lowering.context import Context
-from tilec.backend.lowering.emitter import Index, parsed
+from tilec.backend.lowering.emitter import Index, i32_attribute, parsed
 from tilec.backend.lowering.packing import vector_of, width_of
 from tilec.ir.types import named
 from tilec.layout.core import Layout
 from tilec.layout.registers import Digit, Mode, Point, RegisterLayout, moved, power_of_two_part
 from tilec.layout.shared import CHUNK_BYTES
 from tilec.layout.swizzle import SwizzledLayout
-
-_MATRIX_SHAPE = "#nvvm.ld_st_matrix_shape<m = 8, n = 8>"
 
 
 @cache
@@ -131,8 +128,8 @@ class SharedTile:
                 digits, transposed, instructions = matrices
                 for registers in instructions:
                     words = [pack.words([element(point) for point in points])[0] for points in registers]
-                    emit.build(
-                        nvvm.stmatrix, self.pointer(digits, registers[0][0]), words, *_matrix_options(transposed)
+                    emit.op(
+                        "nvvm.stmatrix", [self.pointer(digits, registers[0][0]), *words], **_matrix_options(transposed)
                     )
                 return
             for points in self._runs(layout):
@@ -152,9 +149,8 @@ class SharedTile:
             for registers in instructions:
                 count = len(registers)
                 type_ = named(f"!llvm.struct<({', '.join(['i32'] * count)})>") if count > 1 else emit.i32
-                loaded = emit.build(
-                    nvvm.ldmatrix, type_, pointer(digits, registers[0][0]), count, *_matrix_options(transposed)
-                )
+                source, options = pointer(digits, registers[0][0]), _matrix_options(transposed)
+                loaded = emit.op("nvvm.ldmatrix", [source], [type_], num=i32_attribute(count), **options).result
                 words = emit.fields(loaded, [emit.i32] * count) if count > 1 else [loaded]
                 points = (point for register in registers for point in register)
                 values.update(zip(points, pack.unpack(words, self._element), strict=True))
@@ -177,5 +173,9 @@ class SharedTile:
         return lower.pack.unpack([lower.emit.load(self._pointer_at(coordinates), word, self._width)], self._element)[0]
 
 
-def _matrix_options(transposed: bool) -> tuple[object, ...]:
-    return nvvm.MMALayout.col if transposed else nvvm.MMALayout.row, parsed(_MATRIX_SHAPE), nvvm.LdStMatrixEltType.B16
+def _matrix_options(transposed: bool) -> dict[str, ir.Attribute]:
+    return {
+        "layout": parsed(f"#nvvm.mma_layout<{'col' if transposed else 'row'}>"),
+        "shape": parsed("#nvvm.ld_st_matrix_shape<m = 8, n = 8>"),
+        "eltType": parsed("#nvvm.ld_st_matrix_elt_type<b16>"),
+    }

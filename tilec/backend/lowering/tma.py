@@ -4,11 +4,10 @@ any that stand for an offset."""
 from collections.abc import Sequence
 
 from mlir import ir
-from mlir.dialects import nvvm
 
 from tilec.analysis.shared_memory import store_box
 from tilec.backend.lowering.context import Buffer, Context, lowers
-from tilec.backend.lowering.emitter import Index, parsed
+from tilec.backend.lowering.emitter import Index, i32_attribute, parsed, segments
 from tilec.backend.lowering.mbarriers import CLUSTER_POINTER
 from tilec.backend.lowering.packing import register_type
 from tilec.backend.lowering.rings import PAIR, RingState
@@ -62,12 +61,14 @@ def _tma_load(lower: Context, op: TmaLoad) -> None:
     per_panel = layout.rows // rows
     count = layout.bytes // layout.panel_bytes * per_panel
 
-    def load(box: Index, **options: ir.Value) -> None:
+    def load(box: Index, *multicast_mask: ir.Value) -> None:
         target = lower.shared_address(emit.add(buffer.offset, emit.mul(box, rows * layout.swizzle_bytes)))
         along, across = emit.mul(emit.div(box, per_panel), layout.panel_width), emit.mul(emit.rem(box, per_panel), rows)
         pointer = emit.pure("llvm.inttoptr", [target], named(CLUSTER_POINTER))
-        operands = pointer, lower.tensor_maps[op.map], _shifted(lower, coordinates, along, across)
-        emit.build(nvvm.cp_async_bulk_tensor_shared_cluster_global, *operands, full.pointer, [], **options)
+        at = _shifted(lower, coordinates, along, across)
+        operands = [pointer, lower.tensor_maps[op.map], *at, full.pointer, *multicast_mask]
+        sizes = segments(1, 1, len(at), 1, 0, len(multicast_mask), 0, 0)
+        emit.op("nvvm.cp.async.bulk.tensor.shared.cluster.global", operands, operandSegmentSizes=sizes)
 
     ring.expected_bytes += layout.bytes
     with emit.when(lower.leads()):
@@ -78,7 +79,7 @@ def _tma_load(lower: Context, op: TmaLoad) -> None:
             first = emit.mul(lower.special("cluster.ctarank"), count // PAIR)
             with emit.when(is_shared):
                 for box in range(count // PAIR):
-                    load(emit.add(first, box), multicast_mask=emit.constant(2**PAIR - 1, emit.i16))
+                    load(emit.add(first, box), emit.constant(2**PAIR - 1, emit.i16))
         with emit.when(emit.arith("xori", is_shared, 1) if may_share else True):
             for box in range(count):
                 load(box)
@@ -97,7 +98,7 @@ def _tma_store(lower: Context, op: TmaStore) -> None:
         for index, (top, left) in enumerate(corners):
             if index == 0 or index >= buffers:
                 with emit.when(lower.elected()):
-                    emit.build(nvvm.cp_async_bulk_wait_group, buffers - 1 if index else 0, read=True)
+                    keep_staging_until_read(lower, pending=buffers - 1 if index else 0)
                 lower.sync_warp()
             offset = emit.add(mine, index % buffers * box.bytes)
             elements: dict[Point, ir.Value] = {
@@ -109,17 +110,19 @@ def _tma_store(lower: Context, op: TmaStore) -> None:
             corner = [emit.add(origin[0], top), emit.add(origin[1], left)]
             at = _shifted(lower, coordinates, corner[box.contiguous_axis], corner[1 - box.contiguous_axis])
             with emit.when(lower.elected()):
-                ends = lower.tensor_maps[op.map], lower.shared(offset)
+                operands = [lower.tensor_maps[op.map], lower.shared(offset), *at]
                 if op.adds:
-                    emit.build(nvvm.cp_async_bulk_tensor_reduce, *ends, parsed("#nvvm.tma_redux_kind<add>"), at)
+                    sizes, kind = segments(1, 1, len(at), 0), parsed("#nvvm.tma_redux_kind<add>")
+                    emit.op("nvvm.cp.async.bulk.tensor.reduce", operands, operandSegmentSizes=sizes, redKind=kind)
                 else:
-                    emit.build(nvvm.cp_async_bulk_tensor_global_shared_cta, *ends, at)
-                emit.build(nvvm.cp_async_bulk_commit_group)
+                    sizes = segments(1, 1, len(at), 0, 0)
+                    emit.op("nvvm.cp.async.bulk.tensor.global.shared.cta", operands, operandSegmentSizes=sizes)
+                emit.op("nvvm.cp.async.bulk.commit.group")
 
 
 @lowers(TmaStoreWait)
 def _tma_store_wait(lower: Context, op: TmaStoreWait) -> None:
-    lower.emit.build(nvvm.cp_async_bulk_wait_group, 0)
+    lower.emit.op("nvvm.cp.async.bulk.wait_group", group=i32_attribute(0))
 
 
 @lowers(ProxyFence)
@@ -127,9 +130,12 @@ def _proxy_fence(lower: Context, op: ProxyFence) -> None:
     if op.shared:
         lower.fence_shared_proxy()
     else:
-        lower.emit.build(nvvm.fence_proxy, nvvm.ProxyKind.async_global)
+        lower.emit.op("nvvm.fence.proxy", kind=parsed("#nvvm.proxy_kind<async.global>"))
 
 
-def keep_staging_until_read(lower: Context) -> None:
-    """Waits for TMA stores to read their staging buffers, which another block gets as soon as this one exits."""
-    lower.emit.build(nvvm.cp_async_bulk_wait_group, 0, read=True)
+def keep_staging_until_read(lower: Context, pending: int = 0) -> None:
+    """Waits until all but the last `pending` TMA stores have read their staging buffers.
+
+    Another block gets those as soon as this one exits.
+    """
+    lower.emit.op("nvvm.cp.async.bulk.wait_group", group=i32_attribute(pending), read=parsed("unit"))
