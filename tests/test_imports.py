@@ -118,14 +118,14 @@ def kernel(x, y, n):
 assert ".entry" in kernel.warmup(tl.bfloat16, tl.float8e4nv, 200).asm["ptx"]
 assert not {"ml_dtypes", "mlir.dialects.llvm", "mlir.dialects.nvvm"} & sys.modules.keys()
 
-# A user can still have upstream's classes.
-from mlir import ir
-from mlir.dialects import nvvm
-from tilec.ir.context import ir_scope
-with ir_scope():
-    module = ir.Module.parse("nvvm.cp.async.wait.group 2  %0 = arith.constant 3 : i32")
-    wait, constant = module.body.operations
-    assert isinstance(wait, nvvm.CpAsyncWaitGroupOp) and (wait.n.value, constant.literal_value) == (2, 3)
+# A user's passes still get upstream's classes.
+@tilec.tile_pass
+def before(module):
+    assert any(getattr(op, "literal_value", None) == 2 for op in module.body.operations[0].body.blocks[0])
+@tilec.tile_pass
+def after(module):
+    assert type(list(module.body.operations)[-1]).__name__ == "LLVMFuncOp"
+assert kernel.warmup(tl.bfloat16, tl.float8e4nv, 200, pipeline=[before, *tilec.default_pipeline(), after]).asm["ptx"]
 """)
     settings = {"PYTHONPATH": str(PACKAGE.parent), "TILEC_BACKEND": "", "TILEC_TARGET": "sm_90a"}
     subprocess.run([sys.executable, script], env=os.environ | settings, check=True)

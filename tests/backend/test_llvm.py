@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from mlir.dialects.llvm import AtomicBinOp, AtomicOrdering
+from mlir.dialects._llvm_enum_gen import AtomicBinOp, AtomicOrdering  # Not the ops' classes, which a compile lacks.
 
 import tilec
 from tilec.backend import llvm, toolkit

@@ -138,6 +138,8 @@ def _run_pass(module: ir.Module, name: str, run: Callable[[ir.Module], None], ve
     if is_own := _is_own(name):
         run(module)
     else:
+        if found and is_lowered(module):
+            from mlir.dialects import llvm, nvvm  # noqa: F401 - a user's pass may use their classes' accessors
         note_edit()
         with caching(False):
             run(module)

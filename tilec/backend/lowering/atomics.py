@@ -9,7 +9,7 @@ from functools import partial
 from mlir import ir
 
 from tilec.backend.lowering.context import Context, lowers
-from tilec.backend.lowering.emitter import ORDERINGS, SYNC_SCOPES, Condition
+from tilec.backend.lowering.emitter import ORDERINGS, SCOPE_ATTRIBUTES, Condition
 from tilec.backend.lowering.memory import addresses_of, define_from_owners, guarded, in_register, register_list, runs_of
 from tilec.backend.lowering.packing import register_type, width_of
 from tilec.ir.ops import AnyAtomic, Atomic, AtomicCas
@@ -25,7 +25,7 @@ def _fence(lower: Context, op: AnyAtomic, is_needed: bool) -> None:
     """One fence on each side of a tile's relaxed atomics orders them all."""
     if is_needed:
         with lower.emit.when(lower.owns(op.result)):
-            lower.emit.op("llvm.fence", ordering=ORDERINGS["acq_rel"], **SYNC_SCOPES[op.scope])
+            lower.emit.op("llvm.fence", ordering=ORDERINGS["acq_rel"], **SCOPE_ATTRIBUTES[op.scope])
 
 
 def _adds_vectors(lower: Context, op: Atomic) -> bool:
@@ -88,7 +88,7 @@ def _other_access(lower: Context, op: Atomic | AtomicCas, order: str, pointer: i
     swap = lower.emit.op(
         "llvm.cmpxchg", [pointer, *words], [named(f"!llvm.struct<({words[0].type}, i1)>")],
         success_ordering=ORDERINGS[order], failure_ordering=ORDERINGS[order if order == "relaxed" else "acquire"],
-        **SYNC_SCOPES[op.scope],
+        **SCOPE_ATTRIBUTES[op.scope],
     ).result  # fmt: skip
     return lower.pack.unpack(lower.emit.fields(swap, [words[0].type]), data[0].type)[0]
 

@@ -18,8 +18,8 @@ Condition: TypeAlias = ir.Value | bool
 Arm: TypeAlias = Callable[[], list[ir.Value]]
 
 ROLLED = "#llvm.loop_annotation<unroll = <disable = true>>"
-SYNC_SCOPES: dict[str, dict[str, Any]] = {"cta": {"syncscope": "block"}, "gpu": {"syncscope": "device"}, "sys": {}}
-# The LLVM dialect stores these two enumerations as numbers.
+SCOPE_ATTRIBUTES: dict[str, dict[str, Any]] = {"cta": {"syncscope": "block"}, "gpu": {"syncscope": "device"}, "sys": {}}
+# The LLVM dialect stores its enumerations as numbers. These are the members that the lowering uses.
 ORDERINGS = {"relaxed": 2, "acquire": 4, "acq_rel": 6}
 _ATOMIC_OPERATORS = {"add": 1, "fadd": 11, "fmax": 13, "fmin": 14}
 _DYNAMIC_INDEX = f"array<i32: {-(2**31)}>"
@@ -222,7 +222,7 @@ class Emitter:
         self.op("llvm.store", [self.value(value), pointer], alignment=alignment)
 
     def read_modify_write(self, kind: str, pointer: ir.Value, value: ir.Value, order: str, scope: str) -> ir.Value:
-        options = {"bin_op": _ATOMIC_OPERATORS[kind], "ordering": ORDERINGS[order], **SYNC_SCOPES[scope]}
+        options = {"bin_op": _ATOMIC_OPERATORS[kind], "ordering": ORDERINGS[order], **SCOPE_ATTRIBUTES[scope]}
         return self.op("llvm.atomicrmw", [pointer, value], [value.type], **options).result
 
     def cell(self, type_: ir.Type | None = None, count: int = 1) -> ir.Value:

@@ -18,7 +18,7 @@ from tilec.backend.lowering.probes import end_track, start_track
 from tilec.backend.lowering.reductions import cluster_arrivals
 from tilec.backend.lowering.rings import PAIR, RingState
 from tilec.backend.lowering.roles import PRODUCER_THREADS, roles_of
-from tilec.backend.lowering.tma import keep_staging_until_read, plan_tensor_map
+from tilec.backend.lowering.tma import await_staging_reads, plan_tensor_map
 from tilec.ir import hardware
 from tilec.ir.declare import attribute, set_attribute
 from tilec.ir.gpu_ops import Ring, TmaLoad, TmaStore
@@ -62,7 +62,7 @@ def lower_to_nvvm(module: ir.Module) -> None:
         _prologue(lower, kernel, plan)
         lower_block(lower, kernel.body)
         if walk(kernel, TmaStore) and "consumer" not in roles_of(kernel):
-            keep_staging_until_read(lower)
+            await_staging_reads(lower)
         end_track(lower)
         lower.emit.op("llvm.return")
     declarations = ir.Module.parse("\n".join([_SHARED_MEMORY, *lower.declarations.values()]))

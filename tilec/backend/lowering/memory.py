@@ -213,7 +213,7 @@ def _copy(lower: Context, op: Copy) -> None:
 
 
 def _copy_async(lower: Context, target: ir.Value, source: ir.Value, size: int, read: ir.Value | None) -> None:
-    """Only a whole chunk may pass by L1."""
+    """Reads `read` bytes, or all, and fills the rest with zeros. Only a whole chunk can bypass L1, with `.cg`."""
     policy = parsed(f"#nvvm<load_cache_modifier {'cg' if size == CHUNK_BYTES else 'ca'}>")
     operands = [target, source] if read is None else [target, source, read]
     lower.emit.op("nvvm.cp.async.shared.global", operands, size=i32_attribute(size), modifier=policy)

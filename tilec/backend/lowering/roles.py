@@ -8,7 +8,7 @@ from tilec.backend.lowering.control import lower_block, lower_control
 from tilec.backend.lowering.emitter import i32_attribute, parsed
 from tilec.backend.lowering.ordering import ordering_barrier
 from tilec.backend.lowering.rings import outlast_partner
-from tilec.backend.lowering.tma import keep_staging_until_read
+from tilec.backend.lowering.tma import await_staging_reads
 from tilec.ir.declare import Op, attribute
 from tilec.ir.gpu_ops import AnyMma, Role, TmaStore
 from tilec.ir.hardware import CROWDED, role_entering
@@ -102,6 +102,6 @@ def _specialize(lower: Context, kernel: Op) -> None:
             with ordering_barrier(lower, consumer.branch):
                 lower_block(lower, consumer.branch.body)
             if walk(consumer.branch, TmaStore):
-                keep_staging_until_read(lower)
+                await_staging_reads(lower)
         emit.op("scf.yield")
     lower.team = block

@@ -61,12 +61,13 @@ def _tma_load(lower: Context, op: TmaLoad) -> None:
     per_panel = layout.rows // rows
     count = layout.bytes // layout.panel_bytes * per_panel
 
-    def load(box: Index, *multicast_mask: ir.Value) -> None:
+    def load(box: Index, multicast_mask: Sequence[ir.Value] = ()) -> None:
         target = lower.shared_address(emit.add(buffer.offset, emit.mul(box, rows * layout.swizzle_bytes)))
         along, across = emit.mul(emit.div(box, per_panel), layout.panel_width), emit.mul(emit.rem(box, per_panel), rows)
         pointer = emit.pure("llvm.inttoptr", [target], named(CLUSTER_POINTER))
         at = _shifted(lower, coordinates, along, across)
         operands = [pointer, lower.tensor_maps[op.map], *at, full.pointer, *multicast_mask]
+        # Buffer, map, coordinates, mbarrier, im2col offsets, multicast mask, cache hint and predicate.
         sizes = segments(1, 1, len(at), 1, 0, len(multicast_mask), 0, 0)
         emit.op("nvvm.cp.async.bulk.tensor.shared.cluster.global", operands, operandSegmentSizes=sizes)
 
@@ -79,7 +80,7 @@ def _tma_load(lower: Context, op: TmaLoad) -> None:
             first = emit.mul(lower.special("cluster.ctarank"), count // PAIR)
             with emit.when(is_shared):
                 for box in range(count // PAIR):
-                    load(emit.add(first, box), emit.constant(2**PAIR - 1, emit.i16))
+                    load(emit.add(first, box), [emit.constant(2**PAIR - 1, emit.i16)])
         with emit.when(emit.arith("xori", is_shared, 1) if may_share else True):
             for box in range(count):
                 load(box)
@@ -98,7 +99,7 @@ def _tma_store(lower: Context, op: TmaStore) -> None:
         for index, (top, left) in enumerate(corners):
             if index == 0 or index >= buffers:
                 with emit.when(lower.elected()):
-                    keep_staging_until_read(lower, pending=buffers - 1 if index else 0)
+                    await_staging_reads(lower, pending=buffers - 1 if index else 0)
                 lower.sync_warp()
             offset = emit.add(mine, index % buffers * box.bytes)
             elements: dict[Point, ir.Value] = {
@@ -111,6 +112,7 @@ def _tma_store(lower: Context, op: TmaStore) -> None:
             at = _shifted(lower, coordinates, corner[box.contiguous_axis], corner[1 - box.contiguous_axis])
             with emit.when(lower.elected()):
                 operands = [lower.tensor_maps[op.map], lower.shared(offset), *at]
+                # Map, buffer, coordinates and cache hint; a plain store also has a predicate.
                 if op.adds:
                     sizes, kind = segments(1, 1, len(at), 0), parsed("#nvvm.tma_redux_kind<add>")
                     emit.op("nvvm.cp.async.bulk.tensor.reduce", operands, operandSegmentSizes=sizes, redKind=kind)
@@ -133,9 +135,9 @@ def _proxy_fence(lower: Context, op: ProxyFence) -> None:
         lower.emit.op("nvvm.fence.proxy", kind=parsed("#nvvm.proxy_kind<async.global>"))
 
 
-def keep_staging_until_read(lower: Context, pending: int = 0) -> None:
+def await_staging_reads(lower: Context, pending: int = 0) -> None:
     """Waits until all but the last `pending` TMA stores have read their staging buffers.
 
-    Another block gets those as soon as this one exits.
+    It must come before a buffer is written again, and before the block exits, since another block then gets its memory.
     """
     lower.emit.op("nvvm.cp.async.bulk.wait_group", group=i32_attribute(pending), read=parsed("unit"))
