@@ -49,7 +49,7 @@ class Options:
     natural_arguments: bool = True
     """Analyses may assume that an argument or a difference of indices is not negative, which the launch then checks."""
     extra_fetches: bool = True
-    """Accesses that can do without shared memory may go through it, or stay longer. Off if they do not fit."""
+    """Loads that a dot can do without in shared memory, such as a bias, may be prefetched through it."""
 
     def __post_init__(self) -> None:
         target_named(self.target)

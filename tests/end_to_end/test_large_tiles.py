@@ -135,5 +135,5 @@ def test_a_producer_is_given_up_before_anything_runs_in_rounds(monkeypatch):
 
     monkeypatch.setenv("TILEC_TARGET", "sm_90a")
     compiled = gated.warmup(np.float32, np.float16, np.float16, 4096, num_warps=8, planning="model", grid=(1000,))
-    assert says(compiled, "had no room for: persistent, warp_specialize")
+    assert says(compiled, "no producer warps, as shared memory has no room")
     assert not says(compiled, "in rounds")

@@ -5,7 +5,7 @@ import pytest
 
 import tilec
 import tilec.language as tl
-from tests.end_to_end.support import assert_equal, on_hopper, small_integers
+from tests.end_to_end.support import assert_equal, on_hopper, says, small_integers
 
 
 @tilec.jit
@@ -341,4 +341,4 @@ def test_staging_is_given_up_where_its_layout_leaves_another_op_no_room(backend,
     x, out = rng.standard_normal((32, 2047), np.float32), np.zeros((32, 2047), np.float32)
     compiled = flip_rows[(1,)](x, out, 2047, num_warps=16)
     assert_equal(out, x[::-1])
-    assert any("no room for" in remark and "extra_fetches" in remark for remark in compiled.remarks)
+    assert says(compiled, "not staged, as shared memory has no room")

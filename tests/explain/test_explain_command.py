@@ -39,7 +39,7 @@ def test_the_buffers_add_up_to_the_shared_memory(explained):
 
 def test_remarks_stand_at_their_lines(explained):
     assert re.search(r"\[bold\]<u>\.py:10 +dot: wgmma m64n64k16", explained.out)
-    assert re.search(r"Spills +none", explained.out) and "to fit in shared memory" not in explained.out
+    assert re.search(r"Spills +none", explained.out) and "no room" not in explained.out
 
 
 def test_spills_are_traced_to_lines(capsys):
@@ -63,7 +63,7 @@ def test_dropped_features_and_a_missing_nvdisasm_are_explained(tmp_path, monkeyp
     ]
     assert main(["explain", f"{EXAMPLES}/matmul.py:matmul_kernel", *flags]) == 0
     printed = capsys.readouterr().out
-    assert "tma=False" in printed and "to fit in shared memory" in printed and "16,384 of 16,384 bytes" in printed
+    assert "no TMA, as shared memory has no room" in printed and "16,384 of 16,384 bytes" in printed
     assert "SASS needs nvdisasm" in (tmp_path / "page.html").read_text(encoding="utf-8")
 
 

@@ -1,11 +1,13 @@
 """When each buffer in shared memory is live, and offsets at which those that are never live together share bytes."""
 
 import itertools
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from mlir import ir
 
+from tilec.analysis.fetches import fetch_groups, is_streamed
 from tilec.analysis.shared_memory import (
     BUFFER_ALIGNMENT,
     CLUSTER_BUFFERS,
@@ -18,8 +20,9 @@ from tilec.analysis.shared_memory import (
     scratch_bytes,
 )
 from tilec.ir import hardware
+from tilec.ir.cache import cached
 from tilec.ir.declare import Op, attribute
-from tilec.ir.gpu_ops import Ring, RingPublish, RingWait, TakeTurn, TmaStore, ToShared
+from tilec.ir.gpu_ops import Fetch, Ring, RingPublish, RingWait, TakeTurn, TmaStore, ToShared
 from tilec.ir.hardware import accessors, blocks_per_program, is_specialized, role_of
 from tilec.ir.module import kernel_of
 from tilec.ir.traverse import ancestor_in, ancestors, users, walk
@@ -27,7 +30,10 @@ from tilec.ir.upstream import If, Loop
 from tilec.layout.shared import CHUNK_BYTES
 
 _TOO_SMALL_TO_SHARE = 128
-_SWIZZLED = Ring, ToShared, TmaStore
+_SWIZZLED = Fetch, Ring, ToShared, TmaStore
+
+Sizes = Callable[[ir.Module, Op], int]
+"""The bytes that each op owns."""
 
 
 class Placement(NamedTuple):
@@ -50,9 +56,9 @@ class Buffer:
         return other.first <= self.last and self.first <= other.last
 
 
-def buffers_of(module: ir.Module) -> list[Buffer]:
+def buffers_of(module: ir.Module, bytes_of: Sizes = owned_bytes) -> list[Buffer]:
     position = {op: index for index, op in enumerate(walk(kernel_of(module)))}
-    buffers = [_lifetime(module, op, position) for op in position if owned_bytes(module, op)]
+    buffers = [_lifetime(module, op, size, position) for op in position if (size := bytes_of(module, op))]
     for buffer in buffers:
         is_ring = isinstance(buffer.op, Ring) and not buffer.op.explicit
         readers = [op for op in users(buffer.op.result) if isinstance(op, RingWait)] if is_ring else [buffer.op]
@@ -69,6 +75,14 @@ def alternating(buffers: list[Buffer]) -> list[Buffer]:
     scratch = [buffer for buffer in buffers if scratch_bytes(buffer.op)]
     longer = {one.op: replace(one, last=max(one.last, after.first)) for one, after in itertools.pairwise(scratch)}
     return [longer.get(buffer.op, buffer) for buffer in buffers]
+
+
+def lasting(buffers: list[Buffer], first: int, last: int) -> list[Buffer]:
+    """The same, but those that are live anywhere between two positions are live throughout."""
+    return [
+        replace(x, first=min(x.first, first), last=max(x.last, last)) if x.first <= last and first <= x.last else x
+        for x in buffers
+    ]
 
 
 def share_staging(module: ir.Module, first: Op, second: Op) -> bool:
@@ -92,7 +106,7 @@ def _arms_around(op: Op) -> dict[Op, ir.Block]:
     return arms
 
 
-def _lifetime(module: ir.Module, op: Op, position: dict[Op, int]) -> Buffer:
+def _lifetime(module: ir.Module, op: Op, size: int, position: dict[Op, int]) -> Buffer:
     role = role_of(users(op.result)[0] if isinstance(op, Ring) else op)
     copies = 1 if isinstance(op, Ring) or role is None else role.copies
     is_concurrent = role is not None and (copies > 1 or role.role == "producer")
@@ -106,11 +120,14 @@ def _lifetime(module: ir.Module, op: Op, position: dict[Op, int]) -> Buffer:
             touching += [
                 user.parent for user in touching if isinstance(user, RingPublish) and isinstance(user.parent, Loop)
             ]
+    elif isinstance(op, Fetch):
+        readers = (reader for fetch in cached(fetch_groups, module)[op] for reader in accessors(fetch.result))
+        touching = [op.parent] if is_streamed(module, op) else [op, *readers]
     else:
         touching = [op, *(accessors(op.result) if isinstance(op, ToShared) else ())]
     is_concurrent = is_concurrent or is_staged(op)
     # Sharing a few bytes would cost a barrier.
-    if is_concurrent or blocks_per_program(module) > 1 or owned_bytes(module, op) <= _TOO_SMALL_TO_SHARE:
+    if is_concurrent or blocks_per_program(module) > 1 or size <= _TOO_SMALL_TO_SHARE:
         return Buffer(op, 0, len(position), copies)
     if isinstance(op, TmaStore):
         loops = [outer for outer in ancestors(op) if isinstance(outer, Loop)]
@@ -122,11 +139,11 @@ def _lifetime(module: ir.Module, op: Op, position: dict[Op, int]) -> Buffer:
     return Buffer(op, position[outermost[0]], position[[outermost[-1], *walk(outermost[-1])][-1]], copies)
 
 
-def place(module: ir.Module, buffers: list[Buffer]) -> Placement:
+def place(module: ir.Module, buffers: list[Buffer], bytes_of: Sizes = owned_bytes) -> Placement:
     """First fit, largest first, with the mbarriers last."""
     placed: list[tuple[int, int, Buffer]] = []
     attributes: list[tuple[Op, str, int]] = []
-    sizes = {buffer.op: owned_bytes(module, buffer.op) for buffer in buffers}
+    sizes = {buffer.op: bytes_of(module, buffer.op) for buffer in buffers}
     for buffer in sorted(buffers, key=lambda buffer: (not isinstance(buffer.op, _SWIZZLED), -sizes[buffer.op])):
         alignment = BUFFER_ALIGNMENT if isinstance(buffer.op, _SWIZZLED) else CHUNK_BYTES
         stride = aligned(sizes[buffer.op], alignment)

@@ -10,7 +10,7 @@ from mlir import ir
 from tilec.ir.cache import cached
 from tilec.ir.declare import Op, attribute
 from tilec.ir.gpu_ops import ConvertLayout, Ring, TmaStore, ToShared
-from tilec.ir.hardware import WINDOW, blocks_per_program, view_of
+from tilec.ir.hardware import WINDOW, blocks_per_program, threads_of, view_of
 from tilec.ir.module import kernel_of, options_of
 from tilec.ir.ops import AnyAtomic, Fold, Gather, Histogram, Load, Reduce, Reshape, Scan, Slice, ThreadAccess
 from tilec.ir.traverse import is_used, walk
@@ -35,7 +35,7 @@ WARP_ROWS = 16
 SMALLEST_ASYNC_BYTES = 4
 """The least that one `cp.async` copies."""
 EXCHANGE_BYTES = 20 * 1024
-_MOST_BINS = 8192
+MOST_BINS = 8192
 
 Mover = ConvertLayout | Gather | Slice
 """The ops that can take their source through shared memory one window at a time."""
@@ -106,7 +106,7 @@ def _lane_step(layout: RegisterLayout, axis: int) -> int:
 def bins_at_once(histogram: Histogram) -> int:
     """How many bins are in shared memory together. A histogram with more goes over its values several times."""
     bins, span = size_of(histogram.result), layout_of(histogram.result).span(0)
-    return max((count for count in range(span, _MOST_BINS + 1, span) if bins % count == 0), default=span)
+    return max((count for count in range(span, MOST_BINS + 1, span) if bins % count == 0), default=span)
 
 
 def slices_in_place(op: Slice, layout: RegisterLayout) -> bool:
@@ -175,8 +175,11 @@ def shares_result(op: Op) -> bool:
 def store_box(module: ir.Module, op: TmaStore) -> SharedLayout:
     """The part of a tile that one warp stages in shared memory for one TMA instruction."""
     width, axis = bytes_of(op.value), view_of(module, op).contiguous_axis
-    columns = shape_of(op.value)[1] // op.grid[1]
-    return SharedLayout.widest((WARP_ROWS, math.gcd(columns, MAX_SWIZZLE_BYTES // width)), width, axis)
+    return SharedLayout.widest((WARP_ROWS, box_columns(op.value, op.grid)), width, axis)
+
+
+def box_columns(stored: ir.Value, grid: Sequence[int]) -> int:
+    return math.gcd(shape_of(stored)[1] // grid[1], MAX_SWIZZLE_BYTES // bytes_of(stored))
 
 
 def scratch_bytes(op: Op) -> int:
@@ -220,7 +223,7 @@ def owned_bytes(module: ir.Module, op: Op) -> int:
     if isinstance(op, ToShared):
         return shared_layout_of(op.result).bytes
     if isinstance(op, TmaStore):
-        return op.buffers * layout_of(op.value).thread_count // WARP_SIZE * store_box(module, op).bytes
+        return op.buffers * threads_of(module, op) // WARP_SIZE * store_box(module, op).bytes
     if is_staged(op):
         return options_of(module).num_warps * cached(staging_bytes, module)
     return scratch_bytes(op) * (CLUSTER_BUFFERS if reduces_across_cluster(module, op) else 1)

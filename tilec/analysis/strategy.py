@@ -7,11 +7,12 @@ from mlir import ir
 
 from tilec.analysis.memory import Memory
 from tilec.analysis.occupancy import registers_for
+from tilec.analysis.room import spare_bytes
 from tilec.analysis.run_ahead import fillers_of, why_not_ahead
 from tilec.ir.cache import cached
 from tilec.ir.declare import Op, attribute
 from tilec.ir.gpu_ops import AnyMma, Fetch, IsProducer, Ring, Role
-from tilec.ir.hardware import PLANNED_PRODUCER, PROGRAMS, is_wgmma, producer_role, tiling_of
+from tilec.ir.hardware import PERSISTENT, PLANNED_PRODUCER, PROGRAMS, is_wgmma, producer_role, tiling_of
 from tilec.ir.module import kernel_of, options_of
 from tilec.ir.ops import AnyAtomic, InlinePtx, Load, Print
 from tilec.ir.rewrite import BackwardSlice
@@ -105,8 +106,10 @@ def streams_across_programs(module: ir.Module) -> bool:
 
 def rings_for_producer(module: ir.Module) -> list[Ring]:
     """The rings that producer warps should fill; none if the kernel should not be specialised."""
-    if why_no_producer(module):
-        return []
+    return [] if why_no_producer(module) else _rings_worth_a_producer(module)
+
+
+def _rings_worth_a_producer(module: ir.Module) -> list[Ring]:
     is_forced = options_of(module).warp_specialize
     return [ring for ring in _rings_that_may_lead(module) if is_forced or ring.signal == "mbarriers" or ring.slots > 1]
 
@@ -117,6 +120,18 @@ def _rings_that_may_lead(module: ir.Module) -> list[Ring]:
 
 
 def why_no_producer(module: ir.Module) -> str | None:
+    return cached(_why_not_wanted, module) or cached(_why_no_room, module)
+
+
+def _why_no_room(module: ir.Module) -> str | None:
+    rings = _rings_worth_a_producer(module)
+    # Without a loop to fetch for, it is of use only if it can go on to the next program.
+    needs_programs = not any(isinstance(x, Loop) for ring in rings for op in fillers_of(ring) for x in ancestors(op))
+    is_persistent = attribute(module.operation, PERSISTENT, needs_programs and not options_of(module).warp_specialize)
+    return "shared memory has no room for their rings" if spare_bytes(module, rings, is_persistent) < 0 else None
+
+
+def _why_not_wanted(module: ir.Module) -> str | None:
     kernel, options = kernel_of(module), options_of(module)
     if options.warp_specialize is False or not options.gpu.has_warp_roles or has_own_schedule(kernel):
         return "the plan, the launch or the target rules them out"

@@ -251,11 +251,10 @@ class CompiledKernel:
 
     def _lower(self, module: ir.Module, through: str) -> None:
         """Takes tile IR, or IR that is lowered already, to the stage "nvvm", or to "llvm" if a later one is wanted."""
-        from tilec.backend.pass_manager import run_until_it_fits
         from tilec.ir.verify import is_lowered
 
         if not is_lowered(module):
-            module = run_until_it_fits(module, self._run_pipeline, lambda: self._parse("tile"))
+            self._run_pipeline(module)
         if through == "nvvm" or config.dump_dir():
             with self._step("printing the lowered IR", "nvvm"):
                 module.operation.verify()

@@ -1,11 +1,8 @@
 """Runs tile passes and upstream MLIR passes, by name, on one module."""
 
-import dataclasses
-import itertools
 import time
 import traceback
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from mlir import ir
 from mlir.passmanager import PassManager
@@ -13,11 +10,11 @@ from mlir.passmanager import PassManager
 from tilec import forks
 from tilec.backend.faults import is_refusal, our_fault
 from tilec.backend.pipeline import ANYWHERE, SINCE_RELEASE, default_pipeline, departures, pipeline
-from tilec.errors import CompilationError, Error, InternalError, OutOfResources, SourceLocation
+from tilec.errors import CompilationError, Error, InternalError, SourceLocation
 from tilec.ir.cache import cached, caching, note_edit
 from tilec.ir.declare import set_attribute
 from tilec.ir.locations import source_location
-from tilec.ir.module import HISTORY, history_of, kernel_of, options_of, remark, set_options
+from tilec.ir.module import HISTORY, history_of, options_of
 from tilec.ir.verify import is_lowered, verify
 from tilec.passes.registry import PASSES, Pass, find_pass, with_successors
 
@@ -149,25 +146,6 @@ def _run_pass(module: ir.Module, name: str, run: Callable[[ir.Module], None], ve
         if found and found.ensures and (breach := found.ensures.find_breach(module)) is not None:
             raise InternalError(f"it promises {found.ensures.text}", source_location(breach))
     return seconds
-
-
-def run_until_it_fits(
-    module: ir.Module, run: Callable[[ir.Module], None], start_again: Callable[[], ir.Module]
-) -> ir.Module:
-    """Some features cost shared memory, so a kernel that does not fit is compiled again with fewer of them."""
-    options = options_of(module)
-    costly = [("persistent",), ("warp_specialize", "tma")] * options.gpu.has_tma + [("extra_fetches",)]
-    # A pipeline can need a slot more than a producer does, so the last try has the producer again.
-    for dropped in [*itertools.accumulate(costly), ("extra_fetches",)][: len(costly) + options.gpu.has_tma]:
-        try:
-            run(module)
-            return module
-        except OutOfResources:
-            without: dict[str, Any] = dict.fromkeys(dropped, False)
-            set_options(module := start_again(), dataclasses.replace(options, **without))
-            remark(module, kernel_of(module), f"shared memory had no room for: {', '.join(dropped)}")
-    run(module)
-    return module
 
 
 def verify_own_work(module: ir.Module) -> None:

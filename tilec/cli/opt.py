@@ -16,7 +16,7 @@ from mlir import ir
 
 from tilec import config
 from tilec.backend.compiler import CompiledKernel
-from tilec.backend.pass_manager import print_module, remaining_passes, run_passes, run_until_it_fits, runner_of
+from tilec.backend.pass_manager import remaining_passes, run_passes, runner_of
 from tilec.backend.pipeline import pipeline
 from tilec.cli.opt_flags import parse_flags, signature_of
 from tilec.cli.python_kernel import describe_arguments, load_kernel, run_file
@@ -93,7 +93,7 @@ class _Job:
         self._run_passes(module, _passes_before(module, flags.up_to))
         self._run_passes(module, flags.passes)
         if flags.emit != "tile" and not is_lowered(module):
-            module = self._lowered(module)
+            self._run_passes(module, remaining_passes(module))
         ran = {name.partition("{")[0] for name, _ in self._times}
         for name in flags.print_ir_after:
             if RETIRED.get(name, name) not in ran:
@@ -114,10 +114,6 @@ class _Job:
         asked = flags.up_to or flags.emit != "tile" or flags.verify_each_run or flags.options or flags.remarks
         kernels = sum("tile.kernel" in op.attributes for op in module.body)
         return bool(asked or kernels == 1 or any(find_pass(name.partition("{")[0]) for name in flags.passes))
-
-    def _lowered(self, module: ir.Module) -> ir.Module:
-        run = partial(self._run_passes, names=remaining_passes(module))
-        return run_until_it_fits(module, run, partial(parse_module, print_module(module)))
 
     def _run_on_any(self, module: ir.Module, names: Sequence[str]) -> None:
         for name, run in [(name, runner_of(name)) for name in names]:

@@ -20,7 +20,7 @@ ROUNDS = 7
 _TELLING_REMARKS = (
     "runs the frontend again",
     "not prefetched",
-    "had no room",
+    "has no room",
     "not started",
     "room for only",
     r"\b[124] bytes? at a time, as",

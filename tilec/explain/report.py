@@ -10,7 +10,7 @@ from mlir import ir
 
 from tilec.analysis.occupancy import Occupancy, occupancy
 from tilec.backend.compiler import CompiledKernel
-from tilec.backend.pass_manager import print_module, remaining_passes, run_passes, run_until_it_fits
+from tilec.backend.pass_manager import print_module, remaining_passes, run_passes
 from tilec.errors import Error
 from tilec.explain.buffers import Buffer, buffers_of
 from tilec.explain.disassembly import disassemble_with_lines
@@ -19,7 +19,7 @@ from tilec.explain.listings import Line, Place, llvm_lines, mlir_lines, ptx_line
 from tilec.frontend import build_module
 from tilec.ir.context import ir_scope
 from tilec.ir.hardware import PLANS
-from tilec.ir.module import options_of, recorded
+from tilec.ir.module import recorded
 from tilec.ir.verify import is_lowered, parse_module
 from tilec.language.function import TileFunction
 from tilec.options import Options
@@ -32,8 +32,6 @@ FRONTEND = "frontend"
 class Report:
     compiled: CompiledKernel
     signature: str
-    dropped: list[str]
-    """The features that the compiler turned off, since shared memory could not hold the kernel with them."""
     buffers: list[Buffer]
     layouts: list[UsedLayout]
     plans: list[list[str]]
@@ -82,27 +80,18 @@ def investigate(kernel: TileFunction, arguments: Mapping[str, Description], opti
 
 
 def report_of(compiled: CompiledKernel, signature: str) -> Report:
-    options = compiled.options
     # A compiled kernel keeps no IR from between its passes, so they are run again.
     after_passes, last = [(FRONTEND, compiled.asm["tile"])], compiled.asm["tile"]
-
-    tried: list[Options] = []
 
     def keep(name: str, module: ir.Module, seconds: float) -> None:
         nonlocal last
         after_passes.append((name.partition("@")[0], text := print_module(module)))
         last = last if is_lowered(module) else text
 
-    def run(module: ir.Module) -> None:
-        del after_passes[1:]
-        tried.append(options_of(module))
-        run_passes(module, remaining_passes(module), after_pass=keep)
-
     with ir_scope():
-        start = partial(parse_module, compiled.asm["tile"])
-        run_until_it_fits(start(), run, start)
-        dropped = [name for name, value in vars(tried[-1]).items() if value is False is not getattr(options, name)]
+        module = parse_module(compiled.asm["tile"])
+        run_passes(module, remaining_passes(module), after_pass=keep)
         mapped = ir.Module.parse(last)
         return Report(
-            compiled, signature, dropped, buffers_of(mapped), layouts_of(mapped), recorded(mapped, PLANS), after_passes
+            compiled, signature, buffers_of(mapped), layouts_of(mapped), recorded(mapped, PLANS), after_passes
         )

@@ -83,10 +83,6 @@ def _buffers(report: Report) -> list[Row]:
 
 def _remarks(report: Report) -> list[Row]:
     rows = []
-    if report.dropped:
-        rows.append(
-            Row((f"compiled with {', '.join(f'{name}=False' for name in report.dropped)}, to fit in shared memory",))
-        )
     for remark in report.compiled.remarks:
         located = re.fullmatch(r"(.*?):(\d+):\d+: (.*)", remark, re.DOTALL)
         assert located, remark

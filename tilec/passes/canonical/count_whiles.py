@@ -13,7 +13,7 @@ from mlir import ir
 
 from tilec.analysis.ranges import Ranges
 from tilec.ir import builder
-from tilec.ir.module import kernel_of, options_of, remark
+from tilec.ir.module import kernel_of, remark
 from tilec.ir.ops import Load
 from tilec.ir.rewrite import erase, replace, replace_uses, sweep
 from tilec.ir.traverse import arithmetic_of, body_of, constant_of, is_defined_in, ops_in, producer, terminator, walk
@@ -38,7 +38,7 @@ class _Counter(NamedTuple):
 def count_whiles(module: ir.Module) -> None:
     """Turn each `while` loop with a counter and a fixed limit into a `for` loop."""
     kernel, has_changed = kernel_of(module), False
-    for loop in reversed(walk(kernel, While)) if options_of(module).extra_fetches else ():
+    for loop in reversed(walk(kernel, While)):
         if counter := _counter_of(loop, Ranges(module)):
             remark(module, loop, "loop: a `while` that counts, so it is taken as a `for`")
             _replace(loop, counter)

@@ -32,7 +32,7 @@ Path: TypeAlias = list[Op]
 def flatten_accesses(module: ir.Module) -> None:
     """Give the loads and stores of a kernel with dots the shapes of its matrices."""
     kernel = kernel_of(module)
-    if not walk(kernel, Dot) or not options_of(module).extra_fetches:
+    if not walk(kernel, Dot):
         return
     loads = {load: _paths_to_matrices(load.result) for load in walk(kernel, Load) if not load.volatile}
     loads = {load: paths for load, paths in loads.items() if paths and paths != [[]]}

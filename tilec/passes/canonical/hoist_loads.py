@@ -26,7 +26,7 @@ _PARTS_OF_SHARED_MEMORY = 3
 def hoist_loads(module: ir.Module) -> None:
     """Load once, before a loop, the scalars and the operands of dots that it does not change."""
     memory, options, kept = Memory(module), options_of(module), set[Load]()
-    room = options.shared_bytes // _PARTS_OF_SHARED_MEMORY * options.extra_fetches
+    room = options.shared_bytes // _PARTS_OF_SHARED_MEMORY
     for loop in reversed(walk(kernel_of(module), For)):
         while loads := [op for op in walk(loop, Load) if op not in kept and _may_leave(op, loop, memory)]:
             for load in loads:

@@ -4,7 +4,7 @@
                                          } attributes {tile.shared_bytes = 229472, ...}
 
 Where a block has a multiprocessor to itself, its producer's rings grow into whatever is left. Where the buffers do not
-fit, those rings shrink. Once the kernel has given up its optional buffers too, the ops with most scratch run in rounds.
+fit, those rings shrink. If that cannot be enough, two consumers become one, and then scratch runs in rounds.
 """
 
 from collections.abc import Sequence
@@ -13,6 +13,7 @@ from mlir import ir
 
 from tilec.analysis.occupancy import occupancy
 from tilec.analysis.placement import Buffer, alternating, buffers_of, place, share_staging
+from tilec.analysis.room import PRODUCER_SLOTS, fits_at_fewest_slots, limit_of, refusal
 from tilec.analysis.run_ahead import fillers_of
 from tilec.analysis.shared_memory import VECTOR_ALIGNMENT, aligned, owned_bytes, scratch_bytes
 from tilec.errors import OutOfResources
@@ -20,11 +21,12 @@ from tilec.ir import hardware
 from tilec.ir.declare import Op, Trait, attribute, set_attribute
 from tilec.ir.gpu_ops import Ring, TmaStore
 from tilec.ir.hardware import is_specialized
-from tilec.ir.locations import source_location
 from tilec.ir.module import kernel_of, options_of, remark
 from tilec.ir.traverse import walk
+from tilec.options import MAX_STAGES
 from tilec.passes.finalize.rounds import can_shrink, shrink
 from tilec.passes.registry import Invariant, tile_pass
+from tilec.passes.schedule.specialize_warps import stop_taking_turns
 from tilec.targets import WARP_SIZE, WARPGROUP_WARPS
 from tilec.targets.rates import FREE_SHARED_BYTES
 
@@ -47,7 +49,10 @@ def _misplaced(module: ir.Module) -> Op | None:
 @tile_pass(needs=["assign-layouts"], ensures=Invariant("a place of its own for every buffer", _misplaced))
 def allocate_shared(module: ir.Module) -> None:
     """Give every buffer an offset in shared memory."""
-    kernel, limit = kernel_of(module), options_of(module).shared_bytes // hardware.programs_per_block(module)
+    kernel, limit = kernel_of(module), limit_of(module)
+    consumer = hardware.consumer_role(kernel)
+    if consumer and consumer.copies > 1 and not fits_at_fewest_slots(module, buffers_of(module)):
+        stop_taking_turns(module, consumer)
     buffers, stores = buffers_of(module), walk(kernel, TmaStore)
     prefetched = [ring for ring in walk(kernel, Ring) if ring.slots > 1 and is_specialized(ring)]
     resizable = [ring for ring in prefetched if not ring.explicit]
@@ -67,16 +72,14 @@ def allocate_shared(module: ir.Module) -> None:
                 step(owners, name, -1, 1, high)
                 break
 
-    # Even stages that the launch insists on make room for the compiler's own buffers, unless they are too large alone.
-    if options_of(module).planning != "given" or sum(owned_bytes(module, ring) for ring in resizable) <= limit:
-        while not fits() and step(resizable, "slots", -1, 2, _DEEPEST_RING * 4):
-            pass
+    while not fits() and step(resizable, "slots", -1, PRODUCER_SLOTS, MAX_STAGES):
+        pass
     while not fits() and (largest := _worth_shrinking(module, buffers, limit)):
         remark(module, largest, "shared memory has no room for the whole tile, so it is taken in rounds")
         shrink(largest)
         buffers = buffers_of(module)
     if not fits():
-        raise _too_much(module, buffers, limit)
+        raise _too_much(module, buffers)
     is_persistent = attribute(module.operation, hardware.PERSISTENT, False)
     if is_persistent or _takes_every_register(kernel):
         grow(resizable, "slots", 4)
@@ -99,12 +102,13 @@ def allocate_shared(module: ir.Module) -> None:
 
 
 def _worth_shrinking(module: ir.Module, buffers: list[Buffer], limit: int) -> Op | None:
-    """The op with the most scratch of those that can run in rounds, provided that the other buffers fit."""
-    if options_of(module).extra_fetches:  # Giving up a producer or a fetch costs less: beside one, rounds spill.
-        return None
+    """The largest scratch that lies past the limit and can shrink, provided that the other buffers fit."""
     flexible = [buffer.op for buffer in buffers if can_shrink(buffer.op)]
-    others = [buffer for buffer in buffers if buffer.op not in flexible]
-    return max(flexible, key=scratch_bytes, default=None) if place(module, others).bytes < limit else None
+    others, placement = [buffer for buffer in buffers if buffer.op not in flexible], place(module, buffers)
+    ends = {op: at + owned_bytes(module, op) for op, name, at in placement.attributes if name == hardware.OFFSET}
+    excess, top = placement.bytes - limit, max(ends.values())
+    outside = [op for op in flexible if ends[op] > top - excess]
+    return max(outside or flexible, key=scratch_bytes, default=None) if place(module, others).bytes <= limit else None
 
 
 def _free_bytes(module: ir.Module) -> int:
@@ -120,14 +124,7 @@ def _takes_every_register(kernel: Op) -> bool:
     return consumer is not None and consumer.warps * consumer.copies > WARPGROUP_WARPS
 
 
-def _too_much(module: ir.Module, buffers: list[Buffer], limit: int) -> OutOfResources:
+def _too_much(module: ir.Module, buffers: list[Buffer]) -> OutOfResources:
     largest = max((buffer.op for buffer in buffers), key=lambda op: owned_bytes(module, op))
-    if isinstance(largest, Ring) and (slots := largest.slots) > 1:
-        cause = f"{slots} stages of {largest.slot_bytes:,} bytes; lower num_stages or shrink the tiles"
-    else:
-        cause = f"{owned_bytes(module, largest):,} bytes; shrink the tiles"
-    required = place(module, buffers).bytes
-    needed = f"the kernel needs {required:,} bytes of shared memory, and a block has {limit:,}"
-    error = OutOfResources(f"{needed}. The largest buffer is here, with {cause}", source_location(largest))
-    error.name, error.required, error.limit = "shared memory", required, limit
-    return error
+    stages = largest.slots if isinstance(largest, Ring) else 1
+    return refusal(module, place(module, buffers).bytes, largest, owned_bytes(module, largest) // stages, stages)

@@ -13,7 +13,8 @@ though it sums in another order.
 
 from mlir import ir
 
-from tilec.analysis.shared_memory import EXCHANGE_BYTES, Mover, scratch_bytes, window_of
+from tilec.analysis.room import RESERVED_BYTES
+from tilec.analysis.shared_memory import Mover, scratch_bytes, window_of
 from tilec.ir import builder
 from tilec.ir.declare import Op, set_attribute
 from tilec.ir.gpu_ops import ConvertLayout
@@ -25,8 +26,7 @@ from tilec.layout.registers import RegisterLayout, placed
 
 
 def can_shrink(op: Op) -> bool:
-    """Scratch no larger than an ordinary conversion's is left alone."""
-    if scratch_bytes(op) <= EXCHANGE_BYTES or not all(map(is_tile, op.results)):
+    if scratch_bytes(op) <= RESERVED_BYTES // 2 or not all(map(is_tile, op.results)):
         return False
     return bool(_axes_to_cut(op)) or (isinstance(op, Fold) and layout_of(op.tiles[0]) != _lanes_along_axis(op))
 

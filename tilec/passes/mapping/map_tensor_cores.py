@@ -5,11 +5,14 @@
                                   %c = tile.mma %0, %1, %z {grid = array<i64: 2, 1>, unit = "wgmma"}
 
 A stays in registers when it comes from another dot, as attention's weights do, or when every trip of a loop must
-convert, scale or transpose it. It also does when shared memory has no room for both operands.
+convert, scale or transpose it. It also does when shared memory has no room for both operands. Operands that fit
+only as narrow as they were loaded wait in registers, and pass through shared memory a part of k at a time.
 """
 
 import dataclasses
 import functools
+import math
+from collections.abc import Iterable
 
 from mlir import ir
 
@@ -22,6 +25,7 @@ from tilec.analysis.operands import (
     is_transposed_in_loop,
     memory_axis,
 )
+from tilec.analysis.room import RESERVED_BYTES
 from tilec.ir import builder
 from tilec.ir.cache import cached
 from tilec.ir.declare import Op
@@ -35,6 +39,7 @@ from tilec.ir.types import (
     bytes_of,
     element_name,
     element_of,
+    is_tile,
     named,
     shape_of,
     size_of,
@@ -47,11 +52,20 @@ from tilec.options import Options
 from tilec.passes.invariants import none_left
 from tilec.passes.registry import tile_pass
 
+_DEEPEST_INSTRUCTION = 32
+"""The most of k that one tensor-core instruction takes. Parts of k keep to whole instructions."""
+
 
 @tile_pass(needs=["pad-tiles"], ensures=none_left(Dot))
 def map_tensor_cores(module: ir.Module) -> None:
     """Turn each dot into a `tile.mma` on the best unit that takes it."""
     kernel, options = kernel_of(module), options_of(module)
+    for dot in walk(kernel, Dot):
+        if (depth := _depth_that_fits(module, dot)) < shape_of(dot.a)[1]:
+            remark(module, dot, f"dot: taken {depth} of k at a time, as shared memory has no room for it once widened")
+            with builder.before(dot):
+                replace(dot, [_in_rounds(dot, depth)])
+            erase(dot)
     thirds: set[Op] = set()
     for dot in walk(kernel, Dot):
         if (
@@ -73,6 +87,45 @@ def map_tensor_cores(module: ir.Module) -> None:
             room = options.shared_bytes // (2 if dot in thirds else 1)  # Each operand has a high and a low part.
             _map(module, options, dot, axes[dot], dot in chained, keep_rows=bool(chained), room=room)
     sweep(kernel)
+
+
+def _depth_that_fits(module: ir.Module, dot: Dot) -> int:
+    """All of k, unless the operands fit in shared memory as they are loaded, and not as they are multiplied."""
+    depth, room = shape_of(dot.a)[1], (options := options_of(module)).shared_bytes
+    unit = tile_over(form_of(dot, None, False), options.num_warps, options.gpu)[0].unit
+    operands = _distinct_tiles(dot.a, dot.b) if unit == FMA else [dot.b]
+    axes = (memory_axis(operand, cached(Contiguity, module)) for operand in (dot.a, dot.b))
+    width = 2 if _takes_fp8_as_fp16(dot, unit, axes, options) else bytes_of(dot.b)
+    needed = sum(map(size_of, operands)) * width
+    if dot.batches > 1 or needed <= room or sum(size_of(x) * _loaded_width(x) for x in operands) > room:
+        return depth
+    # Each round has a window of its own on each operand, even where one is the other's transpose.
+    per_k = sum(map(size_of, (dot.a, dot.b) if unit == FMA else operands)) * width // depth
+    least = math.gcd(depth, _DEEPEST_INSTRUCTION)
+    fitting = (part for part in range(least, depth, least) if part * per_k <= room - RESERVED_BYTES)
+    return max((part for part in fitting if depth % part == 0), default=depth)
+
+
+def _takes_fp8_as_fp16(dot: Dot, unit: str, axes: Iterable[int | None], options: Options) -> bool:
+    """Every fp8 value is an fp16 value. Some GPUs have no fp8 instruction, and `ldmatrix` cannot transpose bytes."""
+    if unit != MMA_SYNC or not element_name(dot.a).startswith("f8"):
+        return False
+    return not (element_name(dot.a) == element_name(dot.b) in options.gpu.mma_sync_operands and list(axes) == [1, 0])
+
+
+def _loaded_width(tile: ir.Value) -> int:
+    """The bytes of an element, in the narrowest of the loads that it is computed from."""
+    loads = (op.result for op in BackwardSlice(values=[tile]).ops if isinstance(op, Load) and is_tile(op.result))
+    return min(map(bytes_of, (tile, *loads)))
+
+
+def _in_rounds(dot: Dot, depth: int) -> ir.Value:
+    total, depths = dot.accumulator, dot.depths
+    for start in range(depths.start // depth * depth, depths.stop, depth):
+        a, b = builder.window(dot.a, 1, start, depth), builder.window(dot.b, 0, start, depth)
+        part = max(depths.start - start, 0), min(depths.stop - start, depth)
+        total = dot.like(a, b, total, k_range=() if part == (0, depth) else part)
+    return total
 
 
 def _in_three_parts(dot: Dot) -> list[ir.Value]:
@@ -107,10 +160,9 @@ def _k_run(decoded: ir.Value) -> int:
     return 4 * (has_bytes and shape_of(decoded)[1] % 16 == 0)
 
 
-def _buffer_bytes(*operands: ir.Value) -> int:
+def _distinct_tiles(*operands: ir.Value) -> list[ir.Value]:
     """A tile and its transpose share one buffer."""
-    tiles = {permute.source if (permute := producer(tile, Permute)) else tile for tile in operands}
-    return sum(map(total_bytes, tiles))
+    return list({permute.source if (permute := producer(tile, Permute)) else tile for tile in operands})
 
 
 def _map(
@@ -119,9 +171,7 @@ def _map(
     a, b, accumulator = dot.operands
     tiling, refusal = tile_over(form_of(dot, axes[0], keep_rows), warps := options.num_warps, options.gpu)
     unit, grid = tiling.unit, tiling.grid
-    # Every fp8 value is an fp16 value. Some GPUs have no fp8 instruction, and `ldmatrix` cannot transpose bytes.
-    is_native = element_name(a) == element_name(b) in options.gpu.mma_sync_operands and axes == [1, 0]
-    if unit == MMA_SYNC and element_name(a).startswith("f8") and not is_native:
+    if _takes_fp8_as_fp16(dot, unit, axes, options):
         a, b = (builder.cast_to("extf", factor, named("f16")) for factor in (a, b))
     # Only 16-bit operands can be transposed on their way out of shared memory.
     must_follow_k = unit == WGMMA and bytes_of(a) != 2
@@ -132,7 +182,7 @@ def _map(
     is_transposed = must_follow_k and is_transposed_in_loop(dot, axes[0])
     needs_work = is_transposed or (is_computed_in_loop(dot, a) and axes[0] == 1)
     in_registers = (is_chained or (needs_work and is_small(a, warps))) and grid[1] == 1 and unit != FMA
-    if not in_registers and unit != FMA and _buffer_bytes(b) <= room < _buffer_bytes(a, b):
+    if not in_registers and unit != FMA and room < sum(map(total_bytes, _distinct_tiles(a, b))):
         remark(module, dot, "dot: shared memory has no room for both operands")
         in_registers = True
     left, right = a if in_registers else _to_shared(a, a_axis), _to_shared(b, b_axis)

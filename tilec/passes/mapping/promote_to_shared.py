@@ -8,18 +8,21 @@ is room, so is one that is unpacked or broadcast first, or combined with a dot's
 """
 
 from collections.abc import Iterable
+from typing import cast
 
 from mlir import ir
 
 from tilec.analysis.contiguity import Contiguity
+from tilec.analysis.fetches import fetch_groups, is_multiplied, is_streamed, slot_offsets, stages_of
 from tilec.analysis.operands import comes_from_dot
+from tilec.analysis.room import limit_of, refusal
 from tilec.analysis.run_ahead import registers_for_early_loads
 from tilec.analysis.shared_memory import SMALLEST_ASYNC_BYTES, owned_bytes
 from tilec.ir import builder
 from tilec.ir.cache import cached
 from tilec.ir.declare import Op, attribute
 from tilec.ir.gpu_ops import AnyMma, Fetch, FromShared, Ring, ToShared
-from tilec.ir.hardware import NUM_STAGES, accessors, threads_of
+from tilec.ir.hardware import NUM_STAGES, most_trips, threads_of
 from tilec.ir.module import kernel_of, options_of, remark
 from tilec.ir.ops import Broadcast, Concat, Gather, Load, Permute, Reshape
 from tilec.ir.rewrite import has_effect, replace, sweep
@@ -29,7 +32,6 @@ from tilec.ir.types import (
     buffer_type,
     bytes_of,
     element_of,
-    is_buffer,
     is_pointer,
     is_tile,
     shape_of,
@@ -38,6 +40,7 @@ from tilec.ir.types import (
 )
 from tilec.ir.upstream import For
 from tilec.layout.shared import SharedLayout
+from tilec.options import MAX_STAGES
 from tilec.passes.registry import tile_pass
 
 _UNPACKING = Permute, Reshape, Concat, Broadcast
@@ -54,9 +57,6 @@ def promote_to_shared(module: ir.Module) -> None:
         return
     facts, loads = cached(Contiguity, module), [load for load in walk(kernel, Load) if not load.volatile]
     options = options_of(module)
-    for load in [load for load in loads if not options.extra_fetches and _crowds_out_dots(load, options.shared_bytes)]:
-        remark(module, load, _NO_ROOM)
-        loads.remove(load)
     operands = {load: _buffer_for(load, facts) for load in loads if _feeds_mma(load, (Permute,))}
     loads = [load for load in loads if load not in operands and options.extra_fetches]
     moved = {load: _buffer_for(load, facts) for load in loads if _feeds_mma(load, _UNPACKING)}
@@ -65,6 +65,8 @@ def promote_to_shared(module: ir.Module) -> None:
     _fetch(operands)
     if operands:
         sweep(kernel, lambda op: has_effect(op) or op in moved or op in others)
+    if options.planning == "given":
+        _require_room_for_stages(module)
     for extra, spare in ((moved, 0), (others, _SPARE_BYTES)):
         fetched = [load for load, type_ in extra.items() if type_ is not None]
         if fetched and _shared_bytes(module, fetched) + spare <= options.shared_bytes:
@@ -88,6 +90,17 @@ def _fetch(buffers: dict[Load, ir.Type | None]) -> None:
             replace(load, [FromShared(buffer, load.result.type).result])
 
 
+def _require_room_for_stages(module: ir.Module) -> None:
+    """Stages that the launch insists on give way to other buffers, unless the dots' operands alone are too large."""
+    for group in cached(fetch_groups, module).values():
+        if not is_streamed(module, group[0]):
+            continue
+        operands, loop = list(filter(is_multiplied, group)), cast(For, group[0].parent)
+        size, stages = slot_offsets(operands)[-1], min(stages_of(module, loop), most_trips(loop) or MAX_STAGES)
+        if stages > 1 and size * stages > limit_of(module):
+            raise refusal(module, size * stages, operands[0], size, stages)
+
+
 def _reached(tile: ir.Value, through: tuple[type[Op], ...] = ()) -> set[Op]:
     """The forward slice of a tile, following only elementwise ops and those in `through`."""
     seen, work = set(), users(tile)
@@ -107,16 +120,6 @@ def _feeds_mma(load: Op, through: tuple[type[Op], ...]) -> bool:
 def _takes_a_from(dot: Op, reached: set[Op]) -> bool:
     """Whether it is a dot whose A is in registers, comes from an op in `reached`, and depends on no other dot."""
     return isinstance(dot, AnyMma) and producer(dot.a) in reached and not comes_from_dot(dot.a, dot.block)
-
-
-def _crowds_out_dots(load: Load, room: int) -> bool:
-    """Whether it goes back to registers, and even one stage of it leaves no room for the buffers of a dot it feeds."""
-    if not is_tile(load.result) or any(isinstance(user, ToShared) for user in users(load.result)):
-        return False
-    reached = _reached(load.result, (Permute,))
-    fed = reached.union(*(accessors(op.result) for op in reached if isinstance(op, ToShared)))
-    held = ({load.result, *filter(is_buffer, (dot.a, dot.b))} for dot in fed if isinstance(dot, AnyMma))
-    return any(sum(map(total_bytes, tiles)) > room for tiles in held)
 
 
 def _meets_product(load: Op) -> bool:

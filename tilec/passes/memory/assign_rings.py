@@ -12,18 +12,19 @@ slots, or one for each trip if that is fewer, and later loops reuse a ring that 
 until `specialize-warps` or `pipeline` moves the filling ahead.
 """
 
-from typing import Literal, cast
+from typing import Literal
 
 from mlir import ir
 
 from tilec.analysis.affine import NotAffine, Reader
+from tilec.analysis.fetches import deadline_of, is_streamed, readers_of, slot_offsets, stages_of
 from tilec.analysis.memory import Memory
+from tilec.analysis.room import fits_in_any_order, spare_bytes
 from tilec.analysis.run_ahead import why_not_ahead
-from tilec.analysis.shared_memory import BUFFER_ALIGNMENT, VECTOR_ALIGNMENT, aligned
 from tilec.analysis.strategy import streams_across_programs, wants_producer
 from tilec.ir import builder
 from tilec.ir.cache import cached
-from tilec.ir.declare import Op, attribute, set_attribute
+from tilec.ir.declare import Op, set_attribute
 from tilec.ir.gpu_ops import (
     AnyMma,
     Copy,
@@ -38,14 +39,13 @@ from tilec.ir.gpu_ops import (
     TmaLoad,
     Transposed,
 )
-from tilec.ir.hardware import NUM_STAGES, WHOLE_LINES, accessors, is_wgmma, most_trips
+from tilec.ir.hardware import WHOLE_LINES, most_trips
 from tilec.ir.module import kernel_of, options_of, remark
-from tilec.ir.rewrite import BackwardSlice, has_effect, replace, sweep
+from tilec.ir.rewrite import BackwardSlice, erase, replace, sweep
 from tilec.ir.traverse import (
     ancestor_in,
     ancestors,
     constant_of,
-    following,
     in_order,
     is_defined_in,
     is_pure,
@@ -57,6 +57,7 @@ from tilec.ir.traverse import (
 from tilec.ir.types import shared_layout_of, size_of
 from tilec.ir.upstream import For, Function, If, Loop
 from tilec.passes.invariants import none_left
+from tilec.passes.memory.make_room import make_room
 from tilec.passes.registry import tile_pass
 from tilec.targets import LINE_BYTES
 
@@ -64,19 +65,27 @@ from tilec.targets import LINE_BYTES
 @tile_pass(ensures=none_left(Fetch))
 def assign_rings(module: ir.Module) -> None:
     """Replace fetches by ring buffers that are filled and read in program order."""
+    make_room(module)
     kernel, memory = kernel_of(module), cached(Memory, module)
     fetches = walk(kernel, Fetch)
     slots = {fetch: _slots(module, memory, fetch) for fetch in fetches}
     groups: dict[tuple[Op, int], list[Fetch]] = {}
     for fetch in fetches:
-        groups.setdefault((_deadline(fetch), slots[fetch]), []).append(fetch)
+        groups.setdefault((deadline_of(fetch), slots[fetch]), []).append(fetch)
     _merge_copies(module, groups)
+    rings = []
     for (deadline, count), group in groups.items():
         with group[0].location:
-            offsets = _offsets(group)
-            _build(_ring_for(kernel, group, count, offsets.pop()), group, offsets, deadline)
+            offsets = slot_offsets(group)
+            by_one_thread = any(fetch.map >= 0 or size_of(fetch.result) == 1 for fetch in group)
+            ring = _new_ring(kernel, count, offsets.pop(), "mbarriers" if by_one_thread else "groups")
+            _build(ring.result, group, offsets, deadline)
+            rings.append(ring)
     if fetches:
         sweep(kernel)
+    kept: list[Ring] = []
+    for ring in rings:
+        kept += _unless_reused(module, ring, kept)
 
 
 def _merge_copies(module: ir.Module, groups: dict[tuple[Op, int], list[Fetch]]) -> None:
@@ -88,6 +97,7 @@ def _merge_copies(module: ir.Module, groups: dict[tuple[Op, int], list[Fetch]]) 
     may_have_producer = options_of(module).warp_specialize or (has_views and wants_producer(module, unplanned=True))
     copied = [key for key, group in groups.items() if key[1] > 1 and any(fetch.map < 0 for fetch in group)]
     copied = [key for key in copied if isinstance(key[0].parent, For)]
+    copied = [key for key in copied if is_streamed(module, groups[key][0]) or fits_in_any_order(module, key[0].block)]
     order, firsts = walk(kernel_of(module)), dict[ir.Block, tuple[Op, int]]()
     for key in sorted(copied, key=lambda key: order.index(key[0])):
         first, ops = firsts.setdefault(key[0].block, key), ops_in(key[0].block)
@@ -109,11 +119,10 @@ def _slots(module: ir.Module, memory: Memory, fetch: Fetch) -> int:
     if outer is None:
         runs_ahead = streams_across_programs(module) and not why_not_ahead(memory, [fetch], kernel_of(module))
         return min(max(options_of(module).num_stages, 1), 2) if runs_ahead else 1  # It may grow, once it has a place.
-    stages: int = attribute(outer, NUM_STAGES, options_of(module).num_stages)
+    stages = stages_of(module, outer)
     is_wanted = wants_producer(module, unplanned=False) and options_of(module).gpu.has_warp_roles
     if not isinstance(loop, For):  # A producer follows any control flow, where a pipeline must count trips.
-        has_producer = is_wanted and options_of(module).extra_fetches
-        if reason := why_not_ahead(memory, [fetch], kernel_of(module)) if has_producer else "no producer fills it":
+        if reason := why_not_ahead(memory, [fetch], kernel_of(module)) if is_wanted else "no producer fills it":
             place = "under an `if`" if isinstance(loop, If) else "in a `while`, or a loop with `break`"
             remark(module, fetch, f"load: not prefetched, as it stands {place}, and {reason}")
         return 1 if reason else max(stages, 1)
@@ -127,44 +136,38 @@ def _slots(module: ir.Module, memory: Memory, fetch: Fetch) -> int:
     return max(min(stages, stages if trips is None else max(trips, 1 + is_wanted)), 1)
 
 
-def _readers(fetch: Fetch) -> list[Op]:
-    """The ops of the fetch's block that read its buffer, or contain an op that does, in order."""
-    return in_order({outer for op in accessors(fetch.result) if (outer := ancestor_in(fetch.block, op))})
-
-
-def _deadline(fetch: Fetch) -> Op:
-    """The op before which the copy must have landed: its first reader, or one that might overwrite its source."""
-    op, first_reader = cast(Op, fetch), _readers(fetch)[0]
-    is_vector = shared_layout_of(fetch.result).is_vector  # It shares the slot of the next dot's operands.
-    while op != first_reader and not (is_vector and is_wgmma(op)) and not any(map(has_effect, (op, *walk(op)))):
-        op = following(op)
-    return op
-
-
-def _offsets(group: list[Fetch]) -> list[int]:
-    """The offset of each buffer in a slot, and last the slot's size."""
-    offsets, end = [], 0
-    for layout in (shared_layout_of(fetch.result) for fetch in group):
-        offsets.append(aligned(end, VECTOR_ALIGNMENT if layout.is_vector else BUFFER_ALIGNMENT))
-        end = offsets[-1] + layout.bytes
-    return [*offsets, aligned(end, BUFFER_ALIGNMENT)]
-
-
-def _ring_for(kernel: Function, group: list[Fetch], slots: int, slot_bytes: int) -> ir.Value:
-    by_one_thread = any(fetch.map >= 0 or size_of(fetch.result) == 1 for fetch in group)
-    signal: Literal["groups", "mbarriers"] = "mbarriers" if by_one_thread else "groups"
-    # Only rings with mbarriers are reused. The others are dead after their loops, so the allocator overlaps them.
-    for ring in reversed(walk(kernel, Ring)) if slots > 1 and signal == "mbarriers" else ():
-        acquires = [op for op in users(ring.result) if isinstance(op, RingAcquire)]
-        overlaps = any(ancestor_in(op.block, group[0]) or ancestor_in(group[0].block, op) for op in acquires)
-        if not overlaps and (ring.slots, ring.slot_bytes, ring.signal) == (slots, slot_bytes, signal):
-            return ring.result
+def _new_ring(kernel: Function, slots: int, slot_bytes: int, signal: Literal["groups", "mbarriers"]) -> Ring:
     with ir.InsertionPoint.at_block_begin(kernel.body):
-        return Ring(slots, slot_bytes, signal).result
+        return Ring(slots, slot_bytes, signal)
+
+
+def _unless_reused(module: ir.Module, ring: Ring, earlier: list[Ring]) -> list[Ring]:
+    """The ring, or none if an earlier one takes its place. The allocator overlaps those that have no mbarriers."""
+    settings, uses = (ring.slots, ring.slot_bytes, ring.signal), users(ring.result)
+    alike = [other for other in earlier if (other.slots, other.slot_bytes, other.signal) == settings]
+    reused = next((other for other in alike if not _are_nested(other, ring)), None)
+    if reused is None or ring.slots < 2 or ring.signal != "mbarriers":
+        return [ring]
+    spare, location = spare_bytes(module), ring.location
+    replace(ring, [reused.result])
+    erase(ring)
+    if spare_bytes(module) >= min(spare, 0):  # It is now live between the two loops as well.
+        return []
+    with location:
+        ring = _new_ring(kernel_of(module), *settings)
+    for op in uses:
+        op.set_operand(list(op.operands).index(reused.result), ring.result)
+    return [ring]
+
+
+def _are_nested(*rings: Ring) -> bool:
+    """Whether one is filled in a block that also fills the other."""
+    first, second = ([op for op in users(ring.result) if isinstance(op, RingAcquire)] for ring in rings)
+    return any(ancestor_in(one.block, other) or ancestor_in(other.block, one) for one in first for other in second)
 
 
 def _build(ring: ir.Value, group: list[Fetch], offsets: list[int], deadline: Op) -> None:
-    last_reader = in_order(_readers(fetch)[-1] for fetch in group)[-1]
+    last_reader = in_order(readers_of(fetch)[-1] for fetch in group)[-1]
     with ir.InsertionPoint(group[-1]):
         slot = RingAcquire(ring).result
         for fetch, offset in zip(group, offsets, strict=True):

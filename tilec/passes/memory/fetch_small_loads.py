@@ -17,8 +17,9 @@ from tilec.analysis.affine import Bound, NotAffine
 from tilec.analysis.contiguity import Contiguity
 from tilec.analysis.demand import is_dead_past
 from tilec.analysis.memory import Memory
+from tilec.analysis.room import spare_bytes
 from tilec.analysis.run_ahead import why_not_ahead
-from tilec.analysis.shared_memory import SMALLEST_ASYNC_BYTES
+from tilec.analysis.shared_memory import BUFFER_ALIGNMENT, SMALLEST_ASYNC_BYTES, aligned
 from tilec.ir import builder
 from tilec.ir.cache import cached
 from tilec.ir.declare import Op, attribute
@@ -26,9 +27,20 @@ from tilec.ir.gpu_ops import Fetch, FromShared
 from tilec.ir.hardware import NUM_STAGES, accessors, is_wgmma
 from tilec.ir.module import kernel_of, options_of, remark
 from tilec.ir.ops import Item, Load
-from tilec.ir.rewrite import BackwardSlice, inputs_of, replace, sweep
+from tilec.ir.rewrite import BackwardSlice, SomeOp, inputs_of, replace, sweep
 from tilec.ir.traverse import ancestors, constant_of, following, is_pure, is_zero, ops_in, scalar_behind, walk
-from tilec.ir.types import bits_of, buffer_type, bytes_of, element_of, is_pointer, is_tile, shape_of, size_of, tile_type
+from tilec.ir.types import (
+    bits_of,
+    buffer_type,
+    bytes_of,
+    element_of,
+    is_pointer,
+    is_tile,
+    shape_of,
+    size_of,
+    tile_type,
+    total_bytes,
+)
 from tilec.ir.upstream import For
 from tilec.layout.shared import CHUNK_BYTES, LONGEST_BOX, SharedLayout
 from tilec.passes.memory.recognize_views import Window
@@ -53,12 +65,20 @@ def _fetch_by_threads(module: ir.Module) -> None:
     addressing, facts = BackwardSlice(walk(kernel, Fetch)).ops, cached(Contiguity, module)
 
     loads = [load for load in loads if is_tile(load.result) and load not in addressing and _is_async(load, facts)]
-    for load in [load for load in loads if not _why_not_ahead(memory, addressing, load)]:
+    for load in _if_room(module, [load for load in loads if not _why_not_ahead(memory, addressing, load)]):
         fetch = _fetch_beside(load)
         with builder.before(load):
             row = FromShared(fetch.result, tile_type(shape_of(fetch.result), element_of(load.result))).result
             replace(load, [builder.reshape(row, shape_of(load.result))])
     sweep(kernel)
+
+
+def _if_room(module: ir.Module, loads: list[SomeOp]) -> list[SomeOp]:
+    if not loads or sum(aligned(total_bytes(load.result), BUFFER_ALIGNMENT) for load in loads) <= spare_bytes(module):
+        return loads
+    for load in loads:
+        remark(module, load, "load: not prefetched, as shared memory has no room for it")
+    return []
 
 
 def _is_async(load: Load, facts: Contiguity) -> bool:
@@ -80,7 +100,7 @@ def _fetch_by_tma(module: ir.Module) -> None:
     }
     for load in filter(reasons.get, reasons):
         remark(module, load, f"load: not prefetched, as {reasons[load]}")
-    fetches = {load: _fetch_beside(load) for load in reasons if not reasons[load]}
+    fetches = {load: _fetch_beside(load) for load in _if_room(module, [x for x in reasons if not reasons[x]])}
     facts = cached(Contiguity, module)
     for load, fetch in fetches.items():
         try:

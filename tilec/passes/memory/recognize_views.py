@@ -26,6 +26,8 @@ from tilec.analysis.corner import Corner
 from tilec.analysis.demand import has_bound, is_dead_past
 from tilec.analysis.host import on_host
 from tilec.analysis.memory import Memory, is_float_sum, parameters_behind
+from tilec.analysis.room import spare_bytes
+from tilec.analysis.shared_memory import WARP_ROWS, box_columns
 from tilec.analysis.strategy import streams_across_programs, wants_producer
 from tilec.analysis.windows import room_to_be_apart
 from tilec.ir import builder
@@ -67,10 +69,13 @@ def recognize_views(module: ir.Module) -> None:
     facts, memory = cached(Contiguity, module), cached(Memory, module)
     writes = [op for op in walk(kernel, Store, Atomic) if isinstance(op, Store) or _is_plain_sum(memory, op)]
     products = {op: mma for op in writes if (mma := wgmma_behind(op.value))}
-    found = []
+    found, spare = [], spare_bytes(module)
+    staging = sum({_staging_bytes(module, op, mma) for op, mma in products.items()})  # Stores of one size share it.
     for op in (*fetches, *products):
         mma = None if isinstance(op, Fetch) else products[op]
         try:
+            if spare < (staging if mma else 0):
+                raise NotAffine("shared memory has no room to spare")
             if mma and _would_stall(module, op):
                 raise NotAffine(
                     "every trip would wait for its staging buffer, and the plan has no producer to hide that"
@@ -86,6 +91,10 @@ def recognize_views(module: ir.Module) -> None:
         with builder.before(window.op):
             window.fetch() if isinstance(window.op, Fetch) else window.store(is_apart)
     sweep(kernel)
+
+
+def _staging_bytes(module: ir.Module, store: Store | Atomic, mma: AnyMma) -> int:
+    return options_of(module).num_warps * WARP_ROWS * box_columns(store.value, mma.grid) * bytes_of(store.value)
 
 
 def _name_of(op: Op) -> str:

@@ -21,6 +21,7 @@ from mlir import ir
 from tilec.analysis.contiguity import Contiguity
 from tilec.analysis.formulas import formulas_in, is_formula
 from tilec.analysis.nearness import nearest_axis
+from tilec.analysis.room import spare_bytes
 from tilec.analysis.shared_memory import exchange_cycles, slices_in_place
 from tilec.errors import LayoutError
 from tilec.ir import builder
@@ -28,7 +29,7 @@ from tilec.ir.cache import cached
 from tilec.ir.declare import Op, Trait
 from tilec.ir.gpu_ops import AnyMma, ConvertLayout, Copy, FromShared, Pin, Ring, Role, TmaStore, ToShared
 from tilec.ir.hardware import blocks_per_program, threads_of, tiling_of
-from tilec.ir.module import kernel_of, options_of
+from tilec.ir.module import kernel_of, remark
 from tilec.ir.ops import (
     Atomic,
     AtomicCas,
@@ -128,12 +129,16 @@ class _Assignment:
         self._edges: dict[Node, list[tuple[Node, Rule]]] = defaultdict(list)
         # `ptxas` serialises wgmmas around a branch that only some lanes take.
         self._facts, may_peel = cached(Contiguity, module), not any(isinstance(op, AnyMma) for op in ops)
-        stages = may_peel and options_of(module).extra_fetches and not walk(kernel_of(module), Ring, Role)
+        stages = may_peel and not walk(kernel_of(module), Ring, Role)
         self._accesses: dict[Op, AccessFacts] = {
             op: describe_access(op, self._facts, threads_of(module, op) * may_peel, stages and op.mask in self._free)
             for op in self._ops
             if isinstance(op, ThreadAccess)
         }
+        if (staged := [access for access in self._accesses.values() if access.may_stage]) and spare_bytes(module) < 0:
+            for access in staged:
+                remark(module, access.op, "unaligned rows: not staged, as shared memory has no room to spare")
+                self._accesses[access.op] = access._replace(may_stage=False)
         self._scans = [op for op in self._ops if isinstance(op, Scan)]
         self._reductions = [op for op in self._ops if isinstance(op, Reduce)]
         self._read = [(op.result, op.source) for op in self._ops if isinstance(op, FromShared)]

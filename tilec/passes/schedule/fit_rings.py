@@ -3,17 +3,18 @@
     %0 = tile.ring {slots = 4, slot_bytes = 65536}  ->  %0 = tile.ring {slots = 3, slot_bytes = 65536}
 
 The plan only estimates shared memory. Here every buffer is known, and no ring's depth has been acted on yet. The rings
-of a producer are left to `allocate-shared`, which also makes them grow.
+of a producer count at their fewest slots, and are left to `allocate-shared`, which also makes them grow.
 """
 
 import itertools
 
 from mlir import ir
 
-from tilec.analysis.placement import buffers_of, place
+from tilec.analysis.placement import buffers_of
+from tilec.analysis.room import fits_at_fewest_slots
 from tilec.ir.gpu_ops import Ring, RingPublish
 from tilec.ir.hardware import is_specialized
-from tilec.ir.module import kernel_of, options_of, remark
+from tilec.ir.module import kernel_of, remark
 from tilec.ir.traverse import users, walk
 from tilec.passes.registry import tile_pass
 
@@ -21,13 +22,12 @@ from tilec.passes.registry import tile_pass
 @tile_pass(needs=["assign-layouts"])
 def fit_rings(module: ir.Module) -> None:
     """Give up stages of prefetch, if shared memory cannot hold them."""
-    options = options_of(module)
     rings = [ring for ring in walk(kernel_of(module), Ring) if ring.slots > 1 and not ring.explicit]
-    if options.planning == "given" or not rings or any(map(is_specialized, rings)):
+    if not (rings := [ring for ring in rings if not is_specialized(ring)]):
         return
     groups, buffers = _in_step(rings), buffers_of(module)
     shrunk: set[Ring] = set()
-    while place(module, buffers).bytes > options.shared_bytes and (deep := [g for g in groups if g[0].slots > 1]):
+    while not fits_at_fewest_slots(module, buffers) and (deep := [g for g in groups if g[0].slots > 1]):
         for ring in max(deep, key=lambda group: sum(ring.slots * ring.slot_bytes for ring in group)):
             ring.slots -= 1
             shrunk.add(ring)

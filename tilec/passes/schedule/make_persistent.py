@@ -11,6 +11,7 @@ Where the plan puts several programs in a block, each warp counts as a block her
 
 from mlir import ir
 
+from tilec.analysis.room import spare_bytes
 from tilec.analysis.strategy import control_around, rings_for_producer, why_one_block_each
 from tilec.ir import builder
 from tilec.ir.declare import Op, set_attribute
@@ -70,4 +71,6 @@ def _why_not(module: ir.Module, trips: BackwardSlice, is_forced: bool) -> str | 
         return reason
     if any(isinstance(op, Load) for op in trips.ops) and not is_forced:
         return "the length of its loops comes from memory, so the hardware balances them better"
+    if programs_per_block(module) == 1 and spare_bytes(module, rings_for_producer(module), is_persistent=True) < 0:
+        return "shared memory has no room for the next program's loads beside this one's buffers"
     return None

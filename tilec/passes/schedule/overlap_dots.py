@@ -13,6 +13,7 @@ from mlir import ir
 from tilec.analysis.dependence import Dependences
 from tilec.analysis.formulas import formulas_in
 from tilec.analysis.plan.schedule import Schedule, Scheduler
+from tilec.analysis.room import fits_in_any_order
 from tilec.analysis.strategy import consumer_registers
 from tilec.ir.declare import Op, attribute, set_attribute, typed
 from tilec.ir.gpu_ops import Mma
@@ -54,6 +55,9 @@ def overlap_dots(module: ir.Module) -> None:
         schedule = scheduler.best(registers := _registers(module, dot, scheduler))
         if schedule.registers > registers and (role := role_of(dot)):
             set_attribute(role, CROWDED, True)
+        if schedule is not scheduler.as_given and not fits_in_any_order(module, dot.block):
+            remark(module, dot, "dot: left in its place, as shared memory has no room for more buffers at once")
+            continue
         _describe(module, dot, scheduler, schedule)
         if schedule is not scheduler.as_given:
             expand(graph, schedule.steps)

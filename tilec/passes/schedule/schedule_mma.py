@@ -9,10 +9,13 @@ An accumulator that only passes from one trip's wgmma to the next stays in fligh
 slots that it reads are released one trip later.
 """
 
+import dataclasses
 import itertools
 
 from mlir import ir
 
+from tilec.analysis.placement import buffers_of, lasting
+from tilec.analysis.room import fits_at_fewest_slots
 from tilec.ir import builder
 from tilec.ir.declare import Op, typed
 from tilec.ir.gpu_ops import (
@@ -57,8 +60,11 @@ def schedule_mma(module: ir.Module) -> None:
             start = MmaStart(mma.a, mma.b, mma.accumulator, mma.result.type, mma.unit, mma.grid, **mma.parts)
             replace(mma, start.results)
         erase(mma)
+    if not blocks:
+        return
+    lifetimes = _Lifetimes(module)
     for block in dict.fromkeys(blocks):
-        _Schedule(block).run()
+        _Schedule(block, lifetimes).run()
 
 
 def _buffers(mma: Op) -> list[ir.Value]:
@@ -98,11 +104,31 @@ def _wait(accumulators: list[ir.Value], buffers: list[ir.Value], pending: int) -
             user.set_operand(index, result)
 
 
+class _Lifetimes:
+    """A wgmma in flight keeps its buffers live, so others cannot take their bytes."""
+
+    def __init__(self, module: ir.Module) -> None:
+        self._module, self._buffers = module, buffers_of(module)
+        self._position = {op: index for index, op in enumerate(walk(kernel_of(module)))}
+        self._always_fit = fits_at_fewest_slots(module, lasting(self._buffers, 0, len(self._position)))
+
+    def extend(self, mma: AnyMma, op: Op) -> bool:
+        """Through an op, if shared memory has room for that."""
+        if self._always_fit:
+            return True
+        first, last, held = self._position[op], self._position[[op, *walk(op)][-1]], set(map(storage_of, _buffers(mma)))
+        longer = [dataclasses.replace(x, last=max(x.last, last)) if x.op in held else x for x in self._buffers]
+        if any(first <= x.first <= last for x in longer) and not fits_at_fewest_slots(self._module, longer):
+            return False
+        self._buffers = longer
+        return True
+
+
 class _Schedule:
     _MOST_IN_FLIGHT = 4
 
-    def __init__(self, block: ir.Block) -> None:
-        self._block = block
+    def __init__(self, block: ir.Block, lifetimes: _Lifetimes) -> None:
+        self._block, self._lifetimes = block, lifetimes
         self._in_flight: list[AnyMma] = []
         self._releases: list[RingRelease] = []
         self._slots = _released_slots(block)
@@ -139,6 +165,7 @@ class _Schedule:
             owed = [release for release in self._releases if release.handle == op.handle]
             needed += [mma for release in owed if not self._may_lag(release, op) for mma in self._readers(release)]
         needed += [mma for mma in self._in_flight if self._replaces_operand(op, mma)]
+        needed += [mma for mma in self._in_flight if mma not in needed and not self._lifetimes.extend(mma, op)]
         overflow = len(self._in_flight) + is_wgmma(op) - self._MOST_IN_FLIGHT
         return max([overflow, 0, *(self._in_flight.index(mma) + 1 for mma in needed)])
 

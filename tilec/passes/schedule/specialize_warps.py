@@ -27,10 +27,12 @@ from tilec.ir.gpu_ops import AnyMma, ConsumerId, PassTurn, Ring, RingWait, Role,
 from tilec.ir.module import kernel_of, options_of, remark
 from tilec.ir.ops import GridDependency
 from tilec.ir.rewrite import ValueMap, clone, has_effect, sweep
-from tilec.ir.traverse import ancestor_in, ops_in, terminator, walk
+from tilec.ir.traverse import ancestor_in, ops_in, owner_of, terminator, walk
 from tilec.ir.upstream import For, Loop
 from tilec.passes.registry import tile_pass
 from tilec.targets import WARPGROUP_WARPS
+
+_ONE_CONSUMER = "one consumer, as shared memory has no room for the buffers of two"
 
 
 @tile_pass(only_if=lambda gpu: gpu.has_warp_roles)
@@ -58,7 +60,7 @@ def specialize_warps(module: ir.Module) -> None:
         and (options.ping_pong or (options.ping_pong is None and options.num_warps == WARPGROUP_WARPS))
     ):
         if not options.ping_pong and _least_bytes_for_two(module) > options.shared_bytes:
-            remark(module, kernel, "one consumer, as shared memory has no room for the buffers of two")
+            remark(module, kernel, _ONE_CONSUMER)
             return
         consumer.copies = 2
         _take_turns(loop)
@@ -105,3 +107,13 @@ def _take_turns(loop: For) -> None:
         has_next = builder.compare("slt", builder.arith("addi", loop.index, step), total)
     with builder.after(readers[-1]):
         PassTurn(has_next)
+
+
+def stop_taking_turns(module: ir.Module, consumer: Role) -> None:
+    """Leaves every program to one consumer. The scratch of two is known only once tiles have layouts."""
+    kernel, loop = kernel_of(module), program_loop(consumer)
+    assert loop is not None
+    remark(module, kernel, _ONE_CONSUMER)
+    consumer.copies = 1
+    loop.start, loop.step = owner_of(loop.start).operands[0], owner_of(loop.step).operands[0]
+    sweep(kernel, lambda op: has_effect(op) and not isinstance(op, TakeTurn | PassTurn))
