@@ -20,7 +20,14 @@ from tilec.ir.traverse import ancestors, is_used, ops_in, values_in, walk
 from tilec.ir.types import is_tile, shape_of, size_of
 from tilec.ir.upstream import Control, For, Loop, While
 from tilec.layout.tiling import REGISTERS_BESIDE_WGMMA
-from tilec.targets import REGISTER_GRAIN, REGISTERS_PER_BLOCK, THREAD_REGISTERS, WARP_SIZE, WARPGROUP_WARPS
+from tilec.targets import (
+    REGISTER_GRAIN,
+    REGISTERS_PER_BLOCK,
+    THREAD_REGISTERS,
+    WARP_SIZE,
+    WARPGROUP_WARPS,
+    spare_parameter_bytes,
+)
 
 MOST_CONSUMER_WARPS = 16
 PRODUCER_REGISTERS, COPYING_PRODUCER_REGISTERS = 40, 72
@@ -40,6 +47,8 @@ def why_one_block_each(module: ir.Module) -> str | None:
         return "its programs may wait for one another"
     if observes_its_block(kernel):
         return "its inline PTX asks which thread or block runs it"
+    if spare_parameter_bytes(len(kernel.body.arguments)) < 0:
+        return "its arguments leave no room for the size of the grid"
     return "it prints" if walk(kernel, Print) else None
 
 

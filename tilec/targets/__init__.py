@@ -29,6 +29,9 @@ SECTOR_BYTES, BURST_BYTES = 32, 32
 WGMMA_ROWS, WGMMA_COLUMNS = 64, 256
 MAX_CLUSTER = 16
 MAX_PARAMETER_BYTES = 32_764
+TENSOR_MAP_BYTES = 128
+GRID_PARAMETERS = (4, 4, 4)
+"""The bytes of those in which a persistent kernel gets the size of its grid."""
 """From PTX 8.1 on. Before that it was 4 KB."""
 
 _FP8 = ("f8E4M3FN", "f8E5M2")
@@ -196,6 +199,11 @@ def _impossibility(target: Target) -> str | None:
     if target.ptx_version < (oldest := _ADA.ptx_version if _FP8[0] in operands else _AMPERE.ptx_version):
         return f"tilec needs a ptx_version of {oldest} or more for {target.architecture}"
     return None
+
+
+def spare_parameter_bytes(arguments: int) -> int:
+    """At least, beside the size of the grid. No argument takes over 8 bytes, with its padding."""
+    return MAX_PARAMETER_BYTES - 8 * arguments - sum(GRID_PARAMETERS)
 
 
 def require_parameters_fit(sizes: Iterable[int]) -> None:

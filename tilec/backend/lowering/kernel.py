@@ -29,10 +29,9 @@ from tilec.ir.traverse import body_of, ops_in, walk
 from tilec.ir.upstream import Function
 from tilec.launch_plan import LaunchPlan
 from tilec.passes.registry import tile_pass
-from tilec.targets import WARP_SIZE, require_parameters_fit
+from tilec.targets import GRID_PARAMETERS, TENSOR_MAP_BYTES, WARP_SIZE, require_parameters_fit
 
 _TENSOR_MAP = "!llvm.ptr {llvm.byval = !llvm.array<128 x i8>, llvm.align = 128 : i64, nvvm.grid_constant}"
-_TENSOR_MAP_BYTES = 128
 _SHARED_MEMORY = (
     "llvm.mlir.global external @smem() {addr_space = 3 : i32, alignment = 1024 : i64} : !llvm.array<0 x i8>"
 )
@@ -46,7 +45,7 @@ def lower_to_nvvm(module: ir.Module) -> None:
     copies = {op.map: op for op in walk(kernel, TmaLoad, TmaStore)}
     plan = _plan(module, kernel, list(copies.values()))
     arguments = list(kernel.body.arguments)
-    added = [_TENSOR_MAP_BYTES] * len(plan.tensor_maps) + [4] * 3 * plan.persistent
+    added = [TENSOR_MAP_BYTES] * len(plan.tensor_maps) + [*GRID_PARAMETERS] * plan.persistent
     require_parameters_fit([*(width_of(argument.type) for argument in arguments), *added])
     set_attribute(module.operation, hardware.INTERFACE, list(map(list, interface_of(module))))
     with kernel.location:

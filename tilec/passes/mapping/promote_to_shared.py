@@ -91,13 +91,16 @@ def _fetch(buffers: dict[Load, ir.Type | None]) -> None:
 
 
 def _require_room_for_stages(module: ir.Module) -> None:
-    """Stages that the launch insists on give way to other buffers, unless the dots' operands alone are too large."""
+    """Stages that the launch insists on give way to other buffers, but are refused if the operands need fewer.
+
+    If not even one would, the loop cannot prefetch at all, and `make_room` takes its dots one at a time.
+    """
     for group in cached(fetch_groups, module).values():
         if not is_streamed(module, group[0]):
             continue
         operands, loop = list(filter(is_multiplied, group)), cast(For, group[0].parent)
         size, stages = slot_offsets(operands)[-1], min(stages_of(module, loop), most_trips(loop) or MAX_STAGES)
-        if stages > 1 and size * stages > limit_of(module):
+        if size <= limit_of(module) < size * stages:
             raise refusal(module, size * stages, operands[0], size, stages)
 
 

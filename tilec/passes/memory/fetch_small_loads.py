@@ -43,7 +43,7 @@ from tilec.ir.types import (
 )
 from tilec.ir.upstream import For
 from tilec.layout.shared import CHUNK_BYTES, LONGEST_BOX, SharedLayout
-from tilec.passes.memory.recognize_views import Window
+from tilec.passes.memory.recognize_views import Window, require_room_for_maps
 from tilec.passes.registry import tile_pass
 
 
@@ -186,6 +186,7 @@ def _as_view(module: ir.Module, facts: Contiguity, fetch: Fetch, load: Op) -> Op
         axis = shape_of(load.result).index(size_of(load.result))
         return bound.axis == 1 and is_dead_past(load.result, dataclasses.replace(bound, axis=axis))
 
+    require_room_for_maps(module, 1)
     window = Window(module, facts, fetch, is_unused_past=is_unused_past)
     if window.is_guarded:
         raise NotAffine("its indices wrap or have a lower bound")

@@ -32,9 +32,9 @@ from tilec.analysis.strategy import streams_across_programs, wants_producer
 from tilec.analysis.windows import room_to_be_apart
 from tilec.ir import builder
 from tilec.ir.cache import cached
-from tilec.ir.declare import Op
+from tilec.ir.declare import Op, attribute
 from tilec.ir.gpu_ops import TMA_SUMS, AnyMma, Fetch, TmaStore
-from tilec.ir.hardware import NOT_NEGATIVE, View, add_view, is_wgmma
+from tilec.ir.hardware import NOT_NEGATIVE, VIEWS, View, add_view, is_wgmma
 from tilec.ir.module import kernel_of, options_of, record, remark
 from tilec.ir.ops import Access, AddPtr, Atomic, Concat, PtrCast, Slice, Store
 from tilec.ir.rewrite import erase, replace, sweep
@@ -45,6 +45,7 @@ from tilec.launch_plan import Formula
 from tilec.layout.registers import power_of_two_part
 from tilec.layout.shared import CHUNK_BYTES
 from tilec.passes.registry import tile_pass
+from tilec.targets import TENSOR_MAP_BYTES, spare_parameter_bytes
 
 _ROW_ELEMENTS = 2**16
 """A map's rows are longer than any tile's, so that L2 may fetch ahead along them."""
@@ -69,13 +70,15 @@ def recognize_views(module: ir.Module) -> None:
     facts, memory = cached(Contiguity, module), cached(Memory, module)
     writes = [op for op in walk(kernel, Store, Atomic) if isinstance(op, Store) or _is_plain_sum(memory, op)]
     products = {op: mma for op in writes if (mma := wgmma_behind(op.value))}
-    found, spare = [], spare_bytes(module)
+    found: list[tuple[Window, bool]] = []
+    spare = spare_bytes(module)
     staging = sum({_staging_bytes(module, op, mma) for op, mma in products.items()})  # Stores of one size share it.
     for op in (*fetches, *products):
         mma = None if isinstance(op, Fetch) else products[op]
         try:
             if spare < (staging if mma else 0):
                 raise NotAffine("shared memory has no room to spare")
+            require_room_for_maps(module, len(found) + 1)
             if mma and _would_stall(module, op):
                 raise NotAffine(
                     "every trip would wait for its staging buffer, and the plan has no producer to hide that"
@@ -91,6 +94,12 @@ def recognize_views(module: ir.Module) -> None:
         with builder.before(window.op):
             window.fetch() if isinstance(window.op, Fetch) else window.store(is_apart)
     sweep(kernel)
+
+
+def require_room_for_maps(module: ir.Module, more: int) -> None:
+    maps = len(attribute(module.operation, VIEWS, ())) + more + 1  # The first may need as much again, to align it.
+    if maps * TENSOR_MAP_BYTES > spare_parameter_bytes(len(kernel_of(module).body.arguments)):
+        raise NotAffine("the kernel's arguments leave no room for a tensor map")
 
 
 def _staging_bytes(module: ir.Module, store: Store | Atomic, mma: AnyMma) -> int:
