@@ -40,18 +40,18 @@ def widened(out, a, b, M: tl.constexpr, N: tl.constexpr, K: tl.constexpr, HOW: t
 @pytest.mark.parametrize(
     ("shape", "dtype", "precision"),
     [
-        ((32, 32, 256), np.float16, "ieee"),
-        ((32, 32, 200), np.float16, "ieee"),
-        ((16, 16, 1024), np.int8, "ieee"),
-        ((64, 64, 256), np.float16, "tf32"),
-        ((64, 64, 256), np.float16, "tf32x3"),
+        ((16, 16, 256), np.float16, "ieee"),
+        ((16, 16, 200), np.float16, "ieee"),
+        ((16, 16, 512), np.int8, "ieee"),
+        ((64, 64, 128), np.float16, "tf32"),
+        ((64, 64, 128), np.float16, "tf32x3"),
     ],
     ids=case_id,
 )
 def test_operands_that_fit_only_as_loaded_are_taken_in_parts(backend, rng, limited, shape, dtype, precision):
     m, n, k = shape
     a, b, out = small_integers(rng, (m, k), dtype), small_integers(rng, (k, n), dtype), np.zeros((m, n), np.float32)
-    compiled = limited(widened, 40_000)[(1,)](out, a, b, m, n, k, precision)
+    compiled = limited(widened, 20_000)[(1,)](out, a, b, m, n, k, precision)
     assert_equal(out, 5 + product(2 * a, b + 1))
     assert says(compiled, "of k at a time")
 
@@ -123,9 +123,9 @@ def test_the_loads_of_a_single_trip_need_not_fit_together(monkeypatch):
 def test_fp8_that_is_multiplied_as_fp16_is_taken_in_parts(backend, rng, limited):
     @tilec.jit
     def multiply(out, a, b):
-        tl.store(out + row_major(32, 32), tl.dot(tl.load(a + row_major(32, 1024)), tl.load(b + row_major(1024, 32))))
+        tl.store(out + row_major(32, 32), tl.dot(tl.load(a + row_major(32, 512)), tl.load(b + row_major(512, 32))))
 
-    a, b = small_integers(rng, (32, 1024), E4M3), small_integers(rng, (1024, 32), E4M3)
+    a, b = small_integers(rng, (32, 512), E4M3), small_integers(rng, (512, 32), E4M3)
     out = np.zeros((32, 32), np.float32)
-    assert says(limited(multiply, 40_000)[(1,)](out, a, b), "of k at a time")
+    assert says(limited(multiply, 20_000)[(1,)](out, a, b), "of k at a time")
     assert_equal(out, product(a, b))
