@@ -4,12 +4,20 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+import tilec
+import tilec.language as tl
+
 BF16, E4M3, E5M2 = ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2
 
 on_hopper = pytest.mark.parametrize(
     "backend", ["sim-sm_90a", pytest.param("cuda-sm_90a", marks=pytest.mark.gpu)], indirect=True
 )
 """For what sm_80 lacks, or lowers just as Hopper does."""
+
+
+@tilec.jit
+def row_major(M: tl.constexpr, N: tl.constexpr):
+    return tl.arange(0, M)[:, None] * N + tl.arange(0, N)[None, :]
 
 
 def small_integers(rng, shape, dtype):

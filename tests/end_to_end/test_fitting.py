@@ -5,7 +5,7 @@ import pytest
 
 import tilec
 import tilec.language as tl
-from tests.end_to_end.support import E4M3, assert_equal, case_id, product, says, small_integers
+from tests.end_to_end.support import E4M3, assert_equal, case_id, product, row_major, says, small_integers
 from tilec.options import Options
 
 compiled_backends = pytest.mark.parametrize(
@@ -19,15 +19,9 @@ def limited(monkeypatch):
 
     def copy_of(kernel, limit):
         monkeypatch.setattr(Options, "shared_bytes", limit)
-        monkeypatch.setenv("TILEC_CACHE_DIR", "off")
         return tilec.jit(kernel.fn)
 
     return copy_of
-
-
-@tilec.jit
-def row_major(M: tl.constexpr, N: tl.constexpr):
-    return tl.arange(0, M)[:, None] * N + tl.arange(0, N)[None, :]
 
 
 @tilec.jit

@@ -5,13 +5,8 @@ import pytest
 
 import tilec
 import tilec.language as tl
-from tests.end_to_end.support import assert_equal, case_id, on_hopper, product, says, small_integers
+from tests.end_to_end.support import assert_equal, case_id, on_hopper, product, row_major, says, small_integers
 from tilec.language import hopper
-
-
-@tilec.jit
-def row_major(M: tl.constexpr, N: tl.constexpr):
-    return tl.arange(0, M)[:, None] * N + tl.arange(0, N)[None, :]
 
 
 @tilec.jit

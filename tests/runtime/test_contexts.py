@@ -146,7 +146,6 @@ def test_parameters_past_the_limit_are_refused(monkeypatch):
 @pytest.mark.parametrize(("limit", "maps", "is_persistent"), [(32, 0, False), (100, 0, True), (300, 1, True)])
 def test_tensor_maps_and_the_grid_give_way_to_the_kernels_own_parameters(monkeypatch, limit, maps, is_persistent):
     monkeypatch.setenv("TILEC_BACKEND", "sim")
-    monkeypatch.setenv("TILEC_CACHE_DIR", "off")
     monkeypatch.setattr("tilec.targets.MAX_PARAMETER_BYTES", limit)
     plan = tilec.jit(product_source).warmup(tl.float16, tl.float16, tl.float16, 64, persistent=True).plan
     assert (len(plan.tensor_maps), plan.persistent) == (maps, is_persistent)

@@ -29,10 +29,10 @@ SECTOR_BYTES, BURST_BYTES = 32, 32
 WGMMA_ROWS, WGMMA_COLUMNS = 64, 256
 MAX_CLUSTER = 16
 MAX_PARAMETER_BYTES = 32_764
+"""From PTX 8.1 on. Before that it was 4 KB."""
 TENSOR_MAP_BYTES = 128
 GRID_PARAMETERS = (4, 4, 4)
 """The bytes of those in which a persistent kernel gets the size of its grid."""
-"""From PTX 8.1 on. Before that it was 4 KB."""
 
 _FP8 = ("f8E4M3FN", "f8E5M2")
 

@@ -20,9 +20,9 @@ from tilec.analysis.run_ahead import registers_for_early_loads
 from tilec.analysis.shared_memory import SMALLEST_ASYNC_BYTES, owned_bytes
 from tilec.ir import builder
 from tilec.ir.cache import cached
-from tilec.ir.declare import Op, attribute
+from tilec.ir.declare import Op
 from tilec.ir.gpu_ops import AnyMma, Fetch, FromShared, Ring, ToShared
-from tilec.ir.hardware import NUM_STAGES, most_trips, threads_of
+from tilec.ir.hardware import most_trips, threads_of
 from tilec.ir.module import kernel_of, options_of, remark
 from tilec.ir.ops import Broadcast, Concat, Gather, Load, Permute, Reshape
 from tilec.ir.rewrite import has_effect, replace, sweep
@@ -142,8 +142,8 @@ def _is_better_in_registers(module: ir.Module, load: Load) -> bool:
 
 
 def _stages(module: ir.Module, op: Op) -> int:
-    is_streamed = not isinstance(op, ToShared) and isinstance(op.parent, For)
-    return max(attribute(op.parent, NUM_STAGES, options_of(module).num_stages), 1) if is_streamed else 1
+    is_loaded_in_loop = not isinstance(op, ToShared) and isinstance(op.parent, For)
+    return max(stages_of(module, op.parent), 1) if is_loaded_in_loop else 1
 
 
 def _shared_bytes(module: ir.Module, more: Iterable[Op]) -> int:

@@ -83,9 +83,8 @@ def assign_rings(module: ir.Module) -> None:
             rings.append(ring)
     if fetches:
         sweep(kernel)
-    kept: list[Ring] = []
-    for ring in rings:
-        kept += _unless_reused(module, ring, kept)
+    # Only rings with mbarriers are reused. The others are dead after their loops, so the allocator overlaps them.
+    _reuse(module, [ring for ring in rings if ring.slots > 1 and ring.signal == "mbarriers"])
 
 
 def _merge_copies(module: ir.Module, groups: dict[tuple[Op, int], list[Fetch]]) -> None:
@@ -141,23 +140,23 @@ def _new_ring(kernel: Function, slots: int, slot_bytes: int, signal: Literal["gr
         return Ring(slots, slot_bytes, signal)
 
 
-def _unless_reused(module: ir.Module, ring: Ring, earlier: list[Ring]) -> list[Ring]:
-    """The ring, or none if an earlier one takes its place. The allocator overlaps those that have no mbarriers."""
-    settings, uses = (ring.slots, ring.slot_bytes, ring.signal), users(ring.result)
-    alike = [other for other in earlier if (other.slots, other.slot_bytes, other.signal) == settings]
-    reused = next((other for other in alike if not _are_nested(other, ring)), None)
-    if reused is None or ring.slots < 2 or ring.signal != "mbarriers":
-        return [ring]
-    spare, location = spare_bytes(module), ring.location
-    replace(ring, [reused.result])
-    erase(ring)
-    if spare_bytes(module) >= min(spare, 0):  # It is now live between the two loops as well.
-        return []
-    with location:
-        ring = _new_ring(kernel_of(module), *settings)
-    for op in uses:
-        op.set_operand(list(op.operands).index(reused.result), ring.result)
-    return [ring]
+def _reuse(module: ir.Module, rings: list[Ring]) -> None:
+    """An earlier ring of the same size takes each one's place, if there is room for it between their loops."""
+    kept: list[Ring] = []
+    for ring in rings:
+        alike = (other for other in kept if (other.slots, other.slot_bytes) == (ring.slots, ring.slot_bytes))
+        earlier = next((other for other in alike if not _are_nested(other, ring)), None)
+        if earlier is None:
+            kept.append(ring)
+            continue
+        spare, location, uses = spare_bytes(module), ring.location, users(ring.result)
+        replace(ring, [earlier.result])
+        erase(ring)
+        if spare_bytes(module) < min(spare, 0):
+            with location:
+                kept.append(own := _new_ring(kernel_of(module), earlier.slots, earlier.slot_bytes, earlier.signal))
+            for op in uses:
+                op.set_operand(list(op.operands).index(earlier.result), own.result)
 
 
 def _are_nested(*rings: Ring) -> bool:

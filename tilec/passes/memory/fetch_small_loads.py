@@ -16,15 +16,16 @@ from mlir import ir
 from tilec.analysis.affine import Bound, NotAffine
 from tilec.analysis.contiguity import Contiguity
 from tilec.analysis.demand import is_dead_past
+from tilec.analysis.fetches import stages_of
 from tilec.analysis.memory import Memory
 from tilec.analysis.room import spare_bytes
 from tilec.analysis.run_ahead import why_not_ahead
 from tilec.analysis.shared_memory import BUFFER_ALIGNMENT, SMALLEST_ASYNC_BYTES, aligned
 from tilec.ir import builder
 from tilec.ir.cache import cached
-from tilec.ir.declare import Op, attribute
+from tilec.ir.declare import Op
 from tilec.ir.gpu_ops import Fetch, FromShared
-from tilec.ir.hardware import NUM_STAGES, accessors, is_wgmma
+from tilec.ir.hardware import accessors, is_wgmma
 from tilec.ir.module import kernel_of, options_of, remark
 from tilec.ir.ops import Item, Load
 from tilec.ir.rewrite import BackwardSlice, SomeOp, inputs_of, replace, sweep
@@ -55,10 +56,10 @@ def fetch_small_loads(module: ir.Module) -> None:
 
 
 def _fetch_by_threads(module: ir.Module) -> None:
-    kernel, memory, stages = kernel_of(module), cached(Memory, module), options_of(module).num_stages
+    kernel, memory = kernel_of(module), cached(Memory, module)
     copied = [fetch for fetch in walk(kernel, Fetch) if constant_of(fetch.is_view) == 0]
     loops = dict.fromkeys(loop for fetch in copied if isinstance(loop := fetch.parent, For))
-    loops = {loop: None for loop in loops if attribute(loop, NUM_STAGES, stages) > 1 and constant_of(loop.stop) != 1}
+    loops = {loop: None for loop in loops if stages_of(module, loop) > 1 and constant_of(loop.stop) != 1}
     loads = [op for loop in loops for op in ops_in(loop.body) if isinstance(op, Load) and _is_small_load(op)]
     if not loads or not options_of(module).extra_fetches:
         return

@@ -22,8 +22,8 @@ from tilec.passes.registry import tile_pass
 @tile_pass(needs=["assign-layouts"])
 def fit_rings(module: ir.Module) -> None:
     """Give up stages of prefetch, if shared memory cannot hold them."""
-    rings = [ring for ring in walk(kernel_of(module), Ring) if ring.slots > 1 and not ring.explicit]
-    if not (rings := [ring for ring in rings if not is_specialized(ring)]):
+    rings = [x for x in walk(kernel_of(module), Ring) if x.slots > 1 and not x.explicit and not is_specialized(x)]
+    if not rings:
         return
     groups, buffers = _in_step(rings), buffers_of(module)
     shrunk: set[Ring] = set()

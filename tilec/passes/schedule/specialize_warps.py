@@ -13,6 +13,7 @@ from typing import Literal
 
 from mlir import ir
 
+from tilec.analysis.room import PRODUCER_SLOTS
 from tilec.analysis.run_ahead import fillers_of
 from tilec.analysis.shared_memory import owned_bytes
 from tilec.analysis.strategy import (
@@ -70,7 +71,7 @@ def specialize_warps(module: ir.Module) -> None:
 def _least_bytes_for_two(module: ir.Module) -> int:
     """Consumers that take turns are never in step, so none of their buffers can share bytes."""
     kernel = kernel_of(module)
-    rings = sum(min(ring.slots, 2) * ring.slot_bytes for ring in walk(kernel, Ring))
+    rings = sum(min(ring.slots, PRODUCER_SLOTS) * ring.slot_bytes for ring in walk(kernel, Ring))
     return rings + 2 * sum(owned_bytes(module, op) for op in walk(kernel, ToShared))
 
 
