@@ -48,6 +48,7 @@ def test_operands_that_fit_only_as_loaded_are_taken_in_parts(backend, rng, limit
     compiled = limited(widened, 20_000)[(1,)](out, a, b, m, n, k, precision)
     assert_equal(out, 5 + product(2 * a, b + 1))
     assert says(compiled, "of k at a time")
+    assert says(compiled, "awaited early") == says(compiled, "dot: wgmma")
 
 
 def test_widened_operands_that_triton_fits_fit(monkeypatch):
@@ -94,7 +95,8 @@ def test_two_loops_keep_a_ring_each_where_one_would_be_in_the_way_between_them(b
         tl.store(out + row_major(64, 64), total)
 
     (a, b), out = small_integers(rng, (2, 4, 64, 64), np.float16), np.zeros((64, 64), np.float32)
-    limited(around, 76_000)[(1,)](out, a, b, 4)
+    compiled = limited(around, 76_000)[(1,)](out, a, b, 4)
+    assert says(compiled, "a ring of its own") == says(compiled, "load: TMA")
     assert_equal(out, (product(a, b) + product(b, a)).sum(0) + product(a.reshape(64, 256), b.reshape(256, 64)))
 
 
@@ -110,7 +112,8 @@ def test_the_loads_of_a_single_trip_need_not_fit_together(monkeypatch):
 
     monkeypatch.setenv("TILEC_TARGET", "sm_90a")
     options = {"num_warps": 8, "warp_specialize": True, "planning": "model"}
-    assert once.warmup(np.float32, np.float16, np.float16, grid=(1000,), **options).shared_bytes <= 232_448
+    compiled = once.warmup(np.float32, np.float16, np.float16, grid=(1000,), **options)
+    assert compiled.shared_bytes <= 232_448 and says(compiled, "a slot of its own")
 
 
 @compiled_backends

@@ -96,7 +96,10 @@ def _merge_copies(module: ir.Module, groups: dict[tuple[Op, int], list[Fetch]]) 
     may_have_producer = options_of(module).warp_specialize or (has_views and wants_producer(module, unplanned=True))
     copied = [key for key, group in groups.items() if key[1] > 1 and any(fetch.map < 0 for fetch in group)]
     copied = [key for key in copied if isinstance(key[0].parent, For)]
-    copied = [key for key in copied if is_streamed(module, groups[key][0]) or fits_in_any_order(module, key[0].block)]
+    for key in [key for key in copied if not is_streamed(module, groups[key][0])]:
+        if not fits_in_any_order(module, key[0].block):
+            remark(module, groups[key][0], "load: a slot of its own, as shared memory has no room for a larger one")
+            copied.remove(key)
     order, firsts = walk(kernel_of(module)), dict[ir.Block, tuple[Op, int]]()
     for key in sorted(copied, key=lambda key: order.index(key[0])):
         first, ops = firsts.setdefault(key[0].block, key), ops_in(key[0].block)
@@ -155,6 +158,7 @@ def _reuse(module: ir.Module, rings: list[Ring]) -> None:
         if spare_bytes(module) < min(spare, 0):
             with location:
                 kept.append(own := _new_ring(kernel_of(module), earlier.slots, earlier.slot_bytes, earlier.signal))
+            remark(module, own, "load: a ring of its own, as shared memory has no room to keep an earlier loop's")
             for op in uses:
                 op.set_operand(list(op.operands).index(earlier.result), own.result)
 

@@ -31,7 +31,7 @@ from tilec.ir.gpu_ops import (
     RingWait,
 )
 from tilec.ir.hardware import is_specialized, is_wgmma, storage_of
-from tilec.ir.module import kernel_of
+from tilec.ir.module import kernel_of, remark
 from tilec.ir.rewrite import erase, inputs_of, replace
 from tilec.ir.traverse import (
     following,
@@ -119,6 +119,7 @@ class _Lifetimes:
         first, last, held = self._position[op], self._position[[op, *walk(op)][-1]], set(map(storage_of, _buffers(mma)))
         longer = [dataclasses.replace(x, last=max(x.last, last)) if x.op in held else x for x in self._buffers]
         if any(first <= x.first <= last for x in longer) and not fits_at_fewest_slots(self._module, longer):
+            remark(self._module, mma, "dot: awaited early, as shared memory has no room to keep its operands")
             return False
         self._buffers = longer
         return True
